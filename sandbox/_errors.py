@@ -1,0 +1,76 @@
+"""Every failure that the package raises, sorted by whose fault it is."""
+
+import errno as errnos
+import os
+
+
+class SandboxError(Exception):
+    """The base of all errors. `code` is stable, and is what a tool result carries in `details["error"]`."""
+
+    code = "sandbox_error"
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class PolicyError(SandboxError):
+    """The operator's: the policy is wrong, or nothing on this machine can enforce it."""
+
+    code = "invalid_policy"
+
+
+class RequestError(SandboxError):
+    """The caller's: an argument is wrong or past a limit."""
+
+    code = "invalid_arguments"
+
+
+class DeniedError(SandboxError):
+    """Nobody's: the request is well formed and the policy refuses it."""
+
+    code = "denied"
+
+
+class BackendError(SandboxError):
+    """The machine's: the sandbox could not start, or broke."""
+
+    code = "sandbox_failure"
+
+
+class FileError(SandboxError):
+    """The workspace's: a file is missing, of the wrong kind or inaccessible. `errno` is the system's number."""
+
+    def __init__(self, message: str, errno: int = errnos.EIO) -> None:
+        super().__init__(message, code=_FILE_CODES.get(errno, "io_error"))
+        self.errno = errno
+
+
+_FILE_CODES = {
+    errnos.ENOENT: "not_found",
+    errnos.EEXIST: "already_exists",
+    errnos.EISDIR: "is_directory",
+    errnos.ENOTDIR: "not_directory",
+    errnos.ENOTEMPTY: "not_empty",
+    errnos.EACCES: "permission_denied",
+    errnos.EPERM: "permission_denied",
+    errnos.ELOOP: "link_loop",
+    errnos.ENXIO: "not_regular_file",
+    errnos.EFBIG: "too_large",
+    errnos.ENOSPC: "disk_full",
+    errnos.EILSEQ: "not_text",
+}
+_FILE_REMEDIES = {
+    errnos.ENOENT: "Check the name; relative paths start at the workspace root.",
+    errnos.EISDIR: "Name a file inside it.",
+    errnos.ENOTDIR: "A part of the path is a file.",
+    errnos.EACCES: "Check its mode and owner.",
+    errnos.ELOOP: "The links form a loop, or changed during the call.",
+    errnos.ENOSPC: "Nothing was changed. Free some space and try again.",
+}
+
+
+def file_error(path: str, errno: int | None) -> FileError:
+    errno = errno or errnos.EIO
+    return FileError(f"{path[:300]!r}: {os.strerror(errno)}. {_FILE_REMEDIES.get(errno, '')}".rstrip(), errno)

@@ -1,0 +1,171 @@
+"""Policy files: reading them, following `extends`, and saying where a mistake is."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from .._errors import PolicyError
+from .._places import shipped
+from .._text import decode
+from .sections import Section, suggestion
+
+PRESETS = ("default", "trusted", "read-only", "ci", "untrusted")
+_MAX_FILE_BYTES = 1 << 20
+_MAX_LAYERS = 16
+_ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "redact"}
+
+
+class Layer(NamedTuple):
+    settings: dict[str, Any]
+    file: Path | None = None
+
+
+def is_preset_name(name: str) -> bool:
+    return "/" not in name and "." not in name
+
+
+def require_preset(name: str) -> str:
+    if name.lower() not in PRESETS:
+        raise PolicyError(f"There is no preset {name!r}; {suggestion(name, PRESETS)} (For a file, write ./{name}.)")
+    return name.lower()
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The tables of a TOML or JSON file, however it was saved."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}. Name a TOML or JSON file.") from None
+    if len(data) > _MAX_FILE_BYTES or (decoded := decode(data)) is None:
+        raise PolicyError(f"{path}: not a text file of at most 1 MiB. Name a TOML or JSON file.")
+    is_json = path.suffix.lower() == ".json"
+    try:
+        settings = json.loads(decoded.text, object_pairs_hook=_unique) if is_json else tomllib.loads(decoded.text)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}. Correct that place.") from None
+    if not isinstance(settings, dict):
+        raise PolicyError(f"{path}: the top level must be an object. Put the settings between braces.")
+    settings.pop("$schema", None)
+    return settings
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
+    return table
+
+
+def layers(settings: dict[str, Any]) -> list[Layer]:
+    """`settings` and all that it extends, the base first."""
+    found = [Layer(dict(settings))]
+    while (parent := found[0].settings.pop("extends", None)) is not None:
+        child = found[0].file
+        try:
+            found.insert(0, _parent_layer(parent, child.parent if child else Path()))
+        except PolicyError as error:
+            raise PolicyError(f"{child}: extends: {error}" if child else str(error)) from None
+        if len(found) > _MAX_LAYERS:
+            raise PolicyError(f"{child}: extends: the files extend each other in a circle. Remove one `extends`.")
+    return found
+
+
+def _parent_layer(parent: object, directory: Path) -> Layer:
+    if isinstance(parent, str) and is_preset_name(parent):
+        return Layer(tomllib.loads((shipped("policy") / f"{require_preset(parent)}.toml").read_text("utf-8")))
+    if not isinstance(parent, str | Path) or "\0" in str(parent):
+        raise PolicyError("name one preset or one file, as text.")
+    file = Path(os.path.abspath(directory / os.path.expanduser(parent)))
+    settings = read_settings(file)
+    _anchor_paths(settings, file.parent)
+    return Layer(settings, file)
+
+
+def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
+    """A relative host path in a file means the same wherever the file is used from."""
+
+    def anchored(path: object) -> object:
+        if isinstance(path, list):
+            return [anchored(each) for each in path]
+        return os.path.normpath(directory / path) if isinstance(path, str) and path[:1] not in "~" else path
+
+    filesystem = settings.get("filesystem")
+    for table, key in ((settings, "audit_log"), (filesystem, "readable"), (filesystem, "writable")):
+        if isinstance(table, dict) and key in table:
+            table[key] = anchored(table[key])
+
+
+def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge, lists that only tighten accumulate, and everything else replaces."""
+    merged = dict(base)
+    for key, value in over.items():
+        below = merged.get(key)
+        if isinstance(below, dict) and isinstance(value, BaseModel):
+            value = value.model_dump(exclude_unset=True)
+        if isinstance(below, dict) and isinstance(value, dict):
+            value = merge(below, value)
+        elif key in _ACCUMULATING and isinstance(below, list | tuple) and isinstance(value, list | tuple):
+            value = [*(each for each in below if each not in value), *value]
+        merged[key] = value
+    return merged
+
+
+def flatten(stack: list[Layer]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in stack:
+        merged = merge(merged, layer.settings)
+    return merged
+
+
+def mistakes(model: type[Section], settings: dict[str, Any], origin: str) -> Iterator[str]:
+    """One line for each mistake: the file that made it, the key and the remedy."""
+    stack = layers(settings)
+    merged = flatten(stack)
+
+    def line(keys: tuple[int | str, ...], shown: tuple[int | str, ...], message: str) -> str:
+        culprit = next((layer.file for layer in reversed(stack) if _sets(layer.settings, keys)), None)
+        return ": ".join(filter(None, (str(culprit or origin), ".".join(map(str, shown)), message)))
+
+    # An unknown key stops its table's validation, so take those out first and report the rest as well.
+    for keys, message in list(_remove_unknown_keys(model, merged)):
+        yield line(keys, keys[:-1], message)
+    try:
+        model.model_validate(merged)
+    except ValidationError as error:
+        for each in error.errors():
+            keys = tuple(key for key in each["loc"] if not str(key).startswith("["))
+            message = each["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in brackets")
+            if keys == ("network",):
+                message += ', or a list such as ["api.example.com"]'
+            elif keys == ("version",):
+                message += "; a later format needs a newer release of workspace-sandbox"
+            yield line(keys, keys, message)
+
+
+def _remove_unknown_keys(model: type[Section], table: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], str]]:
+    for key, value in list(table.items()):
+        if (field := model.model_fields.get(key)) is None:
+            del table[key]
+            yield (key,), model.unknown_key(key)
+        elif isinstance(value, dict) and isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            table[key] = dict(value)
+            for keys, message in _remove_unknown_keys(field.annotation, table[key]):
+                yield (key, *keys), message
+
+
+def _sets(settings: Any, keys: tuple[int | str, ...]) -> bool:
+    for key in keys:
+        if not isinstance(settings, dict):
+            break
+        if key not in settings:
+            return False
+        settings = settings[key]
+    return True

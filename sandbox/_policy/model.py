@@ -1,0 +1,197 @@
+"""`SandboxPolicy`: what must be true of a sandbox."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    Tag,
+    ValidationError,
+    model_validator,
+)
+
+from .._errors import PolicyError
+from . import files
+from .destinations import parse_destination
+from .sections import (
+    Commands,
+    Container,
+    Destinations,
+    Filesystem,
+    HostPath,
+    Limits,
+    Secret,
+    Section,
+    Text,
+    VariableName,
+)
+from .units import Duration, Size, parse_duration
+
+_BASH_TIMEOUT, _MAX_TIMEOUT = 120.0, 600.0
+
+
+def _redaction_pattern(pattern: str) -> str:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        matches_nothing = re2.compile(pattern, options).search("")
+    except re2.error as error:
+        raise ValueError(f"{pattern!r} is not an RE2 pattern ({error.args[0].decode()}); correct it") from None
+    if matches_nothing:
+        raise ValueError(f"{pattern!r} matches the empty text; make it match at least one character")
+    return pattern
+
+
+def _proxy_address(url: str) -> str:
+    if not re.fullmatch(r"http://[^/\s]+/?", url):
+        raise ValueError("write the proxy as 'http://proxy.example.com:3128'")
+    return url
+
+
+_Network = Annotated[
+    Annotated[Literal["none", "open"], Tag("[word]")] | Annotated[Destinations, Tag("[list]")],
+    Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[word]"),
+]
+
+
+class SandboxPolicy(Section):
+    """What commands and file tools may do. The fields are the keys of a policy file."""
+
+    version: Literal[1] = Field(1, description="The version of this file format")
+    backend: Literal["auto", "local", "docker", "kubernetes"] = Field("auto", description="Where commands run")
+    mechanism: Literal["auto", "bubblewrap", "landlock"] = Field("auto", description="What confines local commands")
+    read_only: bool = Field(False, description="Nothing changes the workspace")
+    allow_bash: bool | None = Field(None, description="Whether any command runs; unset means 'not read_only'")
+    allow_jobs: bool = Field(False, description="Offer the model background jobs")
+    bash_timeout: Duration = Field(_BASH_TIMEOUT, description="The deadline of a call that names none")
+    max_timeout: Duration = Field(_MAX_TIMEOUT, description="The most a model or a remote caller may ask for")
+    max_output_bytes: Size = Field(1 << 20, description="Per stream: head and tail are kept, the rest is counted")
+    inherit_env: bool = Field(False, description="Pass on the host's whole environment")
+    env_allowlist: tuple[VariableName, ...] = Field(
+        ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM", "USER", "SHELL"), description="Host variables to pass on"
+    )
+    env: dict[VariableName, Text] = Field({}, description="Variables to set outright")
+    network: _Network = Field("none", description="'none', 'open', or the destinations to allow")
+    upstream_proxy: Annotated[str, AfterValidator(_proxy_address)] | None = Field(
+        None, description="An HTTP proxy that allowed connections go on through"
+    )
+    redact: tuple[Annotated[str, AfterValidator(_redaction_pattern)], ...] = Field(
+        (), description="RE2 patterns to redact, beside the secrets"
+    )
+    audit_log: HostPath | None = Field(None, description="The file that records every call")
+    filesystem: Filesystem = Field(default_factory=Filesystem)
+    limits: Limits = Field(default_factory=Limits)
+    container: Container = Field(default_factory=Container)
+    commands: Commands = Field(default_factory=Commands)
+    secrets: dict[VariableName, Secret] = {}
+
+    _sources: tuple[Path, ...] = PrivateAttr(())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a TOML or JSON policy file."""
+        return cls._checked({"extends": Path(path)}, os.fspath(path))
+
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        """One of `default`, `trusted`, `read-only`, `ci` and `untrusted`."""
+        return cls._checked({"extends": files.require_preset(name)}, name)
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with `changes` laid over it, by the rules of `extends`."""
+        changed = self._checked(files.merge(self.model_dump(exclude_defaults=True), changes), "policy")
+        changed._sources += self._sources
+        return changed
+
+    def to_toml(self) -> str:
+        """Every setting, as a policy file."""
+        import tomli_w
+
+        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+
+    def __eq__(self, other: object) -> bool:
+        # The files that a policy came from are no part of what it says.
+        return isinstance(other, SandboxPolicy) and self.__dict__ == other.__dict__
+
+    def __hash__(self) -> int:
+        return hash((self.backend, self.network, self.filesystem, self.limits, self.container, self.commands))
+
+    @classmethod
+    def unknown_key(cls, key: str) -> str:
+        for table, section in (("filesystem", Filesystem), ("limits", Limits), ("container", Container)):
+            if key in section.model_fields:
+                return f"unknown key {key!r}; it belongs under [{table}]"
+        return super().unknown_key(key)
+
+    @classmethod
+    def _checked(cls, data: dict[str, Any], origin: str) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError:
+            raise PolicyError("\n".join(files.mistakes(cls, data, origin))) from None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _inherit(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        layers = files.layers(data)
+        merged = files.flatten(layers)
+        # A deadline that was named moves the one that was not, so that the pair stays in order.
+        try:
+            if "bash_timeout" in merged:
+                merged.setdefault("max_timeout", max(_MAX_TIMEOUT, parse_duration(merged["bash_timeout"])))
+            elif "max_timeout" in merged and (most := parse_duration(merged["max_timeout"])) > 0:
+                merged["bash_timeout"] = min(_BASH_TIMEOUT, most)
+        except ValueError:
+            pass  # reported below, under its key
+        policy = validate(merged)
+        policy._sources = tuple(layer.file for layer in layers if layer.file)
+        return policy
+
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        if self.max_timeout < self.bash_timeout:
+            raise ValueError("max_timeout is below bash_timeout; raise the one or lower the other")
+        allowed = [parse_destination(entry) for entry in self.network] if isinstance(self.network, tuple) else []
+        for name, secret in self.secrets.items():
+            for entry in secret.hosts:
+                host = parse_destination(entry).host
+                if host == "*":
+                    raise ValueError(f"secrets.{name}.hosts would send the secret anywhere; name the hosts")
+                if not any(host == each.host or (isinstance(host, str) and each.names(host)) for each in allowed):
+                    raise ValueError(f'secrets.{name} needs its host on an allow-list; set network = ["{entry}", …]')
+        return self
+
+
+def runs_commands(policy: SandboxPolicy) -> bool:
+    return not policy.read_only if policy.allow_bash is None else policy.allow_bash
+
+
+def source_files(policy: SandboxPolicy) -> tuple[Path, ...]:
+    return policy._sources
+
+
+def find_policy(file_or_preset: str) -> SandboxPolicy:
+    """What `--policy` names. A preset wins over a file of its name, which the workspace could supply."""
+    if files.is_preset_name(file_or_preset):
+        return SandboxPolicy.preset(file_or_preset)
+    return SandboxPolicy.load(file_or_preset)
+
+
+def file_schema() -> dict[str, Any]:
+    """The JSON Schema of a policy file."""
+    schema = SandboxPolicy.model_json_schema()
+    schema["properties"] |= {
+        "extends": {"type": "string", "description": "A preset, or another policy file relative to this one"},
+        "$schema": {"type": "string"},
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

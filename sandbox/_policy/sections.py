@@ -1,0 +1,151 @@
+"""The tables of a policy, and the kinds of value in them."""
+
+import difflib
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from .destinations import parse_destination
+from .units import Size
+
+
+def suggestion(unknown: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt name."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(unknown.lower()[:100], names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names)}" if names else "there is none to choose from"
+
+
+def _text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("contains a NUL character; remove it")
+    return value
+
+
+def _variable_name(name: str) -> str:
+    if not name or "=" in name:
+        raise ValueError(f"{name!r} is not a variable name; write the name alone, such as 'CI'")
+    return name
+
+
+def _host_path(path: object) -> object:
+    if isinstance(path, os.PathLike):
+        return os.fspath(path)
+    if path == "":
+        raise ValueError("is empty; name a path")
+    return path
+
+
+def _pattern(pattern: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    if "\n" in pattern or not any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns):
+        raise ValueError(f"{pattern!r} matches nothing; write one gitignore pattern, such as '*.pem' or '/secrets/'")
+    if {".", ".."} & set(pattern.lstrip("!").split("/")) or pattern.startswith("~/"):
+        raise ValueError(f"{pattern!r} can never match; patterns start at the workspace root, as in '/config/key'")
+    return pattern
+
+
+def _prefix(prefix: str) -> str:
+    if not shlex.split(prefix):
+        raise ValueError("is empty; write the first words of a command, such as 'git push'")
+    return prefix
+
+
+def _destination(entry: str) -> str:
+    parse_destination(entry)
+    return entry
+
+
+Text = Annotated[str, AfterValidator(_text)]
+VariableName = Annotated[Text, AfterValidator(_variable_name)]
+HostPath = Annotated[Text, BeforeValidator(_host_path)]
+Patterns = tuple[Annotated[Text, AfterValidator(_pattern)], ...]
+Prefixes = tuple[Annotated[Text, AfterValidator(_prefix)], ...]
+Destinations = tuple[Annotated[str, AfterValidator(_destination)], ...]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := [str(key) for key in data if key not in cls.model_fields]):
+            raise ValueError("\n".join(cls.unknown_key(key) for key in unknown))
+        return data
+
+    @classmethod
+    def unknown_key(cls, key: str) -> str:
+        return f"unknown key {key!r}; {suggestion(key, cls.model_fields)}"
+
+
+class Filesystem(Section):
+    confine: bool = Field(True, description="Commands see the workspace, the system's programs and little else")
+    readable: tuple[HostPath, ...] = Field((), description="Further host paths that commands may read")
+    writable: tuple[HostPath, ...] = Field((), description="Further host paths that commands may change")
+    protected: Patterns = Field((), description="gitignore patterns nothing may change, beside the built-in ones")
+    unprotect: Patterns = Field((), description="Built-in protections to lift")
+    protection: Literal["restore", "prevent"] = Field(
+        "restore", description="'prevent' refuses a mechanism that can only restore existing files afterwards"
+    )
+    hidden: Patterns = Field((), description="gitignore patterns nothing may read")
+    hidden_if_untracked: Patterns = Field((), description="As hidden, but a file git tracks is skipped with a warning")
+
+
+class Limits(Section):
+    memory: Annotated[Size, Field(ge=32 << 20)] | None = Field(None, description="Memory for the whole sandbox")
+    cpus: float | None = Field(None, ge=0.01, description="Processor time, in cores")
+    processes: int | None = Field(None, ge=8, description="Processes and threads alive at once")
+
+
+class Container(Section):
+    image: Text | None = Field(None, min_length=1, description="Any Linux image with a shell")
+    runtime: Text | None = Field(None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'")
+    user: Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is int else user)] | None = Field(
+        None, description="'UID', 'UID:GID' or 'root'; the workspace's owner if unset"
+    )
+    writable_root: bool = Field(False, description="Commands may change the container's own files, until it stops")
+    capabilities: tuple[Literal["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"], ...] = Field(
+        (), description="Capabilities that a root user keeps, as package managers need"
+    )
+
+    @model_validator(mode="after")
+    def _check_user(self) -> Self:
+        if self.user is not None and not re.fullmatch(r"root|[0-9]{1,9}(:[0-9]{1,9})?", self.user):
+            raise ValueError(f"user {self.user!r} is not understood; write 'UID', 'UID:GID' or 'root'")
+        if "SETUID" in self.capabilities and "KILL" not in self.capabilities:
+            raise ValueError("with SETUID alone, another user's process would outlive its deadline; add 'KILL'")
+        return self
+
+
+class Commands(Section):
+    allow: Prefixes = Field((), description="If any is given, only commands that start with one of these run")
+    deny: Prefixes = Field((), description="Commands that never run")
+    ask: Prefixes = Field((), description="Commands that run once a person approves")
+
+
+class Secret(Section):
+    from_env: VariableName = Field(description="The host's environment variable that holds the value")
+    hosts: Destinations = Field((), description="Hosts whose requests get the secret; without any it is a variable")
+    header: str | None = Field(None, description="The header to add, such as 'Authorization: Bearer {value}'")
+    basic_user: str | None = Field(None, description="Send Basic authentication with this user name instead")
+    tools_only: bool = Field(False, description="Only custom tools that declare the secret get it")
+
+    @model_validator(mode="after")
+    def _check_delivery(self) -> Self:
+        ways = [way for way in (self.header, self.basic_user) if way is not None]
+        if len(ways) != (1 if self.hosts else 0):
+            raise ValueError("give `hosts` together with exactly one of `header` and `basic_user`, or none of them")
+        if self.tools_only and self.hosts:
+            raise ValueError("a `tools_only` secret is sent to no host; remove `hosts` or `tools_only`")
+        if self.header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+:[ -~]*\{value\}[ -~]*", self.header):
+            raise ValueError("write `header` as a name and a value, such as 'Authorization: Bearer {value}'")
+        return self

@@ -1,0 +1,224 @@
+"""`Workspace`: contained file access under the policy, for tools and for host code."""
+
+import errno
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from .._errors import DeniedError, FileError, RequestError
+from .._text import decode
+from . import operations
+from .resolver import Location, Root
+from .rules import PathRules
+
+AnyPath = str | os.PathLike[str]
+Kind = Literal["file", "directory", "link", "other"]
+MAX_READ_BYTES = 256 << 20
+_KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+
+
+@dataclass(frozen=True, slots=True)
+class FileInfo:
+    path: str
+    kind: Kind
+    size: int
+    mode: int
+    modified: float
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
+    return FileInfo(path or ".", kind, status.st_size, stat.S_IMODE(status.st_mode), status.st_mtime)
+
+
+class Access:
+    """The resolver with the policy's path rules on top. Everything that acts for the agent comes through here."""
+
+    def __init__(self, root: Root, rules: PathRules, *, read_only: bool) -> None:
+        self.root, self.rules, self.read_only = root, rules, read_only
+        self.editing = threading.Lock()  # held from reading a file to replacing it
+
+    @contextmanager
+    def readable(self, untrusted_path: AnyPath, *, follow: bool = True) -> Iterator[Location]:
+        with self.root.locate(os.fspath(untrusted_path), follow=follow) as location:
+            if self.rules.hides:
+                status = location.status()
+                self.refuse_hidden(location.path, bool(status and stat.S_ISDIR(status.st_mode)))
+                for link in location.links:
+                    self.refuse_hidden(link, False)
+            yield location
+
+    @contextmanager
+    def writable(self, untrusted_path: AnyPath, *, follow: bool = True, directory: bool = False) -> Iterator[Location]:
+        if self.read_only:
+            raise DeniedError("The policy has read_only = true, so nothing can be changed.", code="read_only")
+        with self.readable(untrusted_path, follow=follow) as location:
+            self.refuse_change(location.path, directory)
+            for link in location.links:
+                self.refuse_change(link, True)
+            yield location
+
+    def refuse_hidden(self, path: str, is_directory: bool) -> None:
+        if self.rules.is_hidden(path, is_directory):
+            raise DeniedError(f"{path!r} is hidden by the policy (filesystem.hidden). Work without it.", code="hidden")
+
+    def refuse_change(self, path: str, is_directory: bool, *, is_link: bool = False) -> None:
+        self.refuse_hidden(path, is_directory)
+        if self.rules.is_protected(path, is_directory, is_link=is_link):
+            raise DeniedError(
+                f"{path!r} is protected by the policy and cannot be changed. Leave it as it is; only the operator "
+                "can lift this (filesystem.protected, filesystem.unprotect).",
+                code="protected",
+            )
+
+    @contextmanager
+    def replacing(self, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:
+        if status := location.status():
+            operations.require_regular(location, status)
+            # Renaming over a file ignores its mode; a plain write would not.
+            if not os.access(location.name, os.W_OK, dir_fd=location.parent):
+                raise OSError(errno.EACCES, "")
+        with operations.replacing(self.root, location, mode) as file:
+            yield file
+
+
+class Workspace:
+    """Files inside the workspace. A path is relative to its root, or absolute and inside it."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    @property
+    def root(self) -> Path:
+        return Path(self._access.root.path)
+
+    def resolve(self, path: AnyPath) -> str:
+        """The path from the root that `path` leads to, with links followed. It need not exist."""
+        with self._access.readable(path) as location:
+            return location.path or "."
+
+    def open_read(self, path: AnyPath) -> BinaryIO:
+        """A regular file of any size, open for reading."""
+        with self._access.readable(path) as location:
+            return operations.open_regular(location)
+
+    @contextmanager
+    def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:
+        """A file that replaces `path` in one step when the block ends without an error. Parents are created."""
+        with self._access.writable(path) as location, self._access.replacing(location, mode) as file:
+            yield file
+
+    def read_bytes(self, path: AnyPath, *, limit: int = MAX_READ_BYTES) -> bytes:
+        with self._access.readable(path) as location, operations.open_regular(location) as file:
+            return operations.read_bounded(file, location.path, limit)
+
+    def read_text(self, path: AnyPath) -> str:
+        """The text of a UTF-8, UTF-16 or Windows-1252 file, with its own line endings."""
+        if (decoded := decode(self.read_bytes(path))) is None:
+            raise FileError(f"{os.fspath(path)!r} is not text. Use read_bytes.", errno.EILSEQ)
+        return decoded.text
+
+    def write_bytes(self, path: AnyPath, data: bytes) -> None:
+        with self._access.editing, self.open_write(path) as file:
+            file.write(data)
+
+    def write_text(self, path: AnyPath, text: str, *, encoding: str = "utf-8") -> None:
+        try:
+            data = text.encode(encoding)
+        except (UnicodeError, LookupError) as error:
+            raise RequestError(f"Cannot write that text as {encoding}: {error}. Name another encoding.") from None
+        self.write_bytes(path, data)
+
+    def exists(self, path: AnyPath) -> bool:
+        try:
+            self.stat(path)
+        except FileError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return False
+            raise
+        return True
+
+    def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileInfo:
+        with self._access.readable(path, follow=follow_links) as location:
+            return _info(location.path, _existing(location))
+
+    def read_link(self, path: AnyPath) -> str:
+        with self._access.readable(path, follow=False) as location:
+            return os.readlink(location.name, dir_fd=location.require_parent())
+
+    def list(self, path: AnyPath = ".") -> list[FileInfo]:
+        """A directory's entries by name, links as links, without the hidden ones."""
+        found = []
+        with (
+            self._access.readable(path) as location,
+            operations.listing(location.require_parent(), location.name) as (_, entries),
+        ):
+            for entry in entries:
+                try:
+                    info = _info(operations.join(location.path, entry.name), entry.stat(follow_symlinks=False))
+                except FileNotFoundError:
+                    continue
+                if not self._access.rules.is_hidden(info.path, info.kind == "directory"):
+                    found.append(info)
+        return sorted(found, key=lambda info: info.path)
+
+    def mkdir(self, path: AnyPath) -> None:
+        """Make a directory and its parents. One that exists is fine."""
+        with self._access.writable(path, directory=True) as location:
+            self._access.root.make_parents(location)
+            try:
+                self._access.root.make_directory(location.parent, location.name)
+            except FileExistsError:
+                if not stat.S_ISDIR(_existing(location).st_mode):
+                    raise
+
+    def symlink(self, path: AnyPath, target: str) -> None:
+        """Make `path` a link to `target`, which must lead to a place inside the workspace."""
+        with self._access.writable(path, follow=False) as location:
+            self._access.refuse_change(location.path, False, is_link=True)
+            self._access.root.make_parents(location)
+            self.resolve(os.path.join(os.path.dirname(location.path), target))
+            operations.make_link(self._access.root, location, target)
+
+    def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        """Remove a file, a link (never its target) or a directory, which must be empty unless `recursive`."""
+        with self._access.writable(path, follow=False, directory=True) as location:
+            if stat.S_ISDIR(self._require_changeable(location).st_mode) and not recursive:
+                os.rmdir(location.name, dir_fd=location.parent)
+            else:
+                operations.remove_tree(location)
+
+    def move(self, source: AnyPath, destination: AnyPath) -> None:
+        """Rename, as `os.replace` does. Parents are created."""
+        with (
+            self._access.writable(source, follow=False, directory=True) as old,
+            self._access.writable(destination, follow=False, directory=True) as new,
+        ):
+            self._require_changeable(old, moved_to=new.path)
+            self._access.root.make_parents(new)
+            os.rename(old.name, new.name, src_dir_fd=old.parent, dst_dir_fd=new.parent)
+
+    def _require_changeable(self, location: Location, moved_to: str | None = None) -> os.stat_result:
+        """Refuse if anything at or below `location` is protected or hidden, or would be at its new place."""
+        if not location.path:
+            raise RequestError("The workspace root cannot be removed or moved. Name something inside it.")
+        status = _existing(location)
+        for _, _, path, each in operations.tree(location.parent, location.name, location.path):
+            for place in (path,) if moved_to is None else (path, moved_to + path.removeprefix(location.path)):
+                self._access.refuse_change(place, stat.S_ISDIR(each.st_mode), is_link=stat.S_ISLNK(each.st_mode))
+        return status
+
+
+def _existing(location: Location) -> os.stat_result:
+    if (status := location.status()) is None:
+        raise OSError(errno.ENOENT, "")
+    return status
