@@ -21,17 +21,24 @@ class Patterns:
         options.dot_nl = True
         options.max_mem = 64 << 20
         options.encoding = re2.Options.Encoding.LATIN1  # as git does, match bytes: a name need not be UTF-8
-        self._set = re2.Set.SearchSet(options)
+        self._set, self._by_line = re2.Set.SearchSet(options), re2.Set.SearchSet(options)
         for line in lines:
             with suppress(ValueError, re2.error):  # git, too, passes over a line that it cannot read
                 expression, ignores = GitIgnoreSpecPattern.pattern_to_regex(line)
                 if expression is not None and ignores is not None:
-                    self._set.Add(os.fsencode(_entry_only(expression, line)))
+                    exact = os.fsencode(_entry_only(expression, line))
+                    self._set.Add(exact)
+                    self._by_line.Add(b"(?m)" + exact)
                     self._ignores.append(ignores)
         self._set.Compile()
+        self._by_line.Compile()
 
     def __bool__(self) -> bool:
         return bool(self._ignores)
+
+    def may_match(self, lines: str) -> bool:
+        """False only if no path in `lines` matches (directories end in a slash). One search clears a whole listing."""
+        return bool(self._ignores and self._by_line.Match(os.fsencode(lines)))
 
     def verdict(self, path: str, is_directory: bool) -> bool | None:
         """Whether the last line that matches this very entry ignores it; None if no line matches."""

@@ -103,5 +103,10 @@ class PathRules:
             or not self.hidden_aliases.isdisjoint([path, *ancestors(path)])
         )
 
+    def patterns_may_match(self, lines: str) -> bool:
+        """Whether the operator's patterns could match any of these paths; see `Patterns.may_match`."""
+        folded = lines.lower()
+        return any(each.may_match(folded) for each in (self._protected, self._hidden, self._hidden_if_untracked))
+
     def must_hide(self, path: str, is_directory: bool) -> bool:
         return self._hidden.covers(path.lower(), is_directory)

@@ -1,0 +1,51 @@
+"""The .gitignore files in force at one place in the tree."""
+
+import os
+import stat
+
+from .._text import decode
+from .patterns import Patterns
+from .resolver import READ
+
+_MAX_IGNORE_BYTES = 1 << 20  # the largest public ones are a few tens of KiB
+
+
+def read_ignore_file(directory_fd: int) -> bytes:
+    """A directory's .gitignore. As in git, one that is a link or cannot be read ignores nothing."""
+    try:
+        status = os.stat(".gitignore", dir_fd=directory_fd, follow_symlinks=False)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_IGNORE_BYTES:
+            return b""
+        with open(os.open(".gitignore", READ, dir_fd=directory_fd), "rb", buffering=0) as file:
+            return file.read(status.st_size) or b""
+    except OSError:
+        return b""
+
+
+class Ignores:
+    def __init__(self, files: tuple[tuple[int, Patterns], ...] = ()) -> None:
+        self._files = files  # innermost first, each with the length of its directory's prefix
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def below(self, directory: str, gitignore: bytes) -> "Ignores":
+        """The rules inside `directory`, whose own .gitignore has this content."""
+        decoded = decode(gitignore) if gitignore else None
+        patterns = Patterns(decoded.text.replace("\r\n", "\n").split("\n") if decoded else ())
+        return Ignores(((len(directory) + bool(directory), patterns), *self._files)) if patterns else self
+
+    def may_ignore(self, directory: str, names: list[str]) -> bool:
+        """False only if none of these entries of `directory` is ignored. A directory's name ends in a slash."""
+        for prefix_length, patterns in self._files:
+            prefix = f"{directory}/"[prefix_length:] if directory else ""
+            if patterns.may_match(prefix + f"\n{prefix}".join(names)):
+                return True
+        return False
+
+    def ignores(self, path: str, is_directory: bool) -> bool:
+        """Whether this entry is ignored. The caller has already asked about the directories above it."""
+        for prefix_length, patterns in self._files:
+            if (verdict := patterns.verdict(path[prefix_length:], is_directory)) is not None:
+                return verdict
+        return False
