@@ -1,0 +1,94 @@
+"""Changes that the host may later run or obey, or that are easy to overlook in a diff."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from functools import cache
+
+from .._errors import DeniedError, FileError
+from .._places import is_within
+from .._workspace.files import Access
+from .._workspace.operations import ancestors
+from .._workspace.rules import is_git_control, is_inside_git
+from .compare import Difference
+from .scope import is_repository
+from .store import Entry, Store, Tree
+from .types import Flag, FlagKind
+
+_CI = re.compile(
+    r"(?:^|/)(?:\.(?:github|gitea|forgejo)/(?:workflows|actions)|\.circleci|\.buildkite|\.woodpecker|jenkinsfile"
+    r"|(?:\.gitlab-ci|\.travis|\.drone|\.woodpecker|\.?appveyor|azure-pipelines|bitbucket-pipelines|cloudbuild)\.ya?ml)"
+    r"(?:/|\Z)"
+)
+_REASONS: dict[FlagKind, str] = {
+    "git_control": "git on the host runs or obeys it",
+    "bare_repository": "part of a bare repository, whose configuration git obeys in that directory",
+    "protected": "the policy protects it",
+    "ci_workflow": "CI runs it, often with secrets",
+    "ignore_rules": "it decides what git and later checkpoints leave out",
+    "set_id": "it runs with its owner's or group's rights",
+    "outward_link": "the link leads outside the workspace",
+    "special_file": "a FIFO, socket or device",
+    "unsaved": "too large, too deep or unreadable: its content is neither shown nor rolled back",
+    "repository_gone": "a repository was moved or deleted, and checkpoints do not hold its history",
+}
+
+
+class Flagger:
+    def __init__(self, access: Access, store: Store, now: Tree) -> None:
+        self._access, self._store, self._now = access, store, now
+        self._subdirectories: dict[str, set[str]] = {}
+        for path in now:
+            parent, _, name = path.rpartition("/")
+            self._subdirectories.setdefault(parent, set()).add(name.lower())
+        self._is_bare = cache(self._looks_bare)
+
+    def flags(self, difference: Difference) -> tuple[Flag, ...]:
+        return tuple(Flag(kind=kind, reason=_REASONS[kind]) for kind in self._kinds(difference))
+
+    def _kinds(self, difference: Difference) -> Iterator[FlagKind]:
+        path, _, new = difference
+        folded, entry = path.lower(), difference.entry
+        name, is_link = folded.rpartition("/")[2], stat.S_ISLNK(entry.mode)
+        if is_git_control(path) or name == ".git" or (is_link and is_inside_git(path)):
+            yield "git_control"
+        elif self._access.rules.is_protected(path, entry.is_directory, is_link=is_link):
+            yield "protected"
+        if new and any(self._is_bare(directory) for directory in ("", *ancestors(path))):
+            yield "bare_repository"
+        if _CI.search(folded + "/workflows" if is_link else folded):  # a link can stand in for .github itself
+            yield "ci_workflow"
+        if name == ".gitignore":
+            yield "ignore_rules"
+        if new and stat.S_ISREG(new.mode) and new.mode & (stat.S_ISUID | stat.S_ISGID):
+            yield "set_id"
+        if new and is_link and self._leads_outside(path, new):
+            yield "outward_link"
+        if new and stat.S_IFMT(new.mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            yield "special_file"
+        if difference.unsaved:
+            yield "unsaved"
+        if name == ".git" and not new and entry.partial:
+            yield "repository_gone"
+
+    def _looks_bare(self, directory: str) -> bool:
+        if directory not in self._now or directory.lower().rpartition("/")[2] == ".git":
+            return False
+        entry = self._now[directory]
+        names = {name.lower() for name in self._store.entries(entry.digest)} | self._subdirectories.get(
+            directory, set()
+        )
+        # Where files are left out, `objects` and `refs` may be among them.
+        return is_repository(names) or (entry.partial and "head" in names and "config" in names)
+
+    def _leads_outside(self, path: str, link: Entry) -> bool:
+        root = self._access.root
+        try:
+            with root.locate(path):
+                return False
+        except DeniedError:
+            return True
+        except FileError:  # it leads nowhere today, which may change
+            target = os.fsdecode(b"".join(self._store.content(link))) if link.digest else "/"
+            return not is_within(os.path.normpath(os.path.join(root.path, os.path.dirname(path), target)), root.path)

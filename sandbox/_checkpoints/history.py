@@ -1,0 +1,165 @@
+"""`History`: the checkpoints of one workspace. Every call blocks."""
+
+import builtins
+import errno
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from .._errors import DeniedError, FileError, PolicyError, RequestError
+from .._places import is_within, state_root
+from .._workspace.files import Access
+from .._workspace.operations import ancestors
+from .._workspace.rules import is_inside_git
+from .compare import compare
+from .flags import Flagger
+from .patch import Diff
+from .restore import obstacles, restore
+from .scan import Snapshot, scan
+from .scope import Scope
+from .store import Saved, Store, opened
+from .types import Change, Checkpoint
+
+MAX_LABEL = 200
+Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that a user made
+
+
+class History:
+    def __init__(self, access: Access, store: Path | None = None) -> None:
+        """`store` is a directory, which several workspaces may share."""
+        self._access = access
+        directory = (state_root() / "checkpoints" if store is None else store).resolve()
+        if is_within(str(directory), access.root.path):
+            raise PolicyError(
+                f"Checkpoints would be kept in {directory}, inside the workspace, where commands could change them. "
+                "Set SANDBOX_STATE_DIR to a directory outside it."
+            )
+        self.path = directory / f"{hashlib.sha256(os.fsencode(access.root.path)).hexdigest()[:32]}.sqlite"
+
+    def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
+        if len(label) > MAX_LABEL or not label.isprintable():
+            raise RequestError(f"A label is one line of at most {MAX_LABEL} printable characters.")
+        rules = self._access.rules
+        scope = Scope(include_ignored, sorted(rules.exact), [*getattr(rules, "protected_patterns", ())])
+        with opened(self.path) as store:
+            taken = _save(store, scope, scan(self._access.root, store, scope, learn=True), label)
+            store.commit()
+        return taken
+
+    def list(self) -> list[Checkpoint]:
+        """Oldest first."""
+        if not self.path.exists():
+            return []
+        with opened(self.path) as store:
+            return [saved.checkpoint for saved in store.checkpoints()]
+
+    def changes(self, since: Reference = None) -> builtins.list[Change]:
+        return [diff.change for diff in self.diffs(since)]
+
+    def patch(self, since: Reference = None) -> Iterator[bytes]:
+        """What `git apply` takes. A change that git cannot express is named in a comment line."""
+        for diff in self.diffs(since):
+            yield from diff.patch()
+
+    def diffs(self, since: Reference = None) -> Iterator[Diff]:
+        """Each is good until the iteration ends."""
+        with opened(self.path) as store:
+            saved = self._find(store, since)
+            now = scan(self._access.root, store, Scope(**store.get_json(saved.scope))).tree
+            store.commit()  # a slow reader must not hold the lock
+            flagger = Flagger(self._access, store, now)
+            differences = compare(store, store.entries(saved.tree), now)
+            implied = {directory for each in differences for directory in ancestors(each.path)}
+            for each in differences:
+                path, is_directory = each.path, each.entry.is_directory
+                if is_directory and path in implied and not (each.old and each.new) and Path(path).name != ".git":
+                    continue
+                flags = flagger.flags(each)
+                # A new repository's objects and refs would only bury its hooks and configuration.
+                if flags or not is_inside_git(path):
+                    yield Diff(store, each, hidden=self._access.rules.is_hidden(path, is_directory), flags=flags)
+
+    def rollback(self, to: Reference = None) -> Checkpoint:
+        """Put the workspace back. Returns a checkpoint of what that replaced."""
+        if self._access.read_only:
+            raise DeniedError("The policy has read_only = true, so nothing can be rolled back.", code="read_only")
+        root = self._access.root
+        with self._access.editing, opened(self.path) as store:
+            saved = self._find(store, to)
+            scope, target = Scope(**store.get_json(saved.scope)), store.entries(saved.tree)
+            now = scan(root, store, scope)
+            differences = compare(store, target, now.tree)
+            if in_the_way := obstacles(root, differences):
+                scope = replace(scope, obstacles=[*scope.obstacles, *in_the_way])
+                now = scan(root, store, scope)
+                differences = compare(store, target, now.tree)
+            replaced = _save(store, scope, now, f"before the rollback to {saved.checkpoint.id}", automatic=True)
+            store.commit(keep_lock=True)
+            failed = restore(root, store, differences)
+        if failed:
+            reasons = "".join(f"\n  {path[:300]!r}: {failed[path]}" for path in sorted(failed)[:10])
+            raise FileError(
+                f"Rolled back to {saved.checkpoint.id}, except for {len(failed):,} of the paths:{reasons}\n"
+                f"Move or repair them and roll back again. What was replaced is in checkpoint {replaced.id}.",
+                errno.EIO,
+            )
+        return replaced
+
+    def prune(self, keep: int = 10) -> builtins.list[Checkpoint]:
+        """Drop all but the newest `keep` and, unless that is 0, the latest that a user made. Returns the dropped."""
+        if keep < 0:
+            raise RequestError(f"Cannot keep {keep} checkpoints. Name 0 or more.")
+        with opened(self.path) as store:
+            every = store.checkpoints()
+            spared = [*every[-keep:], *_by_users(every)[-1:]] if keep else []
+            ids = {saved.checkpoint.id for saved in spared}
+            kept = [saved for saved in every if saved.checkpoint.id in ids]
+            scopes = (Scope(**store.get_json(saved.scope)) for saved in kept)
+            store.retain(kept, [digest for scope in scopes for digest in scope.ignore_files.values()])
+            store.commit()
+        return [saved.checkpoint for saved in every if saved.checkpoint.id not in ids]
+
+    def destroy(self) -> None:
+        """Remove this workspace's store."""
+        for path in (self.path.with_name(f"{self.path.name}-journal"), self.path):
+            path.unlink(missing_ok=True)
+
+    def _find(self, store: Store, reference: Reference) -> Saved:
+        every = store.checkpoints()
+        if reference is None:
+            if found := _by_users(every):
+                return found[-1]
+            raise RequestError(
+                f"{self._access.root.path} has no checkpoint yet. Take one first, with `sandbox checkpoint`.",
+                code="no_checkpoint",
+            )
+        start = reference.id if isinstance(reference, Checkpoint) else reference.strip().lower()
+        found = [saved for saved in every if start and saved.checkpoint.id.startswith(start)]
+        if len(found) != 1:
+            raise RequestError(
+                f"{'More than one' if found else 'No'} checkpoint of {self._access.root.path} has an id that starts "
+                f"with {start[:40]!r}. `sandbox checkpoint --list` shows them.",
+                code="no_checkpoint",
+            )
+        return found[0]
+
+
+def _by_users(every: list[Saved]) -> list[Saved]:
+    return [saved for saved in every if not saved.checkpoint.automatic]
+
+
+def _save(store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automatic: bool = False) -> Checkpoint:
+    taken = Checkpoint(
+        id=os.urandom(6).hex(),
+        created=datetime.now(UTC),
+        label=label,
+        automatic=automatic,
+        include_ignored=scope.include_ignored,
+        files=snapshot.files,
+        unsaved=tuple(snapshot.unsaved),
+    )
+    store.add(Saved(taken, store.put_json(asdict(scope)), store.put_json(snapshot.tree)))
+    return taken

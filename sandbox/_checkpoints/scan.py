@@ -1,0 +1,222 @@
+"""Record the workspace as it is now, reading only the files that may have changed since the last scan."""
+
+import errno
+import hashlib
+import json
+import marshal
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from .._errors import FileError, RequestError, file_error
+from .._workspace.ignore import Ignores, read_ignore_file
+from .._workspace.operations import join, listing, open_regular
+from .._workspace.resolver import _PASS, MAX_DEPTH, Location, Root, change_mode
+from .scope import Reach, Scope, is_repository
+from .store import Entry, Listing, Store, Tree
+
+MAX_ENTRIES = 5_000_000
+# A file system's clock ticks coarsely, so a file changed this recently may change again and keep its ctime.
+SETTLE_NANOSECONDS = 2_000_000_000
+_MAX_DIRECTORY_PATH = 4096 - 256  # the resolver must be able to reach any name in it
+
+
+class Snapshot(NamedTuple):
+    tree: Tree
+    files: int
+    unsaved: list[str]
+
+
+class _Place(NamedTuple):
+    path: str
+    reach: Reach
+    ignores: Ignores
+    rules_key: str  # differs whenever the same entries could be judged differently
+
+
+def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False) -> Snapshot:
+    """With `learn`, the ignore files and repositories that are found complete `scope`."""
+    scanner = _Scanner(store, scope, learn)
+    watched = repr((scope.protected_paths, scope.protected_patterns, scope.obstacles))
+    reach = Reach.ALL if scope.include_ignored else Reach.UNIGNORED
+    status = os.fstat(root.fd) if root.fd >= 0 else None
+    with root.unlocked(""), root.locate(".") as location:
+        top = _Place("", reach, Ignores(), hashlib.sha256(watched.encode()).hexdigest())
+        scanner.directory(location.parent, ".", status or os.fstat(location.parent), top)
+    if scanner.tree[""].unsaved:
+        raise file_error(root.path, errno.EACCES)
+    return Snapshot(scanner.tree, scanner.files, sorted(scanner.unsaved))
+
+
+class _Scanner:
+    def __init__(self, store: Store, scope: Scope, learn: bool) -> None:
+        self.tree: Tree = {}
+        self.unsaved: list[str] = []
+        self.files = self._seen = 0
+        self._store, self._scope, self._learn = store, scope, learn
+        self._settled = time.time_ns() - SETTLE_NANOSECONDS
+        self._memory_devices = _memory_devices()
+        rows = store.sql("SELECT path, fingerprint, listing, files, partial FROM scans")
+        self._known = {os.fsdecode(row[0]): row[1:] for row in rows}
+
+    def directory(self, parent: int, name: str, status: os.stat_result, place: _Place) -> None:
+        path, recorded = place.path, len(self.tree)
+        everything = place.reach in (Reach.ALL, Reach.UNIGNORED)
+        with ExitStack() as held:
+            try:
+                if path.count("/") >= MAX_DEPTH - 1 or len(path) > _MAX_DIRECTORY_PATH:
+                    raise OSError(errno.ENAMETOOLONG, "")
+                if status.st_mode & 0o500 != 0o500 and path:
+                    held.enter_context(_granted(Location(parent, name, path), 0o500))
+                fd, entries = held.enter_context(listing(parent, name))
+                self._count(len(entries))
+                directories = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+                others = [entry for entry in entries if not entry.is_dir(follow_symlinks=False)]
+                place = self._with_ignore_file(fd, place)
+                bare = place.reach is Reach.WATCHED and is_repository({entry.name.lower() for entry in entries})
+                if not everything:  # most of what is here needs no stat
+                    others = [entry for entry in others if self._covers(place, entry, bare)]
+                digest, partial = self._listing(fd, status.st_dev, place, others) if others else ("", False)
+                below = list(self._subdirectories(place, directories, bare))
+            except OSError as error:
+                if everything and error.errno != errno.ENOENT:
+                    self.tree[path] = self._unsaved(path, status)
+                return
+            for child, child_status, child_place in below:
+                self.directory(fd, child, child_status, child_place)
+                child_entry = self.tree.get(child_place.path)
+                partial = partial or child_entry is None or child_entry.partial
+        if everything or digest or len(self.tree) > recorded:
+            self.tree[path] = Entry(status.st_mode, digest=digest, partial=partial or not everything)
+
+    def _count(self, entries: int) -> None:
+        self._seen += entries
+        if self._seen > MAX_ENTRIES:
+            raise RequestError(f"The workspace has over {MAX_ENTRIES:,} entries. Remove some, or name a smaller one.")
+
+    def _with_ignore_file(self, fd: int, place: _Place) -> _Place:
+        if place.reach is not Reach.UNIGNORED:
+            return place
+        if self._learn and (rules := read_ignore_file(fd)):
+            self._scope.ignore_files[place.path] = self._store.put(rules)
+        if (digest := self._scope.ignore_files.get(place.path)) is None:
+            return place
+        ignores = place.ignores.below(place.path, self._store.get(digest))
+        return _Place(place.path, place.reach, ignores, f"{place.rules_key} {len(place.path)} {digest}")
+
+    def _covers(self, place: _Place, entry: os.DirEntry[str], bare: bool = False, is_directory: bool = False) -> bool:
+        path = join(place.path, entry.name)
+        return (
+            place.reach is Reach.ALL
+            or (place.reach is Reach.UNIGNORED and not place.ignores.ignores(path, is_directory))
+            or (place.reach is Reach.REPOSITORY and entry.is_symlink())
+            or self._scope.watches(path, entry.name, is_directory, place.reach, bare)
+        )
+
+    def _subdirectories(
+        self, place: _Place, entries: list[os.DirEntry[str]], bare: bool
+    ) -> Iterator[tuple[str, os.stat_result, _Place]]:
+        for entry, status in _statuses(entries):
+            path, reach = join(place.path, entry.name), place.reach
+            if entry.name == ".git" and self._learn:
+                self._scope.repositories[path] = status.st_ino
+            if entry.name == ".git" and (self._learn or self._scope.is_users_repository(path, status.st_ino)):
+                reach = Reach.ALL if path in self._scope.obstacles else Reach.REPOSITORY
+            elif self._scope.watches(path, entry.name, True, reach, bare):
+                reach = Reach.ALL
+            elif reach is Reach.UNIGNORED and place.ignores.ignores(path, True):
+                reach = Reach.WATCHED
+            yield entry.name, status, _Place(path, reach, place.ignores, place.rules_key)
+
+    def _listing(self, fd: int, device: int, place: _Place, entries: list[os.DirEntry[str]]) -> tuple[str, bool]:
+        """The digest of a directory's files, and whether any is left out. An unchanged one costs a stat for each."""
+        found = _statuses(entries)
+        # Unlike the mtime, the ctime cannot be put back by a command.
+        stamps = {entry.name: (s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_size, s.st_mode) for entry, s in found}
+        fingerprint = hashlib.sha256(marshal.dumps((place.rules_key, place.reach.value, stamps), 2)).digest()
+        known_fingerprint, digest, files, partial = self._known.get(place.path, (None, "", 0, False))
+        if fingerprint != known_fingerprint:
+            key = os.fsencode(place.path)
+            row = self._store.sql("SELECT stamps FROM scans WHERE path = ?", (key,)).fetchone() if digest else None
+            known_stamps, known = json.loads(row[0]) if row else {}, self._store.entries(digest)
+            # On tmpfs a write through a memory map leaves every time as it was.
+            settled = 0 if device in self._memory_devices else self._settled
+            trusted = {name: stamp for name, stamp in stamps.items() if stamp[0] < settled}
+            now: Listing = {}
+            for entry, status in found:
+                name = entry.name
+                if place.reach is Reach.UNIGNORED and not self._covers(place, entry):
+                    continue
+                if name in known and tuple(known_stamps.get(name, ())) == stamps[name]:
+                    now[name] = known[name]
+                    continue
+                location = Location(fd, name, join(place.path, name))
+                try:
+                    now[name] = self._entry(location, status)
+                except FileNotFoundError:
+                    continue
+                except (OSError, FileError):
+                    now[name] = self._unsaved(location.path, status)
+                    trusted.pop(name, None)
+            digest, files, partial = self._store.put_json(now) if now else "", len(now), len(now) < len(found)
+            self._store.sql(
+                "INSERT OR REPLACE INTO scans VALUES (?, ?, ?, ?, ?, ?)",
+                (key, fingerprint if len(trusted) == len(found) else None, digest, files, partial, json.dumps(trusted)),
+            )
+        self.files += files
+        return digest, bool(partial)
+
+    def _entry(self, location: Location, status: os.stat_result) -> Entry:
+        if stat.S_ISLNK(status.st_mode):
+            target = os.fsencode(os.readlink(location.name, dir_fd=location.parent))
+            return Entry(status.st_mode, len(target), self._store.put(target))
+        if not stat.S_ISREG(status.st_mode):
+            return Entry(status.st_mode)
+        try:
+            file = open_regular(location)
+        except PermissionError:
+            with _granted(location, 0o400):
+                file = open_regular(location)
+        with file:
+            digest = self._store.put_file(file.fileno(), status.st_size)
+        return Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
+
+    def _unsaved(self, path: str, status: os.stat_result) -> Entry:
+        self.unsaved.append(path)
+        return Entry(status.st_mode, status.st_size, unsaved=f"{status.st_ino} {status.st_ctime_ns}")
+
+
+def _statuses(entries: list[os.DirEntry[str]]) -> list[tuple[os.DirEntry[str], os.stat_result]]:
+    found = []
+    for entry in entries:
+        try:
+            found.append((entry, entry.stat(follow_symlinks=False)))
+        except FileNotFoundError:
+            continue
+    return found
+
+
+@contextmanager
+def _granted(location: Location, permissions: int) -> Iterator[None]:
+    """Give the owner permissions for a while: taking them away must not hide a change."""
+    with ExitStack() as undo:
+        fd = location.open(_PASS)
+        undo.callback(os.close, fd)
+        mode = stat.S_IMODE(os.fstat(fd).st_mode)
+        with suppress(OSError):  # someone else's: whatever it allows others may be enough
+            change_mode(fd, mode | permissions)
+            undo.callback(change_mode, fd, mode)
+        yield
+
+
+def _memory_devices() -> set[int]:
+    try:
+        mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    except OSError:
+        return set()
+    numbers = (line.split()[2].split(b":") for line in mounts if b" - tmpfs " in line or b" - ramfs " in line)
+    return {os.makedev(int(major), int(minor)) for major, minor in numbers}

@@ -1,0 +1,65 @@
+"""Which paths a checkpoint covers. It is saved with the checkpoint, so nothing done later can narrow or widen it."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from .._workspace.operations import TEMPORARY_PREFIX
+from .._workspace.patterns import Patterns
+from .._workspace.rules import is_git_control
+
+_BARE_CONTROL = {"head", "config", "config.worktree", "commondir", "hooks"}
+
+
+class Reach(Enum):
+    """How much of a directory is recorded."""
+
+    UNIGNORED = 1  # what the ignore rules leave, and what is watched
+    WATCHED = 2  # only what the host may run: the directory is ignored
+    REPOSITORY = 3  # only hooks, configuration and links: the rest is the user's history
+    ALL = 4
+
+
+def is_repository(folded_names: set[str]) -> bool:
+    """Whether git would take a directory with these entries for a repository's own."""
+    return "head" in folded_names and ("commondir" in folded_names or {"objects", "refs"} <= folded_names)
+
+
+@dataclass
+class Scope:
+    include_ignored: bool
+    protected_paths: list[str]
+    protected_patterns: list[str]
+    ignore_files: dict[str, str] = field(default_factory=dict)  # directory: the digest of its .gitignore
+    repositories: dict[str, int] = field(default_factory=dict)  # the path and inode of each .git directory
+    obstacles: list[str] = field(default_factory=list)  # otherwise left out, but in the way of a rollback
+
+    @cached_property
+    def _exact(self) -> set[str]:
+        return {*self.protected_paths, *(path.lower() for path in self.obstacles)}
+
+    @cached_property
+    def _patterns(self) -> Patterns:
+        return Patterns(pattern.lower() for pattern in self.protected_patterns)
+
+    @cached_property
+    def _inodes(self) -> set[int]:
+        return set(self.repositories.values())
+
+    def watches(self, path: str, name: str, is_directory: bool, reach: Reach, in_bare_repository: bool) -> bool:
+        """Whether this entry, with all below it, is recorded whatever the ignore rules say."""
+        path, name = path.lower(), name.lower()
+        if path in self._exact or name.startswith(TEMPORARY_PREFIX):  # a rollback that was killed leaves one
+            return True
+        if reach is Reach.REPOSITORY:
+            return is_git_control(path)
+        return (
+            name == ".git"
+            or (name == ".gitignore" and reach is Reach.UNIGNORED)
+            or (in_bare_repository and name in _BARE_CONTROL)
+            or bool(self._patterns.verdict(path, is_directory))
+        )
+
+    def is_users_repository(self, path: str, inode: int) -> bool:
+        """A repository that appeared below the root since the checkpoint is a change like any other."""
+        return path == ".git" or path in self.repositories or inode in self._inodes

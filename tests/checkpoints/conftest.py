@@ -1,0 +1,22 @@
+import pytest
+
+from sandbox._checkpoints import scan
+from tests.checkpoints.trees import history_of
+
+
+@pytest.fixture
+def tree(tmp_path):
+    (tmp_path / "tree").mkdir()
+    return tmp_path / "tree"
+
+
+@pytest.fixture
+def history(tree, tmp_path):
+    with history_of(tree, tmp_path / "store") as history:
+        yield history
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Trust every time stamp at once, as if the tree had rested before each scan."""
+    monkeypatch.setattr(scan, "SETTLE_NANOSECONDS", -(10**12))
