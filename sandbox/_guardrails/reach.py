@@ -1,0 +1,158 @@
+"""What an allow-list lets a sandbox reach, and which secrets go there. Nothing here does I/O."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import NamedTuple
+
+from .._policy.destinations import DEFAULT_PORTS, Destination, parse_destination
+from .._policy.model import SandboxPolicy
+
+Address = IPv4Address | IPv6Address
+_GLOBAL_UNICAST = ip_network("2000::/3")  # leaves out the mapped and NAT64 spellings of IPv4 addresses
+# What some Python releases call global: protocol assignments, relays, tunnels, examples and Azure's host services.
+_NOT_PUBLIC = [
+    ip_network(each)
+    for each in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16", "3fff::/20")
+]
+
+
+class Refusal(Exception):
+    """The proxy will not carry something. The text says why, and what would help."""
+
+    def __init__(self, reason: str, status: int = 403) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Target(NamedTuple):
+    host: str | Address
+    port: int
+
+    def authority(self, *implied_ports: int) -> str:
+        host = f"[{self.host}]" if isinstance(self.host, IPv6Address) else str(self.host)
+        return host if self.port in implied_ports else f"{host}:{self.port}"
+
+
+def parse_target(untrusted: str, default_port: int) -> Target:
+    """One spelling for each host: lower case, no final dot, and addresses in none of their octal or integer forms."""
+    try:
+        if len(untrusted) > 260 or set(untrusted) & set("*/%"):
+            raise ValueError
+        host, ports = parse_destination(untrusted)
+    except ValueError:
+        raise Refusal(f"{untrusted[:80]!a} is not a host name or an address.", 400) from None
+    return Target(
+        host if isinstance(host, str) else host.network_address, ports[0] if len(ports) == 1 else default_port
+    )
+
+
+def is_public(address: Address) -> bool:
+    unicast = address in _GLOBAL_UNICAST if address.version == 6 else not address.is_multicast
+    return unicast and address.is_global and not any(address in network for network in _NOT_PUBLIC)
+
+
+def _covers(destination: Destination, host: str | Address) -> bool:
+    if isinstance(host, str):
+        return destination.names(host)
+    return (
+        destination.host == "*" and is_public(host) if isinstance(destination.host, str) else host in destination.host
+    )
+
+
+def _vouches(destination: Destination, target: Target) -> bool:
+    """An entry without a port speaks for its host on whichever port the allow-list opens."""
+    return _covers(destination, target.host) and (
+        destination.ports == DEFAULT_PORTS or target.port in destination.ports
+    )
+
+
+class Reach:
+    def __init__(self, policy: SandboxPolicy) -> None:
+        self._entries = policy.network if isinstance(policy.network, tuple) else ()
+        self._allowed = [parse_destination(entry) for entry in self._entries]
+        self._secrets = policy.secrets
+        self._secret_hosts = {name: list(map(parse_destination, each.hosts)) for name, each in policy.secrets.items()}
+
+    def require(self, target: Target) -> None:
+        if not self._allows(target):
+            raise Refusal(f"it is not on the allow-list. {self._remedy(target)}")
+
+    def usable(self, target: Target, addresses: Sequence[Address]) -> list[Address]:
+        """Those of a permitted target's addresses that may be dialled."""
+        usable = [
+            address
+            for address in addresses
+            if is_public(address)
+            or any(_vouches(each, Target(address, target.port)) for each in self._allowed)
+            or (address.is_loopback and target.host == "localhost" and self._names_localhost(target.port))
+        ]
+        if addresses and not usable:
+            remedy = self._remedy(Target(addresses[0], target.port))
+            raise Refusal(f"it resolves to {addresses[0]}, which is not a public address. {remedy}")
+        return usable
+
+    def secrets_for(self, target: Target) -> list[str]:
+        return [name for name, hosts in self._secret_hosts.items() if any(_vouches(each, target) for each in hosts)]
+
+    def credentials(self, names: Sequence[str], values: Mapping[str, str]) -> dict[bytes, bytes]:
+        """The headers that carry these secrets, by lower-case name. Of two for one header, the first is sent."""
+        headers: dict[bytes, bytes] = {}
+        for name in names:
+            secret = self._secrets[name]
+            if secret.header is None:
+                header, value = "authorization", basic(f"{secret.basic_user}:{values[name]}")
+            else:
+                header, _, template = secret.header.partition(":")
+                value = template.strip().replace("{value}", values[name]).encode()
+            headers.setdefault(header.lower().encode(), value)
+        return headers
+
+    def own_loopback(self) -> list[str]:
+        """The loopback names that mean the sandbox itself. One that the allow-list names means the host instead."""
+        names: list[str | Address] = ["localhost", ip_address("127.0.0.1"), ip_address("::1")]
+        return [
+            str(name) for name in names if not any(_covers(each, name) for each in self._allowed if each.host != "*")
+        ]
+
+    def secret_targets(self) -> list[Target]:
+        """The targets that get a secret, as far as the policy spells their names out."""
+        entries = [*self._allowed, *(each for hosts in self._secret_hosts.values() for each in hosts)]
+        hosts = {each.host if isinstance(each.host, str) else each.host.network_address for each in entries}
+        ports = {port for each in self._allowed for port in each.ports} - {80}
+        targets = (Target(host, port) for host in hosts for port in ports if "*" not in str(host))
+        return sorted((each for each in targets if self.secrets_for(each) and self._allows(each)), key=str)
+
+    def _allows(self, target: Target) -> bool:
+        return any(_covers(each, target.host) and target.port in each.ports for each in self._allowed)
+
+    def _names_localhost(self, port: int) -> bool:
+        return any(each.host == "localhost" and port in each.ports for each in self._allowed)
+
+    def _remedy(self, target: Target) -> str:
+        entry = target.authority(*DEFAULT_PORTS)
+        if len(self._entries) > 20:
+            return f'The operator can allow it by adding "{entry}" to network in the policy.'
+        return (
+            f"The operator can allow it with this line in the policy: network = {json.dumps([*self._entries, entry])}"
+        )
+
+
+def basic(user_and_password: str) -> bytes:
+    return b"Basic " + base64.b64encode(user_and_password.encode())
+
+
+def proxy_environment(policy: SandboxPolicy, port: int) -> dict[str, str]:
+    """The variables that point a sandbox's programs at the proxy on its loopback."""
+    reach = Reach(policy)
+    variables = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{port}")
+    variables["no_proxy"] = ",".join(reach.own_loopback())
+    variables |= {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+    # A secret is added only to requests that the proxy can read, so git is made to ask for http:// instead.
+    own_settings = policy.env.get("GIT_CONFIG_COUNT", "")
+    for index, target in enumerate(reach.secret_targets(), int(own_settings) if own_settings.isdecimal() else 0):
+        variables[f"GIT_CONFIG_KEY_{index}"] = f"url.http://{target.authority(443)}/.insteadOf"
+        variables[f"GIT_CONFIG_VALUE_{index}"] = f"https://{target.authority(443)}/"
+        variables["GIT_CONFIG_COUNT"] = str(index + 1)
+    return variables
