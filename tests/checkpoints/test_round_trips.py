@@ -1,5 +1,6 @@
 """Random trees, random changes: a rollback gives the first tree back, and the patch gives the second."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -11,7 +12,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sandbox._checkpoints import lines
@@ -102,6 +103,14 @@ def test_a_rollback_restores_the_tree_and_can_itself_be_rolled_back(first, secon
         assert picture(tree.parent / "outside") == outside
 
 
+def loops(path):
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
 def as_git_sees(path):
     found = {}
     for directory, directories, files in os.walk(path):
@@ -118,6 +127,7 @@ def as_git_sees(path):
 def test_git_applies_the_patch(first, second):
     with scene(first) as (tree, history):
         subprocess.run(["find", tree, "-mindepth", "1", "-type", "d", "-empty", "-delete"], check=True)
+        assume(not any(map(loops, tree.rglob("*"))))  # git cannot put a directory in the place of such a link
         copy = shutil.copytree(tree, tree.parent / "copy", symlinks=True)
         history.checkpoint()
         apply(tree, second)
