@@ -12,7 +12,7 @@ from .._errors import RequestError
 
 VERSION = 1
 MAX_RECORD_BYTES = 1 << 20
-_OPENING = b'{"version":'
+_OPENING = b'{"version":%d,"number":' % VERSION
 _SEAL = re.compile(rb',"hash":"([0-9a-f]{64})"\}')
 _SEAL_BYTES = len(b',"hash":""}') + 64
 
@@ -42,13 +42,13 @@ def _hash(previous: Link, body: bytes) -> str:
 
 def seal(previous: Link, fields: bytes) -> tuple[bytes, Link]:
     """The line that adds the JSON object `fields` to the chain, and its place there."""
-    body = b'%b%d,"number":%d,%b' % (_OPENING, VERSION, previous.number + 1, fields[1:-1])
+    body = b"%b%d,%b" % (_OPENING, previous.number + 1, fields[1:-1])
     link = Link(previous.number + 1, _hash(previous, body))
     return b'%b,"hash":"%b"}\n' % (body, link.hash.encode()), link
 
 
 def parse(line: bytes) -> Record | None:
-    if not (line.startswith(_OPENING) and (sealed := _SEAL.fullmatch(line[-_SEAL_BYTES:]))):
+    if not (line.startswith(b'{"version":') and (sealed := _SEAL.fullmatch(line[-_SEAL_BYTES:]))):
         return None
     try:
         fields = json.loads(line)

@@ -1,6 +1,7 @@
 """Judges commands by the policy's `allow`, `deny` and `ask` prefixes. Rules steer an agent; they are not isolation."""
 
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from .wrappers import inner_commands
 
 MAX_COMMAND_CHARACTERS = 1 << 20
 _MAX_NESTING = 8  # commands inside commands, as in `timeout 5 env A=1 sh -c '…'`
+_MAX_SECONDS = 1.0  # of processor time; a script of a thousand lines takes a tenth of it
 _Rules = list[tuple[str, list[str]]]
 
 
@@ -18,6 +20,9 @@ class Verdict(NamedTuple):
     action: Literal["allow", "ask", "deny"]
     rule: str | None
     reason: str
+
+
+_TOO_LONG = Verdict("deny", None, "The command is too long to check. Split it, or put long text in a file.")
 
 
 class CommandRules:
@@ -29,28 +34,30 @@ class CommandRules:
     def judge(self, command: str | Sequence[str]) -> Verdict:
         """The strictest verdict on any part of `command`, which is shell text or an argv."""
         if (len(command) if isinstance(command, str) else sum(map(len, command))) > MAX_COMMAND_CHARACTERS:
-            return Verdict("deny", None, "The command is too long to check. Put long text in a file.")
-        strictest = None
-        for verdict in self._verdicts(command if isinstance(command, str) else tuple(command), _MAX_NESTING):
+            return _TOO_LONG
+        strictest, deadline = None, time.thread_time() + _MAX_SECONDS
+        for verdict in self._verdicts(command if isinstance(command, str) else tuple(command), _MAX_NESTING, deadline):
             if verdict.action == "deny" and verdict.rule is not None:
                 return verdict
             if strictest is None or _strictness(verdict) > _strictness(strictest):
                 strictest = verdict
+        if time.thread_time() >= deadline:
+            return _TOO_LONG
         return strictest or Verdict("allow", None, "No rule applies.")
 
-    def _verdicts(self, part: Argv | str | Doubt, nesting: int) -> Iterator[Verdict]:
+    def _verdicts(self, part: Argv | str | Doubt, nesting: int, deadline: float) -> Iterator[Verdict]:
         if isinstance(part, Doubt):
             if self._allow:
                 yield _cannot_judge(part.reason)
         elif nesting < 0:
             yield _cannot_judge("it nests too many commands")
         elif isinstance(part, str):
-            for each in simple_commands(part):
-                yield from self._verdicts(each, nesting)
+            for each in simple_commands(part, deadline):
+                yield from self._verdicts(each, nesting, deadline)
         elif part:
             yield from self._own_verdict(part)
             for inner in inner_commands(part):
-                yield from self._verdicts(inner, nesting - 1)
+                yield from self._verdicts(inner, nesting - 1, deadline)
 
     def _own_verdict(self, argv: Argv) -> Iterator[Verdict]:
         if rule := _restricting(self._deny, argv):

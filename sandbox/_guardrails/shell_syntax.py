@@ -1,25 +1,23 @@
 """Finds the simple commands in shell text, and says where the text does not settle what will run."""
 
 import re
-import shlex
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from .misreadings import COMMANDS, has_quoted_delimiter, is_space, misreading
+
 _BASH = Language(tree_sitter_bash.language())
 _PLAIN_COMMAND = re.compile(r"[\w./][\w./:@,+ -]*", re.ASCII)
 _RESERVED = re.compile(r"(if|then|elif|else|fi|for|select|while|until|do|done|case|esac|function|in)( |$)")
 _LITERAL = re.compile(r"""(?:[^\\'"$`*?\[{<>(]|\{\}|\[$|\\.|'[^']*'|"(?:[^\\"$`]|\\[^$`\n]|\$(?="))*+")*+""")
-_SPACE = re.compile(rb"(?:[ \t\n]++(?:\\\n)*+|(?:\\\n)++(?=[ \t]))*+")
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
-_SUBSTITUTION = re.compile(rb"`|\$[(\[{]")
+_QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^\\"]|\\.)*+)["]""", re.DOTALL)
 _BACKQUOTED = re.compile(rb"`([^`]+)`")
 _LOADER_VARIABLE = re.compile(r"PATH|ENV|IFS|PS4|SHELLOPTS|BASH\w+|LD_\w+")
 _REDIRECTS = {"file_redirect", "heredoc_redirect", "herestring_redirect"}
-_COMMANDS = {"command", "declaration_command", "unset_command"}
-_QUOTING = {"string", "heredoc_body", "heredoc_content", "string_content"}
 
 
 class Computed(str):
@@ -36,50 +34,49 @@ Argv = tuple[str, ...]
 
 
 def variable_doubts(name: str) -> Iterator[Doubt]:
-    if _LOADER_VARIABLE.fullmatch(name):
+    if not (name.isascii() and name.isidentifier()):
+        yield Doubt("it sets a variable with an odd name")
+    elif _LOADER_VARIABLE.fullmatch(name):
         yield Doubt(f"setting {name} changes what a command's name runs")
 
 
-def simple_commands(script: str) -> Iterator[Argv | Doubt]:
+def simple_commands(script: str, deadline: float) -> Iterator[Argv | Doubt]:
+    """Past `deadline`, in this thread's processor time, the rest of the script goes unread."""
     if _PLAIN_COMMAND.fullmatch(script) and not _RESERVED.match(script):
         yield tuple(script.split())
         return
     # The grammar joins a line that starts with a backslash to the line before.
     source = re.sub(rb"(?<!\\)\n\\", rb"\n \\", script.encode(errors="replace"))
-    root = Parser(_BASH).parse(source).root_node
-    if root.has_error or not all(map(_SPACE.fullmatch, (source[: root.start_byte], source[root.end_byte :]))):
+    # The parser takes quadratic time on some text, and stops only when its input does.
+    root = Parser(_BASH).parse(lambda at, _: source[at : at + 256] if time.thread_time() < deadline else b"").root_node
+    if root.has_error or not all(map(is_space, (source[: root.start_byte], source[root.end_byte :]))):
         yield Doubt("its syntax is not understood")
     # The grammar files the words after a redirection under the redirection. They belong to the command that ends there.
     trailing: dict[int, list[Node]] = {}
     pending = [root]
-    while pending:
+    while pending and time.thread_time() < deadline:
         node = pending.pop()
         kind, children = node.type, node.children
         if kind == "redirected_statement" and (extra := _words_after_redirects(children)):
             trailing[children[0].end_byte] = extra
-        elif kind in _COMMANDS:
+        elif kind in COMMANDS:
             yield _argv(node, trailing.pop(node.end_byte, []), source)
         elif kind == "test_command":
             yield children[0].type, Computed("…")
         elif kind in ("variable_assignment", "for_statement"):
             name = children[0 if kind == "variable_assignment" else 1]
             yield from variable_doubts(source[name.start_byte : name.end_byte].decode().partition("[")[0])
-        if (reason := _misreading(node, children, source)) is not None:
+        if (reason := misreading(node, children, source)) is not None:
             yield Doubt(reason)
             if not children or children[0].type == "`" or kind == "heredoc_body":
                 for backquoted in _BACKQUOTED.findall(source, node.start_byte, node.end_byte):
-                    yield from simple_commands(backquoted.decode())
+                    yield from simple_commands(backquoted.decode(), deadline)
         # Nothing is expanded in a here-document whose delimiter is quoted.
-        if kind == "heredoc_redirect" and _has_quoted_delimiter(children, source):
+        if kind == "heredoc_redirect" and has_quoted_delimiter(children, source):
             children = [child for child in children if child.type != "heredoc_body"]
         pending += reversed(children)
     if trailing:
         yield Doubt("words follow a redirection")
-
-
-def _has_quoted_delimiter(children: list[Node], source: bytes) -> bool:
-    starts = (source[child.start_byte : child.end_byte] for child in children if child.type == "heredoc_start")
-    return any(re.search(rb"""['"\\]""", start) for start in starts)
 
 
 def _words_after_redirects(nodes: list[Node]) -> list[Node]:
@@ -108,38 +105,8 @@ def _argv(command: Node, trailing: list[Node], source: bytes) -> Argv:
 def _word(text: str) -> str:
     if "'" not in text:
         text = text.replace("\\\n", "")
-    if not _LITERAL.fullmatch(text):
-        return Computed(text)
-    words = shlex.split(text) if re.search(r"""['"\\]""", text) else [text]
-    return words[0] if len(words) == 1 else Computed(text)
+    return _QUOTED.sub(_unquoted, text) if _LITERAL.fullmatch(text) else Computed(text)
 
 
-def _misreading(node: Node, children: list[Node], source: bytes) -> str | None:
-    """Where the shell may see a command that the grammar does not."""
-    kind, (start, end) = node.type, node.byte_range
-    if kind == "comment":
-        starts_word = start == 0 or (source[start - 1] in b" \t\n;" and source[max(0, start - 2)] != ord("\\"))
-        return None if starts_word else "a '#' is inside a word"
-    if kind in ("raw_string", "ansi_c_string"):
-        hides = kind == "ansi_c_string" and b"\\'" in source[start : end - 1]
-        return "quoted text could be run" if hides or re.search(rb"\w\[(\$\(|`)", source[start:end]) else None
-    tokens = {child.type for child in children}
-    if tokens & {"((", "$((", "$["} or kind == "subscript":
-        inner = source[children[0].end_byte : end]
-        return "arithmetic on variables can run commands" if re.search(rb"[A-Za-z_$`]", inner) else None
-    if kind == "expansion" and tokens & {"!", "@", ":", "=", ":="}:
-        return "this kind of ${…} can run commands"
-    if "`" in tokens and re.search(rb"[`\\#]", source[start + 1 : end - 1]):
-        return "its backquotes are ambiguous; write $(…)"
-    if not node.is_named:
-        return None
-    edges = [start, *(edge for child in children for edge in child.byte_range), end]
-    own = [source[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True)]
-    if children and kind not in _QUOTING:
-        on_one_line = kind in _COMMANDS or kind in ("file_redirect", "concatenation", "variable_assignment")
-        clean = all(_SPACE.fullmatch(gap) and not (on_one_line and b"\n" in gap.replace(b"\\\n", b"")) for gap in own)
-        return None if clean else "its spacing is ambiguous"
-    unescaped = _ESCAPE.sub(b"", b" ".join(own))
-    if _SUBSTITUTION.search(unescaped) or (kind not in _QUOTING and re.search(rb"\n|[<>]\(", unescaped)):
-        return "it holds a substitution or a line break that is not understood" if kind != "program" else None
-    return None
+def _unquoted(found: re.Match[str]) -> str:
+    return found[1] or found[2] or re.sub(r'\\(["\\])', r"\1", found[3] or "")

@@ -35,6 +35,7 @@ _WRAPPERS = {
     "timeout": _Wrapper("vk:s:", "foreground preserve-status verbose kill-after= signal=", operands=1),
     "xargs": _Wrapper("0rtxa:d:E:I:L:n:P:s:", "null no-run-if-empty verbose arg-file= delimiter= max-args= max-procs="),
 }
+_MAX_OPTION_WORDS = 200  # getopt takes quadratic time
 _SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 
@@ -64,15 +65,17 @@ def _computed_doubts(program: str, words: Argv) -> Iterator[Doubt]:
 
 def _wrapped(program: str, arguments: Argv) -> Iterator[Argv | Doubt]:
     wrapper = _WRAPPERS[program]
+    head = list(arguments[:_MAX_OPTION_WORDS])
     try:
-        pairs, rest = getopt.getopt(list(arguments), wrapper.short_options, wrapper.long_options.split())
+        pairs, rest = getopt.getopt(head, wrapper.short_options, wrapper.long_options.split())
     except getopt.GetoptError as error:
         yield Doubt(f"{program}'s option {error.opt[:40]!r} is not understood")
-        pairs, rest = [], [word for word in arguments if not word.startswith("-")]
+        pairs, rest = [], [word for word in head if not word.startswith("-")]
+    rest += arguments[_MAX_OPTION_WORDS:]
     options = dict(pairs)
     if program == "command" and options.keys() & {"-v", "-V"}:
         return
-    settings = list(takewhile(lambda word: "=" in word or word == "-", rest))
+    settings = list(takewhile(lambda word: "=" in word, rest))
     for setting in settings:
         yield from variable_doubts(setting.partition("=")[0])
     inner = tuple(rest[len(settings) + wrapper.operands :])

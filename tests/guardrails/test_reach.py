@@ -1,0 +1,94 @@
+"""The allow-list's decisions. Nothing here connects or looks a name up."""
+
+from ipaddress import ip_address
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sandbox._guardrails.reach import Reach, Refusal, Target, is_public, parse_target, proxy_environment
+from sandbox._policy.model import SandboxPolicy
+
+PUBLIC = ip_address("93.184.215.14")
+
+
+def allows(network, authority):
+    try:
+        Reach(SandboxPolicy(network=network)).require(parse_target(authority, 443))
+    except Refusal:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed", "denied"),
+    [
+        ("api.example.com", "API.example.com.:80", "api.example.com:8443"),
+        ("api.example.com", "api.example.com", "api.example.com.other.test"),
+        ("example.com", "example.com", "notexample.com"),
+        ("*.example.org:8443", "a.b.example.org:8443", "example.org:8443"),
+        ("*.example.org", "a.example.org", "other.test\0.example.org"),
+        ("*.example.org", "a.example.org", "other.test#.example.org"),
+        ("*.example.org", "a.example.org", "*.example.org"),
+        ("*.example.org", "xn--a.example.org", "é.example.org"),
+        ("10.1.0.0/16:5432", "10.1.2.3:5432", "10.2.0.1:5432"),
+        ("[fd00::1]:8080", "[fd00:0::1]:8080", "[fd00::2]:8080"),
+        ("*", str(PUBLIC), "10.0.0.1"),
+        ("*", "example.com", "0x7f.1"),
+        ("*", "example.com", "2130706433"),
+    ],
+)
+def test_an_entry_allows_what_it_names(entry, allowed, denied):
+    assert allows([entry], allowed)
+    assert not allows([entry], denied)
+    assert not allows([], allowed)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.text("aE.:[]0%*/@\0\n -_é", max_size=12), st.sampled_from(["", ".example.org", "example.org", ".example.org:1"])
+)
+def test_whatever_is_allowed_is_a_plain_name_under_the_suffix(start, end):
+    if allows(["*.example.org"], start + end):
+        host, port = parse_target(start + end, 443)
+        assert host.endswith(".example.org") and port == 443
+        assert not set(host) - set("abcdefghijklmnopqrstuvwxyz0.-_")
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        *("127.0.0.1", "0.0.0.0", "10.0.0.1", "172.16.0.1", "192.168.0.1", "169.254.0.1", "100.64.0.1", "192.0.0.100"),
+        *("224.0.0.1", "255.255.255.255", "::", "::1", "fe80::1", "fd00::1", "fec0::1", "ff0e::1", "::ffff:10.0.0.1"),
+        *("::10.0.0.1", "64:ff9b::a00:1", "64:ff9b:1::1", "2002:a00:1::", "2001::1"),
+    ],
+)
+def test_a_name_may_not_lead_to_an_address_that_is_not_public(address):
+    reach, target, address = Reach(SandboxPolicy(network=["a.test"])), Target("a.test", 443), ip_address(address)
+    assert reach.usable(target, [address, PUBLIC]) == [PUBLIC]
+    with pytest.raises(Refusal, match="not a public address"):
+        reach.usable(target, [address])
+    named = SandboxPolicy(network=["a.test", Target(address, 443).authority()])
+    assert Reach(named).usable(target, [address]) == [address]
+
+
+def test_a_named_address_keeps_to_its_port():
+    private = [ip_address("10.0.0.1")]
+    assert is_public(ip_address("2606:2800::1"))
+    assert Reach(SandboxPolicy(network=["a.test:8443", "10.0.0.0/8"])).usable(Target("a.test", 8443), private)
+    with pytest.raises(Refusal):
+        Reach(SandboxPolicy(network=["*", "10.0.0.1:5432"])).usable(Target("a.test", 443), private)
+
+
+def test_the_environment_points_programs_and_git_at_the_proxy():
+    secret = {"from_env": "V", "hosts": ["*.git.test"], "basic_user": "me"}
+    network = ["*.git.test", "a.git.test", "b.test", "localhost:8443"]
+    policy = SandboxPolicy(network=network, secrets={"T": secret}, env={"GIT_CONFIG_COUNT": "1"})
+    variables = proxy_environment(policy, 3128)
+    assert variables["https_proxy"] == variables["HTTP_PROXY"] == "http://127.0.0.1:3128"
+    assert variables["NO_PROXY"] == "127.0.0.1,::1"
+    assert {name: value for name, value in variables.items() if name.startswith("GIT")} == {
+        "GIT_CONFIG_COUNT": "2",
+        "GIT_CONFIG_KEY_1": "url.http://a.git.test/.insteadOf",
+        "GIT_CONFIG_VALUE_1": "https://a.git.test/",
+    }
