@@ -17,7 +17,6 @@ from .types import Change, EntryKind, Flag
 MAX_TEXT_BYTES = 8 << 20
 MAX_TEXT_LINES = 500_000
 MAX_PATCH_BYTES = 512 << 20  # for one file; git refuses a patch of twice this
-OMISSION = b"# Not in this patch: "
 _KINDS: dict[int, EntryKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 _GIT_REFUSES = re.compile(r"(?:^|[/\\])(?:\.git|git~1)[. ]*(?:[/\\:]|\Z)", re.IGNORECASE)
 _LENGTHS = string.ascii_uppercase + string.ascii_lowercase  # how a binary patch writes 1 to 52 bytes
@@ -58,15 +57,17 @@ class Diff:
 
     def patch(self) -> Iterator[bytes]:
         path, old, new = self._difference
-        if reason := self._inexpressible():
-            yield OMISSION + _quoted(path or ".") + f" ({reason})\n".encode()
+        if self.omission:
+            yield b"# Not in this patch: %s (%s)\n" % (_quoted(path or "."), self.omission.encode())
         elif old and new and not same_type(old, new):
             for half in (Difference(path, old, None), Difference(path, None, new)):
                 yield from Diff(self._store, half, hidden=False, flags=()).patch()
         else:
             yield from self._git_diff()
 
-    def _inexpressible(self) -> str | None:
+    @property
+    def omission(self) -> str | None:
+        """Why a patch cannot hold this change, if it cannot."""
         path, old, new = self._difference
         sides = [side for side in (old, new) if side]
         if self.change.hidden:

@@ -75,8 +75,10 @@ class _Scanner:
                 fd, entries = held.enter_context(listing(parent, name))
                 self._count(len(entries))
                 directories = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
-                others = [entry for entry in entries if not entry.is_dir(follow_symlinks=False)]
-                place = self._with_ignore_file(fd, place)
+                others = (
+                    [each for each in entries if not each.is_dir(follow_symlinks=False)] if directories else entries
+                )
+                place = self._with_ignore_file(fd, place, others)
                 bare = place.reach is Reach.WATCHED and is_repository({entry.name.lower() for entry in entries})
                 if not everything:  # most of what is here needs no stat
                     others = [entry for entry in others if self._covers(place, entry, bare)]
@@ -98,10 +100,10 @@ class _Scanner:
         if self._seen > MAX_ENTRIES:
             raise RequestError(f"The workspace has over {MAX_ENTRIES:,} entries. Remove some, or name a smaller one.")
 
-    def _with_ignore_file(self, fd: int, place: _Place) -> _Place:
+    def _with_ignore_file(self, fd: int, place: _Place, files: list[os.DirEntry[str]]) -> _Place:
         if place.reach is not Reach.UNIGNORED:
             return place
-        if self._learn and (rules := read_ignore_file(fd)):
+        if self._learn and ".gitignore" in [file.name for file in files] and (rules := read_ignore_file(fd)):
             self._scope.ignore_files[place.path] = self._store.put(rules)
         if (digest := self._scope.ignore_files.get(place.path)) is None:
             return place
@@ -120,6 +122,8 @@ class _Scanner:
     def _subdirectories(
         self, place: _Place, entries: list[os.DirEntry[str]], bare: bool
     ) -> Iterator[tuple[str, os.stat_result, _Place]]:
+        if place.reach is Reach.REPOSITORY and place.path.endswith(".git/objects"):
+            entries = [entry for entry in entries if len(entry.name) != 2]  # loose objects: many, and never run
         for entry, status in _statuses(entries):
             path, reach = join(place.path, entry.name), place.reach
             if entry.name == ".git" and self._learn:
