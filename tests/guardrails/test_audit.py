@@ -145,3 +145,7 @@ def test_any_value_is_recorded_redacted_and_bounded(log):
     assert max(map(len, log.read_bytes().splitlines())) < MAX_RECORD_BYTES
     assert records(log)[5]["tool"] == "kept"
     assert verify(str(log)).last.number == 7
+
+
+def test_a_log_of_version_1_still_verifies():
+    assert verify(str(SAMPLE)) == ((6, "5e1d36cc0a2d92436d7e6bdd450b372d7867466c41318c1697dd12fc7ad52f51"), None, None)
