@@ -13,7 +13,6 @@ from .._errors import DeniedError, FileError, PolicyError, RequestError
 from .._places import is_within, state_root
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
-from .._workspace.rules import is_inside_git
 from .compare import compare
 from .flags import Flagger
 from .patch import Diff
@@ -79,7 +78,7 @@ class History:
                     continue
                 flags = flagger.flags(each)
                 # A new repository's objects and refs would only bury its hooks and configuration.
-                if flags or not is_inside_git(path):
+                if flags or "/.git/" not in f"/{path}":
                     yield Diff(store, each, hidden=self._access.rules.is_hidden(path, is_directory), flags=flags)
 
     def rollback(self, to: Reference = None) -> Checkpoint:

@@ -59,6 +59,7 @@ class _Scanner:
         self.files = self._seen = 0
         self._store, self._scope, self._learn = store, scope, learn
         self._settled = time.time_ns() - SETTLE_NANOSECONDS
+        self._linked: dict[tuple[int, int, int], Entry] = {}
         self._memory_devices = _memory_devices()
         rows = store.sql("SELECT path, fingerprint, listing, files, partial FROM scans")
         self._known = {os.fsdecode(row[0]): row[1:] for row in rows}
@@ -180,6 +181,10 @@ class _Scanner:
             return Entry(status.st_mode, len(target), self._store.put(target))
         if not stat.S_ISREG(status.st_mode):
             return Entry(status.st_mode)
+        # Hard links cost a command nothing, so each must not cost us a reading.
+        inode = status.st_dev, status.st_ino, status.st_ctime_ns
+        if inode in self._linked:
+            return self._linked[inode]
         try:
             file = open_regular(location)
         except PermissionError:
@@ -187,7 +192,10 @@ class _Scanner:
                 file = open_regular(location)
         with file:
             digest = self._store.put_file(file.fileno(), status.st_size)
-        return Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
+        entry = Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
+        if status.st_nlink > 1:
+            self._linked[inode] = entry
+        return entry
 
     def _unsaved(self, path: str, status: os.stat_result) -> Entry:
         self.unsaved.append(path)

@@ -86,6 +86,18 @@ def test_a_file_changed_just_before_a_scan_is_read_again(tree, history, reads, m
     assert reads == ["a", "a"]
 
 
+def test_a_file_with_many_names_is_read_once(tree, history, reads):
+    write(tree, {"a": "1"})
+    os.link(tree / "a", tree / "b")
+    assert (history.checkpoint().files, len(reads)) == (2, 1)
+
+
+def test_a_directory_named_like_a_repository_does_not_pass_unseen(tree, history):
+    history.checkpoint()
+    write(tree, {"a/.git/payload": "", "b/.GIT/payload": ""})
+    assert summary(history.changes()) == {"a/.git": "added", "b/.GIT/payload": "added"}
+
+
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
 def test_a_write_through_a_memory_map_on_tmpfs_is_seen(tmp_path, settled):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as tree, history_of(tree, tmp_path) as history:

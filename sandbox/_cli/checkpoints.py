@@ -1,0 +1,206 @@
+"""`sandbox checkpoint`, `sandbox diff`, `sandbox rollback`, and the question that `sandbox run --review` asks."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from .._errors import RequestError
+from .._text import printable
+
+if TYPE_CHECKING:
+    from .._checkpoints.history import History
+    from .._checkpoints.patch import Diff
+    from .._checkpoints.types import Change, Checkpoint
+
+_Workspace = Annotated[str, typer.Option("--workspace", metavar="DIR", help="The directory to work in")]
+_Policy = Annotated[str | None, typer.Option("--policy", metavar="FILE_OR_PRESET", envvar="SANDBOX_POLICY")]
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON")]
+_Id = Annotated[
+    str | None, typer.Argument(metavar="[ID]", help="A checkpoint's id, or its start. Default: the latest you took")
+]
+_BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "1;33", "36"
+_LINE_COLOURS = {b"-": _RED, b"+": _GREEN, b"@": _CYAN}
+_MAX_ANSWERS = 5
+_Line = tuple[str, str]  # untrusted text, and its colour
+
+
+def checkpoint(
+    label: Annotated[str, typer.Argument(metavar="[LABEL]", help="A note to know it by", show_default=False)] = "",
+    include_ignored: Annotated[bool, typer.Option("--include-ignored", help="Also what .gitignore names")] = False,
+    show: Annotated[bool, typer.Option("--list", help="List the checkpoints instead")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Drop old checkpoints instead")] = False,
+    keep: Annotated[int | None, typer.Option(metavar="N", help="How many --prune keeps (10)")] = None,
+    workspace: _Workspace = ".",
+    policy: _Policy = None,
+    as_json: _Json = False,
+) -> None:
+    """Save the workspace as it is now, and print the checkpoint's id."""
+    if bool(label or include_ignored) + show + prune > 1 or (keep is not None and not prune):
+        raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
+    with _history(workspace, policy) as history:
+        if show or prune:
+            found = history.list() if show else history.prune() if keep is None else history.prune(keep)
+            if as_json:
+                print(json.dumps([each.model_dump(mode="json") for each in found]))
+            elif prune:
+                print(f"Checkpoints dropped: {len(found)}. Kept: {len(history.list())}.")
+            else:
+                print("\n".join(map(_listed, found)) or "No checkpoints yet.")
+            return
+        taken = history.checkpoint(label, include_ignored=include_ignored)
+    print(taken.model_dump_json() if as_json else taken.id)
+    _write(sys.stderr, ((f"Not saved (too large, too deep or unreadable): {path}", _YELLOW) for path in taken.unsaved))
+
+
+def diff(
+    since: _Id = None,
+    stat: Annotated[bool, typer.Option("--stat", help="One line for each path")] = False,
+    workspace: _Workspace = ".",
+    policy: _Policy = None,
+    as_json: _Json = False,
+) -> None:
+    """Show what has changed since a checkpoint. Into a file or a pipe, this writes a patch for `git apply`."""
+    if stat and as_json:
+        raise RequestError("Give --stat or --json, not both.")
+    with _history(workspace, policy, shows_content=True) as history:
+        if as_json:
+            print(json.dumps([change.model_dump(mode="json") for change in history.changes(since)]))
+        elif stat:
+            changes = history.changes(since)
+            _write(sys.stdout, [*map(_heading, changes), *_summary(changes)])
+        elif sys.stdout.isatty():
+            _show(sys.stdout, history.diffs(since))
+        else:
+            _write_patch(history.diffs(since))
+
+
+def rollback(to: _Id = None, workspace: _Workspace = ".", policy: _Policy = None, as_json: _Json = False) -> None:
+    """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
+    with _history(workspace, policy) as history:
+        replaced = history.rollback(to)
+    print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
+
+
+def require_reviewer() -> None:
+    with _terminal():
+        pass
+
+
+def review(history: "History", since: "Checkpoint") -> None:
+    """Show the changes on the controlling terminal, and roll them back unless the user keeps them."""
+    with _terminal() as (keyboard, screen):
+        try:
+            if not _show(screen, history.diffs(since)) or _wants_to_keep(keyboard, screen):
+                return
+        except (KeyboardInterrupt, OSError):  # nobody has approved them
+            pass
+    print(_rolled_back(history.rollback(since)), file=sys.stderr)
+
+
+@contextmanager
+def _history(workspace: str, policy: str | None, *, shows_content: bool = False) -> Iterator["History"]:
+    """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
+    from .._checkpoints.history import History
+    from .._policy.model import find_policy
+    from .._protection.guard import Guard
+    from .._workspace.files import Access
+    from .._workspace.resolver import Root
+    from .._workspace.rules import PathRules
+
+    chosen = find_policy(policy or "default")
+    rules = PathRules(chosen.filesystem)
+    with closing(Root(workspace)) as root:
+        if shows_content and rules.hides:
+            Guard(root, rules).survey.run(everywhere=True)  # finds the other names of what is hidden
+        yield History(Access(root, rules, read_only=chosen.read_only))
+
+
+@contextmanager
+def _terminal() -> Iterator[tuple[TextIO, TextIO]]:
+    """Not stdin and stdout: those belong to the command."""
+    try:
+        fd = os.open("/dev/tty", os.O_RDWR)
+    except OSError:
+        raise RequestError(
+            "--review needs a terminal to ask on. Use `sandbox checkpoint`, `sandbox diff` and `sandbox rollback`."
+        ) from None
+    with open(fd, errors="replace") as keyboard, open(fd, "w", errors="backslashreplace", closefd=False) as screen:
+        yield keyboard, screen
+
+
+def _wants_to_keep(keyboard: TextIO, screen: TextIO) -> bool:
+    import termios
+
+    termios.tcflush(keyboard, termios.TCIFLUSH)  # what was typed for the command is no answer
+    for _ in range(_MAX_ANSWERS):
+        print("Keep these changes? [y/n] ", end="", file=screen, flush=True)
+        line = keyboard.readline()
+        if not line or line.strip().lower() in ("y", "yes", "n", "no"):
+            return line.strip().lower().startswith("y")
+    return False
+
+
+def _listed(each: "Checkpoint") -> str:
+    return f"{each.id}  {each.created.astimezone():%Y-%m-%d %H:%M:%S}  {each.files:>7,} files  {each.label}".rstrip()
+
+
+def _rolled_back(replaced: "Checkpoint") -> str:
+    return f"Rolled back. To undo that: sandbox rollback {replaced.id}"
+
+
+def _write(stream: TextIO, lines: Iterable[_Line]) -> None:
+    coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+    for untrusted, colour in lines:
+        text = printable(untrusted.replace("\n", "\\n"))
+        stream.write(f"\x1b[{colour}m{text}\x1b[0m\n" if coloured and colour else f"{text}\n")
+    stream.flush()
+
+
+def _show(stream: TextIO, diffs: Iterable["Diff"]) -> bool:
+    """Returns whether anything has changed."""
+    changes = []
+    for each in diffs:
+        changes.append(each.change)
+        _write(stream, [(_heading(each.change)[0], _BOLD)])
+        body = (line.removesuffix(b"\n") for line in each.hunks())
+        _write(stream, ((line.decode(errors="backslashreplace"), _LINE_COLOURS.get(line[:1], "")) for line in body))
+    _write(stream, _summary(changes))
+    return bool(changes)
+
+
+def _write_patch(diffs: Iterable["Diff"]) -> None:
+    for each in diffs:
+        sys.stdout.buffer.writelines(each.patch())
+        omitted = [(f"Not in the patch: {each.change.path} ({each.omission})", _YELLOW)] if each.omission else []
+        _write(sys.stderr, [*omitted, *_warnings(each.change)])
+    sys.stdout.buffer.flush()
+
+
+def _heading(change: "Change") -> _Line:
+    notes: list[str] = [change.kind] if change.kind != "file" else []
+    notes += ["hidden by the policy"] * change.hidden + ["binary"] * change.binary
+    if change.old_mode and change.new_mode and change.old_mode != change.new_mode:
+        notes.append(f"mode {change.old_mode} to {change.new_mode}")
+    elif change.status == "added" and change.kind == "file" and int(change.new_mode or "0", 8) & 0o111:
+        notes.append("executable")
+    if change.insertions or change.deletions:
+        notes.append(f"+{change.insertions} -{change.deletions}")
+    return f"{change.status:<8}  {change.path}" + (f"  ({', '.join(notes)})" if notes else ""), ""
+
+
+def _warnings(change: "Change") -> list[_Line]:
+    return [(f"! {change.path}: {flag.reason}", _YELLOW) for flag in change.flags]
+
+
+def _summary(changes: list["Change"]) -> list[_Line]:
+    """The flags come last, where a long diff cannot push them off the screen."""
+    if not changes:
+        return [("No changes.", "")]
+    insertions, deletions = sum(each.insertions for each in changes), sum(each.deletions for each in changes)
+    total = f"{len(changes):,} {'change' if len(changes) == 1 else 'changes'}, +{insertions:,} -{deletions:,}"
+    return [("", ""), (total, _BOLD), *(line for change in changes for line in _warnings(change))]
