@@ -42,7 +42,7 @@ class History:
         if len(label) > MAX_LABEL or not label.isprintable():
             raise RequestError(f"A label is one line of at most {MAX_LABEL} printable characters.")
         rules = self._access.rules
-        scope = Scope(include_ignored, sorted(rules.exact), [*getattr(rules, "protected_patterns", ())])
+        scope = Scope(include_ignored, sorted(rules.exact), [*rules.protected_patterns])
         with opened(self.path) as store:
             taken = _save(store, scope, scan(self._access.root, store, scope, learn=True), label)
             store.commit()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from .._errors import FileError
 from .._workspace import operations
-from .._workspace.resolver import _PASS, Location, Root, change_mode
+from .._workspace.resolver import PASS, Location, Root, change_mode
 from .compare import Difference, same_type
 from .store import Entry, Store
 
@@ -82,7 +82,7 @@ def _remove(location: Location, entry: Entry) -> None:
 
 
 def _set_mode(location: Location, entry: Entry) -> None:
-    fd = location.open(_PASS)
+    fd = location.open(PASS)
     try:
         if stat.S_IFMT(os.fstat(fd).st_mode) != stat.S_IFMT(entry.mode):
             raise OSError(errno.EEXIST, "")

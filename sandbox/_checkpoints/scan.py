@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .._errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
 from .._workspace.operations import join, listing, open_regular
-from .._workspace.resolver import _PASS, MAX_DEPTH, Location, Root, change_mode
+from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
 from .scope import Reach, Scope, is_repository
 from .store import Entry, Listing, Store, Tree
 
@@ -216,7 +216,7 @@ def _statuses(entries: list[os.DirEntry[str]]) -> list[tuple[os.DirEntry[str], o
 def _granted(location: Location, permissions: int) -> Iterator[None]:
     """Give the owner permissions for a while: taking them away must not hide a change."""
     with ExitStack() as undo:
-        fd = location.open(_PASS)
+        fd = location.open(PASS)
         undo.callback(os.close, fd)
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
         with suppress(OSError):  # someone else's: whatever it allows others may be enough
