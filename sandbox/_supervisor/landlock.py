@@ -1,0 +1,54 @@
+"""Confine this process, and all that it starts, to a list of paths."""
+
+import os
+import stat
+import struct
+
+from . import kernel
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
+_MAKE_DEVICES = 1 << 6 | 1 << 11
+_TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
+_FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+
+ABI_RENAME, ABI_TRUNCATE, ABI_SCOPES = 2, 3, 6
+
+
+def kernel_abi() -> int:
+    """The version of Landlock in this kernel; 0 if it has none or may not be used."""
+    try:
+        return kernel.call("syscall", _CREATE_RULESET, None, 0, 1) if kernel.LINUX else 0
+    except OSError:
+        return 0
+
+
+def restrict(abi: int, readable: list[str], writable: list[str]) -> None:
+    handled = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
+    ruleset = _ruleset(handled, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS if abi >= ABI_SCOPES else 0)
+    for paths, rights in ((readable, _EXECUTE | _READ_FILE | _READ_DIR), (writable, handled & ~_MAKE_DEVICES)):
+        for path in paths:
+            try:
+                fd = os.open(path, os.O_PATH)
+            except (FileNotFoundError, PermissionError):
+                continue  # a grant that cannot be made only narrows the sandbox
+            allowed = rights if stat.S_ISDIR(os.fstat(fd).st_mode) else rights & _FILE_RIGHTS
+            kernel.call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, fd), 0)
+            os.close(fd)
+    _enforce(ruleset)
+
+
+def close_abstract_sockets() -> None:
+    """For a sandbox that shares the host's network namespace, where such sockets live."""
+    _enforce(_ruleset(0, _SCOPE_ABSTRACT_SOCKETS))
+
+
+def _ruleset(handled: int, scopes: int) -> int:
+    attributes = struct.pack("=QQQ", handled, 0, scopes)
+    return kernel.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+
+
+def _enforce(ruleset: int) -> None:
+    kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)

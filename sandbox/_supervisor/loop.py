@@ -1,0 +1,309 @@
+"""The supervisor's event loop: starts commands, carries their input and output, and enforces their deadlines."""
+
+import errno
+import fcntl
+import marshal
+import os
+import select
+import signal
+import socket
+import struct
+import termios
+import time
+
+from . import frames, keeper, kernel, processes, reaper
+from .channels import Channel, Command, Connection
+from .reaper import Reaper
+
+_IDLE_REAPERS = 4
+_OUTBOX_LIMIT = 256 << 10  # past this no output is read, so that the answer to a kill never queues behind much
+_LIMIT_CHECK_SECONDS = 0.1
+_KILL_AGAIN_SECONDS = 0.02
+_MAX_ARGUMENT = 120_000  # Linux takes 128 KiB in one argument
+
+
+class Supervisor:
+    def __init__(self, stream: tuple[int, int], environment: dict[bytes, bytes], terminals: socket.socket | None):
+        self._input, self._output = stream
+        self._environment, self._terminals = environment, terminals
+        self._decoder = frames.Decoder(1 << 30)
+        self._outbox = bytearray()
+        self._channels: dict[int, Channel] = {}
+        self._commands: dict[int, Command] = {}  # by the descriptor of their reaper
+        self._idle: list[Reaper] = []
+        self._listener: socket.socket | None = None
+        self._next_inbound = frames.FIRST_INBOUND_CHANNEL
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._memory_kills = self._refused_forks = processes.Counter(b"")
+        self._refused_forks_seen = 0
+        self._next_limit_check: float | None = None
+        # A shell from PATH could be the workspace's own.
+        system = {b"PATH": b"/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin"}
+        bash = reaper.find_program(b"bash", system)
+        self._shell = [bash, b"--norc"] if bash else [b"/bin/sh"]
+        environment.setdefault(b"SHELL", self._shell[0])
+
+    def listen(self, port: int) -> None:
+        self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+        self._listener.setblocking(False)
+
+    def watch_limits(self) -> None:
+        self._memory_kills = processes.Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
+        self._refused_forks = processes.Counter(b"max", "pids.events", "pids/pids.events")
+        self._next_limit_check = 0.0
+
+    def run(self, greeting: bytes) -> None:
+        """Returns when the host has gone."""
+        os.set_blocking(self._output, False)
+        self._outbox += frames.encode(frames.READY, 0, greeting)
+        try:
+            while self._turn():
+                pass
+        except (BrokenPipeError, ConnectionResetError):
+            pass
+        finally:
+            for command in self._commands.values():  # all there is to go by where /proc is missing
+                if command.pid:
+                    processes.send_signal(-command.pid, signal.SIGKILL)
+
+    def _turn(self) -> bool:
+        if self._outbox:
+            try:  # noqa: SIM105
+                del self._outbox[: os.write(self._output, self._outbox)]
+            except BlockingIOError:
+                pass
+        poller, owners = self._interests()
+        ready = poller.poll(self._milliseconds_to_wait())
+        # Descriptors are opened only after this pass, so no number in `ready` has been given out again.
+        for fd, _ in ready:
+            if (channel := owners.get(fd)) is not None:
+                if fd in channel.sources:
+                    channel.read(fd)
+                elif fd == channel.sink:
+                    channel.write()
+                self._forget_if_done(channel)
+        for fd, _ in ready:
+            if fd in self._commands:
+                self._hear_reaper(self._commands[fd])
+        for fd, _ in ready:
+            if fd == self._input:
+                if not (data := os.read(fd, frames.CHUNK)):
+                    return False
+                for frame in self._decoder.feed(data):
+                    self._obey(*frame)
+            elif self._listener and fd == self._listener.fileno():
+                self._accept(self._listener)
+        self._keep_time()
+        return True
+
+    def _interests(self) -> "tuple[select.poll, dict[int, Channel]]":
+        poller, owners = select.poll(), {}
+        for fd in (self._input, *self._commands):
+            poller.register(fd, select.POLLIN)
+        if self._outbox:
+            poller.register(self._output, select.POLLOUT)
+        if self._listener and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
+            poller.register(self._listener, select.POLLIN)
+        has_room = len(self._outbox) < _OUTBOX_LIMIT
+        for channel in self._channels.values():
+            if channel.discarding or (has_room and channel.credit > 0):
+                for fd in channel.sources:
+                    poller.register(fd, select.POLLIN)
+                    owners[fd] = channel
+            if channel.unwritten and channel.sink is not None:
+                poller.register(channel.sink, select.POLLOUT)
+                owners[channel.sink] = channel
+        return poller, owners
+
+    def _milliseconds_to_wait(self) -> float | None:
+        if not self._commands:
+            return None
+        times = [each.deadline for each in self._commands.values() if each.deadline is not None]
+        if self._next_limit_check is not None:
+            times.append(self._next_limit_check)
+        return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
+
+    def _keep_time(self) -> None:
+        now = time.monotonic()
+        for command in list(self._commands.values()):
+            if command.deadline is not None and command.deadline <= now:
+                self._kill(command, 0 if command.flags & frames.KILLED else frames.TIMED_OUT)
+        if self._next_limit_check is not None and self._next_limit_check <= now:
+            self._next_limit_check = now + _LIMIT_CHECK_SECONDS
+            self._enforce_process_limit()
+
+    def _enforce_process_limit(self) -> None:
+        """Once the kernel has refused a fork, end the command that holds the most processes."""
+        if self._refused_forks.read() > self._refused_forks_seen:
+            table = processes.process_table()
+            if sizes := {fd: len(processes.descendants(each.reaper.pid, table)) for fd, each in self._commands.items()}:
+                self._kill(self._commands[max(sizes, key=sizes.__getitem__)], frames.OUT_OF_PROCESSES)
+            self._refused_forks_seen = self._refused_forks.read()
+
+    def _obey(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == frames.SPAWN:
+            self._spawn(number, *marshal.loads(payload))
+        elif kind == frames.CONNECT:
+            self._connect(number, *marshal.loads(payload))
+        elif (channel := self._channels.get(number)) is None:
+            return  # it ended while the frame was on its way
+        elif kind == frames.CREDIT:
+            channel.credit += frames.NUMBER.unpack(payload)[0]
+        elif kind in (frames.DATA, frames.END, frames.CLOSE):
+            channel.unwritten += payload
+            channel.input_ended |= kind != frames.DATA
+            channel.discarding |= kind == frames.CLOSE
+            channel.write()
+            self._forget_if_done(channel)
+        elif isinstance(channel, Command):
+            if kind == frames.KILL:
+                self._kill(channel, 0)
+            elif kind == frames.SIGNAL:
+                self._signal(channel, frames.NUMBER.unpack(payload)[0])
+            elif kind == frames.RESIZE and channel.sink is not None:
+                _resize(channel.sink, *frames.PAIR.unpack(payload))
+
+    def _spawn(
+        self,
+        number: int,
+        command: bytes | list[bytes] | None,
+        cwd: bytes,
+        variables: dict[bytes, bytes],
+        seconds: float | None,
+        has_input: bool,
+        terminal_size: tuple[int, int] | None,
+    ) -> None:
+        opened: list[int] = []
+
+        def pair(ends: tuple[int, int]) -> tuple[int, int]:
+            opened.extend(ends)
+            return ends
+
+        try:
+            if not self._idle:
+                self._idle.append(Reaper(self._environment, self._descriptors()))
+            if terminal_size:
+                controller, terminal = pair(keeper.open_terminal(self._terminals))
+                _resize(controller, *terminal_size)
+                sources, sink, theirs = {controller: frames.DATA}, os.dup(controller), [terminal] * 3
+            else:
+                (stdout, their_stdout), (stderr, their_stderr) = pair(os.pipe()), pair(os.pipe())
+                their_stdin, sink = pair(os.pipe()) if has_input else (self._null, -1)
+                sources, theirs = (
+                    {stdout: frames.DATA, stderr: frames.STDERR},
+                    [their_stdin, their_stdout, their_stderr],
+                )
+        except OSError as error:
+            for fd in opened:
+                os.close(fd)
+            self._enforce_process_limit()
+            self._outbox += frames.encode(frames.EXIT, number, frames.PAIR.pack(error.errno, frames.NOT_STARTED))
+            return
+        parent, memory_kills = self._idle.pop(), self._memory_kills.read()
+        needs_pid = has_input or not kernel.LINUX
+        parent.start((self._argv(command), cwd, variables, bool(terminal_size), needs_pid), theirs)
+        for fd in set(theirs) - {self._null}:
+            os.close(fd)
+        started = Command(number, self._outbox, sources, sink if sink >= 0 else None, parent)
+        started.deadline = None if seconds is None else time.monotonic() + seconds
+        started.memory_kills_before = memory_kills
+        for other in self._commands.values():
+            started.ran_alone = other.ran_alone = False
+        self._channels[number] = self._commands[parent.control.fileno()] = started
+
+    def _argv(self, command: bytes | list[bytes] | None) -> list[bytes]:
+        if command is None:
+            return [*self._shell, b"-i"]
+        if isinstance(command, list):
+            return command
+        if len(command) <= _MAX_ARGUMENT:
+            return [*self._shell, b"-c", b"--", command]
+        parts = [command[start : start + _MAX_ARGUMENT] for start in range(0, len(command), _MAX_ARGUMENT)]
+        joined = b"".join(b"${%d}" % (index + 1) for index in range(len(parts)))
+        return [*self._shell, b"-c", b'eval "set --;%s"' % joined, self._shell[0], *parts]
+
+    def _hear_reaper(self, command: Command) -> None:
+        if not (message := command.reaper.control.recv(frames.PAIR.size)):
+            raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
+        event, value = frames.PAIR.unpack(message)
+        if event == reaper.STARTED:
+            command.pid = value
+            return
+        if event == reaper.COULD_NOT_START:
+            command.report_exit(value, frames.NOT_STARTED)
+        elif event != reaper.IDLE:
+            command.exit_code = 128 - value if value < 0 else value
+            lingers = event == reaper.EXITED_LEAVING_CHILDREN
+            if lingers and not command.flags:
+                self._enforce_process_limit()
+            if self._memory_kills.read() > command.memory_kills_before and (value or command.ran_alone):
+                command.flags |= frames.OUT_OF_MEMORY
+            if lingers and command.flags & frames.KILLED:
+                return  # reported once the last of the dead has been collected
+            if not lingers and command.ran_alone and self._refused_forks.read() > self._refused_forks_seen:
+                command.flags |= frames.OUT_OF_PROCESSES
+                self._refused_forks_seen = self._refused_forks.read()
+            flags = command.flags | (frames.KILLED if value < 0 else 0) | (frames.LINGERING if lingers else 0)
+            command.report_exit(command.exit_code, flags)
+            if lingers:
+                return
+        elif command.discarding:
+            command.send(frames.GONE, frames.PAIR.pack(0, command.flags))
+        else:
+            command.report_exit(command.exit_code or 0, command.flags)
+        command.close()
+        del self._channels[command.number], self._commands[command.reaper.control.fileno()]
+        self._idle.append(command.reaper)
+        if len(self._idle) > _IDLE_REAPERS:
+            self._idle.pop(0).retire()
+        if event == reaper.COULD_NOT_START and value == errno.EAGAIN:
+            self._enforce_process_limit()
+
+    def _kill(self, command: Command, reason: int) -> None:
+        command.flags |= frames.KILLED | reason
+        command.deadline = time.monotonic() + _KILL_AGAIN_SECONDS  # the reaper may have yet to start the command
+        if command.pid and command.exit_code is None:
+            processes.send_signal(-command.pid, signal.SIGKILL)
+        if not command.reaper.kill_all():
+            raise SystemExit("a process could not be killed")
+
+    def _signal(self, command: Command, number: int) -> None:
+        if command.pid and command.exit_code is None:
+            group = command.pid
+            if command.sink is not None and os.isatty(command.sink):
+                group = os.tcgetpgrp(command.sink) or group
+            processes.send_signal(-group, number)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            peer, _ = listener.accept()
+        except OSError:
+            return
+        self._next_inbound = (self._next_inbound + 1) % (1 << 32) or frames.FIRST_INBOUND_CHANNEL
+        self._channels[self._next_inbound] = Connection(self._next_inbound, self._outbox, peer)
+
+    def _connect(self, number: int, addresses: list[str], port: int, seconds: float) -> None:
+        for address in addresses:
+            try:
+                with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as peer:
+                    peer.settimeout(seconds)
+                    peer.connect((address.encode(), port))  # as bytes, which needs no IDNA codec
+                    self._channels[number] = Connection(number, self._outbox, peer)
+                return
+            except OSError:
+                continue
+        self._outbox += frames.encode(frames.CLOSE, number)
+
+    def _forget_if_done(self, channel: Channel) -> None:
+        if isinstance(channel, Connection) and channel.discarding and channel.sink is None:
+            channel.close()
+            self._channels.pop(channel.number, None)
+
+    def _descriptors(self) -> list[int]:
+        sockets = [self._listener, self._terminals, *(each.control for each in self._idle)]
+        channels = (fd for channel in self._channels.values() for fd in channel.descriptors())
+        return [self._input, self._output, *self._commands, *channels, *(each.fileno() for each in sockets if each)]
+
+
+def _resize(terminal: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

@@ -1,0 +1,109 @@
+"""The supervisor's start: read the host's settings, confine this process, and serve."""
+
+import marshal
+import os
+import resource
+
+from . import frames, keeper, kernel, landlock, seccomp
+from .loop import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypedDict
+
+    class Settings(TypedDict, total=False):
+        environment: dict[bytes, bytes]
+        container: bool  # add the image's environment, and watch the cgroup's limits
+        keeper: bool  # nothing else would end what the supervisor leaves
+        private_directory: str  # made at the start, removed at the end
+        directories: list[str]
+        files: dict[str, str]
+        witnesses: list[str]  # paths whose modification times go into READY
+        proxy_port: int
+        max_processes: int
+        seccomp: bool
+        network: bool
+        landlock: tuple[int, list[str], list[str]]  # the ABI, and the readable and writable paths
+        close_abstract_sockets: bool
+        die_with_parent: bool
+
+
+def main() -> None:
+    kernel.shield()
+    stream = os.dup(0), os.dup(1)
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1):
+        os.dup2(null, fd)
+    os.close(null)
+    if (settings := _read_settings(stream[0])) is None:
+        return
+    private = settings.get("private_directory")
+    if private:
+        os.mkdir(private, 0o700)
+    terminals = keeper.fork_supervisor(stream[0], private) if settings.get("keeper") else None
+    try:
+        supervisor = Supervisor(stream, _environment(settings), terminals)
+        _prepare(settings, supervisor)
+        _confine(settings)
+    except OSError as error:
+        raise SystemExit(f"the supervisor could not be set up: {error}") from None
+    supervisor.run(b"".join(frames.NUMBER.pack(_modified(path)) for path in settings.get("witnesses", ())))
+    os._exit(0)
+
+
+def _read_settings(stream: int) -> "Settings | None":
+    """The host sends nothing more until it has seen READY."""
+    decoder = frames.Decoder(1 << 30)
+    while data := os.read(stream, frames.CHUNK):
+        for _, _, payload in decoder.feed(data):
+            settings: Settings = marshal.loads(payload)
+            return settings
+    return None
+
+
+def _environment(settings: "Settings") -> dict[bytes, bytes]:
+    image = dict(os.environb) if settings.get("container") else {}
+    for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):  # start-up files, and what Python set for itself
+        image.pop(name, None)
+    return image | settings["environment"]
+
+
+def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
+    for directory in settings.get("directories", ()):
+        os.makedirs(directory, 0o700, exist_ok=True)
+    for path, content in settings.get("files", {}).items():
+        with open(path, "wb") as file:
+            file.write(os.fsencode(content))
+    if "proxy_port" in settings:
+        supervisor.listen(settings["proxy_port"])
+    if settings.get("container"):
+        supervisor.watch_limits()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's crash handler would run on a command's behalf
+    if "max_processes" in settings:
+        resource.setrlimit(resource.RLIMIT_NPROC, (settings["max_processes"],) * 2)
+
+
+def _confine(settings: "Settings") -> None:
+    if settings.get("die_with_parent"):
+        kernel.die_with_parent()
+    if not settings.get("seccomp"):
+        return
+    kernel.forbid_new_privileges()
+    abi = 0
+    if "landlock" in settings:
+        abi, readable, writable = settings["landlock"]
+        landlock.restrict(abi, readable, writable)
+        kernel.drop_capabilities()
+    if settings.get("close_abstract_sockets"):
+        landlock.close_abstract_sockets()
+    seccomp.install(abi, settings.get("network", False))
+
+
+def _modified(path: str) -> int:
+    try:
+        return os.lstat(path).st_mtime_ns
+    except OSError:
+        return -1

@@ -1,0 +1,81 @@
+"""Finding and ending everything that descends from a process, and reading the kernel's counts of limits hit."""
+
+import os
+import signal
+import time
+
+from . import kernel
+
+_KILL_SECONDS = 5  # only a process stuck in the kernel takes this long
+
+
+def process_table() -> dict[int, list[tuple[int, int, bool]]]:
+    """Each process's children, as (process, group, whether it still runs)."""
+    children: dict[int, list[tuple[int, int, bool]]] = {}
+    for name in os.listdir("/proc") if kernel.LINUX else ():
+        if name.isdigit():
+            try:
+                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                    fields = file.read(1024).rpartition(b")")[2].split()
+                # A zombie with further threads has only lost its first one.
+                running = fields[0] not in b"ZX" or int(fields[17]) > 1
+                children.setdefault(int(fields[1]), []).append((int(name), int(fields[2]), running))
+            except (OSError, IndexError):
+                continue
+    return children
+
+
+def descendants(root: int, table: dict[int, list[tuple[int, int, bool]]]) -> list[tuple[int, int, bool]]:
+    found = table.pop(root, [])
+    for pid, _, _ in found:  # it grows as it is read
+        found.extend(table.pop(pid, ()))
+    return found
+
+
+def send_signal(pid: int, number: int) -> None:
+    try:  # noqa: SIM105 - importing contextlib would slow every start
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def kill_descendants(root: int) -> bool:
+    """Kill all below a subreaper that is not reaping. The dead keep their places, so a fork bomb runs out of room."""
+    spared_group = os.getpgid(root)
+    deadline = time.monotonic() + _KILL_SECONDS
+    known: set[int] = set()
+    while time.monotonic() < deadline:
+        found = descendants(root, process_table())
+        # The table is no snapshot: a process can fork and exit while it is read. It then shows as a new zombie.
+        if not any(running or pid not in known for pid, _, running in found):
+            return True
+        known = {pid for pid, _, _ in found}
+        for target in {-group for _, group, _ in found if group > 1 and group != spared_group} | known:
+            send_signal(target, signal.SIGKILL)
+        time.sleep(0.001)
+    return False
+
+
+def reap() -> bool:
+    """Collect the children that have ended. Returns whether any still runs."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+class Counter:
+    """One line of a cgroup's event file, under cgroup v2 or v1; always 0 where there is none."""
+
+    def __init__(self, key: bytes, *files: str) -> None:
+        self._key, self._fd = key, -1
+        for file in files:
+            if os.access(path := f"/sys/fs/cgroup/{file}", os.R_OK):
+                self._fd = os.open(path, os.O_RDONLY)
+                break
+
+    def read(self) -> int:
+        words = os.pread(self._fd, 1024, 0).split() if self._fd >= 0 else []
+        return int(words[words.index(self._key) + 1]) if self._key in words else 0

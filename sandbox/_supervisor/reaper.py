@@ -1,0 +1,128 @@
+"""The parent of one command at a time. Orphans fall to it, so it is the root of all that the command started."""
+
+import errno
+import fcntl
+import marshal
+import os
+import resource
+import signal
+import socket
+import termios
+
+from . import frames, kernel, processes
+
+# What a reaper reports, beside a number. The first three carry an exit code or an errno.
+EXITED, EXITED_LEAVING_CHILDREN, COULD_NOT_START, STARTED, IDLE = range(5)
+_DEFAULT_SIGNALS = (*kernel.SHRUGGED_OFF, signal.SIGPIPE, signal.SIGXFSZ)
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # before the supervisor raises its own
+
+
+class Reaper:
+    """The supervisor's end. An idle reaper is used again, which keeps the fork off a command's path."""
+
+    def __init__(self, environment: dict[bytes, bytes], inherited: list[int]) -> None:
+        self.control, theirs = socket.socketpair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                for fd in (*inherited, self.control.detach()):
+                    os.close(fd)
+                _serve(theirs, environment)
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def start(self, request: tuple[object, ...], fds: list[int]) -> None:
+        processes.send_signal(self.pid, signal.SIGCONT)  # a command may have stopped it
+        message = frames.encode(frames.SPAWN, 0, marshal.dumps(request))  # type: ignore[arg-type]
+        self.control.sendall(message[socket.send_fds(self.control, [message[:4096]], fds) :])
+
+    def kill_all(self) -> bool:
+        processes.send_signal(self.pid, signal.SIGSTOP)
+        done = processes.kill_descendants(self.pid)
+        processes.send_signal(self.pid, signal.SIGCONT)
+        return done
+
+    def retire(self) -> None:
+        self.control.close()
+        processes.send_signal(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
+    os.setsid()
+    kernel.adopt_orphans()
+    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    decoder = frames.Decoder(1 << 30)
+    while True:
+        data, fds, _, _ = socket.recv_fds(control, 1 << 16, 3)
+        while data and not (requests := decoder.feed(data)):
+            data = control.recv(1 << 20)
+        if not data:
+            return
+        argv, cwd, variables, terminal, announce = marshal.loads(requests[0][2])
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        pid, report = 0, (EXITED, 0)
+        try:
+            subject = cwd
+            os.chdir(cwd)
+            subject = argv[0]
+            pid = _spawn(argv, {**environment, b"PWD": cwd, **variables}, fds, terminal)
+        except OSError as error:
+            report = _explain(error, subject, fds[2])
+        for fd in fds:
+            os.close(fd)
+        if pid:
+            if announce:
+                control.sendall(frames.PAIR.pack(STARTED, pid))
+            while (ended := os.wait())[0] != pid:
+                pass
+            report = (EXITED_LEAVING_CHILDREN if processes.reap() else EXITED, os.waitstatus_to_exitcode(ended[1]))
+        control.sendall(frames.PAIR.pack(*report))
+        if report[0] == EXITED_LEAVING_CHILDREN:
+            while processes.reap():
+                os.wait()
+            control.sendall(frames.PAIR.pack(IDLE, 0))
+
+
+def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
+    if b"/" in name:
+        return name
+    for directory in environment.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":"):
+        if os.access(path := os.path.join(directory, name), os.X_OK) and not os.path.isdir(path):
+            return path
+    return None
+
+
+def _spawn(argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], terminal: bool) -> int:
+    if not argv[0] or (program := find_program(argv[0], environment)) is None:
+        raise OSError(errno.ENOENT, "command not found")
+    if not terminal:
+        redirections = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+        return os.posix_spawn(
+            program, argv, environment, file_actions=redirections, setpgroup=0, setsigdef=_DEFAULT_SIGNALS
+        )
+    if pid := os.fork():  # posix_spawn cannot take a controlling terminal
+        return pid
+    code = 126
+    try:
+        os.setsid()
+        fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
+        for target, fd in enumerate(fds):
+            os.dup2(fd, target)
+        for number in _DEFAULT_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(program, argv, environment)
+    except OSError as error:
+        code = _explain(error, program, 2)[1]
+    finally:
+        os._exit(code)
+
+
+def _explain(error: OSError, subject: bytes, stderr: int) -> tuple[int, int]:
+    """A program that cannot run is the command's failure, told as a shell would. A lack of room is the sandbox's."""
+    if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
+        return COULD_NOT_START, error.errno
+    os.write(stderr, b"%s: %s\n" % (subject[:1024], str(error.strerror).encode()))
+    return EXITED, 127 if error.errno == errno.ENOENT else 126
