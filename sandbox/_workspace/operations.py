@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from .._errors import FileError
-from .resolver import LIST, MAX_DEPTH, READ, Location, Root
+from .resolver import ENTER, LIST, MAX_DEPTH, READ, Location, Root, change_mode
 
 TEMPORARY_PREFIX = ".sandbox-write-"
 
@@ -82,6 +82,14 @@ def make_link(root: Root, location: Location, target: str) -> None:
     os.symlink(target, location.name, dir_fd=location.parent)
     if os.geteuid() == 0:
         os.chown(location.name, *root.owner, dir_fd=location.parent, follow_symlinks=False)
+
+
+def set_directory_mode(location: Location, mode: int) -> None:
+    fd = location.open(ENTER)
+    try:
+        change_mode(fd, mode)
+    finally:
+        os.close(fd)
 
 
 @contextmanager

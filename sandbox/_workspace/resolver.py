@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from .._errors import DeniedError, RequestError, file_error
 
 # O_PATH lets the walk pass a directory that may be entered but not listed, as the kernel does.
-_PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW
-_ENTER = _PASS | os.O_DIRECTORY
+PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW
+ENTER = PASS | os.O_DIRECTORY
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # O_NONBLOCK: opening a FIFO would otherwise wait for a writer.
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -160,7 +160,7 @@ class Root:
             if exists:
                 with suppress(FileNotFoundError):
                     # If a command has just put a link here, this fails rather than follows it.
-                    held.append(os.open(name, _ENTER, dir_fd=held[-1]))
+                    held.append(os.open(name, ENTER, dir_fd=held[-1]))
         if above:
             raise DeniedError(
                 f"{untrusted_path[:300]!r} leads outside the workspace. Use a path inside {self.path}.",
@@ -175,7 +175,7 @@ class Root:
             name = location.missing.pop(0)
             with suppress(FileExistsError):
                 self.make_directory(location.parent, name)
-            entered = os.open(name, _ENTER, dir_fd=location.parent)
+            entered = os.open(name, ENTER, dir_fd=location.parent)
             os.close(location.parent)
             location.parent = entered
 
@@ -195,13 +195,13 @@ class Root:
             fd = self.fd
             for name in [".", *_names(path)]:
                 try:
-                    fd = os.open(name, _ENTER, dir_fd=fd) if name != "." else fd
+                    fd = os.open(name, ENTER, dir_fd=fd) if name != "." else fd
                     if fd != self.fd:
                         undo.callback(os.close, fd)
                     mode = stat.S_IMODE(os.fstat(fd).st_mode)
                     if mode & 0o700 != 0o700:
-                        _chmod(fd, mode | 0o700)
-                        undo.callback(_chmod, fd, mode)
+                        change_mode(fd, mode | 0o700)
+                        undo.callback(change_mode, fd, mode)
                 except OSError:
                     break  # the operation inside the block reports what is still in the way
             yield
@@ -216,6 +216,6 @@ def _link_target(parent: int, name: str) -> str | None:
         raise
 
 
-def _chmod(fd: int, mode: int) -> None:
+def change_mode(fd: int, mode: int) -> None:
     # fchmod refuses an O_PATH descriptor; its name in /proc stands for that very inode.
     os.chmod(f"/proc/self/fd/{fd}" if hasattr(os, "O_PATH") else fd, mode)

@@ -57,6 +57,7 @@ def _folded(patterns: Iterable[str]) -> Patterns:
 class PathRules:
     def __init__(self, filesystem: Filesystem) -> None:
         self._protected = _folded(filesystem.protected)
+        self.protected_patterns = filesystem.protected
         self._unprotected = _folded(filesystem.unprotect)
         self._hidden = _folded(filesystem.hidden)
         self._hidden_if_untracked = _folded(filesystem.hidden_if_untracked)

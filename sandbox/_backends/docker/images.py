@@ -1,0 +1,178 @@
+"""The image that a sandbox runs: the policy's, plus one layer with the supervisor and an account for its user."""
+
+import hashlib
+import io
+import os
+import sys
+import tarfile
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import docker
+import docker.errors
+import docker.utils
+
+from ..._errors import BackendError
+from ..._places import shipped
+from ..._supervisor import FLAGS
+from .. import runtime
+from ..plan import PRIVATE_HOME
+from .engine import engine_errors, remove_container, retried
+from .owners import owner_labels
+
+PREPARED = "workspace-sandbox-prepared"
+_DEFAULT_BASE = "python:3.13-slim"
+_MAX_ARCHIVE_BYTES = 256 << 20
+_preparing = threading.Lock()
+
+Report = Callable[[str], None]
+
+
+def prepared_image(api: docker.APIClient, image: str | None, user: tuple[int, int], report: Report) -> str:
+    base = _present(api, image, report) if image else _default(api, report)
+    tag = hashlib.sha256(f"{base} {user} {runtime.version()}".encode()).hexdigest()[:24]
+    if _find(api, f"{PREPARED}:{tag}") is None:
+        with _preparing, engine_errors(f"prepare the image {image or 'default'}"):
+            if _find(api, f"{PREPARED}:{tag}") is None:
+                with _unstarted(api, base, ["/"]) as container:
+                    api.put_archive(container, "/", _runtime_archive(api, report))
+                    api.put_archive(container, "/", _accounts_archive(api, container, user))
+                    api.commit(container, PREPARED, tag, conf={"Labels": dict.fromkeys(owner_labels(""), "")})
+    return f"{PREPARED}:{tag}"
+
+
+def _find(api: docker.APIClient, image: str) -> str | None:
+    with engine_errors(f"look up the image {image}"):
+        try:
+            return str(retried(lambda: api.inspect_image(image))["Id"])
+        except docker.errors.NotFound:
+            return None
+
+
+def _present(api: docker.APIClient, image: str, report: Report) -> str:
+    def pull() -> Any:
+        repository, tag = docker.utils.parse_repository_tag(image)
+        return api.pull(repository, tag or "latest", stream=True, decode=True)
+
+    return _obtain(api, image, pull, "pull", "Check container.image, or fetch it with `docker pull`.", report)
+
+
+def _default(api: docker.APIClient, report: Report) -> str:
+    base = os.environ.get("SANDBOX_BASE_IMAGE") or _DEFAULT_BASE
+    recipe = (shipped("images") / "sandbox.Dockerfile").read_bytes()
+    image = f"workspace-sandbox:{hashlib.sha256(recipe + base.encode()).hexdigest()[:12]}"
+
+    def build() -> Any:
+        options: dict[str, Any] = {"buildargs": {"BASE": base}, "network_mode": os.environ.get("SANDBOX_BUILD_NETWORK")}
+        return api.build(fileobj=io.BytesIO(recipe), tag=image, forcerm=True, decode=True, timeout=1800, **options)
+
+    remedy = "Name an image that you have (container.image, --image), or another base in SANDBOX_BASE_IMAGE."
+    return _obtain(api, image, build, "build", remedy, report)
+
+
+def _obtain(
+    api: docker.APIClient,
+    image: str,
+    fetch: Callable[[], Iterable[dict[str, Any]]],
+    verb: str,
+    remedy: str,
+    report: Report,
+) -> str:
+    if found := _find(api, image):
+        return found
+    report(f"{verb.capitalize()}ing the image {image}; this happens once")
+    problem = "it is still missing"
+    with engine_errors(f"{verb} the image {image}"):
+        try:
+            for event in fetch():
+                problem = event.get("error") or problem
+                line = (event.get("stream") or f"{event.get('id', '')} {event.get('status', '')}").strip()
+                if line and not event.get("progress"):
+                    report(line)
+        except docker.errors.APIError as error:
+            problem = str(error.explanation)
+    if found := _find(api, image):
+        return found
+    raise BackendError(f"Docker could not {verb} the image {image}: {problem}. {remedy}", code="image_unavailable")
+
+
+@contextmanager
+def _unstarted(api: docker.APIClient, image: str, entrypoint: list[str]) -> Iterator[str]:
+    created = api.create_container(
+        image, entrypoint=entrypoint, labels=owner_labels(""), use_config_proxy=False,
+        host_config=api.create_host_config(network_mode="none"),
+    )  # fmt: skip
+    try:
+        yield created["Id"]
+    finally:
+        remove_container(api, created["Id"])
+
+
+def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    return member
+
+
+def _directory_archive(directory: str, name: str) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.add(directory, name.lstrip("/"), filter=_as_root)
+    return buffer.getvalue()
+
+
+def _runtime_archive(api: docker.APIClient, report: Report) -> bytes:
+    if sys.platform != "linux":
+        return borrowed_runtime(api, _present(api, _DEFAULT_BASE, report))
+    with tempfile.TemporaryDirectory() as scratch:
+        runtime.pack_into(f"{scratch}/runtime")
+        return _directory_archive(f"{scratch}/runtime", runtime.DIRECTORY)
+
+
+def borrowed_runtime(api: docker.APIClient, donor: str) -> bytes:
+    """For a host whose own interpreter does not run on Linux: pack that of an image."""
+    with _unstarted(api, donor, ["python3", *FLAGS, "/_supervisor/pack.py", runtime.DIRECTORY]) as container:
+        api.put_archive(container, "/", _directory_archive(str(runtime.SOURCES), "_supervisor"))
+        api.start(container)
+        if api.wait(container, timeout=120)["StatusCode"]:
+            raise BackendError(f"The Python of {donor} could not be packed: {api.logs(container, tail=1)!r}")
+        return _download(api, container, runtime.DIRECTORY)
+
+
+def _download(api: docker.APIClient, container: str, path: str) -> bytes:
+    data = bytearray()
+    for chunk in api.get_archive(container, path)[0]:
+        data += chunk
+        if len(data) > _MAX_ARCHIVE_BYTES:
+            raise BackendError(f"{path} in the image is implausibly large. Use another image.")
+    return bytes(data)
+
+
+def _accounts_archive(api: docker.APIClient, container: str, user: tuple[int, int]) -> bytes:
+    """`whoami`, `~` and git need an entry for the user, and its home must be the private one."""
+    uid, gid = (b"%d" % number for number in user)
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for file, number, rest in (
+            ("passwd", uid, [gid, b"", PRIVATE_HOME.encode(), b"/bin/sh"]),
+            ("group", gid, [b""]),
+        ):
+            rows = [line.split(b":") for line in _read_file(api, container, f"/etc/{file}").splitlines()]
+            own = next((row for row in rows if row[2:3] == [number]), None)
+            name = own[0] if own else b"root" if number == b"0" else b"sandbox"
+            content = b"".join(b":".join(row) + b"\n" for row in [[name, b"x", number, *rest], *rows] if row is not own)
+            member = tarfile.TarInfo(f"etc/{file}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _read_file(api: docker.APIClient, container: str, path: str) -> bytes:
+    try:
+        data = _download(api, container, path)
+    except docker.errors.NotFound:
+        return b""
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        member = archive.next()
+        file = archive.extractfile(member) if member and member.isfile() else None
+        return file.read() if file else b""

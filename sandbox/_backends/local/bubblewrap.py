@@ -1,0 +1,101 @@
+"""The supervisor as the first process of new namespaces, made by bubblewrap."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from ..._places import PACKAGE, is_within
+from ..._policy.model import SandboxPolicy
+from ..._protection.mounts import Mount
+from ..._supervisor import landlock, seccomp
+from ..environment import encode_variables
+from ..plan import PRIVATE_HOME, Boundary, Plan
+from . import host_paths
+from .process import INTERPRETER, launch
+
+_NAMESPACES = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--as-pid-1", "--new-session", "--cap-drop", "ALL"),
+)
+# Not PATH, which may lead into the workspace.
+_SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/current-system/sw/bin"
+_PACKAGE_INSIDE = "/dev/.sandbox"  # /dev is ours even when the rest of the host is shown
+
+
+def _program() -> str | None:
+    return shutil.which("bwrap", path=_SYSTEM_PATH)
+
+
+@functools.cache
+def obstacle() -> str | None:
+    if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES:
+        return "it needs Linux on x86-64 or ARM64"
+    if (program := _program()) is None:
+        return "bwrap is not installed (the package is `bubblewrap`)"
+    trial = [program, *_NAMESPACES, "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    try:
+        done = subprocess.run([*trial, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"bwrap cannot be run ({error})"
+    if done.returncode:
+        return (
+            f"{done.stderr.decode(errors='replace').strip()[:200]} (it needs unprivileged user namespaces; "
+            "on Ubuntu 24.04 and later, an AppArmor profile that allows them for bwrap)"
+        )
+    return None
+
+
+def gaps(policy: SandboxPolicy) -> list[str]:
+    found = ["memory, processor time and the number of processes are not limited"]
+    if not policy.filesystem.confine:
+        found.append("commands can read and change all that you can, and reach the host's Unix sockets")
+    if policy.network == "open" and landlock.kernel_abi() < landlock.ABI_SCOPES:
+        found.append("commands can reach the host's abstract Unix sockets (closed from Linux 6.12, with Landlock)")
+    return found
+
+
+def start(plan: Plan) -> Boundary:
+    confined, network = plan.policy.filesystem.confine, plan.policy.network == "open"
+    arguments = [str(_program()), *_NAMESPACES, *(() if network else ("--unshare-net",))]
+    arguments += _system(plan) if confined else ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+    arguments += ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
+    for mount in plan.mounts:
+        arguments += _flags(mount)
+    if confined and not plan.can_write("/"):
+        arguments += ("--remount-ro", "/")
+    own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp", **host_paths.toolchain_variables(plan)} if confined else {}
+    return launch(
+        {
+            "environment": encode_variables(own),
+            "seccomp": True,
+            "die_with_parent": True,
+            "close_abstract_sockets": network and landlock.kernel_abi() >= landlock.ABI_SCOPES,
+        },
+        home=PRIVATE_HOME if confined else None,
+        wrapper=[*arguments, "--"],
+        package=_PACKAGE_INSIDE,
+    )
+
+
+def _system(plan: Plan) -> Iterator[str]:
+    yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp", "--tmpfs", PRIVATE_HOME)
+    for path in host_paths.TOP_LEVEL:
+        if os.path.islink(path):
+            yield from ("--symlink", os.readlink(path), path)
+    prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
+    own_python = (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
+    for path in host_paths.readable_paths(plan, own_python):
+        if not any(is_within(path, mount.path) for mount in plan.mounts):
+            yield from ("--ro-bind-try", path, path)
+
+
+def _flags(mount: Mount) -> tuple[str, ...]:
+    return {
+        "writable": ("--bind", mount.path, mount.path),
+        "read_only": ("--ro-bind", mount.path, mount.path),
+        "masked_file": ("--ro-bind", os.devnull, mount.path),  # devices are off there, so opening it fails
+        "masked_directory": ("--tmpfs", mount.path, "--remount-ro", mount.path),
+    }[mount.kind]

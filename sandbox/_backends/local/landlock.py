@@ -1,0 +1,69 @@
+"""The supervisor confined by Landlock and seccomp, which need no install, no root and no user namespace."""
+
+import os
+import sys
+import tempfile
+
+from ..._errors import PolicyError
+from ..._places import is_within
+from ..._policy.model import SandboxPolicy
+from ..._supervisor import landlock, seccomp
+from ..environment import encode_variables
+from ..plan import Boundary, Plan
+from . import host_paths
+from .process import launch
+
+_DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
+
+
+def abi() -> int:
+    """The kernel's version of Landlock. SANDBOX_LANDLOCK_ABI lowers it, to try a policy as on an older kernel."""
+    cap = os.environ.get("SANDBOX_LANDLOCK_ABI", "")
+    return min(landlock.kernel_abi(), int(cap)) if cap.isdecimal() else landlock.kernel_abi()
+
+
+def obstacle() -> str | None:
+    if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES:
+        return "it needs Linux on x86-64 or ARM64"
+    return None if abi() else "the kernel has no Landlock (it came with Linux 5.13), or a container blocks it"
+
+
+def gaps(policy: SandboxPolicy) -> list[str]:
+    found = [
+        "memory, processor time and the number of processes are not limited",
+        "commands can change the modes and times of your files outside the workspace, and see that files exist",
+        "commands can list the host's processes with their arguments, and change the priority and limits of yours",
+    ]
+    if not policy.filesystem.confine:
+        found.append("commands can read and change all files that you can")
+    if abi() < landlock.ABI_SCOPES:
+        found.append("commands can signal your other processes, and outlive the sandbox by killing its keeper")
+    if abi() < landlock.ABI_RENAME:
+        found.append("moving or linking a file to another directory fails with EXDEV (mv copies instead)")
+    return found
+
+
+def start(plan: Plan) -> Boundary:
+    private = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandbox-{os.urandom(8).hex()}")
+    home, scratch = f"{private}/home", f"{private}/tmp"
+    readable = [*host_paths.readable_paths(plan), "/proc", *(mount.path for mount in plan.mounts)]
+    writable = [home, scratch, *_DEVICES, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
+    if plan.policy.read_only and (above := [path for path in writable if is_within(plan.workspace, path)]):
+        raise PolicyError(
+            f"Landlock cannot keep the workspace read-only inside the writable {above[0]}. "
+            "Narrow filesystem.writable, or install bubblewrap."
+        )
+    # git gives up on a system configuration that exists and cannot be read.
+    own = {"HOME": home, "TMPDIR": scratch, "GIT_CONFIG_NOSYSTEM": "1", **host_paths.toolchain_variables(plan)}
+    return launch(
+        {
+            "environment": encode_variables(own),
+            "keeper": True,
+            "private_directory": private,
+            "directories": [home, scratch],
+            "seccomp": True,
+            "network": plan.policy.network == "open",
+            "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
+        },
+        home=home,
+    )

@@ -1,0 +1,118 @@
+"""What every backend is given, and what it gives back."""
+
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from .._errors import PolicyError
+from .._places import is_within
+from .._policy.model import SandboxPolicy
+from .._protection.mounts import Mount
+
+if TYPE_CHECKING:
+    from .._supervisor.main import Settings
+    from .link import Link
+
+PRIVATE_HOME = "/home/sandbox"
+# For containers, when the policy names none.
+DEFAULT_MEMORY, DEFAULT_CPUS, DEFAULT_PROCESSES = 2 << 30, 2.0, 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: SandboxPolicy
+    workspace: str
+    owner: tuple[int, int]
+    # The workspace, the policy's further paths, and what protects and hides paths inside those; parents first.
+    mounts: list[Mount]
+    report: Callable[[str], None] = field(default=lambda message: None)  # progress, for slow first starts
+
+    def can_write(self, path: str) -> bool:
+        """Whether `path` lies where commands, or the repository's authors, decide what is there."""
+        places = [self.workspace, *(mount.path for mount in self.mounts if mount.kind == "writable")]
+        return any(is_within(path, place) for place in places)
+
+    def container_user(self) -> tuple[int, int]:
+        if (user := self.policy.container.user) is None:
+            return self.owner
+        uid, _, gid = user.replace("root", "0").partition(":")
+        return int(uid), int(gid or uid)
+
+
+class Ending(NamedTuple):
+    """What a backend can tell of why its sandbox has gone."""
+
+    reason: str = ""
+    out_of_memory: bool = False
+
+
+@dataclass
+class Boundary:
+    """A started supervisor that has yet to be spoken to."""
+
+    stream: socket.socket
+    settings: "Settings"  # this backend's part; `environment` holds its own values for HOME and the like
+    home: str | None  # the private home directory, if there is one
+    stop: Callable[[], None]  # blocks until all inside is dead; the stream has been closed before
+    explain: Callable[[], Ending] = Ending  # blocking; asked before `stop` when the stream ends by itself
+    multiplexed: bool = False  # the stream carries the Docker engine's own headers
+    other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
+    verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
+
+
+class Backend(Protocol):
+    """A module with these functions. All of them may block."""
+
+    def obstacle(self) -> str | None:
+        """Why the mechanism does not work on this machine, found by trying it."""
+
+    def gaps(self, policy: SandboxPolicy) -> list[str]:
+        """What the mechanism leaves open under this policy."""
+
+    def start(self, plan: Plan) -> Boundary: ...
+
+
+def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
+    """The workspace and the policy's further paths, resolved."""
+    filesystem = policy.filesystem
+    grants = {workspace: Mount(workspace, "read_only" if policy.read_only else "writable")}
+    changeable = [workspace, *(os.path.realpath(os.path.expanduser(path)) for path in filesystem.writable)]
+    for key, paths in (("readable", filesystem.readable), ("writable", filesystem.writable)):
+        for path in paths:
+            given = os.path.abspath(os.path.expanduser(path))
+            real = os.path.realpath(given)
+            if not os.path.exists(real):
+                raise PolicyError(f"filesystem.{key}: {given} does not exist. Create it, or take it off the list.")
+            if crosses_link_in(given, changeable):
+                raise PolicyError(
+                    f"filesystem.{key}: {given} goes through a link that commands could change. Name {real} instead, "
+                    "if that is what you mean."
+                )
+            if not is_within(real, workspace):
+                grants[real] = Mount(real, "writable" if key == "writable" else "read_only")
+    # Inside a writable place nothing more is needed, and a mount there could be redirected.
+    return sorted(
+        grant
+        for grant in grants.values()
+        if grant.path == workspace
+        or not any(is_within(os.path.dirname(grant.path), place) for place in changeable if place != grant.path)
+    )
+
+
+def crosses_link_in(path: str, places: list[str], depth: int = 0) -> bool:
+    """Whether resolving `path` follows a link that lies in one of `places`."""
+    while path != "/":
+        parent = os.path.dirname(path)
+        if os.path.islink(path):
+            real_parent = os.path.realpath(parent)
+            target = os.path.normpath(os.path.join(real_parent, os.readlink(path)))
+            if (
+                depth > 40
+                or any(is_within(real_parent, each) for each in places)
+                or crosses_link_in(target, places, depth + 1)
+            ):
+                return True
+        path = parent if parent != path else "/"
+    return False

@@ -1,0 +1,137 @@
+"""Finds the protected and hidden paths that exist, listing again only the directories that have changed."""
+
+import errno
+import os
+import time
+from typing import NamedTuple
+
+from .._errors import FileError
+from .._workspace.operations import ancestors, join, listing
+from .._workspace.resolver import MAX_DEPTH, Root
+from .._workspace.rules import PathRules, is_inside_git
+
+Stamp = tuple[int, int] | None
+# File times advance in ticks, so a second change within one tick of a look would go unseen.
+_TICK_NANOSECONDS = 20_000_000
+_UNSETTLED = (0, 0)
+_GIT_DATA = {"objects", "refs", "logs", "info", "branches", "lfs", "rr-cache"}
+
+
+def stamp(root: Root, path: str) -> Stamp:
+    """Differs after any change to the entry. Only a hint: it may follow links above the last name."""
+    try:
+        status = os.stat(path or ".", dir_fd=root.fd, follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        return 0, time.monotonic_ns()
+    return status.st_ino, status.st_ctime_ns
+
+
+def settled_stamp(root: Root, path: str) -> Stamp:
+    """A stamp to compare with later. It equals no other while the entry's last change is too recent to trust."""
+    found = stamp(root, path)
+    if found is None:
+        return None
+    tick = _TICK_NANOSECONDS if found[1] % 1_000_000_000 else 2_000_000_000  # some file systems keep whole seconds
+    return found if found[0] and time.time_ns() - found[1] > tick else _UNSETTLED
+
+
+class _Listing(NamedTuple):
+    stamp: Stamp
+    directories: list[str]
+    protected: list[str]
+    hidden: list[str]
+
+
+class Found(NamedTuple):
+    protected: set[str]  # outermost only: what is inside a protected directory is not listed
+    hidden: set[str]
+    near: dict[str, Stamp]  # the directories where a protected path is likely to appear
+
+
+class Finder:
+    def __init__(self, root: Root, rules: PathRules, top: str) -> None:
+        self._root, self._rules, self._top = root, rules, top
+        self._listings: dict[str, _Listing] = {}
+        self._above_matches: set[str] = set()
+
+    def forget(self, *, everything: bool) -> None:
+        """The rules have grown, so what was learnt of the directories they concern is out of date."""
+        for directory, known in self._listings.items():
+            if everything or self._is_near(directory):
+                self._listings[directory] = known._replace(stamp=_UNSETTLED)
+
+    def find(self, *, everywhere: bool, new_directories: bool = True) -> Found:
+        """Look in the likely directories, in those never seen before if `new_directories`, or `everywhere`."""
+        found = Found(set(), set(), {})
+        visited = {}
+        pending = [(self._top, False)]
+        while pending:
+            directory, inside_protected = pending.pop()
+            known = self._listings.get(directory)
+            if known is None or known.stamp != stamp(self._root, directory):
+                known = self._list(directory, inside_protected)
+            visited[directory] = known
+            found.protected.update(known.protected)
+            found.hidden.update(known.hidden)
+            for path in known.directories:
+                if everywhere or self._is_near(path) or (new_directories and path not in self._listings):
+                    pending.append((path, inside_protected or path in known.protected))
+        self._listings = visited if everywhere else self._listings
+        self._listings.update(visited)
+        self._above_matches = {above for path in found.protected | found.hidden for above in ancestors(path)}
+        found.near.update((path, each.stamp) for path, each in visited.items() if self._is_near(path))
+        return found
+
+    def _is_near(self, directory: str) -> bool:
+        return (
+            directory == self._top
+            or directory in self._above_matches
+            or directory.lower() in self._rules.on_the_way
+            or is_inside_git(directory)
+        )
+
+    def _list(self, directory: str, inside_protected: bool) -> _Listing:
+        result = _Listing(settled_stamp(self._root, directory), [], [], [])
+        entries = self._entries(directory)
+        rules, prefix = self._rules, join(directory, "")
+        in_git = is_inside_git(directory)
+        # Asking the rules about each of 100,000 files would take seconds; most directories are cleared at once.
+        suspect = in_git or directory.lower() in rules.on_the_way or not directory or bool(rules.hidden_aliases)
+        if not suspect and rules.has_patterns:
+            lines = "\n".join(
+                [f"{prefix}{name}/" if is_directory else prefix + name for name, is_directory, _ in entries]
+            )
+            suspect = rules.patterns_may_match(lines)
+        holds_data = in_git and any(name == "HEAD" for name, _, _ in entries) and not directory.endswith("modules")
+        for name, is_directory, is_link in entries:
+            if suspect or (len(name) == 4 and name.lower() == ".git"):
+                path = prefix + name
+                if rules.is_hidden(path, is_directory):
+                    result.hidden.append(path)
+                    continue
+                if not inside_protected and rules.is_protected(path, is_directory, is_link=is_link):
+                    result.protected.append(path)
+                    if not rules.hides:
+                        continue
+            if is_directory and not (holds_data and name in _GIT_DATA) and directory.count("/") < MAX_DEPTH - 2:
+                result.directories.append(prefix + name)
+        return result
+
+    def _entries(self, directory: str, unlocked: bool = False) -> list[tuple[str, bool, bool]]:
+        if len(directory) > 4096:
+            return []  # no program on the host can name a path this long
+        try:
+            with (
+                self._root.locate(directory or ".", links=False) as location,
+                listing(location.require_parent(), location.name) as (_, entries),
+            ):
+                return [(each.name, each.is_dir(follow_symlinks=False), each.is_symlink()) for each in entries]
+        except FileError as error:
+            if error.errno == errno.EACCES and not unlocked:  # git needs no listing to find a hook
+                with self._root.unlocked(directory):
+                    return self._entries(directory, True)
+            if error.errno in (errno.EACCES, errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return []
+            raise
