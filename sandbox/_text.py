@@ -51,3 +51,8 @@ def shorten(text: str, limit: int, remedy: str = "") -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters cut. {remedy}".rstrip() + f"]\n{text[-half:]}"
+
+
+def valid_text(text: str) -> str:
+    """A file name that is not UTF-8 leaves surrogates, which JSON encoders refuse."""
+    return text.encode(errors="backslashreplace").decode()

@@ -5,23 +5,23 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from .._errors import RequestError
 from .._text import printable
+from .options import JsonOption, PolicyOption, WorkspaceOption, effective_policy
 
 if TYPE_CHECKING:
     from .._checkpoints.history import History
     from .._checkpoints.patch import Diff
     from .._checkpoints.types import Change, Checkpoint
+    from .._policy.model import SandboxPolicy
 
-_Workspace = Annotated[str, typer.Option("--workspace", metavar="DIR", help="The directory to work in")]
-_Policy = Annotated[str | None, typer.Option("--policy", metavar="FILE_OR_PRESET", envvar="SANDBOX_POLICY")]
-_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON")]
 _Id = Annotated[
-    str | None, typer.Argument(metavar="[ID]", help="A checkpoint's id, or its start. Default: the latest you took")
+    str | None, typer.Argument(metavar="[ID]", help="A checkpoint's id, or its start. Default: the latest you took.")
 ]
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "1;33", "36"
 _LINE_COLOURS = {b"-": _RED, b"+": _GREEN, b"@": _CYAN}
@@ -30,19 +30,19 @@ _Line = tuple[str, str]  # untrusted text, and its colour
 
 
 def checkpoint(
-    label: Annotated[str, typer.Argument(metavar="[LABEL]", help="A note to know it by", show_default=False)] = "",
-    include_ignored: Annotated[bool, typer.Option("--include-ignored", help="Also what .gitignore names")] = False,
-    show: Annotated[bool, typer.Option("--list", help="List the checkpoints instead")] = False,
-    prune: Annotated[bool, typer.Option("--prune", help="Drop old checkpoints instead")] = False,
-    keep: Annotated[int | None, typer.Option(metavar="N", help="How many --prune keeps (10)")] = None,
-    workspace: _Workspace = ".",
-    policy: _Policy = None,
-    as_json: _Json = False,
+    label: Annotated[str, typer.Argument(metavar="[LABEL]", help="A note to know it by.", show_default=False)] = "",
+    include_ignored: Annotated[bool, typer.Option("--include-ignored", help="Also what .gitignore names.")] = False,
+    show: Annotated[bool, typer.Option("--list", help="List the checkpoints instead.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Drop old checkpoints instead.")] = False,
+    keep: Annotated[int | None, typer.Option(metavar="N", help="How many --prune keeps (10).")] = None,
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    as_json: JsonOption = False,
 ) -> None:
     """Save the workspace as it is now, and print the checkpoint's id."""
     if bool(label or include_ignored) + show + prune > 1 or (keep is not None and not prune):
         raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
-    with _history(workspace, policy) as history:
+    with opened_history(workspace, effective_policy(policy), shows_content=False) as history:
         if show or prune:
             found = history.list() if show else history.prune() if keep is None else history.prune(keep)
             if as_json:
@@ -59,15 +59,15 @@ def checkpoint(
 
 def diff(
     since: _Id = None,
-    stat: Annotated[bool, typer.Option("--stat", help="One line for each path")] = False,
-    workspace: _Workspace = ".",
-    policy: _Policy = None,
-    as_json: _Json = False,
+    stat: Annotated[bool, typer.Option("--stat", help="One line for each path.")] = False,
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    as_json: JsonOption = False,
 ) -> None:
     """Show what has changed since a checkpoint. Into a file or a pipe, this writes a patch for `git apply`."""
     if stat and as_json:
         raise RequestError("Give --stat or --json, not both.")
-    with _history(workspace, policy, shows_content=True) as history:
+    with opened_history(workspace, effective_policy(policy)) as history:
         if as_json:
             print(json.dumps([change.model_dump(mode="json") for change in history.changes(since)]))
         elif stat:
@@ -79,9 +79,11 @@ def diff(
             _write_patch(history.diffs(since))
 
 
-def rollback(to: _Id = None, workspace: _Workspace = ".", policy: _Policy = None, as_json: _Json = False) -> None:
+def rollback(
+    to: _Id = None, workspace: WorkspaceOption = Path(), policy: PolicyOption = "default", as_json: JsonOption = False
+) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
-    with _history(workspace, policy) as history:
+    with opened_history(workspace, effective_policy(policy), shows_content=False) as history:
         replaced = history.rollback(to)
     print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
 
@@ -103,21 +105,19 @@ def review(history: "History", since: "Checkpoint") -> None:
 
 
 @contextmanager
-def _history(workspace: str, policy: str | None, *, shows_content: bool = False) -> Iterator["History"]:
+def opened_history(workspace: Path, policy: "SandboxPolicy", *, shows_content: bool = True) -> Iterator["History"]:
     """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
     from .._checkpoints.history import History
-    from .._policy.model import find_policy
     from .._protection.guard import Guard
     from .._workspace.files import Access
     from .._workspace.resolver import Root
     from .._workspace.rules import PathRules
 
-    chosen = find_policy(policy or "default")
-    rules = PathRules(chosen.filesystem)
+    rules = PathRules(policy.filesystem)
     with closing(Root(workspace)) as root:
         if shows_content and rules.hides:
             Guard(root, rules).survey.run(everywhere=True)  # finds the other names of what is hidden
-        yield History(Access(root, rules, read_only=chosen.read_only))
+        yield History(Access(root, rules, read_only=policy.read_only))
 
 
 @contextmanager

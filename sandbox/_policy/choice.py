@@ -31,7 +31,10 @@ def _demands(policy: SandboxPolicy) -> Iterator[tuple[str, tuple[Mechanism, ...]
     """Each rule of the policy that narrows the choice, with the mechanisms that enforce it."""
     filesystem = policy.filesystem
     if policy.mechanism != "auto":
-        yield f'mechanism = "{policy.mechanism}"', (policy.mechanism, *(() if policy.backend == "auto" else _CONTAINERS))
+        yield (
+            f'mechanism = "{policy.mechanism}"',
+            (policy.mechanism, *(() if policy.backend == "auto" else _CONTAINERS)),
+        )
     if filesystem.confine:
         yield "filesystem.confine", _CONFINING
     # Landlock only grants: it cannot take the workspace out of an unconfined file system.

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -65,35 +65,44 @@ _Network = Annotated[
 class SandboxPolicy(Section):
     """What commands and file tools may do. The fields are the keys of a policy file."""
 
-    version: Literal[1] = Field(1, description="The version of this file format")
-    backend: Literal["auto", "local", "docker", "kubernetes"] = Field("auto", description="Where commands run")
-    mechanism: Literal["auto", "bubblewrap", "landlock"] = Field("auto", description="What confines local commands")
-    read_only: bool = Field(False, description="Nothing changes the workspace")
-    allow_bash: bool | None = Field(None, description="Whether any command runs; unset means 'not read_only'")
-    allow_jobs: bool = Field(False, description="Offer the model background jobs")
-    bash_timeout: Duration = Field(_BASH_TIMEOUT, description="The deadline of a call that names none")
-    max_timeout: Duration = Field(_MAX_TIMEOUT, description="The most a model or a remote caller may ask for")
-    max_output_bytes: Size = Field(1 << 20, description="Per stream: head and tail are kept, the rest is counted")
-    inherit_env: bool = Field(False, description="Pass on the host's whole environment")
-    env_allowlist: tuple[VariableName, ...] = Field(
-        ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM", "USER", "SHELL"), description="Host variables to pass on"
+    version: Literal[1] = Field(default=1, description="The version of this file format")
+    backend: Literal["auto", "local", "docker", "kubernetes"] = Field(default="auto", description="Where commands run")
+    mechanism: Literal["auto", "bubblewrap", "landlock"] = Field(
+        default="auto", description="What confines local commands"
     )
-    env: dict[VariableName, Text] = Field({}, description="Variables to set outright")
-    network: _Network = Field("none", description="'none', 'open', or the destinations to allow")
+    read_only: bool = Field(default=False, description="Nothing changes the workspace")
+    allow_bash: bool | None = Field(default=None, description="Whether any command runs; unset means 'not read_only'")
+    allow_jobs: bool = Field(default=False, description="Offer the model background jobs")
+    bash_timeout: Duration = Field(default=_BASH_TIMEOUT, description="The deadline of a call that names none")
+    max_timeout: Duration = Field(default=_MAX_TIMEOUT, description="The most a model or a remote caller may ask for")
+    max_output_bytes: Size = Field(
+        default=1 << 20, description="Per stream: head and tail are kept, the rest is counted"
+    )
+    inherit_env: bool = Field(default=False, description="Pass on the host's whole environment")
+    env_allowlist: tuple[VariableName, ...] = Field(
+        default=("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM", "USER", "SHELL"),
+        description="Host variables to pass on",
+    )
+    env: dict[VariableName, Text] = Field(default={}, description="Variables to set outright")
+    network: _Network = Field(default="none", description="'none', 'open', or the destinations to allow")
     upstream_proxy: Annotated[str, AfterValidator(_proxy_address)] | None = Field(
-        None, description="An HTTP proxy that allowed connections go on through"
+        default=None, description="An HTTP proxy that allowed connections go on through"
     )
     redact: tuple[Annotated[str, AfterValidator(_redaction_pattern)], ...] = Field(
-        (), description="RE2 patterns to redact, beside the secrets"
+        default=(), description="RE2 patterns to redact, beside the secrets"
     )
-    audit_log: HostPath | None = Field(None, description="The file that records every call")
+    audit_log: HostPath | None = Field(default=None, description="The file that records every call")
     filesystem: Filesystem = Field(default_factory=Filesystem)
     limits: Limits = Field(default_factory=Limits)
     container: Container = Field(default_factory=Container)
     commands: Commands = Field(default_factory=Commands)
-    secrets: dict[VariableName, Secret] = {}
+    secrets: dict[VariableName, Secret] = Field(default={}, description="Values that are delivered and redacted")
 
     _sources: tuple[Path, ...] = PrivateAttr(())
+
+    if TYPE_CHECKING:  # tables may be given as dictionaries, and durations and sizes as text
+
+        def __init__(self, **settings: Any) -> None: ...
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

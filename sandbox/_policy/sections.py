@@ -71,9 +71,7 @@ Destinations = tuple[Annotated[str, AfterValidator(_destination)], ...]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -88,33 +86,41 @@ class Section(BaseModel):
 
 
 class Filesystem(Section):
-    confine: bool = Field(True, description="Commands see the workspace, the system's programs and little else")
-    readable: tuple[HostPath, ...] = Field((), description="Further host paths that commands may read")
-    writable: tuple[HostPath, ...] = Field((), description="Further host paths that commands may change")
-    protected: Patterns = Field((), description="gitignore patterns nothing may change, beside the built-in ones")
-    unprotect: Patterns = Field((), description="Built-in protections to lift")
-    protection: Literal["restore", "prevent"] = Field(
-        "restore", description="'prevent' refuses a mechanism that can only restore existing files afterwards"
+    confine: bool = Field(default=True, description="Commands see the workspace, the system's programs and little else")
+    readable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may read")
+    writable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may change")
+    protected: Patterns = Field(
+        default=(), description="gitignore patterns nothing may change, beside the built-in ones"
     )
-    hidden: Patterns = Field((), description="gitignore patterns nothing may read")
-    hidden_if_untracked: Patterns = Field((), description="As hidden, but a file git tracks is skipped with a warning")
+    unprotect: Patterns = Field(default=(), description="Built-in protections to lift")
+    protection: Literal["restore", "prevent"] = Field(
+        default="restore", description="'prevent' refuses a mechanism that can only restore existing files afterwards"
+    )
+    hidden: Patterns = Field(default=(), description="gitignore patterns nothing may read")
+    hidden_if_untracked: Patterns = Field(
+        default=(), description="As hidden, but a file git tracks is skipped with a warning"
+    )
 
 
 class Limits(Section):
-    memory: Annotated[Size, Field(ge=32 << 20)] | None = Field(None, description="Memory for the whole sandbox")
-    cpus: float | None = Field(None, ge=0.01, description="Processor time, in cores")
-    processes: int | None = Field(None, ge=8, description="Processes and threads alive at once")
+    memory: Annotated[Size, Field(ge=32 << 20)] | None = Field(default=None, description="Memory for the whole sandbox")
+    cpus: float | None = Field(default=None, ge=0.01, description="Processor time, in cores")
+    processes: int | None = Field(default=None, ge=8, description="Processes and threads alive at once")
 
 
 class Container(Section):
-    image: Text | None = Field(None, min_length=1, description="Any Linux image with a shell")
-    runtime: Text | None = Field(None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'")
-    user: Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is int else user)] | None = Field(
-        None, description="'UID', 'UID:GID' or 'root'; the workspace's owner if unset"
+    image: Text | None = Field(default=None, min_length=1, description="Any Linux image with a shell")
+    runtime: Text | None = Field(
+        default=None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'"
     )
-    writable_root: bool = Field(False, description="Commands may change the container's own files, until it stops")
+    user: Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is int else user)] | None = Field(
+        default=None, description="'UID', 'UID:GID' or 'root'; the workspace's owner if unset"
+    )
+    writable_root: bool = Field(
+        default=False, description="Commands may change the container's own files, until it stops"
+    )
     capabilities: tuple[Literal["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"], ...] = Field(
-        (), description="Capabilities that a root user keeps, as package managers need"
+        default=(), description="Capabilities that a root user keeps, as package managers need"
     )
 
     @model_validator(mode="after")
@@ -127,17 +133,19 @@ class Container(Section):
 
 
 class Commands(Section):
-    allow: Prefixes = Field((), description="If any is given, only commands that start with one of these run")
-    deny: Prefixes = Field((), description="Commands that never run")
-    ask: Prefixes = Field((), description="Commands that run once a person approves")
+    allow: Prefixes = Field(default=(), description="If any is given, only commands that start with one of these run")
+    deny: Prefixes = Field(default=(), description="Commands that never run")
+    ask: Prefixes = Field(default=(), description="Commands that run once a person approves")
 
 
 class Secret(Section):
     from_env: VariableName = Field(description="The host's environment variable that holds the value")
-    hosts: Destinations = Field((), description="Hosts whose requests get the secret; without any it is a variable")
-    header: str | None = Field(None, description="The header to add, such as 'Authorization: Bearer {value}'")
-    basic_user: str | None = Field(None, description="Send Basic authentication with this user name instead")
-    tools_only: bool = Field(False, description="Only custom tools that declare the secret get it")
+    hosts: Destinations = Field(
+        default=(), description="Hosts whose requests get the secret; without any it is a variable"
+    )
+    header: str | None = Field(default=None, description="The header to add, such as 'Authorization: Bearer {value}'")
+    basic_user: str | None = Field(default=None, description="Send Basic authentication with this user name instead")
+    tools_only: bool = Field(default=False, description="Only custom tools that declare the secret get it")
 
     @model_validator(mode="after")
     def _check_delivery(self) -> Self:

@@ -1,0 +1,48 @@
+"""The `sandbox` command. Each module imports what is slow only in the command that needs it."""
+
+import logging
+import sys
+
+import typer
+
+from .._errors import SandboxError
+from . import audit, checkpoints, containers, doctor, policy, run, serve, shell, tools
+from .options import complain
+
+app = typer.Typer(
+    help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for command in (
+    shell.shell,
+    doctor.doctor,
+    checkpoints.checkpoint,
+    checkpoints.diff,
+    checkpoints.rollback,
+    containers.ps,
+    containers.prune,
+):
+    app.command()(command)
+tools.register(app)
+serve.register(app)
+app.add_typer(policy.app, name="policy")
+app.add_typer(audit.app, name="audit")
+
+
+class _Complaints(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage())
+
+
+def main() -> None:
+    logging.getLogger("sandbox").addHandler(_Complaints(logging.WARNING))
+    try:
+        app(prog_name="sandbox")
+    except SandboxError as error:
+        complain(str(error))
+        sys.exit(1)

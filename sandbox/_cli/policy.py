@@ -1,0 +1,83 @@
+"""`sandbox policy`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._backends import choose_here
+from .._enforcement import describe
+from .._errors import PolicyError
+from .._policy.choice import choose
+from .._policy.model import file_schema, find_policy, runs_commands
+from .._text import printable
+from .options import BackendOption, ImageOption, JsonOption, PolicyOption, TimeoutOption, effective_policy
+
+app = typer.Typer(help="Show, check and explain policies.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def show(
+    policy: PolicyOption = "default",
+    backend: BackendOption = None,
+    image: ImageOption = None,
+    timeout: TimeoutOption = None,
+    as_json: JsonOption = False,
+    workspace: Annotated[Path | None, typer.Option("--workspace", "-w", hidden=True)] = None,
+) -> None:
+    """Print the effective policy as a policy file, with the backend that it picks here and why."""
+    effective = effective_policy(policy, backend, image, timeout)
+    try:
+        enforcement = describe(effective, choose_here(effective))
+    except PolicyError:
+        if not as_json:
+            print(printable(effective.to_toml()))
+        raise
+    if as_json:
+        print(json.dumps({"policy": effective.model_dump(mode="json"), **enforcement.model_dump()}, indent=2))
+        return
+    notes = [f"backend: {enforcement.backend} ({enforcement.mechanism})", f"why: {enforcement.reason}"]
+    notes += [f"enforced: {claim}" for claim in enforcement.enforced]
+    notes += [f"not enforced: {gap}" for gap in enforcement.not_enforced]
+    print(printable("".join(f"# {' '.join(note.split())}\n" for note in notes) + "\n" + effective.to_toml()), end="")
+
+
+@app.command()
+def check(file: Annotated[str, typer.Argument(help="A TOML or JSON policy file.")]) -> None:
+    """Name the file, the key and the remedy for each mistake. Exits 1 if there is any."""
+    policy = find_policy(f"./{file}" if "/" not in file and Path(file).exists() else file)
+    try:
+        choose(policy, lambda mechanism: None)
+    except PolicyError as error:
+        raise PolicyError(f"{file}: {str(error).replace(' here, so nothing was run', ' on any machine')}") from None
+    print(printable(f"{file}: no mistakes."))
+
+
+@app.command()
+def explain(
+    command: Annotated[str, typer.Argument(help="A shell command, in quotes.")],
+    policy: PolicyOption = "default",
+    as_json: JsonOption = False,
+) -> None:
+    """Show what the command rules say of a command, without running it."""
+    from .._guardrails.rules import CommandRules, Verdict
+
+    effective = find_policy(policy)
+    rules = effective.commands
+    if not runs_commands(effective):
+        verdict = Verdict("deny", None, "The policy runs no commands (allow_bash, read_only).")
+    elif rules.allow or rules.deny or rules.ask:
+        verdict = CommandRules(rules).judge(command)
+    else:
+        verdict = Verdict("allow", None, "The policy has no command rules.")
+    if as_json:
+        print(json.dumps({"action": verdict.action, "rule": verdict.rule, "reason": verdict.reason}))
+    else:
+        print(printable(f"verdict: {verdict.action}\nrule: {verdict.rule or 'none'}\n{verdict.reason}".rstrip()))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a policy file."""
+    print(json.dumps(file_schema(), indent=2))

@@ -1,0 +1,109 @@
+"""`sandbox run`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._box import Sandbox
+from .._commands.hints import hints
+from .._commands.output import Stream
+from .._errors import DeniedError, FileError
+from .._results import RunResult
+from . import checkpoints
+from .github import workflow_guard
+from .options import (
+    AuditOption,
+    BackendOption,
+    ImageOption,
+    JsonOption,
+    PolicyOption,
+    TimeoutOption,
+    WorkspaceOption,
+    complain,
+    effective_policy,
+    run_interruptibly,
+)
+from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
+
+_TIMED_OUT = 124
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="One for the shell, or an argv.")],
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    backend: BackendOption = None,
+    image: ImageOption = None,
+    timeout: TimeoutOption = None,
+    audit_log: AuditOption = None,
+    review: Annotated[
+        bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run one command in the sandbox, and exit with its code.
+
+    The exit code is 124 when the deadline passes, and 125 when the sandbox itself fails or refuses.
+
+    \b
+    sandbox run -- pytest -q
+    sandbox run --policy ci -- 'make && make test'
+    """
+    denials: list[str] = []
+    reviews = []
+
+    async def work() -> int:
+        box = Sandbox(workspace, effective_policy(policy, backend, image, timeout, audit_log), on_progress=complain)
+        box.set_ui(TerminalUI.if_present())
+        if review:
+            checkpoints.require_reviewer()
+        async with box:
+            if review:
+                reviews.append(await box.checkpoint("before sandbox run --review"))
+            try:
+                done = await _stream(box, command[0] if len(command) == 1 else command, quiet=as_json)
+            except DeniedError as error:
+                denials.append(str(error))
+                raise
+        denials.extend(dict.fromkeys(box.notices))
+        if done is None:
+            return 128 + signal.SIGPIPE
+        if as_json:
+            print(done.model_dump_json())
+        for note in (*done.notices, *hints(done, box.policy, box.enforcement.mechanism)):
+            complain(note)
+        if done.timed_out:
+            complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")
+        return _TIMED_OUT if done.timed_out else done.exit_code
+
+    with workflow_guard(lambda: denials):
+        code = run_interruptibly(work)
+    for since in reviews:
+        with checkpoints.opened_history(workspace, policy, shows_content=True) as history:
+            checkpoints.review(history, since)
+    raise typer.Exit(code)
+
+
+async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> RunResult | None:
+    """None if the reader of our output has gone."""
+    outputs = {"stdout": Output(1, COLOUR_ONLY), "stderr": Output(2, COLOUR_ONLY)}
+
+    async def pass_on(stream: Stream, data: bytes) -> None:
+        try:
+            await outputs[stream].write(data)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise FileError(
+                f"The command was stopped, since its {stream} cannot be written: {error.strerror}."
+            ) from None
+
+    try:
+        return await box.run(command, stdin=read_input(), on_output=None if quiet else pass_on)
+    except BrokenPipeError:
+        return None
+    finally:
+        for output in outputs.values():
+            output.reset()

@@ -1,0 +1,84 @@
+"""`sandbox shell`."""
+
+import math
+import os
+import signal
+import termios
+import tty
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+
+from .._box import Sandbox
+from .._commands.process import Process
+from .._commands.runner import feed
+from .._concurrency import owned_tasks
+from .._errors import RequestError
+from .options import (
+    AuditOption,
+    BackendOption,
+    ImageOption,
+    PolicyOption,
+    WorkspaceOption,
+    complain,
+    effective_policy,
+    run_and_exit,
+)
+from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
+
+# Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
+# region, mouse and focus reports, bracketed paste, the keypad's mode, a hidden cursor, colours.
+_RESET = b"\x1b7\x1b[?1047l\x1b[r\x1b8\x1b[?1000;1002;1003;1004;1006;2004;1l\x1b>\x1b[?7;25h\x1b(B\x1b[0m"
+
+
+def shell(
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    backend: BackendOption = None,
+    image: ImageOption = None,
+    audit_log: AuditOption = None,
+) -> None:
+    """Open an interactive shell under the policy, to see what the agent sees."""
+
+    async def work() -> int:
+        if not (os.isatty(0) and os.isatty(1)):
+            raise RequestError("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
+        box = Sandbox(workspace, effective_policy(policy, backend, image, None, audit_log), on_progress=complain)
+        box.set_ui(TerminalUI.if_present())
+        async with box:
+            runner, pipeline = box._open.parts.runner, box._open.pipeline
+            with pipeline.recorded(pipeline.next_call_id(), "shell", {}) as ending:
+                variables = {"PS1": r"(sandbox) \w \$ "}
+                start = await runner.prepare(None, None, variables, math.inf, has_input=True, terminal_size=_size())
+                ending["exit_code"] = code = await _converse(await start())
+        return code
+
+    run_and_exit(work)
+
+
+def _size() -> tuple[int, int]:
+    columns, rows = os.get_terminal_size(1)
+    return rows or 24, columns or 80
+
+
+async def _converse(process: Process) -> int:
+    async def follow_size() -> None:
+        with anyio.open_signal_receiver(signal.SIGWINCH) as resizes:
+            process.resize(*_size())
+            async for _ in resizes:
+                process.resize(*_size())
+
+    screen, settings = Output(1, SCREEN_ONLY), termios.tcgetattr(0)
+    try:
+        tty.setraw(0, termios.TCSANOW)
+        async with owned_tasks() as tasks:
+            tasks.start_soon(follow_size)
+            tasks.start_soon(feed, process, read_input())
+            ended = await process.pump(lambda stream, data: screen.write(data))
+        return ended.code
+    finally:
+        screen.reset(_RESET)
+        with suppress(termios.error):  # the terminal may have gone
+            # TCSAFLUSH drops unread input, such as the answer to a query that would land at the user's own prompt.
+            termios.tcsetattr(0, termios.TCSAFLUSH, settings)

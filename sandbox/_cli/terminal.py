@@ -1,0 +1,129 @@
+"""The user's terminal: what untrusted output may send to it, and asking a person on it."""
+
+import os
+import re
+import select
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from .._commands.output import whole_characters
+from .._text import printable
+
+_MAX_SEQUENCE = 4096
+_SEQUENCE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-OQ-WYZ\\`-~]"
+    r"|(?P<unfinished>\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+COLOUR_ONLY = re.compile(r"\x1b\[[0-9;:]*m")
+# What full-screen programs need. Not the strings that reach the clipboard or the title, nor window operations.
+SCREEN_ONLY = re.compile(r"\x1b\[[0-?]*[ -/]*[@-su-~]|\x1b[ -/]*[0-OQ-WYZ`-~]|[\x07\x08\x0b\x0c\x0e\x0f]")
+
+
+class Output:
+    """Writes to a descriptor: unchanged to a file or pipe, and with only the `allowed` sequences to a terminal."""
+
+    def __init__(self, fd: int, allowed: re.Pattern[str]) -> None:
+        self._fd, self._allowed = fd, allowed
+        self._is_terminal = os.isatty(fd)
+        self._undecoded, self._unfinished = b"", ""
+        self._has_styled = False
+
+    async def write(self, data: bytes) -> None:
+        # In a thread, since a reader that has paused must not hold up a signal.
+        await anyio.to_thread.run_sync(self._write_all, self.filtered(data), abandon_on_cancel=True)
+
+    def filtered(self, data: bytes) -> bytes:
+        if not self._is_terminal:
+            return data
+        data = self._undecoded + data
+        text, used = whole_characters(data)
+        text, self._undecoded, self._unfinished = self._unfinished + text, data[used:], ""
+        return _SEQUENCE.sub(self._judge, text).encode()
+
+    def _judge(self, found: re.Match[str]) -> str:
+        if found["unfinished"]:
+            self._unfinished = found[0] if len(found[0]) < _MAX_SEQUENCE else ""
+        elif self._allowed.fullmatch(found[0]):
+            self._has_styled = True
+            return found[0]
+        return ""
+
+    def _write_all(self, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(self._fd, data) :]
+            except BlockingIOError:  # another program sharing the descriptor has made it non-blocking
+                select.select([], [self._fd], [], 1)
+
+    def reset(self, sequence: bytes = b"\x1b[0m") -> None:
+        if self._has_styled:
+            with suppress(OSError):
+                self._write_all(sequence)
+
+
+async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
+    """Never blocks in a read, so nothing that is typed later is taken."""
+    with suppress(OSError):
+        if os.isatty(fd) and _is_in_background(fd):
+            return
+        while True:
+            try:
+                await anyio.wait_readable(fd)
+            except PermissionError:  # a regular file or /dev/null, which is always ready
+                await anyio.lowlevel.checkpoint()
+            if not (data := os.read(fd, 1 << 16)):
+                return
+            yield data
+
+
+def _is_in_background(fd: int) -> bool:
+    """There, reading the terminal would stop this process."""
+    try:
+        return os.tcgetpgrp(fd) != os.getpgrp()
+    except OSError:
+        return False
+
+
+class TerminalUI:
+    """Asks on the controlling terminal, which a command's stdin and output are not."""
+
+    def __init__(self) -> None:
+        self._one_at_a_time = anyio.Lock()
+
+    @classmethod
+    def if_present(cls) -> "TerminalUI | None":
+        try:
+            with open("/dev/tty", "rb", buffering=0) as terminal:
+                return None if _is_in_background(terminal.fileno()) else cls()
+        except OSError:
+            return None
+
+    async def _ask(self, prompt: str) -> str | None:
+        import termios
+
+        async with self._one_at_a_time:
+            with open("/dev/tty", "r+b", buffering=0) as terminal:
+                termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+                terminal.write(printable(prompt).encode())
+                await anyio.wait_readable(terminal.fileno())
+                line = terminal.read(4096)
+        return line.decode(errors="replace").strip() if line else None
+
+    async def confirm(self, title: str, message: str = "") -> bool:
+        return (await self._ask(f"{message}\n{title} [y/N] ".lstrip("\n")) or "").lower() in ("y", "yes")
+
+    async def select(self, title: str, options: Sequence[str]) -> str | None:
+        numbered = {str(number): option for number, option in enumerate(options, 1)}
+        menu = "".join(f"  {number}. {option}\n" for number, option in numbered.items())
+        return numbered.get(await self._ask(f"{title}\n{menu}Number: ") or "")
+
+    async def input(self, title: str, placeholder: str = "") -> str | None:
+        return await self._ask(f"{title} ({placeholder}): " if placeholder else f"{title}: ")
+
+    async def notify(self, message: str, level: str = "info") -> None:
+        with open("/dev/tty", "wb", buffering=0) as terminal:
+            terminal.write(printable(f"{level}: {message}\n").encode())

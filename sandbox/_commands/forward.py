@@ -1,0 +1,85 @@
+"""A port on the host's loopback that leads to a server inside the sandbox."""
+
+from contextlib import suppress
+
+import anyio
+import anyio.abc
+
+from .._backends.link import Tunnel
+from .._errors import RequestError, SandboxError
+from .._supervisor import frames
+from .enclosure import Enclosure
+
+_CONNECT_SECONDS = 0.5
+_BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+
+
+class Forward:
+    """From `Sandbox.forward`. It lasts until it or the sandbox is closed."""
+
+    host = "127.0.0.1"
+
+    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, enclosure: Enclosure) -> None:
+        self._listener, self._inner_port, self._enclosure = listener, inner_port, enclosure
+        self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
+        self._scope = anyio.CancelScope()
+        self._closed = anyio.Event()
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+    async def close(self) -> None:
+        self._scope.cancel()
+        await self._closed.wait()
+
+    async def _serve(self) -> None:
+        slots = anyio.Semaphore(frames.MAX_CONNECTIONS // 2)
+        try:
+            with self._scope:
+                async with self._listener, anyio.create_task_group() as connections:
+                    while True:
+                        await slots.acquire()
+                        try:
+                            connections.start_soon(self._carry, await self._listener.accept(), slots)
+                        except OSError:  # out of descriptors, say
+                            slots.release()
+                            await anyio.sleep(0.1)
+        finally:
+            self._closed.set()
+
+    async def _carry(self, client: anyio.abc.ByteStream, slots: anyio.Semaphore) -> None:
+        async def copy(source: anyio.abc.ByteStream, sink: anyio.abc.ByteStream) -> None:
+            try:
+                async for data in source:
+                    await sink.send(data)
+                await sink.send_eof()
+            except _BROKEN:
+                both.cancel_scope.cancel()
+
+        try:
+            with suppress(SandboxError):
+                async with client:
+                    link = self._enclosure.current_link
+                    tunnel = link and await Tunnel.connect(
+                        link, ["127.0.0.1", "::1"], self._inner_port, _CONNECT_SECONDS
+                    )
+                    if tunnel:
+                        async with tunnel, anyio.create_task_group() as both:
+                            both.start_soon(copy, client, tunnel)
+                            both.start_soon(copy, tunnel, client)
+        finally:
+            slots.release()
+
+
+async def open_forward(port: int, host_port: int, enclosure: Enclosure, tasks: anyio.abc.TaskGroup) -> Forward:
+    if not (isinstance(port, int) and 0 < port < 65536 and 0 <= host_port < 65536):
+        raise RequestError(f"{port!r} and {host_port!r} are not both ports. Use numbers up to 65535.")
+    try:
+        listeners = (await anyio.create_tcp_listener(local_host=Forward.host, local_port=host_port)).listeners
+    except OSError as error:
+        raise RequestError(f"Cannot listen on port {host_port}: {error.strerror}. Leave host_port out.") from None
+    assert isinstance(listeners[0], anyio.abc.SocketListener)
+    forward = Forward(listeners[0], port, enclosure)
+    tasks.start_soon(forward._serve)
+    return forward

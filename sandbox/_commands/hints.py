@@ -1,0 +1,51 @@
+"""When a command seems to have run into the policy, say which setting, so that a model stops retrying."""
+
+import re
+
+from .._policy.model import SandboxPolicy
+from .._results import RunResult
+
+_LOOKED_AT = 4000  # characters at the end of each stream
+_NO_NETWORK = re.compile(
+    r"could not resolve|name resolution|name or service not known|network is unreachable|bad address|eai_again"
+    r"|enotfound|enetunreach|dns error|no such host|(couldn't|could not|failed to) connect|temporary failure resolving",
+    re.IGNORECASE,
+)
+_NO_SOCKET = re.compile(r"operation not permitted|eperm", re.IGNORECASE)
+_NO_WRITE = re.compile(r"read-only file system|resource busy|erofs|ebusy", re.IGNORECASE)
+_NO_ACCESS = re.compile(r"permission denied|eacces", re.IGNORECASE)
+_WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
+
+
+def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]:
+    if mechanism == "process" or (result.exit_code == 0 and not result.stderr):
+        return []
+    output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
+    found = []
+    if policy.network == "none":
+        if mechanism == "landlock" and (_NO_NETWORK.search(output) or _NO_SOCKET.search(output)):
+            found.append(
+                'The policy has network = "none", and under Landlock no socket can be opened, not even on loopback. '
+                "Retrying will not help; the operator can install bubblewrap or change `network`."
+            )
+        elif _NO_NETWORK.search(output):
+            found.append('The policy has network = "none": only loopback works. Retrying will not help.')
+    elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
+        found.append("The policy's `network` is an allow-list: there is no DNS and no route, only $HTTPS_PROXY.")
+    cannot_read = _NO_ACCESS.search(output)
+    if _NO_WRITE.search(output) or (cannot_read and mechanism == "landlock"):
+        found.append(
+            "The policy has read_only = true: only $TMPDIR and $HOME can be written."
+            if policy.read_only
+            else "The policy lets commands write only the workspace, $TMPDIR and $HOME (filesystem.writable, "
+            "filesystem.readable), and not protected paths such as git's hooks and configuration "
+            "(filesystem.protected, filesystem.unprotect). Retrying will not help."
+        )
+    elif cannot_read and (policy.filesystem.hidden or policy.filesystem.hidden_if_untracked):
+        found.append("The policy hides some paths (filesystem.hidden), and they cannot be read.")
+    if worktree := _WORKTREE.search(output):
+        found.append(
+            f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
+            "filesystem.writable, after checking that it is the right one."
+        )
+    return found

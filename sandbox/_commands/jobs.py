@@ -1,0 +1,177 @@
+"""Commands that go on in the background."""
+
+import math
+import signal as signals
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import anyio
+import anyio.abc
+
+from .._concurrency import Signal
+from .._errors import RequestError, SandboxError
+from .._workspace.files import AnyPath
+from .journal import Journal
+from .output import Stream, whole_characters
+from .process import Process
+from .runner import MAX_INPUT_BYTES, Command, Runner
+
+_WRITE_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class JobOutput:
+    text: str  # stdout and stderr, in the order they came
+    cursor: int  # pass it to the next read
+    dropped: int  # bytes before `text` that the buffer no longer had
+    running: bool
+    exit_code: int | None
+
+
+class Job:
+    """A handle on a background command, from `Sandbox.start`."""
+
+    def __init__(self, id: str, command: Command, process: Process, buffer_bytes: int, journal: Journal) -> None:
+        self.id, self.command = id, command
+        self.exit_code: int | None = None
+        self._process, self._limit, self._journal = process, buffer_bytes, journal
+        self._buffer = bytearray()
+        self._end = 0
+        self._failure: SandboxError | None = None
+        self._changed = Signal()
+        self._writing = anyio.Lock()
+
+    @property
+    def running(self) -> bool:
+        return self.exit_code is None and self._failure is None
+
+    async def read(self, cursor: int = 0, *, wait: float = 0, limit: int | None = None) -> JobOutput:
+        """Up to `limit` bytes of output from `cursor` on, waiting up to `wait` seconds for there to be any."""
+        if not 0 <= cursor <= self._end:
+            raise RequestError(f"The cursor must be from 0 to {self._end}. Pass the one that the last read gave.")
+        with anyio.move_on_after(wait):
+            while self.running and not self._slice(cursor, limit).text:
+                await self._changed.wait()
+        if self._failure and cursor == self._end:
+            raise self._failure
+        return self._slice(cursor, limit)
+
+    async def write(self, data: str | bytes) -> None:
+        data = data.encode(errors="replace") if isinstance(data, str) else data
+        if len(data) > MAX_INPUT_BYTES:
+            raise RequestError("The input is over the limit of 50 MiB. Put it in a workspace file instead.")
+        self._journal.record("job", job=self.id, action="write", bytes=len(data))
+        with anyio.move_on_after(_WRITE_SECONDS):
+            async with self._writing:
+                if await self._process.write(data):
+                    return
+        state = "is not reading its input" if self.running else "has ended"
+        raise RequestError(f"Job {self.id} {state}, so not all of the input was delivered.", code="input_refused")
+
+    async def close_input(self) -> None:
+        """End the job's stdin. On a terminal, write Ctrl-D instead."""
+        self._process.end_input()
+
+    async def resize(self, rows: int, columns: int) -> None:
+        if not self._process.terminal:
+            raise RequestError(f"Job {self.id} has no terminal. Start it with pty=True.")
+        self._process.resize(rows, columns)
+
+    async def signal(self, number: int) -> None:
+        """Signal the job's process group, or its terminal's foreground one."""
+        if number not in signals.valid_signals():
+            raise RequestError(f"{number!r} is not a signal. Pass one such as signal.SIGINT.")
+        self._journal.record("job", job=self.id, action="signal", signal=int(number))
+        self._process.signal(number)
+
+    async def wait(self, timeout: float | None = None) -> int | None:
+        """The exit code, or None if the job still runs after `timeout` seconds."""
+        with anyio.move_on_after(timeout):
+            while self.running:
+                await self._changed.wait()
+        if self._failure:
+            raise self._failure
+        return self.exit_code
+
+    async def stop(self) -> None:
+        """Kill the job and all that it started."""
+        await self._process.kill()
+        while self.running:
+            await self._changed.wait()
+
+    def _slice(self, cursor: int, limit: int | None) -> JobOutput:
+        start = max(cursor, self._end - len(self._buffer))
+        data = self._buffer[len(self._buffer) - (self._end - start) :][: limit and max(limit, 4)]
+        is_last = not self.running and start + len(data) == self._end
+        text, used = (data.decode(errors="replace"), len(data)) if is_last else whole_characters(data)
+        return JobOutput(text, start + used, start - cursor, self.running, self.exit_code)
+
+    async def _follow(self, explain: Callable[[int], None]) -> None:
+        async def keep(stream: Stream, data: bytes) -> None:
+            self._buffer += data
+            self._end += len(data)
+            del self._buffer[: -self._limit]
+            self._changed.notify()
+
+        began = time.monotonic()
+        try:
+            self.exit_code, flags = await self._process.pump(keep)
+            explain(flags)
+        except SandboxError as error:
+            if error.code == "closed":
+                self.exit_code = 128 + signals.SIGKILL
+            else:
+                self._failure = error
+        finally:
+            self._changed.notify()
+        outcome = self._failure.code if self._failure else "ok"
+        try:
+            duration = time.monotonic() - began
+            self._journal.record(
+                "job", job=self.id, action="ended", outcome=outcome, exit_code=self.exit_code, duration=duration
+            )
+        except SandboxError as error:
+            self._journal.warn(str(error))
+
+
+class Jobs:
+    """The jobs of one sandbox."""
+
+    MAX_RUNNING, _MAX_KEPT = 32, 100
+
+    def __init__(self, runner: Runner, tasks: anyio.abc.TaskGroup, buffer_bytes: int, journal: Journal) -> None:
+        self._runner, self._tasks, self._buffer_bytes, self._journal = runner, tasks, buffer_bytes, journal
+        self.by_id: dict[str, Job] = {}
+        self._count = self._starting = 0
+
+    async def start(
+        self,
+        command: Command,
+        *,
+        size: tuple[int, int] | None = None,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Job:
+        ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_survivors]
+        if len(self.by_id) - len(ended) + self._starting >= self.MAX_RUNNING:
+            raise RequestError(f"{self.MAX_RUNNING} jobs are running already. Stop one first.", code="too_many_jobs")
+        for id in ended[: -self._MAX_KEPT]:
+            del self.by_id[id]
+        self._starting += 1
+        try:
+            seconds = math.inf if timeout is None else timeout
+            process = await (
+                await self._runner.prepare(command, cwd, env, seconds, has_input=True, terminal_size=size)
+            )()
+        finally:
+            self._starting -= 1
+        self._count += 1
+        job = self.by_id[str(self._count)] = Job(str(self._count), command, process, self._buffer_bytes, self._journal)
+        self._tasks.start_soon(job._follow, self._runner.explain)
+        return job
+
+    async def stop_all(self) -> None:
+        for job in list(self.by_id.values()):
+            await job.stop()

@@ -1,0 +1,57 @@
+"""What a sandbox has to tell: notices for the caller, and records for the audit log. Secrets reach neither."""
+
+import logging
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from .._guardrails.redaction import Redactor
+from .._text import shorten
+
+if TYPE_CHECKING:
+    from .._guardrails.audit import AuditLog
+
+_KEPT_NOTICES = 200
+_NOTICES_A_RESULT = 20
+log = logging.getLogger("sandbox")
+
+
+class Journal:
+    def __init__(self, redactor: Redactor, audit_path: str | None) -> None:
+        self.redactor = redactor
+        self._audit: AuditLog | None = None
+        if audit_path is not None:
+            from .._guardrails import audit
+
+            self._audit = audit.AuditLog(audit_path, redactor)
+        self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
+        self._posted = 0
+        self.told = 0  # how many notices a result has carried
+        self._lock = threading.Lock()
+
+    def record(self, event: str, **fields: Any) -> None:
+        if self._audit is not None:
+            self._audit.record(event, **fields)
+
+    def notify(self, notice: str) -> None:
+        with self._lock:
+            self.notices.append(shorten(self.redactor.text(notice), 2000))
+            self._posted += 1
+
+    def warn(self, message: str) -> None:
+        log.warning("%s", self.redactor.text(message))
+
+    def notices_since(self, told: int) -> tuple[str, ...]:
+        """`told` is the count at a call's start, so that overlapping calls each hear what happened meanwhile."""
+        if told == self._posted:
+            return ()
+        with self._lock:
+            fresh = list(dict.fromkeys(list(self.notices)[told - self._posted :]))
+            self.told = self._posted
+        if len(fresh) > _NOTICES_A_RESULT:
+            fresh[_NOTICES_A_RESULT:] = [f"{len(fresh) - _NOTICES_A_RESULT} more notices are left out."]
+        return tuple(fresh)
+
+    def close(self) -> None:
+        if self._audit is not None:
+            self._audit.close()

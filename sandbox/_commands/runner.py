@@ -1,0 +1,190 @@
+"""From a request to a result: checks the arguments and the rules, starts the command, and gathers what it says."""
+
+import math
+import os
+import shlex
+import time
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+
+from .._backends.environment import encode_variables
+from .._concurrency import owned_tasks
+from .._errors import BackendError, DeniedError, RequestError
+from .._policy.model import SandboxPolicy, runs_commands
+from .._results import RunResult
+from .._supervisor import frames
+from .._workspace.files import Access, AnyPath
+from .enclosure import Enclosure
+from .journal import Journal
+from .output import Capture, Stream, Updates
+from .process import OnOutput, Process
+
+Command = str | Sequence[str]
+Input = bytes | str | AsyncIterable[bytes] | None
+MAX_COMMAND_BYTES = (1 << 20) + 4096  # 1 MiB of arguments, and room for a program's name
+MAX_INPUT_BYTES = 50 << 20
+_MAX_AT_ONCE = 128  # more wait their turn; their deadlines start when they do
+
+
+class Runner:
+    def __init__(
+        self,
+        policy: SandboxPolicy,
+        access: Access,
+        enclosure: Enclosure,
+        journal: Journal,
+        approve: Callable[[str, str], Awaitable[bool]],
+    ) -> None:
+        self._policy, self._access, self._enclosure, self._journal = policy, access, enclosure, journal
+        self._approve = approve
+        self._slots = anyio.Semaphore(
+            min(_MAX_AT_ONCE, max((policy.limits.processes or 1024) // 8, 1)), fast_acquire=True
+        )
+        self._root = os.fsencode(access.root.path)
+        self._rules = None
+        if policy.commands.allow or policy.commands.deny or policy.commands.ask:
+            from .._guardrails.rules import CommandRules
+
+            self._rules = CommandRules(policy.commands)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        stdin: Input = None,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        updates: Updates | None = None,
+        on_output: OnOutput | None = None,
+    ) -> RunResult:
+        told = self._journal.told
+        captures = {stream: Capture(self._policy.max_output_bytes) for stream in ("stdout", "stderr")}
+
+        async def gather(stream: Stream, data: bytes) -> None:
+            captures[stream].add(data)
+            if updates:
+                updates.add_output(stream, data)
+            if on_output:
+                await on_output(stream, data)
+
+        stdin = _checked_input(stdin)
+        seconds = self._policy.bash_timeout if timeout is None else timeout
+        start = await self.prepare(command, cwd, env, seconds, has_input=stdin is not None)
+        async with self._slots:
+            process = await start()
+            began = time.monotonic()
+            if stdin is None:
+                code, flags = await process.pump(gather)
+            else:
+                async with owned_tasks() as tasks:
+                    tasks.start_soon(feed, process, stdin)
+                    code, flags = await process.pump(gather)
+        self.explain(flags)
+        return RunResult(
+            exit_code=code,
+            stdout=captures["stdout"].text(),
+            stderr=captures["stderr"].text(),
+            killed=bool(flags & frames.KILLED),
+            timed_out=bool(flags & frames.TIMED_OUT),
+            truncated=captures["stdout"].truncated or captures["stderr"].truncated,
+            out_of_memory=bool(flags & frames.OUT_OF_MEMORY),
+            duration=time.monotonic() - began,
+            notices=self._journal.notices_since(told),
+        )
+
+    def explain(self, flags: int) -> None:
+        if flags & frames.OUT_OF_MEMORY:
+            self._journal.notify("The sandbox ran out of memory (limits.memory), and the kernel killed a process.")
+        if flags & frames.OUT_OF_PROCESSES:
+            self._journal.notify("The command reached the limit on processes and threads (limits.processes).")
+
+    async def prepare(
+        self,
+        command: Command | None,
+        cwd: AnyPath | None,
+        env: Mapping[str, str] | None,
+        seconds: float,
+        *,
+        has_input: bool,
+        terminal_size: tuple[int, int] | None = None,
+    ) -> Callable[[], Awaitable[Process]]:
+        """Check and authorise a command (None is an interactive shell). Returns what starts it; pump that at once."""
+        if not runs_commands(self._policy):
+            setting = "read_only = true" if self._policy.allow_bash is None else "allow_bash = false"
+            raise DeniedError(f"The policy runs no commands ({setting}). Use the file tools.", code="commands_disabled")
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+            raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
+        deadline = None if seconds == math.inf else float(seconds)
+        encoded, variables = _encode(command, env or {})
+        request = (encoded, self._directory(cwd), variables, deadline, has_input, terminal_size)
+        if self._rules:
+            await self._authorise(["bash", "-i"] if command is None else command)
+
+        async def start() -> Process:
+            channel = (await self._enclosure.link()).open(frames.SPAWN, request, deadline)
+            return Process(channel, self._enclosure, self._journal.redactor, terminal=terminal_size is not None)
+
+        return start
+
+    def _directory(self, cwd: AnyPath | None) -> bytes:
+        if cwd is None:
+            return self._root
+        with self._access.readable(os.path.join(cwd, "")) as location:
+            os.stat(location.name, dir_fd=location.require_parent())
+            return os.path.join(self._root, os.fsencode(location.path)) if location.path else self._root
+
+    async def _authorise(self, command: Command) -> None:
+        assert self._rules is not None
+        command = command if isinstance(command, str) else [os.fspath(word) for word in command]
+        verdict = self._rules.judge(command)
+        shown = command if isinstance(command, str) else shlex.join(command)
+        redact = self._journal.redactor.text
+        answer = (
+            {"approved": await self._approve(redact(shown), redact(verdict.reason))} if verdict.action == "ask" else {}
+        )
+        self._journal.record("verdict", command=shown, action=verdict.action, rule=verdict.rule, **answer)
+        if verdict.action == "deny":
+            raise DeniedError(redact(verdict.reason), code="command_denied")
+        if answer and not answer["approved"]:
+            raise DeniedError(f"{redact(verdict.reason)} Nobody approved it, so it was not run.", code="not_approved")
+
+
+async def feed(process: Process, stdin: bytes | AsyncIterable[bytes]) -> None:
+    with suppress(BackendError):  # whoever pumps the output reports it
+        if isinstance(stdin, bytes):
+            await process.write(stdin)
+        else:
+            async for data in stdin:
+                if not await process.write(data):
+                    break
+        process.end_input()
+
+
+def _checked_input(stdin: Input) -> bytes | AsyncIterable[bytes] | None:
+    if stdin is None or isinstance(stdin, AsyncIterable):
+        return stdin
+    if not isinstance(stdin, str | bytes | bytearray | memoryview):
+        raise RequestError(f"stdin must be bytes, text or an async iterable of bytes, not {type(stdin).__name__}.")
+    data = stdin.encode(errors="replace") if isinstance(stdin, str) else bytes(stdin)
+    if len(data) > MAX_INPUT_BYTES:
+        raise RequestError("stdin is over the limit of 50 MiB. Put the data in a workspace file instead.")
+    return data
+
+
+def _encode(command: Command | None, env: Mapping[str, str]) -> tuple[bytes | list[bytes] | None, dict[bytes, bytes]]:
+    try:
+        words = [os.fsencode(word) for word in ([command] if isinstance(command, str) else command or ())]
+        variables = encode_variables(env)
+    except (TypeError, UnicodeError, AttributeError):
+        raise RequestError("A command, its arguments and its environment must all be valid text.") from None
+    everything = b"".join((*words, *variables, *variables.values()))
+    if command is not None and not words:
+        raise RequestError("The command is an empty list. Name a program, or pass a string for the shell.")
+    if len(everything) > MAX_COMMAND_BYTES:
+        raise RequestError("The command and its environment are over the limit of 1 MiB. Use stdin or a file.")
+    if b"\0" in everything or any(not name or b"=" in name for name in variables):
+        raise RequestError("A command cannot hold a NUL character, nor a variable's name '='. Pass such data on stdin.")
+    return None if command is None else words[0] if isinstance(command, str) else words, variables

@@ -1,0 +1,85 @@
+"""What commands and tools give back."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+
+
+class RunResult(_Record):
+    """How a command ended. Death by signal N is exit code 128 + N."""
+
+    exit_code: int
+    stdout: str = ""
+    stderr: str = ""
+    killed: bool = False
+    timed_out: bool = False
+    truncated: bool = False
+    out_of_memory: bool = False
+    duration: float = 0.0
+    notices: tuple[str, ...] = ()  # what the sandbox has to say: denials, restored files, restarts
+
+
+class TextBlock(_Record):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class ImageBlock(_Record):
+    type: Literal["image"] = "image"
+    data: str  # base64
+    mime_type: str
+
+
+class _Content(_Record):
+    content: list[TextBlock | ImageBlock] = Field(default_factory=list)
+    details: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        """`text="…"` and `content="…"` both stand for one text block."""
+        if isinstance(data, dict) and ("text" in data or isinstance(data.get("content"), str)):
+            data = dict(data)
+            text = data.pop("text", None)
+            if isinstance(content := data.get("content", text), str):
+                data["content"] = [TextBlock(text=content)]
+        return data
+
+    @classmethod
+    def of(cls, text: str, **fields: Any) -> Self:
+        """One with a single text block."""
+        return cls(content=[TextBlock(text=text)], **fields)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def text(self) -> str:
+        return "\n".join(block.text for block in self.content if isinstance(block, TextBlock))
+
+
+class ToolResult(_Content):
+    """`text` is for the model, `details` for programs. A failure has a stable code in `details["error"]`."""
+
+    is_error: bool = False
+
+
+class ToolUpdate(_Content):
+    """A partial result: a line of a command's output, or a tool's progress."""
+
+    call_id: str = ""
+    stream: Literal["stdout", "stderr"] | None = None
+
+
+class Enforcement(_Record):
+    """What holds for this sandbox's commands, and what does not."""
+
+    backend: str
+    mechanism: str
+    reason: str
+    enforced: tuple[str, ...]
+    not_enforced: tuple[str, ...]
+    # For protected files that exist. One that a command creates is always removed afterwards.
+    protection: Literal["prevented", "restored", "none"]

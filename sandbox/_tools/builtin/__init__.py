@@ -1,0 +1,45 @@
+"""The tools that every sandbox has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import anyio.to_thread
+
+from ..._commands.jobs import Jobs
+from ..._commands.journal import Journal
+from ..._commands.runner import Runner
+from ..._policy.model import SandboxPolicy
+from ..._results import ToolResult
+from ..._workspace.files import Access
+from ..context import ToolAPI, ToolContext
+from ..tool import Parameters, Tool
+from . import editing, reading, searching
+from .files import Files
+from .resolve import resolve_tool
+from .shell import Shell
+
+
+def built_in_tools(
+    policy: SandboxPolicy, mechanism: str, access: Access, runner: Runner, jobs: Jobs, journal: Journal, api: ToolAPI
+) -> list[Tool]:
+    files = Files(access, journal.redactor)
+
+    def file_tool(
+        work: Callable[[Files, Any], ToolResult], parameters: type[Parameters], label: str, *, read_only: bool = False
+    ) -> Tool:
+        async def execute(params: Parameters, context: ToolContext) -> ToolResult:
+            # Never abandoned: once a cancelled call has returned, it changes nothing more.
+            return await anyio.to_thread.run_sync(work, files, params)
+
+        description = " ".join(str(work.__doc__).split())
+        return Tool(work.__name__, description, parameters, execute, label=label, read_only=read_only)
+
+    return [
+        file_tool(reading.read_file, reading.ReadFile, "Read", read_only=True),
+        file_tool(editing.write_file, editing.WriteFile, "Write"),
+        file_tool(editing.edit_file, editing.EditFile, "Edit"),
+        file_tool(searching.glob, searching.Glob, "Find files", read_only=True),
+        file_tool(searching.grep, searching.Grep, "Search", read_only=True),
+        *Shell(policy, mechanism, runner, jobs, journal).tools(),
+        resolve_tool(api),
+    ]

@@ -1,0 +1,138 @@
+"""The `read_file` tool."""
+
+import base64
+import codecs
+import errno
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import anyio.from_thread
+from pydantic import Field
+
+from ..._errors import FileError, RequestError
+from ..._results import ImageBlock, TextBlock, ToolResult
+from ..._text import BOM, encoding_of, valid_text
+from ..._workspace.operations import open_regular
+from ..tool import Parameters
+from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Files
+
+_DEFAULT_LINES = 2000
+_MAX_LINE = 2000
+_KEPT_OF_A_LINE = 32_000  # enough past the cut to recognise a secret that straddles it
+_MAX_IMAGE_BYTES = 5 << 20  # what model APIs take
+_CHUNK = 256 << 10
+_IMAGE = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.S
+)
+_NOT_ASCII = bytes(range(0x80, 0x100))
+
+
+class ReadFile(Parameters):
+    path: str = Field(description="Relative to the workspace root, or absolute and inside it")
+    offset: int | None = Field(None, ge=1, description="The first line to return, counting from 1")
+    limit: int | None = Field(None, ge=1, description=f"The most lines to return; {_DEFAULT_LINES} by default")
+
+
+def read_file(files: Files, params: ReadFile) -> ToolResult:
+    """Read a text file with numbered lines, or an image. Page through a long file with offset and limit."""
+    with files.access.readable(params.path) as location, open_regular(location) as file:
+        path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
+        is_whole = size <= MAX_EDIT_BYTES
+        if not is_whole:
+            _refuse_sparse(file, path, size)
+        head = file.read(size if is_whole else _CHUNK)
+        if image := _IMAGE.match(head):
+            return _image(path, f"image/{image.lastgroup}", head, size)
+        if (encoding := encoding_of(head if is_whole else _whole_characters(head))) is None:
+            raise FileError(
+                f"{path!r} is a binary file of {size:,} bytes, not UTF-8, UTF-16 or Windows-1252 text. "
+                "Inspect it with a command such as `file` or `xxd`.",
+                errno.EILSEQ,
+            )
+        if is_whole:
+            files.remember(location.path, head)
+        chunks = itertools.chain([head], () if is_whole else _rest(file, size - len(head)))
+        first = params.offset or 1
+        lines, total = _page(codecs.iterdecode(chunks, encoding, "replace"), first, params.limit or _DEFAULT_LINES)
+    if first > max(total, 1):
+        raise RequestError(f"{path!r} has only {total:,} lines. Use an offset up to that.")
+    return _numbered(files, path, lines, first, total)
+
+
+def _refuse_sparse(file: BinaryIO, path: str, size: int) -> None:
+    if os.lseek(file.fileno(), 0, os.SEEK_HOLE) < size:
+        raise FileError(
+            f"{path!r} is a sparse file of {size:,} bytes, not text. Inspect it with a command.", errno.EILSEQ
+        )
+    os.lseek(file.fileno(), 0, os.SEEK_SET)
+
+
+def _whole_characters(sample: bytes) -> bytes:
+    """A sample that ends in half a character would not pass for its encoding."""
+    if b"\0" in sample:
+        return sample[:-2] if any(0xD8 <= byte <= 0xDB for byte in sample[-2:]) else sample
+    return sample.rstrip(_NOT_ASCII)
+
+
+def _rest(file: BinaryIO, size: int) -> Iterator[bytes]:
+    while size > 0 and (chunk := file.read(min(size, _CHUNK))):  # a file that keeps growing is read as it was
+        anyio.from_thread.check_cancelled()
+        size -= len(chunk)
+        yield chunk
+
+
+def _page(chunks: Iterable[str], first: int, limit: int) -> tuple[list[str], int]:
+    """Up to `limit` lines from number `first`, and the count of all lines."""
+    lines: list[str] = []
+    breaks, unfinished, room, last = 0, "", TEXT_BUDGET, "\n"
+    for index, chunk in enumerate(chunks):
+        if not (chunk := chunk if index else chunk.removeprefix(BOM)):
+            continue
+        count, last = chunk.count("\n"), chunk[-1]
+        if breaks + count >= first - 1 and len(lines) < limit and room > 0:
+            skipped = max(first - 1 - breaks, 0)
+            wanted = chunk.split("\n", skipped)[-1] if skipped else unfinished + chunk
+            *whole, unfinished = wanted.split("\n", min(limit - len(lines), room))
+            unfinished = unfinished[:_KEPT_OF_A_LINE]
+            lines += whole
+            room -= sum(min(len(line), _MAX_LINE) + 1 for line in whole)
+        breaks += count
+    total = breaks + (last != "\n")
+    if last != "\n" and first + len(lines) == total and len(lines) < limit and room > 0:
+        lines.append(unfinished)
+    return lines, total
+
+
+def _numbered(files: Files, path: str, lines: list[str], first: int, total: int) -> ToolResult:
+    rows, room, cut_lines = [], TEXT_BUDGET, 0
+    for number, line in enumerate(lines, first):
+        line = line.removesuffix("\r")
+        row = f"{number:6}\t{line if len(line) <= _MAX_LINE else files.clip(line[:_KEPT_OF_A_LINE], _MAX_LINE)}\n"
+        if (room := room - len(row)) < 0:
+            break
+        rows.append(row)
+        cut_lines += len(line) > _MAX_LINE
+    content, end = "".join(rows), first + len(rows) - 1
+    text = content or "[The file is empty.]"
+    if cut_lines:
+        text += (
+            f"[{cut_lines} lines were cut at {_MAX_LINE} characters. See the rest with grep, or `cut -c` in bash.]\n"
+        )
+    if end < total:
+        text += f"[Lines {first}-{end} of {total}. Continue with offset={end + 1}.]"
+    details = {"path": path, "content": content, "total_lines": total, "returned_lines": len(rows)}
+    return ToolResult.of(text, details={**details, "truncated": end < total or bool(cut_lines)})
+
+
+def _image(path: str, mime_type: str, data: bytes, size: int) -> ToolResult:
+    if size > _MAX_IMAGE_BYTES:
+        raise FileError(f"{path!r} is an image of {size:,} bytes, over the limit of 5 MiB. Scale it down.", errno.EFBIG)
+    picture = ImageBlock(data=base64.b64encode(data).decode(), mime_type=mime_type)
+    details = {"path": path, "content": "", "total_lines": 0, "returned_lines": 0, "truncated": False}
+    return ToolResult(
+        content=[TextBlock(text=f"{path} ({mime_type}, {size:,} bytes)"), picture],
+        details={**details, "mime_type": mime_type},
+    )

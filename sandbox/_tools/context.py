@@ -1,0 +1,216 @@
+"""What a tool is given: `ToolAPI` once, at its making, and a `ToolContext` for each call."""
+
+import functools
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, ParamSpec, Protocol
+
+import anyio
+import anyio.from_thread
+import anyio.lowlevel
+
+from .._commands.journal import Journal
+from .._commands.output import Updates
+from .._concurrency import Signal, resolved
+from .._errors import RequestError
+from .._places import state_directory
+from .._results import RunResult, ToolUpdate
+from .._text import printable
+from .._workspace.files import Workspace
+from .results import cleaned
+
+_P = ParamSpec("_P")
+_MAX_PENDING = 100
+current_call: ContextVar["ToolContext | None"] = ContextVar("current_call", default=None)
+
+
+def _awaited_or_blocking(method: Callable[_P, Awaitable[Any]]) -> Callable[_P, Any]:
+    """Async code awaits the method. A plain tool, which runs in a thread, simply calls it."""
+
+    @functools.wraps(method)
+    def call(*arguments: _P.args, **options: _P.kwargs) -> Any:
+        try:
+            anyio.lowlevel.current_token()
+        except anyio.NoEventLoopError:
+            return anyio.from_thread.run(functools.partial(method, *arguments, **options))
+        return method(*arguments, **options)
+
+    return call
+
+
+class UI(Protocol):
+    """How a host lets tools reach a person. Each method may be plain or async."""
+
+    def confirm(self, title: str, message: str = "") -> Any: ...
+    def select(self, title: str, options: Sequence[str]) -> Any: ...
+    def input(self, title: str, placeholder: str = "") -> Any: ...
+    def notify(self, message: str, level: str = "info") -> Any: ...
+
+
+class Dialogs:
+    """`api.ui`. With nobody there, nothing is confirmed, chosen or entered."""
+
+    def __init__(self, redact: Callable[[Any], Any]) -> None:
+        self.host: UI | None = None
+        self._redact = redact
+
+    async def _ask(self, method: str, *arguments: Any) -> Any:
+        return await resolved(getattr(self.host, method)(*self._redact(list(arguments)))) if self.host else None
+
+    @_awaited_or_blocking
+    async def confirm(self, title: str, message: str = "") -> bool:
+        return await self._ask("confirm", title, message) is True
+
+    @_awaited_or_blocking
+    async def select(self, title: str, options: Sequence[str]) -> str | None:
+        chosen: str | None = await self._ask("select", title, list(options))
+        return chosen if chosen in options else None
+
+    @_awaited_or_blocking
+    async def input(self, title: str, placeholder: str = "") -> str | None:
+        entered: str | None = await self._ask("input", title, placeholder)
+        return entered
+
+    @_awaited_or_blocking
+    async def notify(self, message: str, level: str = "info") -> None:
+        await self._ask("notify", message, level)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call, as hooks and the session's history see it. `details` and `is_error` are set in the history."""
+
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+    details: dict[str, Any] = field(default_factory=dict)
+    is_error: bool = False
+
+
+@dataclass
+class Session:
+    """The host's side of the conversation. The host sets `model` and `state`, and `history` when it branches."""
+
+    model: str | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    history: list[ToolCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SessionEvent:
+    reason: str
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+class PendingAction(NamedTuple):
+    label: str
+    apply: Callable[[str], Any]
+    reject: Callable[[str], Any] | None
+
+
+class ToolContext:
+    def __init__(
+        self,
+        call_id: str,
+        session: Session,
+        secrets: Mapping[str, str],
+        updates: Updates | None,
+        journal: Journal,
+        abort: Callable[[], None],
+    ) -> None:
+        self.call_id, self.session, self.secrets = call_id, session, secrets
+        self._updates, self._journal, self._abort = updates, journal, abort
+        self.signal = threading.Event()  # set when the call is cancelled, for code that cannot be interrupted
+        self._commands: set[anyio.CancelScope] = set()
+        self._command_ended = Signal()
+
+    @_awaited_or_blocking
+    async def update(self, text: str | ToolUpdate = "", details: Mapping[str, Any] | None = None) -> None:
+        """Tell the caller of progress, or of a partial result."""
+        await anyio.lowlevel.checkpoint()
+        if self._updates:
+            update = ToolUpdate.of(text, details=dict(details or {})) if isinstance(text, str) else text
+            self._updates.add(cleaned(update, self._journal.redactor))
+
+    def abort(self) -> None:
+        """Ask the host to stop the agent's current operation."""
+        self._abort()
+
+    async def _cancel(self) -> None:
+        self.signal.set()
+        for scope in self._commands:
+            scope.cancel()
+        with anyio.CancelScope(shield=True):
+            while self._commands:
+                await self._command_ended.wait()
+
+
+class ToolAPI:
+    def __init__(self, workspace: Workspace, run: Callable[..., Awaitable[RunResult]], journal: Journal) -> None:
+        self.workspace = workspace
+        self.ui = Dialogs(journal.redactor.value)
+        self._run, self._journal = run, journal
+        self._pending: list[PendingAction] = []
+
+    @property
+    def cwd(self) -> Path:
+        return self.workspace.root
+
+    @property
+    def has_ui(self) -> bool:
+        return self.ui.host is not None
+
+    @functools.cached_property
+    def logger(self) -> logging.Logger:
+        """Writes to logs/tools.log in the state directory, never to the terminal."""
+        from logging.handlers import RotatingFileHandler
+
+        handler = RotatingFileHandler(state_directory("logs") / "tools.log", "a", 5 << 20, 2, "utf-8", delay=True)
+        handler.setFormatter(_SafeFormatter(self._journal.redactor.text))
+        logger = logging.Logger("sandbox.tools")  # outside the registry, so that it goes with its sandbox
+        logger.addHandler(handler)
+        return logger
+
+    @_awaited_or_blocking
+    async def exec(self, command: str, args: Sequence[str] = (), **options: Any) -> RunResult:
+        """Run a program inside the sandbox, under its policy. `options` are those of `Sandbox.run`."""
+        if isinstance(args, str):
+            raise RequestError("`args` is a list of arguments. For a shell, use exec('sh', ['-c', script]).")
+        if (call := current_call.get()) is None:
+            return await self._run([command, *args], **options)
+        # A plain tool's thread outlives a cancelled call, so the call ends its commands itself.
+        with anyio.CancelScope() as scope:
+            call._commands.add(scope)
+            try:
+                if not call.signal.is_set():
+                    return await self._run([command, *args], **options)
+            finally:
+                call._commands.discard(scope)
+                call._command_ended.notify()
+        return RunResult(exit_code=137, killed=True, notices=("The call was cancelled.",))
+
+    def push_pending_action(
+        self, label: str, apply: Callable[[str], Any], reject: Callable[[str], Any] | None = None
+    ) -> None:
+        """Hold a previewed change until the model settles it with the `resolve` tool."""
+        if len(self._pending) >= _MAX_PENDING:
+            raise RequestError(f"{_MAX_PENDING} actions are pending. Settle some with `resolve` first.")
+        self._pending.append(PendingAction(label, apply, reject))
+
+    def _close(self) -> None:
+        for handler in self.logger.handlers if "logger" in self.__dict__ else ():
+            handler.close()
+
+
+class _SafeFormatter(logging.Formatter):
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        self._redact = redact
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Further lines are indented, so that logged text cannot pass for a record of its own.
+        return printable(self._redact(super().format(record))).replace("\n", "\n    ")

@@ -1,0 +1,81 @@
+"""Which tools a sandbox has, and which of them its policy offers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .._concurrency import resolved
+from .._errors import DeniedError, RequestError
+from .._policy.model import SandboxPolicy, runs_commands
+from .._policy.sections import suggestion
+from .context import ToolAPI
+from .tool import Tool, ToolList
+
+Factory = Callable[[ToolAPI], Any]
+_BUILT_IN = "the built-in tools"
+
+
+class Registry:
+    def __init__(self, policy: SandboxPolicy, api: ToolAPI, built_in: Iterable[Tool]) -> None:
+        self._policy, self._api = policy, api
+        self.all = {tool.name: tool for tool in built_in}
+        self.sources = dict.fromkeys(self.all, _BUILT_IN)
+        self.has_custom_tools = False
+        self._only: set[str] | None = None
+
+    async def add(self, given: Tool | Factory, source: str) -> None:
+        """Add a tool, or all that a factory makes; or none of them, if one is wrong."""
+        made = given if isinstance(given, Tool) else await resolved(given(self._api))
+        tools = list(made) if isinstance(made, list | tuple) else [made]
+        taken = dict(self.sources)
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                raise RequestError(
+                    f"{source} gave a {type(tool).__name__}. A factory returns a Tool or a list of them."
+                )
+            if tool.name in taken:
+                raise RequestError(
+                    f"The tool {tool.name!r} of {source} clashes with that of {taken[tool.name]}. Rename it."
+                )
+            taken[tool.name] = source
+        self.all.update((tool.name, tool) for tool in tools)
+        self.sources = taken
+        self.has_custom_tools |= bool(tools)
+
+    def narrow(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.all:
+                raise RequestError(f"There is no tool {name!r}; {suggestion(name, self.all)}", code="unknown_tool")
+        self._only = {*names, "resolve"}
+
+    def is_built_in(self, name: str) -> bool:
+        return self.sources.get(name) == _BUILT_IN and name != "resolve"  # that one hands on a custom tool's result
+
+    def objection(self, tool: Tool) -> DeniedError | None:
+        """Why a tool cannot be called now."""
+        policy = self._policy
+        if self._only is not None and tool.name not in self._only:
+            return DeniedError(f"{tool.name} is not among the tools that the host chose.", code="tool_disabled")
+        if tool.name == "resolve":
+            return None if self._api._pending else DeniedError("No action is pending.", code="nothing_pending")
+        if tool.name == "job" and not policy.allow_jobs:
+            return DeniedError("The policy has allow_jobs = false. Run the command with bash.", code="tool_disabled")
+        if policy.read_only and not tool.read_only and not (tool.name in ("bash", "job") and policy.allow_bash):
+            return DeniedError(f"The policy has read_only = true, so {tool.name} cannot be used.", code="read_only")
+        if tool.name in ("bash", "job") and not runs_commands(policy):
+            return DeniedError("The policy has allow_bash = false. Use the file tools.", code="commands_disabled")
+        return None
+
+    def offered(self) -> ToolList:
+        named = self._only or ()
+        return ToolList(t for t in self.all.values() if self.objection(t) is None and (not t.hidden or t.name in named))
+
+    def listeners(self) -> list[Tool]:
+        return [tool for tool in self.all.values() if tool.on_session and self.objection(tool) is None]
+
+    def find(self, name: str) -> Tool:
+        if (tool := self.all.get(name)) is None:
+            offered = [each.name for each in self.offered()]
+            raise RequestError(f"There is no tool {name!r:.100}; {suggestion(str(name), offered)}", code="unknown_tool")
+        if objection := self.objection(tool):
+            raise objection
+        return tool

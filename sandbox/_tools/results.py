@@ -1,0 +1,62 @@
+"""Making whatever a tool gave into a result that is safe to hand on."""
+
+import json
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from .._errors import SandboxError
+from .._guardrails.redaction import Redactor
+from .._results import TextBlock, ToolResult, ToolUpdate
+from .._text import shorten, valid_text
+
+_Content = TypeVar("_Content", ToolResult, ToolUpdate)
+TEXT_LIMIT = 30_000
+_MAX_MISTAKES = 10
+
+
+def failure(code: str, text: str) -> ToolResult:
+    return ToolResult.of(text, details={"error": code}, is_error=True)
+
+
+def from_exception(error: BaseException) -> ToolResult:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, SandboxError):
+        return failure(error.code, str(error))
+    return failure("tool_failed", f"The tool failed: {type(error).__name__}: {error}")
+
+
+def describe_mistakes(name: str, error: ValidationError, expected: list[str]) -> str:
+    mistakes = [f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors()]
+    takes = ", ".join(expected) or "no arguments"
+    return f"{'; '.join(mistakes[:_MAX_MISTAKES])}. {name} takes: {takes}."
+
+
+def from_value(value: object) -> ToolResult:
+    if isinstance(value, ToolResult):
+        return value
+    if value is None or isinstance(value, str):
+        return ToolResult.of(value or "")
+    data = _json_ready(value)
+    return ToolResult.of(json.dumps(data, ensure_ascii=False), details=data if isinstance(data, dict) else {})
+
+
+def cleaned(result: _Content, redactor: Redactor, *, json_ready: bool = False) -> _Content:
+    """Redacted, ready for JSON, and short enough for a model's context. Cut last: half a secret is not found."""
+    if json_ready and not redactor and len(result.text) <= TEXT_LIMIT and result.text.isascii():
+        return result
+    blocks = sum(isinstance(block, TextBlock) for block in result.content)
+    content = [
+        TextBlock(text=shorten(redactor.text(valid_text(block.text)), max(TEXT_LIMIT // blocks, 200), "Ask for less."))
+        if isinstance(block, TextBlock)
+        else block
+        for block in result.content
+    ]
+    details = result.details if json_ready else _json_ready(result.details)
+    return result.model_copy(update={"content": content, "details": redactor.value(details)})
+
+
+def _json_ready(value: object) -> Any:
+    return to_jsonable_python(value, fallback=repr, bytes_mode="base64", inf_nan_mode="null")

@@ -1,0 +1,62 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sandbox import Sandbox
+from tests import support
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--loop", default="asyncio", choices=["asyncio", "trio"], help="the event loop of async tests")
+
+
+@pytest.fixture
+def anyio_backend(request):
+    return request.config.getoption("--loop")
+
+
+@pytest.fixture(autouse=True)
+def _own_state(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SANDBOX_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+    for name in ("SANDBOX_POLICY", "SANDBOX_LANDLOCK_ABI", "GITHUB_ACTIONS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    """`tmp_path` itself is outside it, and so the place for canaries."""
+    (tmp_path / "ws").mkdir()
+    return tmp_path / "ws"
+
+
+@pytest.fixture(params=support.ALL)
+def backend(request, monkeypatch, _own_state):
+    """The name of each way to run a sandbox in turn; narrow it with `support.on`."""
+    if request.param.startswith("landlock-"):
+        monkeypatch.setenv("SANDBOX_LANDLOCK_ABI", request.param.removeprefix("landlock-"))
+    support.require(request.param)
+    return request.param
+
+
+@pytest.fixture
+def open_box(backend, workspace):
+    """`async with open_box(**policy_changes) as box`."""
+    return lambda **changes: Sandbox(workspace, support.policy_for(backend, **changes))
+
+
+@pytest.fixture
+async def box(open_box):
+    async with open_box() as opened:
+        yield opened
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = {
+        report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()) if not hasattr(report, "wasxfail")
+    }
+    for reason in sorted(reason for reason in reasons if "not available here" in reason):
+        terminalreporter.write_line(reason.replace("Skipped: not available here", "NOT TESTED, since it is missing"))
