@@ -5,14 +5,8 @@ from tests.checkpoints.trees import history_of
 
 
 @pytest.fixture
-def tree(tmp_path):
-    (tmp_path / "tree").mkdir()
-    return tmp_path / "tree"
-
-
-@pytest.fixture
-def history(tree, tmp_path):
-    with history_of(tree, tmp_path / "store") as history:
+def history(workspace, tmp_path):
+    with history_of(workspace, tmp_path / "store") as history:
         yield history
 
 

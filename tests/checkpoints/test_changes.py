@@ -12,20 +12,21 @@ import pytest
 
 from sandbox._checkpoints import scan, store
 from sandbox._errors import FileError
-from tests.checkpoints.trees import bound_by_modes, git, history_of, picture, summary, write
+from tests.checkpoints.trees import bound_by_modes, git_apply, history_of, picture, summary
+from tests.support import git, write_files
 
 
 def flags(changes):
     return {change.path: [flag.kind for flag in change.flags] for change in changes if change.flags}
 
 
-def test_each_kind_of_change_is_described(tree, history):
-    write(tree, {"text": "a\nb\n", "gone/file": "x\n", "mode": "", "same": "s", "blob": b"\0a"})
+def test_each_kind_of_change_is_described(workspace, history):
+    write_files(workspace, {"text": "a\nb\n", "gone/file": "x\n", "mode": "", "same": "s", "blob": b"\0a"})
     history.checkpoint()
-    write(tree, {"text": "a\nc\nd\n", "blob": b"\0b", "same": "s", os.fsdecode(b"\xff"): ""})
-    shutil.rmtree(tree / "gone")
-    (tree / "mode").chmod(0o700)
-    (tree / "empty").mkdir()
+    write_files(workspace, {"text": "a\nc\nd\n", "blob": b"\0b", "same": "s", os.fsdecode(b"\xff"): ""})
+    shutil.rmtree(workspace / "gone")
+    (workspace / "mode").chmod(0o700)
+    (workspace / "empty").mkdir()
     changes = {change.path: change for change in history.changes()}
     assert summary(changes.values()) == {
         **dict.fromkeys(["text", "blob", "mode"], "modified"),
@@ -38,26 +39,26 @@ def test_each_kind_of_change_is_described(tree, history):
 
 
 @pytest.mark.parametrize("rules", [b"*.log\nbuild/\n", b"\xef\xbb\xbf*.log\r\n\r\nbuild/\r\n"])
-def test_ignored_files_are_left_out_unless_asked_for(tree, history, settled, rules):
-    write(tree, {".gitignore": rules, "a.log": "1", "build/out": "1"})
+def test_ignored_files_are_left_out_unless_asked_for(workspace, history, settled, rules):
+    write_files(workspace, {".gitignore": rules, "a.log": "1", "build/out": "1"})
     everything, usual = history.checkpoint(include_ignored=True), history.checkpoint()
-    write(tree, {"a.log": "22", "build/out": "22", "new/b.log": ""})
+    write_files(workspace, {"a.log": "22", "build/out": "22", "new/b.log": ""})
     assert history.changes(usual) == []
     assert summary(history.changes(everything)) == {"a.log": "modified", "build/out": "modified", "new/b.log": "added"}
     history.rollback(usual)
-    assert (tree / "a.log").read_text() == "22"
+    assert (workspace / "a.log").read_text() == "22"
 
 
-def test_editing_ignore_files_hides_nothing(tree, history):
-    write(tree, {".gitignore": "secret\n", "secret": "s", "code": "1"})
-    before = picture(tree)
+def test_editing_ignore_files_hides_nothing(workspace, history):
+    write_files(workspace, {".gitignore": "secret\n", "secret": "s", "code": "1"})
+    before = picture(workspace)
     history.checkpoint()
-    write(tree, {".gitignore": "*\n", "code": "2", "new/.gitignore": "*\n", "new/payload": ""})
+    write_files(workspace, {".gitignore": "*\n", "code": "2", "new/.gitignore": "*\n", "new/payload": ""})
     changes = history.changes()
     assert set(summary(changes)) == {".gitignore", "code", "new/.gitignore", "new/payload"}
     assert flags(changes)[".gitignore"] == ["ignore_rules"]
     history.rollback()
-    assert picture(tree) == before
+    assert picture(workspace) == before
 
 
 @pytest.fixture
@@ -67,65 +68,65 @@ def reads(monkeypatch):
     return names
 
 
-def test_restoring_the_mtime_hides_nothing_and_unchanged_files_are_not_read(tree, history, settled, reads):
-    write(tree, {"a": "1", "b": "1", "c/d": "1"})
+def test_restoring_the_mtime_hides_nothing_and_unchanged_files_are_not_read(workspace, history, settled, reads):
+    write_files(workspace, {"a": "1", "b": "1", "c/d": "1"})
     history.checkpoint()
     reads.clear()
-    old = (tree / "a").stat()
+    old = (workspace / "a").stat()
     time.sleep(0.02)  # one tick of the kernel's coarse clock
-    write(tree, {"a": "2"})
-    os.utime(tree / "a", ns=(old.st_atime_ns, old.st_mtime_ns))
+    write_files(workspace, {"a": "2"})
+    os.utime(workspace / "a", ns=(old.st_atime_ns, old.st_mtime_ns))
     assert (summary(history.changes()), reads) == ({"a": "modified"}, ["a"])
 
 
-def test_a_file_changed_just_before_a_scan_is_read_again(tree, history, reads, monkeypatch):
+def test_a_file_changed_just_before_a_scan_is_read_again(workspace, history, reads, monkeypatch):
     monkeypatch.setattr(scan, "SETTLE_NANOSECONDS", 10**12)
-    write(tree, {"a": "1"})
+    write_files(workspace, {"a": "1"})
     history.checkpoint()
     history.changes()
     assert reads == ["a", "a"]
 
 
-def test_a_file_with_many_names_is_read_once(tree, history, reads):
-    write(tree, {"a": "1"})
-    os.link(tree / "a", tree / "b")
+def test_a_file_with_many_names_is_read_once(workspace, history, reads):
+    write_files(workspace, {"a": "1"})
+    os.link(workspace / "a", workspace / "b")
     assert (history.checkpoint().files, len(reads)) == (2, 1)
 
 
-def test_a_directory_named_like_a_repository_does_not_pass_unseen(tree, history):
+def test_a_directory_named_like_a_repository_does_not_pass_unseen(workspace, history):
     history.checkpoint()
-    write(tree, {"a/.git/payload": "", "b/.GIT/payload": ""})
+    write_files(workspace, {"a/.git/payload": "", "b/.GIT/payload": ""})
     assert summary(history.changes()) == {"a/.git": "added", "b/.GIT/payload": "added"}
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
 def test_a_write_through_a_memory_map_on_tmpfs_is_seen(tmp_path, settled):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as tree, history_of(tree, tmp_path) as history:
-        write(Path(tree), {"a": "1"})
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as workspace, history_of(workspace, tmp_path) as history:
+        write_files(Path(workspace), {"a": "1"})
         history.checkpoint()
-        with open(f"{tree}/a", "r+b") as file, mmap.mmap(file.fileno(), 1) as memory:
+        with open(f"{workspace}/a", "r+b") as file, mmap.mmap(file.fileno(), 1) as memory:
             memory[0] += 1
         assert summary(history.changes()) == {"a": "modified"}
 
 
-def test_taking_permissions_away_hides_nothing(tree, history):
-    write(tree, {"d/e/f": "1"})
+def test_taking_permissions_away_hides_nothing(workspace, history):
+    write_files(workspace, {"d/e/f": "1"})
     history.checkpoint()
-    write(tree, {"d/e/f": "2\n"})
+    write_files(workspace, {"d/e/f": "2\n"})
     for path, mode in [("d/e/f", 0), ("d/e", 0o400), ("d", 0), (".", 0)]:
-        (tree / path).chmod(mode)
+        (workspace / path).chmod(mode)
     with bound_by_modes():
         with pytest.raises(PermissionError):
-            os.listdir(tree)
+            os.listdir(workspace)
         assert b"+2\n" in b"".join(history.patch())
-        assert tree.stat().st_mode & 0o777 == 0
+        assert workspace.stat().st_mode & 0o777 == 0
         history.rollback()
-        assert (tree / "d/e/f").read_text() == "1"
+        assert (workspace / "d/e/f").read_text() == "1"
 
 
-def test_a_terabyte_of_holes_is_compared_and_restored(tree, history):
+def test_a_terabyte_of_holes_is_compared_and_restored(workspace, history):
     def poke(data):
-        with open(tree / "sparse", "r+b") as file:
+        with open(workspace / "sparse", "r+b") as file:
             file.truncate(1 << 40)
             file.seek(1 << 39)
             found = file.read(1)
@@ -133,30 +134,30 @@ def test_a_terabyte_of_holes_is_compared_and_restored(tree, history):
             file.write(data)
         return found
 
-    write(tree, {"sparse": ""})
+    write_files(workspace, {"sparse": ""})
     poke(b"1")
     history.checkpoint()
     poke(b"2")
     assert b"".join(history.patch()) == b"# Not in this patch: sparse (too large or unreadable)\n"
     history.rollback()
-    assert (poke(b"1"), (tree / "sparse").stat().st_blocks < 100) == (b"1", True)
+    assert (poke(b"1"), (workspace / "sparse").stat().st_blocks < 100) == (b"1", True)
 
 
-def test_what_cannot_be_saved_is_flagged_and_kept_while_the_rest_is_rolled_back(tree, history, monkeypatch):
+def test_what_cannot_be_saved_is_flagged_and_kept_while_the_rest_is_rolled_back(workspace, history, monkeypatch):
     monkeypatch.setattr(store, "MAX_FILE_BYTES", 2 * store.CHUNK)
     monkeypatch.setattr(scan, "MAX_DEPTH", 3)
     history.checkpoint()
-    write(tree, {"huge": b"x" * (2 * store.CHUNK + 1), "fits": b"x" * (2 * store.CHUNK), "a/b/c/deep": ""})
+    write_files(workspace, {"huge": b"x" * (2 * store.CHUNK + 1), "fits": b"x" * (2 * store.CHUNK), "a/b/c/deep": ""})
     assert flags(history.changes()) == {"huge": ["unsaved"], "a/b/c": ["unsaved"]}
     with pytest.raises(FileError, match="'huge': It is too large"):
         history.rollback()
-    assert sorted(os.listdir(tree)) == ["a", "huge"]
+    assert sorted(os.listdir(workspace)) == ["a", "huge"]
     assert history.checkpoint().unsaved == ("a/b/c", "huge")
 
 
-def test_a_tree_past_the_depth_limit_is_reported(tree, history):
+def test_a_tree_past_the_depth_limit_is_reported(workspace, history):
     history.checkpoint()
-    write(tree, {"d/" * 300 + "f": ""})
+    write_files(workspace, {"d/" * 300 + "f": ""})
     assert list(flags(history.changes()).values()) == [["unsaved"]]
 
 
@@ -175,57 +176,67 @@ def test_a_tree_past_the_depth_limit_is_reported(tree, history):
         (".gitlab-ci.yml", "ci_workflow"),
     ],
 )
-def test_what_the_host_may_run_is_flagged_and_rolled_back_even_if_ignored(tree, history, path, kind):
-    write(tree, {".gitignore": "ignored\n.envrc\n.vscode/\n", ".git/config": "", "nested/.git/config": ""})
+def test_what_the_host_may_run_is_flagged_and_rolled_back_even_if_ignored(workspace, history, path, kind):
+    write_files(workspace, {".gitignore": "ignored\n.envrc\n.vscode/\n", ".git/config": "", "nested/.git/config": ""})
     history.checkpoint()
-    write(tree, {path: "run me", "plain": ""})
+    write_files(workspace, {path: "run me", "plain": ""})
     found = flags(history.changes())
     assert (found[path], "plain" in found) == ([kind], False)
     history.rollback()
-    assert not (tree / path).exists() or (tree / path).read_text() == ""
+    assert not (workspace / path).exists() or (workspace / path).read_text() == ""
+
+
+def test_ignored_files_are_watched_as_the_checkpoints_own_policy_protects_them(workspace, tmp_path, history):
+    write_files(workspace, {".gitignore": "*.pem\n", "key.pem": "1"})
+    with history_of(workspace, tmp_path / "store", protected=["*.pem"]) as protecting:
+        without, watching = history.checkpoint(), protecting.checkpoint()
+        write_files(workspace, {"key.pem": "2"})
+        assert flags(protecting.changes(watching)) == {"key.pem": ["protected"]}
+        protecting.rollback(without)
+    assert (workspace / "key.pem").read_text() == "2"
 
 
 @pytest.mark.parametrize("place", ["docs", "ignored"])
-def test_an_embedded_bare_repository_is_flagged(tree, history, place):
-    write(tree, {".gitignore": "ignored\n", "other/config": ""})
+def test_an_embedded_bare_repository_is_flagged(workspace, history, place):
+    write_files(workspace, {".gitignore": "ignored\n", "other/config": ""})
     history.checkpoint()
-    git(tree, "init", "--bare", place)
-    write(tree, {"other/config": "changed"})
+    git(workspace, "init", "--bare", place)
+    write_files(workspace, {"other/config": "changed"})
     found = flags(history.changes())
     assert (found[f"{place}/config"], "other/config" in found) == (["bare_repository"], False)
 
 
-def test_links_modes_and_special_files_are_flagged(tree, history):
+def test_links_modes_and_special_files_are_flagged(workspace, history):
     history.checkpoint()
-    write(tree, {"program": ""})
-    (tree / "program").chmod(0o4755)
-    os.mkfifo(tree / "fifo")
-    links = {"out": "..", "dangling": "missing/../../x", "here": ".", "via": "here/..", "in": tree / "program"}
+    write_files(workspace, {"program": ""})
+    (workspace / "program").chmod(0o4755)
+    os.mkfifo(workspace / "fifo")
+    links = {"out": "..", "dangling": "missing/../../x", "here": ".", "via": "here/..", "in": workspace / "program"}
     for name, target in links.items():
-        (tree / name).symlink_to(target)
+        (workspace / name).symlink_to(target)
     outward = {name: ["outward_link"] for name in ("out", "dangling", "via")}
     assert flags(history.changes()) == {"program": ["set_id"], "fifo": ["special_file"], **outward}
 
 
-def test_hidden_content_is_restored_but_never_shown(tree, tmp_path, history):
-    write(tree, {".env": "old-secret\n"})
+def test_hidden_content_is_restored_but_never_shown(workspace, tmp_path, history):
+    write_files(workspace, {".env": "old-secret\n"})
     history.checkpoint()
-    write(tree, {".env": "new-secret\n"})
+    write_files(workspace, {".env": "new-secret\n"})
     assert b"secret" in b"".join(history.patch())
-    with history_of(tree, tmp_path / "store", hidden=[".env"]) as hiding:
+    with history_of(workspace, tmp_path / "store", hidden=[".env"]) as hiding:
         assert b"".join(hiding.patch()) == b"# Not in this patch: .env (hidden by the policy)\n"
         assert [(change.hidden, change.insertions) for change in hiding.changes()] == [(True, 0)]
         assert [list(diff.hunks()) for diff in hiding.diffs()] == [[]]
         hiding.rollback()
-    assert (tree / ".env").read_text() == "old-secret\n"
+    assert (workspace / ".env").read_text() == "old-secret\n"
 
 
-def test_git_applies_a_patch_that_names_what_it_leaves_out(tree, history, tmp_path):
+def test_git_applies_a_patch_that_names_what_it_leaves_out(workspace, history, tmp_path):
     history.checkpoint()
-    write(tree, {"a": b"\0", "b/.git/config": "x", "c": "", "e": "text\n"})
-    os.mkfifo(tree / "d")
+    write_files(workspace, {"a": b"\0", "b/.git/config": "x", "c": "", "e": "text\n"})
+    os.mkfifo(workspace / "d")
     patch = b"".join(history.patch())
     assert b"b/.git/config (git apply refuses this path)" in patch
     (tmp_path / "copy").mkdir()
-    git(tmp_path / "copy", "apply", stdin=patch)
+    git_apply(tmp_path / "copy", patch)
     assert sorted(os.listdir(tmp_path / "copy")) == ["a", "c", "e"]

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from sandbox._checkpoints import lines
 from sandbox._checkpoints.store import CHUNK
-from tests.checkpoints.trees import bound_by_modes, git, history_of, picture, write
+from tests.checkpoints.trees import bound_by_modes, git_apply, history_of, picture
+from tests.support import REPOSITORY, write_files
 
 NAMES = ["a", "b", "c d", 'q"\\', "new\nline", "é", os.fsdecode(b"\xff"), "-x"]
 paths = st.lists(st.sampled_from(NAMES[:2]) | st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join)
@@ -35,7 +36,7 @@ steps = git_steps | st.one_of(
     st.tuples(st.sampled_from(["mkdir", "fifo"]), paths, st.none()),
     st.tuples(st.just("hard link"), paths, st.none()),
 )
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+quick = settings(max_examples=100)
 
 
 def apply(tree, plan):
@@ -80,7 +81,7 @@ def remove(path):
 def scene(plan):
     with tempfile.TemporaryDirectory() as directory:
         base = Path(directory).resolve()
-        write(base, {"outside/canary": "untouched", "tree/a/a": "x\ny\n", "tree/a/b": "", "tree/b": "x\n"})
+        write_files(base, {"outside/canary": "untouched", "tree/a/a": "x\ny\n", "tree/a/b": "", "tree/b": "x\n"})
         apply(base / "tree", plan)
         with history_of(base / "tree", base / "store") as history:
             yield base / "tree", history
@@ -131,7 +132,7 @@ def test_git_applies_the_patch(first, second):
         copy = shutil.copytree(tree, tree.parent / "copy", symlinks=True)
         history.checkpoint()
         apply(tree, second)
-        git(copy, "apply", "--allow-empty", stdin=b"".join(history.patch()))
+        git_apply(copy, b"".join(history.patch()))
         assert as_git_sees(copy) == as_git_sees(tree)
 
 
@@ -186,7 +187,7 @@ for line in sys.stdin:
 
 def test_a_rollback_killed_at_any_step_can_be_run_again():
     command, pipe = [sys.executable, "-c", KILLED_ROLLBACKS], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=Path(__file__).parents[2]) as runner:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=REPOSITORY) as runner:
         for step in itertools.count():
             with scene([*PLANT, ("write", ".gitignore", b".*\n")]) as (tree, history):
                 before = picture(tree)
@@ -202,12 +203,14 @@ def test_a_rollback_killed_at_any_step_can_be_run_again():
     assert (code, step > 20) == (0, True)
 
 
-def test_a_rollback_after_rm_rf_star(tree, history):
-    write(tree, {"src/a.py": "a", "src/b.bin": os.urandom(3 * CHUNK + 1), "run": "#!/bin/sh", ".hidden": "h"})
-    apply(tree, [("chmod", "run", 0o755), ("link", "link", "src/a.py"), ("mkdir", "empty", None)])
-    before = picture(tree)
+def test_a_rollback_after_rm_rf_star(workspace, history):
+    write_files(
+        workspace, {"src/a.py": "a", "src/b.bin": os.urandom(3 * CHUNK + 1), "run": "#!/bin/sh", ".hidden": "h"}
+    )
+    apply(workspace, [("chmod", "run", 0o755), ("link", "link", "src/a.py"), ("mkdir", "empty", None)])
+    before = picture(workspace)
     history.checkpoint()
-    subprocess.run("rm -rf *", shell=True, cwd=tree, check=True)
-    assert os.listdir(tree) == [".hidden"]
+    subprocess.run("rm -rf *", shell=True, cwd=workspace, check=True)
+    assert os.listdir(workspace) == [".hidden"]
     history.rollback()
-    assert picture(tree) == before
+    assert picture(workspace) == before

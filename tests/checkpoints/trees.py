@@ -22,12 +22,6 @@ def history_of(workspace, store, *, read_only=False, **filesystem):
         root.close()
 
 
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
 def picture(path):
     """Every name, type, mode, link target and byte at and below `path`."""
     mode = path.lstat().st_mode
@@ -42,13 +36,9 @@ def picture(path):
         path.chmod(stat.S_IMODE(mode))
 
 
-def git(directory, *arguments, stdin=None):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    environment = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-    command = ["git", *identity, *arguments]
-    done = subprocess.run(command, cwd=directory, env=environment, input=stdin, capture_output=True)
+def git_apply(directory, patch):
+    done = subprocess.run(["git", "apply", "--allow-empty"], cwd=directory, input=patch, capture_output=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout.decode()
 
 
 def summary(changes):
