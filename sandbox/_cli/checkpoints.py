@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .._policy.model import SandboxPolicy
 
 _Id = Annotated[
-    str | None, typer.Argument(metavar="[ID]", help="A checkpoint's id, or its start. Default: the latest you took.")
+    str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: the latest you took.")
 ]
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "1;33", "36"
 _LINE_COLOURS = {b"-": _RED, b"+": _GREEN, b"@": _CYAN}
@@ -30,7 +30,7 @@ _Line = tuple[str, str]  # untrusted text, and its colour
 
 
 def checkpoint(
-    label: Annotated[str, typer.Argument(metavar="[LABEL]", help="A note to know it by.", show_default=False)] = "",
+    label: Annotated[str, typer.Argument(metavar="LABEL", help="A note to know it by.", show_default=False)] = "",
     include_ignored: Annotated[bool, typer.Option("--include-ignored", help="Also what .gitignore names.")] = False,
     show: Annotated[bool, typer.Option("--list", help="List the checkpoints instead.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Drop old checkpoints instead.")] = False,
@@ -101,7 +101,7 @@ def review(history: "History", since: "Checkpoint") -> None:
                 return
         except (KeyboardInterrupt, OSError):  # nobody has approved them
             pass
-    print(_rolled_back(history.rollback(since)), file=sys.stderr)
+    print(f"\n{_rolled_back(history.rollback(since))}", file=sys.stderr)
 
 
 @contextmanager
