@@ -7,7 +7,7 @@ import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import anyio
@@ -142,14 +142,15 @@ class Link:
         if self.failure is None:
             self.failure = failure
             self._scope.cancel()
-            for waiting in (self, *self.channels.values()):
-                waiting.changed.notify()
+            self.changed.notify()
+            for channel in self.channels.values():
+                channel.changed.notify()
 
     def raise_if_failed(self) -> None:
         if self.failure is not None:
             raise BackendError(str(self.failure), code=self.failure.code)
 
-    async def run(self, services: Sequence[Callable[[], Awaitable[None]]] = ()) -> None:
+    async def run(self, services: Sequence[Callable[[], Coroutine[Any, Any, None]]] = ()) -> None:
         """Carry frames, and run `services`, until the link fails or is failed."""
         try:
             with self._scope:

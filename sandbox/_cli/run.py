@@ -61,7 +61,7 @@ def run(
             checkpoints.require_reviewer()
         async with box:
             if review:
-                reviews.append(await box.checkpoint("before sandbox run --review"))
+                reviews.append((box.policy, await box.checkpoint("before sandbox run --review")))
             try:
                 done = await _stream(box, command[0] if len(command) == 1 else command, quiet=as_json)
             except DeniedError as error:
@@ -80,8 +80,8 @@ def run(
 
     with workflow_guard(lambda: denials):
         code = run_interruptibly(work)
-    for since in reviews:
-        with checkpoints.opened_history(workspace, policy, shows_content=True) as history:
+    for used_policy, since in reviews:
+        with checkpoints.opened_history(workspace, used_policy) as history:
             checkpoints.review(history, since)
     raise typer.Exit(code)
 

@@ -3,8 +3,8 @@
 import marshal
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine, Mapping
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.abc
@@ -190,7 +190,7 @@ class Enclosure:
         if boundary.verify:
             await boundary.verify(link)
 
-    def _services(self, link: Link) -> list[Callable[[], Awaitable[None]]]:
+    def _services(self, link: Link) -> list[Callable[[], Coroutine[Any, Any, None]]]:
         async def watch() -> None:
             overdue = 0
             while True:

@@ -130,9 +130,9 @@ def mistakes(model: type[Section], settings: dict[str, Any], origin: str) -> Ite
     stack = layers(settings)
     merged = flatten(stack)
 
-    def line(keys: tuple[int | str, ...], shown: tuple[int | str, ...], message: str) -> str:
+    def line(keys: tuple[str, ...], shown: tuple[str, ...], message: str) -> str:
         culprit = next((layer.file for layer in reversed(stack) if _sets(layer.settings, keys)), None)
-        return ": ".join(filter(None, (str(culprit or origin), ".".join(map(str, shown)), message)))
+        return ": ".join(filter(None, (str(culprit or origin), ".".join(shown), message)))
 
     # An unknown key stops its table's validation, so take those out first and report the rest as well.
     for keys, message in list(_remove_unknown_keys(model, merged)):
@@ -141,7 +141,7 @@ def mistakes(model: type[Section], settings: dict[str, Any], origin: str) -> Ite
         model.model_validate(merged)
     except ValidationError as error:
         for each in error.errors():
-            keys = tuple(key for key in each["loc"] if not str(key).startswith("["))
+            keys = tuple(str(key) for key in each["loc"] if not str(key).startswith("["))
             message = each["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in brackets")
             if keys == ("network",):
                 message += ', or a list such as ["api.example.com"]'
@@ -161,7 +161,7 @@ def _remove_unknown_keys(model: type[Section], table: dict[str, Any]) -> Iterato
                 yield (key, *keys), message
 
 
-def _sets(settings: Any, keys: tuple[int | str, ...]) -> bool:
+def _sets(settings: Any, keys: tuple[str, ...]) -> bool:
     for key in keys:
         if not isinstance(settings, dict):
             break

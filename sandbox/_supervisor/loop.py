@@ -36,6 +36,7 @@ class Supervisor:
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._memory_kills = self._refused_forks = processes.Counter(b"")
         self._refused_forks_seen = 0
+        self._max_processes: int | None = None
         self._next_limit_check: float | None = None
         # A shell from PATH could be the workspace's own.
         system = {b"PATH": b"/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin"}
@@ -47,7 +48,9 @@ class Supervisor:
         self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
         self._listener.setblocking(False)
 
-    def watch_limits(self) -> None:
+    def watch_limits(self, max_processes: int | None) -> None:
+        """`max_processes` is for gVisor, which has no limit of its own to report on."""
+        self._max_processes = max_processes
         self._memory_kills = processes.Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
         self._refused_forks = processes.Counter(b"max", "pids.events", "pids/pids.events")
         self._next_limit_check = 0.0
@@ -85,6 +88,9 @@ class Supervisor:
         for fd, _ in ready:
             if fd in self._commands:
                 self._hear_reaper(self._commands[fd])
+            elif dead := next((each for each in self._idle if each.control.fileno() == fd), None):
+                self._idle.remove(dead)
+                dead.retire()
         for fd, _ in ready:
             if fd == self._input:
                 if not (data := os.read(fd, frames.CHUNK)):
@@ -98,7 +104,7 @@ class Supervisor:
 
     def _interests(self) -> "tuple[select.poll, dict[int, Channel]]":
         poller, owners = select.poll(), {}
-        for fd in (self._input, *self._commands):
+        for fd in (self._input, *self._commands, *(each.control.fileno() for each in self._idle)):
             poller.register(fd, select.POLLIN)
         if self._outbox:
             poller.register(self._output, select.POLLOUT)
@@ -134,7 +140,10 @@ class Supervisor:
 
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
-        if self._refused_forks.read() > self._refused_forks_seen:
+        if processes.orphans_are_marked:
+            processes.reap()
+        is_crowded = self._max_processes is not None and processes.count() > self._max_processes
+        if is_crowded or self._refused_forks.read() > self._refused_forks_seen:
             table = processes.process_table()
             if sizes := {fd: len(processes.descendants(each.reaper.pid, table)) for fd, each in self._commands.items()}:
                 self._kill(self._commands[max(sizes, key=sizes.__getitem__)], frames.OUT_OF_PROCESSES)

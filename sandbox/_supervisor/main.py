@@ -4,7 +4,7 @@ import marshal
 import os
 import resource
 
-from . import frames, keeper, kernel, landlock, seccomp
+from . import frames, keeper, kernel, landlock, processes, seccomp
 from .loop import Supervisor
 
 TYPE_CHECKING = False
@@ -77,13 +77,12 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     if "proxy_port" in settings:
         supervisor.listen(settings["proxy_port"])
     if settings.get("container"):
-        supervisor.watch_limits()
+        supervisor.watch_limits(settings.get("max_processes"))
+        processes.choose_how_to_find_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's crash handler would run on a command's behalf
-    if "max_processes" in settings:
-        resource.setrlimit(resource.RLIMIT_NPROC, (settings["max_processes"],) * 2)
 
 
 def _confine(settings: "Settings") -> None:

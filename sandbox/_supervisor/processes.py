@@ -1,17 +1,57 @@
 """Finding and ending everything that descends from a process, and reading the kernel's counts of limits hit."""
 
 import os
+import resource
 import signal
 import time
 
 from . import kernel
 
 _KILL_SECONDS = 5  # only a process stuck in the kernel takes this long
+_MARK_BASE = 1 << 50
+_UNCLAIMED = -1
+Table = dict[int, list[tuple[int, int, bool]]]
+orphans_are_marked = False
 
 
-def process_table() -> dict[int, list[tuple[int, int, bool]]]:
+def choose_how_to_find_orphans() -> None:
+    """gVisor before 2023 gives every orphan to process 1, and lets no other process ask for them."""
+    global orphans_are_marked
+    if (trial := os.fork()) == 0:
+        try:
+            kernel.adopt_orphans()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    orphans_are_marked = os.waitpid(trial, 0)[1] != 0
+
+
+def claim_orphans() -> None:
+    """Make all that this process starts findable. The mark is a limit that is inherited and has no effect."""
+    if orphans_are_marked:
+        resource.setrlimit(resource.RLIMIT_RSS, (_MARK_BASE + os.getpid(),) * 2)
+    else:
+        kernel.adopt_orphans()
+
+
+def _return_orphans(table: Table) -> None:
+    marks = {}
+    for child in table.pop(1, ()):
+        try:
+            limit = resource.prlimit(child[0], resource.RLIMIT_RSS)[1]
+        except OSError:
+            limit = 0
+        # No limit yet: a reaper that has only just been forked. Nothing can raise its limit back to that.
+        marks[child] = child[0] if limit == resource.RLIM_INFINITY else limit - _MARK_BASE
+    reapers = {child[0] for child, mark in marks.items() if mark == child[0]}
+    for child, mark in marks.items():
+        if child[0] not in reapers and (child[2] or mark in reapers):
+            table.setdefault(mark if mark in reapers else _UNCLAIMED, []).append(child)
+
+
+def process_table() -> Table:
     """Each process's children, as (process, group, whether it still runs)."""
-    children: dict[int, list[tuple[int, int, bool]]] = {}
+    children: Table = {}
     for name in os.listdir("/proc") if kernel.LINUX else ():
         if name.isdigit():
             try:
@@ -22,11 +62,13 @@ def process_table() -> dict[int, list[tuple[int, int, bool]]]:
                 children.setdefault(int(fields[1]), []).append((int(name), int(fields[2]), running))
             except (OSError, IndexError):
                 continue
+    if orphans_are_marked:
+        _return_orphans(children)
     return children
 
 
-def descendants(root: int, table: dict[int, list[tuple[int, int, bool]]]) -> list[tuple[int, int, bool]]:
-    found = table.pop(root, [])
+def descendants(root: int, table: Table) -> list[tuple[int, int, bool]]:
+    found = table.pop(root, []) + table.pop(_UNCLAIMED, [])
     for pid, _, _ in found:  # it grows as it is read
         found.extend(table.pop(pid, ()))
     return found
@@ -64,6 +106,19 @@ def reap() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def has_descendants() -> bool:
+    return reap() or (orphans_are_marked and any(each[2] for each in descendants(os.getpid(), process_table())))
+
+
+def wait_for_descendants() -> None:
+    while has_descendants():
+        time.sleep(0.1) if orphans_are_marked else os.wait()
+
+
+def count() -> int:
+    return sum(name.isdigit() for name in os.listdir("/proc"))
 
 
 class Counter:

@@ -28,6 +28,8 @@ class Reaper:
                 for fd in (*inherited, self.control.detach()):
                     os.close(fd)
                 _serve(theirs, environment)
+            except Exception as error:
+                os.write(2, f"a reaper failed: {error!r}\n".encode())
             finally:
                 os._exit(0)
         theirs.close()
@@ -35,7 +37,8 @@ class Reaper:
     def start(self, request: tuple[object, ...], fds: list[int]) -> None:
         processes.send_signal(self.pid, signal.SIGCONT)  # a command may have stopped it
         message = frames.encode(frames.SPAWN, 0, marshal.dumps(request))  # type: ignore[arg-type]
-        self.control.sendall(message[socket.send_fds(self.control, [message[:4096]], fds) :])
+        if rest := message[socket.send_fds(self.control, [message[:4096]], fds) :]:
+            self.control.sendall(rest)
 
     def kill_all(self) -> bool:
         processes.send_signal(self.pid, signal.SIGSTOP)
@@ -45,13 +48,17 @@ class Reaper:
 
     def retire(self) -> None:
         self.control.close()
-        processes.send_signal(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
+        try:
+            if not os.waitpid(self.pid, os.WNOHANG)[0]:
+                processes.send_signal(self.pid, signal.SIGKILL)
+                os.waitpid(self.pid, 0)
+        except ChildProcessError:
+            pass  # collected together with orphans
 
 
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     os.setsid()
-    kernel.adopt_orphans()
+    processes.claim_orphans()
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     decoder = frames.Decoder(1 << 30)
     while True:
@@ -78,11 +85,13 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
                 control.sendall(frames.PAIR.pack(STARTED, pid))
             while (ended := os.wait())[0] != pid:
                 pass
-            report = (EXITED_LEAVING_CHILDREN if processes.reap() else EXITED, os.waitstatus_to_exitcode(ended[1]))
+            report = (
+                EXITED_LEAVING_CHILDREN if processes.has_descendants() else EXITED,
+                os.waitstatus_to_exitcode(ended[1]),
+            )
         control.sendall(frames.PAIR.pack(*report))
         if report[0] == EXITED_LEAVING_CHILDREN:
-            while processes.reap():
-                os.wait()
+            processes.wait_for_descendants()
             control.sendall(frames.PAIR.pack(IDLE, 0))
 
 

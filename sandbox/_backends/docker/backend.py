@@ -46,7 +46,8 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if _is_gvisor(policy):
-        found.append("under gVisor, running out of memory ends the whole container, which is then replaced")
+        found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
+        found.append("under gVisor before 2023, a process that poses as another command's lasts until closing")
     return found
 
 
@@ -88,7 +89,9 @@ def start(plan: Plan) -> Boundary:
             out_of_memory = "oom" in [event.get("Action") for event in events]
         except ENGINE_ERRORS:
             return Ending("the Docker engine has stopped or is restarting")
-        return Ending("the container ran out of memory" if out_of_memory else "the container stopped", out_of_memory)
+        if out_of_memory:
+            return Ending("the container ran out of memory", out_of_memory=True)
+        return Ending("the container stopped" + ", as gVisor does past limits.processes" * _is_gvisor(policy))
 
     own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}
     settings: Settings = {"environment": encode_variables(own), "container": True, "seccomp": True}
@@ -156,7 +159,7 @@ def _limits(engine: Engine, policy: SandboxPolicy) -> dict[str, int]:
     memory = policy.limits.memory or DEFAULT_MEMORY
     processes = policy.limits.processes or DEFAULT_PROCESSES
     limits = {"Memory": memory, "MemorySwap": memory}
-    # gVisor's own threads count on the host, and it dies when they run out. There the limit is set inside.
+    # gVisor's own threads count on the host, and it dies when they run out. There the supervisor counts.
     limits["PidsLimit"] = 4 * processes + 256 if _is_gvisor(policy) else processes
     if engine.info.get("CpuCfsQuota"):
         limits["NanoCpus"] = int(min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"]) * 1e9)
