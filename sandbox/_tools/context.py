@@ -26,6 +26,8 @@ from .results import cleaned
 _P = ParamSpec("_P")
 _MAX_PENDING = 100
 current_call: ContextVar["ToolContext | None"] = ContextVar("current_call", default=None)
+# Set by a front whose callers each have their own way to a person. It wins over the host's.
+current_ui: ContextVar["UI | None"] = ContextVar("current_ui", default=None)
 
 
 def _awaited_or_blocking(method: Callable[_P, Awaitable[Any]]) -> Callable[_P, Any]:
@@ -59,7 +61,9 @@ class Dialogs:
         self._redact = redact
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
-        return await resolved(getattr(self.host, method)(*self._redact(list(arguments)))) if self.host else None
+        if (ui := current_ui.get() or self.host) is None:
+            return None
+        return await resolved(getattr(ui, method)(*self._redact(list(arguments))))
 
     @_awaited_or_blocking
     async def confirm(self, title: str, message: str = "") -> bool:
@@ -162,7 +166,7 @@ class ToolAPI:
 
     @property
     def has_ui(self) -> bool:
-        return self.ui.host is not None
+        return (current_ui.get() or self.ui.host) is not None
 
     @functools.cached_property
     def logger(self) -> logging.Logger:
