@@ -49,7 +49,7 @@ def _in_own_text(kind: str, pieces: list[bytes]) -> str | None:
             return "its spacing is ambiguous"
     elif pieces != [kind.encode()]:  # an operator or a keyword stands for itself
         unescaped = _ESCAPE.sub(b"", b" ".join(pieces))
-        if _SUBSTITUTION.search(unescaped) or (kind not in _QUOTING and re.search(rb"[\n;|&]|[<>]\(", unescaped)):
+        if _SUBSTITUTION.search(unescaped) or (kind not in _QUOTING and re.search(rb"[\n;|&<>]", unescaped)):
             return "a word holds syntax that is not understood"
     return None
 

@@ -11,8 +11,12 @@ from tree_sitter import Language, Node, Parser
 from .misreadings import COMMANDS, has_quoted_delimiter, is_space, misreading
 
 _BASH = Language(tree_sitter_bash.language())
-_PLAIN_COMMAND = re.compile(r"[\w./][\w./:@,+ -]*", re.ASCII)
-_RESERVED = re.compile(r"(if|then|elif|else|fi|for|select|while|until|do|done|case|esac|function|in)( |$)")
+# Most commands are plain words and plain quotes joined by && or |, which are read without the cost of a parse.
+_PLAIN_WORD = r"""(?:[\w./:@,+=-]|'[^'\[]*'|"(?:[^"\\`$\[]|\$\w)*+")++"""
+_KEYWORD = "if|then|elif|else|fi|for|select|while|until|do|done|case|esac|function|in"
+_PLAIN_COMMAND = re.compile(rf"(?!(?:{_KEYWORD})\b)[\w./-]++(?: ++{_PLAIN_WORD})*+", re.ASCII)
+_PLAIN_SCRIPT = re.compile(rf"{_PLAIN_COMMAND.pattern}(?: *+(?:&&|\|\|?|;) *+{_PLAIN_COMMAND.pattern})*+", re.ASCII)
+_plain_words = re.compile(_PLAIN_WORD, re.ASCII).findall
 _LITERAL = re.compile(r"""(?:[^\\'"$`*?\[{<>(]|\{\}|\[$|\\.|'[^']*'|"(?:[^\\"$`]|\\[^$`\n]|\$(?="))*+")*+""")
 _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^\\"]|\\.)*+)["]""", re.DOTALL)
 _BACKQUOTED = re.compile(rb"`([^`]+)`")
@@ -42,8 +46,8 @@ def variable_doubts(name: str) -> Iterator[Doubt]:
 
 def simple_commands(script: str, deadline: float) -> Iterator[Argv | Doubt]:
     """Past `deadline`, in this thread's processor time, the rest of the script goes unread."""
-    if _PLAIN_COMMAND.fullmatch(script) and not _RESERVED.match(script):
-        yield tuple(script.split())
+    if _PLAIN_SCRIPT.fullmatch(script):
+        yield from (tuple(map(_word, _plain_words(command))) for command in _PLAIN_COMMAND.findall(script))
         return
     # The grammar joins a line that starts with a backslash to the line before.
     source = re.sub(rb"(?<!\\)\n\\", rb"\n \\", script.encode(errors="replace"))

@@ -54,6 +54,9 @@ def inner_commands(argv: Argv) -> Iterator[Argv | str | Doubt]:
         code = arguments[1:] if arguments[:1] == ("--",) else arguments
         if code[:1] != ("-",):
             yield " ".join(code[:1] if program == "trap" else code)
+    elif program in ("export", "declare", "local", "readonly", "typeset"):
+        for setting in (word for word in arguments if "=" in word):
+            yield from variable_doubts(setting.strip("'\"").partition("=")[0].removesuffix("+"))
     elif program == "alias":
         yield Doubt("an alias changes what a command's name runs")
 

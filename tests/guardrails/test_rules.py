@@ -90,6 +90,17 @@ def test_an_argv_and_its_shell_spelling_agree(argv):
     assert LISTED.judge(argv)[:2] == LISTED.judge(shlex.join(argv))[:2]
 
 
+@seeded
+@given(
+    st.lists(
+        st.sampled_from([" ", "git", "push", "a=1", "'a; b'", '"$a|"', "''", " && git", ";git", "|git", "-a"])
+    ).map("".join)
+)
+def test_text_that_is_read_without_the_parser_gets_the_parsers_verdict(tail):
+    command = f"git {tail} a"
+    assert DENYING.judge(command)[:2] == DENYING.judge(f"{command} # a comment takes the parser")[:2]
+
+
 PIECES = [
     " marker ",
     "marker",
@@ -180,6 +191,8 @@ def test_what_only_resembles_a_denied_command_runs(command):
         "env -S 'make all'",
         "PATH=. git status",
         "export LD_PRELOAD=a.so",
+        "export 'PATH=.'",
+        "a=b -<<-E\nE",
         "echo $((count))",
         "echo ${a@P}",
         "echo 'unclosed",
