@@ -1,0 +1,1 @@
+"""Fronts for agent frameworks. Each module needs the extra of its framework."""

@@ -1,0 +1,215 @@
+"""The Inspect AI sandbox provider `workspace-sandbox`: one sandbox, on an empty workspace, for each sample.
+
+Files are read and written by commands, so a path means what it means inside, and nothing is served from the host.
+"""
+
+import errno
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Any, Literal, overload
+
+try:
+    from inspect_ai.util import (
+        ExecResult,
+        OutputLimitExceededError,
+        SandboxEnvironment,
+        SandboxEnvironmentConfigType,
+        SandboxEnvironmentLimits,
+        SandboxTimeoutError,
+        SandboxUnavailableError,
+        SandboxUserUnsupportedError,
+        sandboxenv,
+    )
+except ImportError as error:
+    raise ImportError(f"{error}. Install the extra: pip install 'workspace-sandbox[inspect]'") from None
+
+from .._box import Sandbox
+from .._commands.output import Stream
+from .._errors import BackendError, DeniedError, FileError, PolicyError
+from .._policy.model import SandboxPolicy, find_policy
+from .._policy.sections import Commands
+from ._throwaway import Throwaway
+
+__all__ = ["WorkspaceSandboxEnvironment"]
+
+# For our own helper commands: found where only root can write, and with errors in known words.
+_SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
+_SETPRIV = "/usr/bin/setpriv"
+_ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {os.strerror(errno.EROFS): errno.EACCES}
+
+
+@sandboxenv(name="workspace-sandbox")
+class WorkspaceSandboxEnvironment(SandboxEnvironment):
+    """Its config is a preset's name, a policy file or a `SandboxPolicy`; else `SANDBOX_POLICY`, or the default."""
+
+    def __init__(self, throwaway: Throwaway) -> None:
+        super().__init__()
+        self._throwaway = throwaway
+
+    @property
+    def box(self) -> Sandbox:
+        """The sample's sandbox, for what Inspect has no call for, such as checkpoints."""
+        return self._throwaway.box
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> SandboxPolicy:
+        return SandboxPolicy().replace(**config)
+
+    @classmethod
+    def default_concurrency(cls) -> int:
+        return 2 * (os.cpu_count() or 1)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        _policy(config)  # a mistake fails the task once, rather than each sample
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        return {"default": cls(await Throwaway.open(_policy(config)))}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls)._throwaway.close()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        limits = SandboxEnvironmentLimits
+        limit = (limits.MAX_EXEC_OUTPUT_SIZE, limits.MAX_EXEC_OUTPUT_SIZE_STR)
+        code, stdout, stderr = await self._run(cmd, input, cwd, env or {}, user, timeout, limit)
+        if code == 126 and stderr.endswith(f"{cmd[0]}: Permission denied\n"):
+            raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
+        return ExecResult(code == 0, code, stdout.decode(errors="replace"), stderr)
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        data = await self._on_file(file, ["cat", os.path.join(".", file)], user)
+        return data.decode() if text else data
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        # A command may create a protected file, only to have it removed: say so now.
+        try:
+            with suppress(FileError), self.box.workspace._access.writable(file):
+                pass
+        except DeniedError as error:
+            if error.code != "outside_workspace":
+                raise PermissionError(errno.EACCES, str(error), file) from error
+        if directory := os.path.dirname(file):
+            await self._on_file(file, ["mkdir", "-p", "--", directory], user)
+        await self._on_file(file, ["dd", "bs=65536", f"of={file}"], user, contents)
+
+    async def _on_file(self, file: str, argv: list[str], user: str | None, data: str | bytes | None = None) -> bytes:
+        limits = SandboxEnvironmentLimits
+        limit = (limits.MAX_READ_FILE_SIZE, limits.MAX_READ_FILE_SIZE_STR)
+        code, stdout, stderr = await self._run(argv, data, None, _SYSTEM, user, None, limit)
+        if code in (126, 127):
+            raise SandboxUnavailableError(f"Files are served by {argv[0]}; add it to the image. {stderr}")
+        if code:
+            reasons = (line.rpartition(": ")[2] for line in stderr.splitlines())
+            reason = next((each for each in reasons if each in _ERRNOS), stderr.strip())
+            raise OSError(_ERRNOS.get(reason, errno.EIO), reason, file)
+        return stdout
+
+    async def _run(
+        self,
+        argv: list[str],
+        data: str | bytes | None,
+        cwd: str | None,
+        env: dict[str, str],
+        user: str | None,
+        timeout: int | None,
+        limit: tuple[int, str],
+    ) -> tuple[int, bytes, str]:
+        output: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
+
+        def so_far() -> str:
+            return b"".join(each[: 1 << 16] for each in output.values()).decode(errors="replace")
+
+        async def gather(stream: Stream, more: bytes) -> None:
+            output[stream] += more
+            if len(output[stream]) > limit[0]:
+                raise OutputLimitExceededError(limit[1], so_far())
+
+        try:
+            wrapper, identity = await self._become(user) if user is not None else ([], {})
+            if cwd is not None and not self._holds(cwd):
+                wrapper += ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd]
+                cwd = None
+            if wrapper and self.box.policy.commands != Commands():
+                raise DeniedError("Under [commands] rules, commands start in the workspace, as its default user.")
+            stdin = None if data is None else _streamed(data)
+            done = await self.box.run(
+                [*wrapper, *argv], stdin=stdin, cwd=cwd, env=identity | env, timeout=timeout, on_output=gather
+            )
+        except DeniedError as error:
+            raise PermissionError(errno.EACCES, str(error)) from error
+        except BackendError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        if done.timed_out:
+            seconds = timeout or self.box.policy.bash_timeout
+            raise SandboxTimeoutError(f"The command was killed after {seconds:g} seconds.", so_far(), reason="command")
+        stderr = output["stderr"].decode(errors="replace")
+        if done.exit_code == 127 and stderr.startswith(f"{_SETPRIV}: "):
+            raise SandboxUserUnsupportedError(f"Changing user needs {_SETPRIV}. Add util-linux to the image.")
+        return done.exit_code, bytes(output["stdout"]), stderr + "".join(f"[{each}]\n" for each in done.notices)
+
+    def _holds(self, directory: str) -> bool:
+        with suppress(DeniedError, FileError):
+            return self.box.workspace.stat(directory).kind == "directory"
+        return False
+
+    async def _become(self, user: str) -> tuple[list[str], dict[str, str]]:
+        """The words to put before a command so that it runs as `user`, and that user's variables."""
+        lines = (await self._ask_system(["cat", "/etc/passwd"])).splitlines()
+        accounts = (fields for line in lines if len(fields := line.split(":")) == 7)
+        account = next((fields for fields in accounts if user in (fields[0], fields[2])), None)
+        if (account[2] if account else user) == (await self._ask_system(["id", "-u"])).strip():
+            return [], {}
+        if not {"SETUID", "SETGID"} <= set(self.box.policy.container.capabilities):
+            raise SandboxUserUnsupportedError(
+                f'Running as {user!r} needs container.user = "root", and SETUID, SETGID and KILL in '
+                "container.capabilities."
+            )
+        if account is None:
+            raise SandboxUserUnsupportedError(f"The sandbox's /etc/passwd has no user {user!r}. Add it first.")
+        name, _, uid, gid, _, home, _ = account
+        return [_SETPRIV, f"--reuid={uid}", f"--regid={gid}", "--init-groups", "--"], {"HOME": home, "USER": name}
+
+    async def _ask_system(self, argv: Sequence[str]) -> str:
+        try:
+            return (await self.box.run(argv, env=_SYSTEM)).stdout
+        except DeniedError as error:
+            raise SandboxUserUnsupportedError(f"Users cannot be looked up: {error}") from error
+
+
+def _policy(config: SandboxEnvironmentConfigType | None) -> SandboxPolicy:
+    config = config or os.environ.get("SANDBOX_POLICY") or SandboxPolicy()
+    if not isinstance(config, str | SandboxPolicy):
+        raise PolicyError(f"The config is a {type(config).__name__}. Give a preset, a policy file or a SandboxPolicy.")
+    return find_policy(config) if isinstance(config, str) else config
+
+
+async def _streamed(data: str | bytes) -> AsyncIterator[bytes]:
+    """A stream has no limit on its size."""
+    yield data.encode() if isinstance(data, str) else data
