@@ -27,7 +27,8 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
         "commands cannot read hidden paths": confined
         and bool(policy.filesystem.hidden or policy.filesystem.hidden_if_untracked),
         "memory and processor time are limited": container,
-        "the number of processes is limited": mechanism == "docker" or policy.limits.processes is not None,
+        "the number of processes is limited": mechanism == "docker"
+        or (mechanism == "kubernetes" and policy.kubernetes.pod_pids_limit is not None),
     }
     gaps = [] if mechanism == "none" else [*backend_for(mechanism).gaps(policy), *further_gaps]
     if confined and not policy.read_only:

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from sandbox import Sandbox
 from tests import support
+from tests.kubernetes import selection
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -12,6 +13,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--loop", default="asyncio", choices=["asyncio", "trio"], help="the event loop of async tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """On a cluster only the tests of that backend run; without one, all the others."""
+    config.hook.pytest_deselected(items=[item for item in items if selection.is_left_out(item)])
+    items[:] = [item for item in items if not selection.is_left_out(item)]
 
 
 @pytest.fixture

@@ -29,10 +29,20 @@ SETTINGS = {
     "gvisor": {"backend": "docker", "container": {"image": DEBIAN, "runtime": "runsc"}},
 }
 ALL = tuple(SETTINGS)
+# Where the cluster's volume claim is mounted. .ci/kubernetes sets it, and Kubernetes is then the only backend.
+CLAIM = os.environ.get("SANDBOX_TEST_CLAIM")
+SETTINGS["kubernetes"] = {
+    "backend": "kubernetes",
+    "container": {"image": DEBIAN},
+    "kubernetes": {"mount_path": CLAIM or "/workspaces", "pod_pids_limit": 1024, "reserved_share": 0.01},
+}
+if CLAIM:
+    ALL = ("kubernetes",)
 LANDLOCK = tuple(name for name in ALL if name.startswith("landlock"))
 CONFINED = tuple(name for name in ALL if name != "trusted")
 MOUNTING = tuple(name for name in CONFINED if name not in LANDLOCK)
 DOCKER = ("docker", "busybox", "gvisor")
+CONTAINERS = ALL if CLAIM else DOCKER
 
 
 def missing(what):
@@ -44,6 +54,8 @@ def missing(what):
 def _obstacle(name):
     if name == "trusted":
         return None
+    if name == "kubernetes":
+        return backend_for(name).obstacle() if CLAIM else "a Kubernetes cluster (.ci/kubernetes starts one)"
     if name not in DOCKER:
         mechanism = SETTINGS[name]["mechanism"]
         return (problem := backend_for(mechanism).obstacle()) and f"{mechanism} ({problem})"

@@ -58,7 +58,11 @@ def _demands(policy: SandboxPolicy) -> Iterator[tuple[str, tuple[Mechanism, ...]
             yield f"limits.{name}", _CONTAINERS
     for name, value in policy.container:
         if value != Container.model_fields[name].default:
-            yield f"container.{name}", _CONTAINERS
+            yield f"container.{name}", ("docker",) if name == "capabilities" else _CONTAINERS
+    # A pod has no process limit of its own.
+    most, declared = policy.limits.processes, policy.kubernetes.pod_pids_limit
+    if policy.backend == "kubernetes" and most is not None and (declared is None or declared > most):
+        yield f"limits.processes unless kubernetes.pod_pids_limit declares a kubelet limit of at most {most}", ()
 
 
 def choose(policy: SandboxPolicy, obstacle: Callable[[Mechanism], str | None]) -> Choice:

@@ -25,6 +25,7 @@ from .sections import (
     Destinations,
     Filesystem,
     HostPath,
+    Kubernetes,
     Limits,
     Secret,
     Section,
@@ -95,6 +96,7 @@ class SandboxPolicy(Section):
     filesystem: Filesystem = Field(default_factory=Filesystem)
     limits: Limits = Field(default_factory=Limits)
     container: Container = Field(default_factory=Container)
+    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
     commands: Commands = Field(default_factory=Commands)
     secrets: dict[VariableName, Secret] = Field(default={}, description="Values that are delivered and redacted")
 
@@ -135,7 +137,8 @@ class SandboxPolicy(Section):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
-        for table, section in (("filesystem", Filesystem), ("limits", Limits), ("container", Container)):
+        tables = ("filesystem", Filesystem), ("limits", Limits), ("container", Container), ("kubernetes", Kubernetes)
+        for table, section in tables:
             if key in section.model_fields:
                 return f"unknown key {key!r}; it belongs under [{table}]"
         return super().unknown_key(key)
