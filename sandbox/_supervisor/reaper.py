@@ -14,6 +14,7 @@ from . import frames, kernel, processes
 # What a reaper reports, beside a number. The first three carry an exit code or an errno.
 EXITED, EXITED_LEAVING_CHILDREN, COULD_NOT_START, STARTED, IDLE = range(5)
 _DEFAULT_SIGNALS = (*kernel.SHRUGGED_OFF, signal.SIGPIPE, signal.SIGXFSZ)
+_WITHOUT_TERMINAL = {b"GIT_EDITOR": b"true"}  # vim would wait for ever
 _OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # before the supervisor raises its own
 
 
@@ -70,12 +71,13 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
         argv, cwd, variables, terminal, announce = marshal.loads(requests[0][2])
         for fd in fds:
             os.set_inheritable(fd, False)
+        defaults = {} if terminal else _WITHOUT_TERMINAL
         pid, report = 0, (EXITED, 0)
         try:
             subject = cwd
             os.chdir(cwd)
             subject = argv[0]
-            pid = _spawn(argv, {**environment, b"PWD": cwd, **variables}, fds, terminal)
+            pid = _spawn(argv, {**defaults, **environment, b"PWD": cwd, **variables}, fds, terminal)
         except OSError as error:
             report = _explain(error, subject, fds[2])
         for fd in fds:

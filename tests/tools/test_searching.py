@@ -1,0 +1,151 @@
+import os
+
+import pytest
+
+from sandbox import SyncSandbox
+from tests.support import git, write_files
+
+
+@pytest.fixture
+def tools(workspace):
+    with SyncSandbox(workspace, "read-only") as box:
+        yield box
+
+
+def found(tools, pattern, **arguments):
+    result = tools.call("glob", {"pattern": pattern, **arguments})
+    assert not result.is_error, result.text
+    return result.details["matches"]
+
+
+def lines(tools, pattern, **arguments):
+    result = tools.call("grep", {"pattern": pattern, **arguments})
+    assert not result.is_error, result.text
+    return [(each["path"], each["line"], each["text"]) for each in result.details["matches"]]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*.py", ["a.py", "src.py", "src/b.py", "src/deep/c.py"]),
+        ("**/*.py", ["a.py", "src.py", "src/b.py", "src/deep/c.py"]),
+        ("./*.py", ["a.py", "src.py"]),
+        ("src/*.py", ["src/b.py"]),
+        ("src/**/*.py", ["src/b.py", "src/deep/c.py"]),
+        ("*.{ts,tsx}", ["src/d.ts", "src/e.tsx"]),
+        ("{src,.github}/*/*", [".github/flows/f.yml", "src/deep/c.py"]),
+        (".github/**/*.yml", [".github/flows/f.yml", ".github/g.yml"]),
+        ("src/deep/", ["src/deep/c.py"]),
+        ("[ab].p?", ["a.py", "src/b.py"]),
+        ("absent/*", []),
+        ("*a*a*a*a*a*a*a*a*a*a*a*a*b", []),
+    ],
+)
+def test_glob_meaning(tools, workspace, pattern, expected):
+    names = ["a.py", "src.py", "src/b.py", "src/deep/c.py", "src/d.ts", "src/e.tsx", ".github/flows/f.yml"]
+    write_files(workspace, dict.fromkeys([*names, ".github/g.yml", "a" * 200], ""))
+    assert found(tools, pattern) == expected
+    if "/" in pattern:
+        assert found(tools, f"{workspace}/{pattern}") == expected
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_ignore_files_mean_what_they_mean_to_git(tools, workspace, newline, mark):
+    rules = [
+        "*.log",
+        "",
+        "# note",
+        "!keep.log",
+        "/top",
+        "out/",
+        "docs/**",
+        "!docs/in.md",
+        "a/**/z",
+        "tmp*",
+        "!tmp-dir/",
+    ]
+    names = ["x.log", "keep.log", "top", "s/top", "out/f", "s/out", "docs/o.md", "docs/in.md", "a/z", "a/b/z", "é.log"]
+    write_files(workspace, dict.fromkeys([*names, "s/x.log", "s/own", "own", "tmp1", "tmp-dir/f", "tmp-dir/y.log"], ""))
+    write_files(workspace, {".gitignore": mark + newline.join(rules), "s/.gitignore": "!x.log\nown\n"})
+    git(workspace, "init", "-q")
+    assert found(tools, "*") == sorted(git(workspace, "ls-files", "-o", "--exclude-standard").split())
+
+
+def test_skipped_places_are_searched_when_named(tools, workspace):
+    places = [".git", "target", "node_modules/p/dist", ".venv", "dist", "build", "ignored", "logs"]
+    write_files(workspace, {f"{place}/f.txt": "needle" for place in places})
+    write_files(workspace, {".gitignore": "ignored/\nlogs/*\n", ".venv/.gitignore": "*", "f.txt": "needle"})
+    assert lines(tools, "needle") == [("f.txt", 1, "needle")]
+    for place in places:
+        top = place.partition("/")[0]
+        assert found(tools, "*.txt", path=top) == found(tools, f"{top}/**/*.txt") == [f"{place}/f.txt"]
+        assert lines(tools, "needle", path=f"{place}/f.txt") == [(f"{place}/f.txt", 1, "needle")]
+    assert found(tools, "**/node_modules/**/*.txt") == ["node_modules/p/dist/f.txt"]
+
+
+def test_links(tools, workspace, tmp_path):
+    write_files(tmp_path, {"outside/canary": "needle", "ws/real/file": "needle"})
+    for name, target in {"out": "../outside", "leak": "../outside/canary", "in": "real", "alias": "real/file"}.items():
+        (workspace / name).symlink_to(target)
+    (workspace / "loop").symlink_to("loop")
+    assert found(tools, "*") == ["alias", "real/file"]
+    assert found(tools, "in/*") == found(tools, "*", path="in") == ["real/file"]
+    assert found(tools, "o*/*") == []
+    assert lines(tools, "needle") == [("real/file", 1, "needle")]
+    for arguments in ({"pattern": "out/*"}, {"pattern": "../outside/*"}, {"pattern": "*", "path": "out"}):
+        assert tools.call("glob", arguments).details == {"error": "outside_workspace"}
+    assert tools.call("glob", {"pattern": "*/../../*"}).is_error
+    assert tools.call("grep", {"pattern": "needle", "path": "leak"}).details == {"error": "outside_workspace"}
+    assert tools.call("grep", {"pattern": "needle", "path": "absent"}).details == {"error": "not_found"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_grep_however_the_file_was_saved(tools, workspace, encoding, newline):
+    (workspace / "f").write_bytes(newline.join(["first", "", "un café", "last"]).encode(encoding))
+    assert lines(tools, "^first$|^last$") == [("f", 1, "first"), ("f", 4, "last")]
+    assert lines(tools, "CAFÉ$", case_insensitive=True) == lines(tools, "un ca") == [("f", 3, "un café")]
+    assert lines(tools, "^$") == [("f", 2, "")]
+    assert lines(tools, r"first\s+un") == []
+
+
+def test_grep_context_and_filter(tools, workspace):
+    write_files(workspace, {"s/a.py": "1\nhit\n3\nhit\n5\n6\n", "b.txt": "hit\n"})
+    result = tools.call("grep", {"pattern": "hit", "glob": "*.py", "context": 1})
+    assert result.text.split() == ["s/a.py-1-1", "s/a.py:2:hit", "s/a.py-3-3", "s/a.py:4:hit", "s/a.py-5-5"]
+    assert result.details["count"] == 2
+
+
+def test_grep_says_what_it_skipped(tools, workspace):
+    write_files(workspace, {"binary": b"needle\0", "text": "x" * 200_000 + "needle"})
+    os.mkfifo(workspace / "fifo")
+    with open(workspace / "sparse", "wb") as file:
+        file.truncate(1 << 40)
+    result = tools.call("grep", {"pattern": "needle"})
+    (match,) = result.details["matches"]
+    assert match["text"].endswith("xneedle")
+    assert len(match["text"]) < 600
+    assert "1 binary" in result.text
+    assert "1 oversized" in result.text
+
+
+def test_grep_patterns(tools, workspace):
+    write_files(workspace, {"f": "a" * 100_000 + "!"})
+    assert lines(tools, "(a+)+$") == []
+    result = tools.call("grep", {"pattern": "(?<=a)b"})
+    assert (result.details["error"], "look-around" in result.text) == ("invalid_pattern", True)
+
+
+def test_limits_are_announced(tools, workspace):
+    write_files(workspace, {f"{number:04}-{'n' * 50}": "hit" for number in range(1001)})
+    for result, count in ((tools.call("glob", {"pattern": "*"}), 1000), (tools.call("grep", {"pattern": "hit"}), 500)):
+        assert (result.details["count"], result.details["truncated"]) == (count, True)
+        assert len(result.text) < 30_000
+        assert "Narrow" in result.text
+
+
+def test_a_name_that_is_not_utf8(tools, workspace):
+    (workspace / os.fsdecode(b"caf\xe9")).write_text("hit")
+    for name, pattern in (("glob", "caf*"), ("grep", "hit")):
+        assert "caf" in tools.call(name, {"pattern": pattern}).model_dump_json()
