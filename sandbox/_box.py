@@ -110,7 +110,7 @@ class Sandbox:
             pipeline = Pipeline(registry, self.session, parts.secrets, parts.journal, self._hooks)
             self._opened = _Opened(parts, api, registry, pipeline)
             self.__dict__.pop("_history", None)
-            await self._add_custom_tools(registry)
+            await self._add_custom_tools(registry, stack)
             await pipeline.announce(SessionEvent("start"))
             self._stack = stack.pop_all()
         return self
@@ -124,13 +124,15 @@ class Sandbox:
                 self._stack = None
                 await stack.aclose()
 
-    async def _add_custom_tools(self, registry: Registry) -> None:
+    async def _add_custom_tools(self, registry: Registry, stack: AsyncExitStack) -> None:
         for given in self._given_tools:
             await registry.add(given, "the tools passed in code")
         if self._tool_paths or self._discover:
-            from ._tools.loading import load_into
+            from ._tools.loading import Loader, load_into
 
-            await load_into(registry, self._tool_paths, self._discover, self._open.parts.access.root.path, self._policy)
+            loader = Loader(self.workspace.root, self._policy)
+            stack.callback(loader.close)
+            await load_into(registry, loader, self._tool_paths, self._discover, self._open.parts.journal.redactor.text)
         if self._only_tools is not None:
             registry.narrow(self._only_tools)
 

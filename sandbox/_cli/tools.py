@@ -1,5 +1,142 @@
+"""`sandbox tools` and `sandbox tools trust`."""
+
+import json
+import logging
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+
+from .._errors import RequestError, file_error
+from .._text import printable
+from .._tools.registry import Registry
+from .._tools.tool import Tool
+from .call import call
+from .mcp import mcp
+from .options import (
+    BackendOption,
+    ImageOption,
+    JsonOption,
+    PolicyOption,
+    WorkspaceOption,
+    complain,
+    effective_policy,
+    print_table,
+    run_and_exit,
+)
+from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+
+_tools = typer.Typer(rich_markup_mode=None)
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(call)
+    app.command()(mcp)
+    app.add_typer(_tools, name="tools")
+
+
+@_tools.callback(invoke_without_command=True)
+def tools(
+    context: typer.Context,
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    backend: BackendOption = None,
+    image: ImageOption = None,
+    only: OnlyOption = None,
+    paths: PathsOption = None,
+    discover: DiscoverOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List each tool's source and state, and the modules that were not loaded."""
+    if context.invoked_subcommand:
+        if any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in context.params):
+            raise RequestError(f"Put the options after `{context.invoked_subcommand}`.")
+        return
+
+    async def work() -> int:
+        box = sandbox_with_tools(workspace, effective_policy(policy, backend, image), only, paths, discover)
+        logging.getLogger("sandbox.loading").disabled = True  # the listing says it all
+        with open(claim_stdout(), "w", encoding="utf-8") as output:
+            async with box:
+                registry = box._open.registry
+                listed = [_described(tool, registry) for tool in registry.all.values()]
+            modules = [
+                {"path": each.path, "origin": each.origin, "state": each.state, "reason": each.reason}
+                for each in registry.modules
+            ]
+            with redirect_stdout(output):
+                if as_json:
+                    print(json.dumps({"tools": listed, "modules": modules}, indent=2))
+                else:
+                    _print(listed, modules)
+        return 0
+
+    run_and_exit(work)
+
+
+def _described(tool: Tool, registry: Registry) -> dict[str, Any]:
+    objection = registry.objection(tool)
+    state = "inactive" if objection else "active" if tool in registry.offered() else "hidden"
+    return {
+        **tool.to_anthropic(),
+        "read_only": tool.read_only,
+        "source": registry.sources[tool.name],
+        "state": state,
+        "reason": str(objection or ""),
+    }
+
+
+def _print(listed: list[dict[str, Any]], modules: list[dict[str, str]]) -> None:
+    rows = [[each["name"], each["state"], each["source"], each["reason"]] for each in listed]
+    print_table(["TOOL", "STATE", "SOURCE", "WHY"], rows)
+    for module in modules:
+        if module["state"] != "loaded":
+            heading = f"{module['state'].replace('_', ' ')}: {module['path']} ({module['origin']})"
+            print(f"\n{_one_line(heading)}\n  {_one_line(module['reason'])}")
+
+
+def _one_line(untrusted: str) -> str:
+    return printable(untrusted).replace("\n", "\\n")
+
+
+@_tools.command()
+def trust(
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Modules or folders; by default, all discovered.")
+    ] = None,
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    revoke: Annotated[bool, typer.Option("--revoke", help="Withdraw the approval instead.")] = False,
+) -> None:
+    """Approve tool modules in the workspace, with the files beside them, as they are now.
+
+    Read them first: they will run on the host, outside the sandbox. This command runs none of them.
+    """
+    from .._tools import trust as approvals
+    from .._tools.loading import Importable, Loader
+
+    if not workspace.expanduser().is_dir():
+        raise RequestError(f"The workspace {workspace} is not a directory. Name one that exists.")
+    found = list(Loader(workspace, effective_policy(policy)).survey(paths or (), discover=not paths))
+    snapshots = {each.snapshot.place: each.snapshot for each in found if isinstance(each, Importable) and each.snapshot}
+    for place, snapshot in snapshots.items():
+        try:
+            if revoke:
+                print(
+                    f"{'Withdrew the approval of' if approvals.revoke(place) else 'Not approved:'} {_one_line(place)}"
+                )
+                continue
+            approvals.approve(snapshot)
+        except OSError as error:
+            raise file_error(str(error.filename), error.errno) from None
+        print(f"Approved {_one_line(place)}")
+        for name in sorted(snapshot.digests):
+            note = f" (left out: {snapshot.others[name]})" if name in snapshot.others else ""
+            print(f"  {_one_line(name + note)}")
+    failed = [each for each in found if not isinstance(each, Importable) and each.state == "failed"]
+    for module in failed:
+        complain(f"{module.path}: {module.reason}")
+    if not snapshots and not failed:
+        print("No tool module here needs approval under this workspace and policy.")
+    raise typer.Exit(int(bool(failed)))

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +30,7 @@ current_call: ContextVar["ToolContext | None"] = ContextVar("current_call", defa
 current_ui: ContextVar["UI | None"] = ContextVar("current_ui", default=None)
 
 
-def _awaited_or_blocking(method: Callable[_P, Awaitable[Any]]) -> Callable[_P, Any]:
+def _awaited_or_blocking(method: Callable[_P, Coroutine[Any, Any, Any]]) -> Callable[_P, Any]:
     """Async code awaits the method. A plain tool, which runs in a thread, simply calls it."""
 
     @functools.wraps(method)

@@ -1,7 +1,9 @@
 """Which tools a sandbox has, and which of them its policy offers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PydanticUserError
 
 from .._concurrency import resolved
 from .._errors import DeniedError, RequestError
@@ -10,8 +12,11 @@ from .._policy.sections import suggestion
 from .context import ToolAPI
 from .tool import Tool, ToolList
 
+if TYPE_CHECKING:
+    from .loading import ToolModule
+
 Factory = Callable[[ToolAPI], Any]
-_BUILT_IN = "the built-in tools"
+_BUILT_IN = "built-in"
 
 
 class Registry:
@@ -19,6 +24,7 @@ class Registry:
         self._policy, self._api = policy, api
         self.all = {tool.name: tool for tool in built_in}
         self.sources = dict.fromkeys(self.all, _BUILT_IN)
+        self.modules: list[ToolModule] = []
         self.has_custom_tools = False
         self._only: set[str] | None = None
 
@@ -34,8 +40,9 @@ class Registry:
                 )
             if tool.name in taken:
                 raise RequestError(
-                    f"The tool {tool.name!r} of {source} clashes with that of {taken[tool.name]}. Rename it."
+                    f"The tool {tool.name!r} ({source}) clashes with {tool.name!r} ({taken[tool.name]}). Rename it."
                 )
+            _require_schema(tool)
             taken[tool.name] = source
         self.all.update((tool.name, tool) for tool in tools)
         self.sources = taken
@@ -79,3 +86,15 @@ class Registry:
         if objection := self.objection(tool):
             raise objection
         return tool
+
+
+def _require_schema(tool: Tool) -> None:
+    """Found later, this would break the listing of all tools."""
+    try:
+        problem = None if tool.input_schema.get("type") == "object" else "they are not a set of named fields"
+    except (PydanticUserError, NameError) as error:
+        problem = str(error).partition("\n")[0]
+    if problem:
+        raise RequestError(
+            f"The parameters of {tool.name!r} have no JSON Schema: {problem}. Use fields of JSON's types."
+        )

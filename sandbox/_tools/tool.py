@@ -42,13 +42,17 @@ class Tool:
             raise RequestError(f"{self.name!r} cannot name a tool. Use 1 to 64 letters, digits, '_' and '-'.")
         if not (isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)):
             raise RequestError(f"The parameters of the tool {self.name!r} must be a pydantic model class.")
+        if not isinstance(self.description, str) or not isinstance(self.label, str):
+            raise RequestError(f"The description and the label of the tool {self.name!r} must be text.")
         if not callable(self.execute) or isinstance(self.secrets, str):
             raise RequestError(f"The tool {self.name!r} needs a function as `execute`, and a list as `secrets`.")
         object.__setattr__(self, "label", self.label or self.name)
 
     @cached_property
     def input_schema(self) -> dict[str, Any]:
-        return self.parameters.model_json_schema()
+        schema = self.parameters.model_json_schema()
+        # A model that holds itself is only a reference at the top, where clients expect an object.
+        return {**schema["$defs"][schema.pop("$ref").rpartition("/")[2]], **schema} if "$ref" in schema else schema
 
     def to_anthropic(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "input_schema": self.input_schema}

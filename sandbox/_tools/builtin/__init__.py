@@ -1,6 +1,7 @@
 """The tools that every sandbox has."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import anyio.to_thread
@@ -11,6 +12,7 @@ from ..._commands.runner import Runner
 from ..._policy.model import SandboxPolicy
 from ..._results import ToolResult
 from ..._workspace.files import Access
+from .. import renderers
 from ..context import ToolAPI, ToolContext
 from ..tool import Parameters, Tool
 from . import editing, reading, searching
@@ -34,7 +36,7 @@ def built_in_tools(
         description = " ".join(str(work.__doc__).split())
         return Tool(work.__name__, description, parameters, execute, label=label, read_only=read_only)
 
-    return [
+    tools = [
         file_tool(reading.read_file, reading.ReadFile, "Read", read_only=True),
         file_tool(editing.write_file, editing.WriteFile, "Write"),
         file_tool(editing.edit_file, editing.EditFile, "Edit"),
@@ -43,3 +45,4 @@ def built_in_tools(
         *Shell(policy, mechanism, runner, jobs, journal).tools(),
         resolve_tool(api),
     ]
+    return [replace(tool, **renderers.BUILT_IN[tool.name]) for tool in tools]

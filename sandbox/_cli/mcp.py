@@ -1,0 +1,101 @@
+"""`sandbox mcp`."""
+
+import importlib.util
+import os
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from .._errors import PolicyError, RequestError
+from .options import (
+    AuditOption,
+    BackendOption,
+    ImageOption,
+    PolicyOption,
+    TimeoutOption,
+    WorkspaceOption,
+    complain,
+    effective_policy,
+    run_and_exit,
+)
+from .terminal import COLOUR_ONLY, Output, read_input
+from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+
+_MAX_MESSAGE = 128 << 20
+
+
+def mcp(
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    backend: BackendOption = None,
+    image: ImageOption = None,
+    timeout: TimeoutOption = None,
+    audit_log: AuditOption = None,
+    only: OnlyOption = None,
+    paths: PathsOption = None,
+    discover: DiscoverOption = False,
+) -> None:
+    """Serve the tools to an MCP client over stdin and stdout.
+
+    \b
+    claude mcp add sandbox -- sandbox mcp --workspace "$PWD"
+    """
+
+    async def work() -> int:
+        if importlib.util.find_spec("mcp") is None:
+            raise PolicyError("This needs the MCP SDK. Install it with: pip install 'workspace-sandbox[mcp]'")
+        from mcp.server.stdio import stdio_server
+
+        from .._mcp.server import build_server
+
+        settings = effective_policy(policy, backend, image, timeout, audit_log)
+        # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
+        wire: Any = _Wire()
+        async with sandbox_with_tools(workspace, settings, only, paths, discover) as box:
+            server = build_server(lambda context: nullcontext(box))
+            with wire.connected:
+                async with stdio_server(wire, wire) as (incoming, outgoing):
+                    await server.run(incoming, outgoing, server.create_initialization_options())
+        if wire.failure:
+            raise RequestError(wire.failure)
+        return 0
+
+    if os.isatty(0):
+        complain("Waiting for an MCP client on stdin. Ctrl-C stops this; --help shows how to set a client up.")
+    run_and_exit(work)
+
+
+class _Wire:
+    """Stdin and stdout, taken for the protocol alone."""
+
+    def __init__(self) -> None:
+        self._input, self._output = os.dup(0), Output(claim_stdout(), COLOUR_ONLY)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self.connected = anyio.CancelScope()
+        self.failure = ""
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        line = bytearray()
+        async for data in read_input(self._input):
+            *endings, rest = data.split(b"\n")
+            for ending in endings:
+                if text := (line + ending).decode("utf-8-sig", "replace").strip():
+                    yield text
+                line.clear()
+            line += rest
+            if len(line) > _MAX_MESSAGE:
+                self.failure = f"The client sent a message of over {_MAX_MESSAGE >> 20} MiB. Send less at a time."
+                return
+
+    async def write(self, text: str) -> None:
+        try:
+            await self._output.write(text.encode())
+        except OSError:  # the client has gone
+            self.connected.cancel()
+
+    async def flush(self) -> None:
+        """Nothing is buffered."""

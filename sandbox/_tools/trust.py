@@ -1,0 +1,157 @@
+"""Approval of tool code that lies where a repository's authors, or the agent, decide what is there.
+
+A folder is read once. Those bytes are compared with the approval, and a copy of them in the state directory is what
+gets imported. So the folder may change at any moment, and not even a file opened through `__file__` comes from it.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from .._backends.plan import crosses_link_in
+from .._errors import PolicyError, RequestError
+from .._places import is_within, state_directory, state_root
+from .._policy.model import SandboxPolicy
+from .._workspace.resolver import LIST, READ
+
+_MAX_FILES, _MAX_BYTES, _MAX_DEPTH = 2000, 64 << 20, 32
+_TOO_MUCH = "Keep the tool in a folder of its own."
+
+
+class Exposure:
+    """The workspace and the policy's writable paths.
+
+    With `confine = false` commands can write everywhere, approvals included, so a wider net would catch nothing.
+    """
+
+    def __init__(self, workspace: str, policy: SandboxPolicy) -> None:
+        self._places = [os.path.realpath(os.path.expanduser(path)) for path in (workspace, *policy.filesystem.writable)]
+
+    def covers(self, path: str) -> bool:
+        """Whether `path` leads into such a place, or through one."""
+        real = os.path.realpath(path)
+        return any(is_within(real, place) for place in self._places) or crosses_link_in(path, self._places)
+
+    def require_safe_records(self) -> None:
+        if self.covers(str(state_root())):
+            raise PolicyError(
+                f"Approvals are kept in {state_root()}, which the agent could write. Set SANDBOX_STATE_DIR to a place "
+                "outside the workspace and filesystem.writable."
+            )
+
+
+@dataclass
+class Snapshot:
+    folder: str
+    only: str | None  # one entry of the folder, for a package that lies among other programs
+    files: dict[str, bytes] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)  # links and special files: noticed, and never copied
+
+    @property
+    def place(self) -> str:
+        return os.path.join(self.folder, self.only) if self.only else self.folder
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()} | self.others
+
+
+def take_snapshot(folder: str, only: str | None) -> Snapshot:
+    snapshot, entries_left, bytes_left = Snapshot(folder, only), _MAX_FILES, _MAX_BYTES
+
+    def read(parent: int, name: str, path: str) -> None:
+        nonlocal entries_left, bytes_left
+        if (entries_left := entries_left - 1) < 0 or path.count("/") > _MAX_DEPTH:
+            raise RequestError(f"{folder} has over {_MAX_FILES:,} files or {_MAX_DEPTH} levels. {_TOO_MUCH}")
+        mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+        if stat.S_ISDIR(mode):
+            with _opened(name, LIST, parent) as fd, os.scandir(fd) as entries:
+                for entry in entries:
+                    if entry.name != "__pycache__":
+                        read(fd, entry.name, os.path.join(path, entry.name))
+        elif stat.S_ISREG(mode):
+            with _opened(name, READ, parent) as fd, open(fd, "rb", closefd=False) as file:
+                snapshot.files[path] = file.read(min(os.fstat(fd).st_size, bytes_left) + 1) or b""
+            if (bytes_left := bytes_left - len(snapshot.files[path])) < 0:
+                raise RequestError(f"{folder} holds over {_MAX_BYTES >> 20} MiB. {_TOO_MUCH}")
+        else:
+            snapshot.others[path] = f"link to {os.readlink(name, dir_fd=parent)}" if stat.S_ISLNK(mode) else "special"
+
+    with _opened(folder, LIST, None) as fd:
+        read(fd, only or ".", only or "")
+    return snapshot
+
+
+@contextmanager
+def _opened(name: str, flags: int, parent: int | None) -> Iterator[int]:
+    fd = os.open(name, flags, dir_fd=parent)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+class _Approval(BaseModel):
+    version: Literal[1]
+    place: str
+    files: dict[str, str]
+
+
+def _home(place: str) -> Path:
+    return state_root() / "trust" / hashlib.sha256(os.fsencode(place)).hexdigest()
+
+
+def objection(snapshot: Snapshot) -> str | None:
+    """Why these bytes are not approved."""
+    try:
+        approved = _Approval.model_validate(json.loads((_home(snapshot.place) / "approval.json").read_bytes())).files
+    except FileNotFoundError:
+        return "It has not been approved."
+    except (ValueError, ValidationError):
+        return "Its approval is damaged, or from a newer version."
+    now = snapshot.digests
+    if changed := sorted(name for name in approved.keys() | now.keys() if approved.get(name) != now.get(name)):
+        return f"Changed since it was approved: {', '.join(changed[:5])}{', …' * (len(changed) > 5)}."
+    return None
+
+
+def approve(snapshot: Snapshot) -> None:
+    state_directory("trust")
+    revoke(snapshot.place)
+    (home := _home(snapshot.place)).mkdir()
+    record = _Approval(version=1, place=snapshot.place, files=dict(sorted(snapshot.digests.items())))
+    (home / "approval.json").write_text(json.dumps(record.model_dump(), indent=2) + "\n")
+
+
+def revoke(place: str) -> bool:
+    if existed := (home := _home(place)).exists():
+        shutil.rmtree(home)
+    return existed
+
+
+def approved_copy(snapshot: Snapshot) -> str:
+    """A folder with exactly the snapshot's files. It appears in one step, so one that exists is whole."""
+    home = _home(snapshot.place)
+    copy = home / hashlib.sha256(json.dumps(snapshot.digests, sort_keys=True).encode()).hexdigest()
+    if not copy.exists():
+        with tempfile.TemporaryDirectory(dir=home) as scratch:
+            for name, data in snapshot.files.items():
+                (path := Path(scratch, "copy", name)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+            try:
+                Path(scratch, "copy").rename(copy)
+            except OSError:
+                if not copy.exists():  # otherwise another sandbox was quicker
+                    raise
+    return str(copy)
