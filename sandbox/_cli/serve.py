@@ -1,5 +1,86 @@
+"""`sandbox serve`, and the tokens that it accepts."""
+
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+
+from .._errors import PolicyError
+from .options import print_table
+
+tokens = typer.Typer(help="Create, list and revoke the server's tokens.", no_args_is_help=True, rich_markup_mode=None)
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(serve)
+    app.add_typer(tokens, name="token")
+
+
+def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
+    variable = f"SANDBOX_SERVER_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", metavar=metavar, envvar=variable, help=meaning, **more)
+
+
+def serve(
+    host: Annotated[str, _option("host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
+    policy: Annotated[
+        list[str] | None,
+        _option("policy", "[NAME=]FILE_OR_PRESET", "Offer a policy; repeatable. The first, or untrusted, is default."),
+    ] = None,
+    image: Annotated[str | None, _option("image", "IMAGE", "The image of policies that name none.")] = None,
+    workspaces: Annotated[Path | None, _option("workspaces", "DIR", "Where workspaces are made.")] = None,
+    user: Annotated[
+        str | None, _option("user", "UID[:GID]", "Who owns workspaces and runs commands, if the server is root.")
+    ] = None,
+    limit: Annotated[list[str] | None, _option("limit", "NAME=VALUE", "Set a limit, as idle=5m; repeatable.")] = None,
+    first_token: Annotated[
+        Path | None, _option("first-token", "FILE", "If there has never been a token, make one and write it here.")
+    ] = None,
+    allow_uncontained: Annotated[
+        bool, _option("allow-uncontained", None, "Accept policies that run outside a container, or as root.")
+    ] = False,
+) -> None:
+    """Give tenants sandboxes over HTTP. Records and checkpoints are kept in SANDBOX_STATE_DIR."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "mcp"))):
+        raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
+    from .._server.settings import load_settings
+
+    settings = load_settings(policy or ["untrusted"], limit or (), workspaces, user, image, allow_uncontained)
+    from .._server import main
+
+    main.serve(settings, host, port, first_token)
+
+
+@tokens.command("create")
+def create_token(tenant: Annotated[str, typer.Argument(help="Whose sandboxes it reaches.")]) -> None:
+    """Print a new token. Only its hash is kept."""
+    from .._server.records import open_records
+
+    with open_records() as records:
+        print(records.create_token(tenant))
+
+
+@tokens.command("list")
+def list_tokens() -> None:
+    """Show each token's id, which is its middle part."""
+    from .._server.records import open_records
+
+    with open_records() as records:
+        rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in records.tokens()]
+    print_table(("ID", "TENANT", "CREATED", "REVOKED"), rows)
+
+
+@tokens.command("revoke")
+def revoke_token(token_id: Annotated[str, typer.Argument(metavar="ID")]) -> None:
+    """Refuse a token from its next request on."""
+    from .._server.records import open_records
+
+    with open_records() as records:
+        records.revoke_token(token_id.strip().lower())
+
+
+def _when(moment: float | None) -> str:
+    return "" if moment is None else f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"

@@ -1,0 +1,69 @@
+"""The HTTP application: the routes behind the gate."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from .._places import APPLICATION
+from .fleet import Fleet, shutting_down
+from .gate import Gate
+from .problems import Problem, Refusal, answer, as_refusal
+from .routes import calls, files, history, sandboxes
+from .telemetry import Metrics
+
+
+def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
+    problem: dict[str, Any] = {"model": Problem}
+    app = FastAPI(
+        title=APPLICATION,
+        version=version(APPLICATION),
+        docs_url=None,  # those pages load scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": problem, 503: problem},
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _refused, RequestValidationError: _invalid},
+    )
+    app.state.fleet = fleet
+    app.add_middleware(Gate, fleet, metrics)
+    for routes in (sandboxes, calls, files, history):
+        app.include_router(routes.router, prefix="/v1")
+
+    @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})
+    async def health() -> dict[str, str]:
+        """The process answers."""
+        return {"status": "ok"}
+
+    @app.get("/readyz", tags=["operations"], openapi_extra={"security": []})
+    async def readiness() -> dict[str, str]:
+        """A command has run under every policy, and the server is not shutting down."""
+        if fleet.is_draining:
+            raise shutting_down()
+        if not fleet.is_ready:
+            raise Refusal(503, "not_ready", "The server is starting, or cannot run commands. Its log has the cause.")
+        return {"status": "ready"}
+
+    @app.get("/metrics", tags=["operations"], response_class=Response)
+    async def read_metrics() -> Response:
+        """In the text format of Prometheus."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    schema = app.openapi()  # kept by FastAPI; the gate does the checking
+    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"token": []}]
+    return app
+
+
+async def _refused(request: Request, error: HTTPException) -> Response:
+    return answer(as_refusal(error))
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    if isinstance(error.body, bytes):
+        return answer(Refusal(415, "not_json", "Send the body as JSON, with 'Content-Type: application/json'."))
+    mistakes = [f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in error.errors()[:5]]
+    return answer(Refusal(400, "invalid_arguments", f"{'; '.join(mistakes)}. /openapi.json describes the routes."))

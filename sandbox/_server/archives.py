@@ -1,0 +1,181 @@
+"""Tar archives in and out of a workspace. `tarfile` only parses: every path goes through the resolver."""
+
+import gzip
+import os
+import posixpath
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, BinaryIO, NamedTuple
+
+from anyio.from_thread import check_cancelled
+
+from .._errors import FileError, RequestError
+from .._workspace.files import Access, FileInfo, Workspace
+from .problems import too_large
+from .settings import Limits
+from .streaming import CHUNK
+
+_BLOCK = 4096  # what even an empty entry is taken to cost on disk
+_FIRST_HEADERS, _HEADERS_AN_ENTRY, _MAX_PAX_KEYS = 256 << 10, 3072, 64
+
+
+class Entry(NamedTuple):
+    path: str  # from the workspace root
+    member: tarfile.TarInfo  # for a hard link, the file that it repeats
+
+    @property
+    def cost(self) -> int:
+        return max(self.member.size, _BLOCK)
+
+
+class _Metered:
+    """`tarfile` reads a header of any declared size into memory, so while it lists, its reads have an allowance."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
+        self._file, self.seek, self.tell, self.seekable = file, file.seek, file.tell, file.seekable
+        self.allowance: float = _FIRST_HEADERS
+
+    def read(self, size: int) -> bytes:
+        check_cancelled()
+        self.allowance -= size
+        if size < 0 or self.allowance < 0:
+            raise tarfile.TarError("its headers are implausibly large")
+        return self._file.read(size)
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError, IndexError, RecursionError) as error:
+        problem = f"The body is not a whole tar archive ({str(error)[:200]}). Send one, plain or gzipped."
+        raise RequestError(problem, code="invalid_archive") from None
+
+
+class Upload:
+    """An archive that has been read through and found acceptable, with nothing written yet. Blocks."""
+
+    def __init__(self, untrusted: IO[bytes], directory: str, limits: Limits) -> None:
+        is_gzipped = untrusted.read(2) == b"\x1f\x8b"
+        untrusted.seek(0)
+        stream = gzip.GzipFile(fileobj=untrusted, mode="rb") if is_gzipped else untrusted
+        metered: Any = _Metered(stream)
+        self.entries: list[Entry] = []
+        self.size = 0
+        files: dict[str, tarfile.TarInfo] = {}
+        with _parsing():
+            self._archive = tarfile.TarFile(fileobj=metered)
+            for member in self._archive:
+                metered.allowance += _HEADERS_AN_ENTRY
+                self.entries.append(_entry(member, directory, files))
+                self.size += self.entries[-1].cost
+                if self.size > limits.unpacked:
+                    raise too_large("The unpacked size", limits.unpacked, "unpacked")
+                if len(self.entries) > limits.archive_entries:
+                    raise too_large("The number of entries", limits.archive_entries, "archive_entries")
+            # `tarfile` takes a cut or damaged header for the end, and gzip checks its sum only at its own.
+            if metered.tell() != self._archive.offset + tarfile.BLOCKSIZE or stream.read(CHUNK).strip(b"\0"):
+                raise tarfile.TarError("it is cut short or damaged")
+        metered.allowance = float("inf")
+
+    def unpack(self, access: Access) -> None:
+        workspace = Workspace(access)
+        for path, member in self.entries:
+            check_cancelled()
+            with access.writable(path, follow=not member.issym(), directory=member.isdir()):
+                pass  # what the policy refuses is refused before anything is written
+        # In the order of their content, since a gzip stream can only go back by starting again.
+        previous: Entry | None = None
+        for entry in sorted(self.entries, key=lambda entry: entry.member.offset):
+            check_cancelled()
+            path, member = entry
+            if member.isdir():
+                workspace.mkdir(path)
+            elif member.issym():
+                with suppress(FileError):
+                    workspace.remove(path)
+                workspace.symlink(path, member.linkname)
+            else:
+                is_repeat = previous is not None and previous.member is member
+                source = workspace.open_read(previous.path) if previous and is_repeat else self._content(member)
+                with _parsing(), source, workspace.open_write(path, mode=member.mode & 0o755 | 0o600) as file:
+                    tarfile.copyfileobj(source, file, member.size, tarfile.ReadError, CHUNK)  # type: ignore[attr-defined]
+                    file.flush()
+                    with suppress(OverflowError, ValueError):
+                        os.utime(file.fileno(), (member.mtime, member.mtime))
+            previous = entry
+
+    def _content(self, member: tarfile.TarInfo) -> IO[bytes]:
+        content = self._archive.extractfile(member)
+        assert content is not None
+        return content
+
+
+def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.TarInfo]) -> Entry:
+    def refuse(problem: str) -> RequestError:
+        message = f"The archive's entry {member.name[:300]!r} {problem}. Nothing was unpacked; leave it out."
+        return RequestError(message, code="invalid_archive")
+
+    name = posixpath.normpath(member.name)
+    path = posixpath.join(directory, name)
+    if member.name.startswith("/") or ".." in member.name.split("/"):
+        raise refuse("has an absolute path, or one with '..'")
+    if member.size < 0 or (member.size and not member.isreg()) or len(member.pax_headers) > _MAX_PAX_KEYS:
+        raise refuse("has an implausible header")
+    if member.islnk():
+        if (original := files.get(posixpath.normpath(member.linkname))) is None:
+            raise refuse("is a hard link to no earlier file of the archive")
+        return Entry(path, original)
+    if member.issym():
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(path), member.linkname))
+        if not member.linkname or "\0" in target or target.partition("/")[0] in ("", ".."):
+            raise refuse("is a link that leads outside the workspace")
+    elif member.isreg() and not member.issparse():
+        files[name] = member
+    elif not member.isdir():
+        raise refuse("is a device, a FIFO or a sparse file")
+    return Entry(path, member)
+
+
+def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits) -> None:
+    """Links stay links. Hidden paths, devices, FIFOs and sockets are left out. Blocks."""
+    top = workspace.resolve(directory)
+    with tarfile.open(fileobj=output, mode="w|") as archive:
+        for info in _listed(workspace, top, limits):
+            member = tarfile.TarInfo(info.path if top == "." else info.path.removeprefix(f"{top}/"))
+            member.mode, member.mtime = info.mode & 0o777, int(info.modified)
+            if info.kind == "file":
+                with workspace.open_read(info.path) as file:
+                    member.size = info.size
+                    archive.addfile(member, file)
+            else:
+                member.type = tarfile.DIRTYPE if info.kind == "directory" else tarfile.SYMTYPE
+                member.linkname = workspace.read_link(info.path) if info.kind == "link" else ""
+                archive.addfile(member)
+
+
+def _listed(workspace: Workspace, top: str, limits: Limits) -> list[FileInfo]:
+    found: list[FileInfo] = []
+    pending, size = workspace.list(top)[::-1], 0
+    while pending:
+        check_cancelled()
+        if (info := pending.pop()).kind != "other":
+            found.append(info)
+            size += info.size
+        if info.kind == "directory":
+            pending += workspace.list(info.path)[::-1]
+        if size > limits.workspace:  # a sparse file has any size at no cost
+            raise too_large("The size of the files", limits.workspace, "workspace")
+        if len(found) + len(pending) > limits.archive_entries:
+            raise too_large("The number of entries", limits.archive_entries, "archive_entries")
+    return found
+
+
+def copy_out(workspace: Workspace, path: str, output: BinaryIO, limits: Limits) -> None:
+    with workspace.open_read(path) as file:
+        if os.fstat(file.fileno()).st_size > limits.workspace:
+            raise too_large("The size of the file", limits.workspace, "workspace")
+        shutil.copyfileobj(file, output, CHUNK)

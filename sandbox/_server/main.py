@@ -1,0 +1,114 @@
+"""The server's process: one to a state directory, listening until a signal, then draining."""
+
+import fcntl
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+import uvicorn
+
+from .._concurrency import owned_tasks
+from .._errors import PolicyError
+from .._places import state_directory
+from .app import create_app
+from .fleet import Fleet
+from .hosted import log
+from .records import Records, open_records
+from .settings import Settings
+from .telemetry import Metrics, log_as_json
+
+_SPARE_THREADS = 40
+_DESCRIPTORS = 65536
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # it would stop listening at once, and readiness must be seen to fail
+
+
+def serve(settings: Settings, host: str, port: int, first_token: Path | None) -> None:
+    with _only_server(), open_records() as records, _listen(host, port) as listener:
+        log_as_json()
+        if first_token and not records.tokens():
+            _write_first_token(records, first_token)
+        if all(token.revoked for token in records.tokens()):
+            log.warning("no token exists, so every request is refused; run `sandbox token create TENANT`")
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+        anyio.run(_run, settings, records, listener)
+
+
+async def _run(settings: Settings, records: Records, listener: socket.socket) -> None:
+    # Each call may hold a thread while its client is slow, and must not keep the others from theirs.
+    anyio.to_thread.current_default_thread_limiter().total_tokens = settings.limits.calls + _SPARE_THREADS
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with owned_tasks() as tasks:
+            fleet = Fleet(settings, records, tasks)
+            metrics = Metrics(fleet)
+            config = uvicorn.Config(
+                create_app(fleet, metrics),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they close first
+                timeout_graceful_shutdown=2,
+            )
+            server = _Uvicorn(config)
+
+            async def drain_on_signal() -> None:
+                await anext(signals)
+                log.info("draining")
+                fleet.is_draining, deadline = True, anyio.current_time() + settings.limits.drain
+                while metrics.calls and anyio.current_time() < deadline:
+                    with anyio.move_on_after(0.05):
+                        await anext(signals)
+                        break  # a second signal ends the wait
+                await fleet.close()
+                server.should_exit = True
+
+            tasks.start_soon(fleet.do_chores)
+            tasks.start_soon(drain_on_signal)
+            host, port = listener.getsockname()[:2]
+            log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
+            await server.serve([listener])
+    log.info("stopped")
+
+
+@contextmanager
+def _only_server() -> Iterator[None]:
+    directory = state_directory("server")
+    with open(directory / "lock", "wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PolicyError(f"Another server uses {directory}. Stop it, or set another SANDBOX_STATE_DIR.") from None
+        yield
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise PolicyError(f"Cannot listen on {host} port {port}: {error.strerror}. Set --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _write_first_token(records: Records, path: Path) -> None:
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "w") as file:
+            os.fchmod(file.fileno(), 0o600)
+            print(records.create_token("default"), file=file)
+    except OSError as error:
+        raise PolicyError(f"--first-token: cannot write {path}: {error.strerror}. Name another file.") from None
+    log.info("wrote a token for the tenant 'default'", extra={"file": str(path)})

@@ -1,0 +1,119 @@
+"""What the operator decides: the policies on offer, the limits, and where workspaces live."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from .._errors import PolicyError
+from .._places import APPLICATION, is_within, state_root
+from .._policy.model import SandboxPolicy, find_policy
+from .._policy.sections import suggestion
+from .._policy.units import Duration, Size
+
+_DEFAULT_USER = "10001"
+
+
+class Limits(BaseModel, frozen=True):
+    sandboxes: PositiveInt = 200
+    tenant_sandboxes: PositiveInt = 20
+    calls: PositiveInt = 256
+    tenant_calls: PositiveInt = 32
+    body: Size = 16 << 20
+    upload: Size = 256 << 20
+    unpacked: Size = 1 << 30
+    archive_entries: PositiveInt = 200_000
+    workspace: Size = 4 << 30
+    idle: Duration = 600.0
+    lifetime: Duration = 86400.0
+    stall: Duration = 60.0
+    drain: Duration = 25.0
+    check_every: Duration = 5.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    policies: dict[str, SandboxPolicy]  # the first is the default
+    limits: Limits
+    workspaces: Path
+    owner: tuple[int, int] | None  # to whom root gives each workspace
+
+
+def parse_limits(entries: Iterable[str]) -> Limits:
+    given = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        if (name := name.strip().lower().replace("-", "_")) not in Limits.model_fields:
+            raise PolicyError(f"--limit: there is no limit {name!r}; {suggestion(name, list(Limits.model_fields))}")
+        given[name] = value
+    try:
+        return Limits.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ")
+        raise PolicyError(f"--limit {first['loc'][0]}: {problem}. Write NAME=VALUE.") from None
+
+
+def load_settings(
+    policies: Sequence[str],
+    limits: Iterable[str],
+    workspaces: Path | None,
+    user: str | None,
+    image: str | None,
+    allow_uncontained: bool,
+) -> Settings:
+    owner = _owner(user)
+    directory = _workspaces_directory(workspaces)
+    offered: dict[str, SandboxPolicy] = {}
+    for entry in policies:
+        name, source = entry.split("=", 1) if "=" in entry else (Path(entry).stem, entry)
+        if name in offered or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+            raise PolicyError(f"--policy {entry}: give each a name of its own, as in --policy NAME=FILE_OR_PRESET.")
+        policy = find_policy(source)
+        if image and policy.container.image is None and policy.backend != "local":
+            policy = policy.replace(container={"image": image})
+        offered[name] = policy if allow_uncontained else _contained(name, policy, directory)
+    return Settings(offered, parse_limits(limits), directory, owner)
+
+
+def _contained(name: str, policy: SandboxPolicy, workspaces: Path) -> SandboxPolicy:
+    def refuse(problem: str, remedy: str) -> PolicyError:
+        return PolicyError(f"The policy {name!r} {problem}. {remedy}, or pass --allow-uncontained.")
+
+    if policy.backend == "local":
+        raise refuse("runs commands outside a container", 'Set backend = "docker" or "kubernetes"')
+    if policy.container.user is not None:
+        raise refuse("sets container.user", "Remove it, so that commands run as the workspace's owner (--user)")
+    for path in (*policy.filesystem.readable, *policy.filesystem.writable):
+        granted = os.path.realpath(os.path.expanduser(path))
+        if any(is_within(granted, own) or is_within(own, granted) for own in (str(workspaces), str(state_root()))):
+            raise refuse(f"grants {path}, which would show one tenant another's files", "Remove it")
+    return policy.replace(backend="docker") if policy.backend == "auto" else policy
+
+
+def _owner(user: str | None) -> tuple[int, int] | None:
+    if os.geteuid() != 0:
+        if user is not None:
+            raise PolicyError("Only root can give workspaces to another user. Leave out --user.")
+        return None
+    found = re.fullmatch(r"([1-9][0-9]{0,8})(?::([1-9][0-9]{0,8}))?", user or _DEFAULT_USER)
+    if not found:
+        raise PolicyError(f"--user {user}: write UID or UID:GID, as numbers other than 0.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _workspaces_directory(given: Path | None) -> Path:
+    # A workspace has the same path in its container, where a user other than root could not pass /root.
+    base = Path("/var/lib", APPLICATION) if os.geteuid() == 0 else platformdirs.user_data_path(APPLICATION)
+    directory = (given or base / "workspaces").expanduser().resolve()
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(directory, os.W_OK | os.X_OK):
+            raise PermissionError(0, "it is not writable")
+    except OSError as error:
+        raise PolicyError(f"Cannot keep workspaces in {directory}: {error.strerror}. Set --workspaces.") from None
+    return directory
