@@ -1,7 +1,7 @@
 """Answers that are written while they are sent."""
 
 import io
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, BinaryIO
 
 import anyio.from_thread
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from .._box import Sandbox
 from .hosted import Hosted
 
-Write = Callable[[bytes], Awaitable[None]]
+Write = Callable[[bytes], Coroutine[Any, Any, None]]
 CHUNK = 256 << 10
 
 

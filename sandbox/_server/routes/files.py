@@ -32,7 +32,7 @@ class Unpacked(BaseModel):
 @asynccontextmanager
 async def _received(request: Request) -> AsyncIterator[tuple[IO[bytes], int]]:
     """The whole body and its size. It has no name on disk, so an upload that is cut short leaves nothing."""
-    with tempfile.SpooledTemporaryFile(CHUNK, dir=state_directory("server")) as body:
+    with tempfile.SpooledTemporaryFile(CHUNK, dir=str(state_directory("server"))) as body:
         try:
             async for data in request.stream():
                 if body.tell() + len(data) <= CHUNK:
