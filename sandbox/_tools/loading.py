@@ -56,7 +56,7 @@ class Loader:
     def __init__(self, workspace: AnyPath, policy: SandboxPolicy | None) -> None:
         self._workspace = os.path.realpath(os.path.expanduser(workspace))
         self.exposure = trust.Exposure(self._workspace, policy or SandboxPolicy())
-        self._snapshots: dict[tuple[str, str | None], trust.Snapshot] = {}
+        self._snapshots = trust.Snapshots()
         self._packages: dict[str, PrivatePackage] = {}
 
     def survey(self, paths: Iterable[AnyPath], *, discover: bool) -> Iterator[ToolModule | Importable]:
@@ -94,12 +94,10 @@ class Loader:
             return Importable(found, folder, None)
         self.exposure.require_safe_records()
         # A package is approved as a whole, and apart from whatever lies beside it.
-        unit = (folder, parts[-depth] if found.module or depth > 1 else None)
-        if unit not in self._snapshots:
-            self._snapshots[unit] = trust.take_snapshot(*unit)
-        if self._snapshots[unit].files.get("/".join(parts[-depth:])) != source:
+        snapshot = self._snapshots.of(folder, parts[-depth] if found.module or depth > 1 else None)
+        if snapshot.files.get("/".join(parts[-depth:])) != source:
             raise RequestError("It changed while it was being read. Try again.")
-        return Importable(found, folder, self._snapshots[unit])
+        return Importable(found, folder, snapshot)
 
     def load(self, module: ToolModule | Importable) -> ToolModule:
         if isinstance(module, ToolModule):

@@ -30,6 +30,8 @@ class Registry:
 
     async def add(self, given: Tool | Factory, source: str) -> None:
         """Add a tool, or all that a factory makes; or none of them, if one is wrong."""
+        if not (isinstance(given, Tool) or callable(given)):
+            raise RequestError(f"{given!r:.100} is neither a Tool nor a factory. Files and folders go in `tool_paths`.")
         made = given if isinstance(given, Tool) else await resolved(given(self._api))
         tools = list(made) if isinstance(made, list | tuple) else [made]
         taken = dict(self.sources)

@@ -1,6 +1,7 @@
 """Making whatever a tool gave into a result that is safe to hand on."""
 
 import json
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -59,4 +60,13 @@ def cleaned(result: _Content, redactor: Redactor, *, json_ready: bool = False) -
 
 
 def _json_ready(value: object) -> Any:
-    return to_jsonable_python(value, fallback=repr, bytes_mode="base64", inf_nan_mode="null")
+    return to_jsonable_python(_valid(value), fallback=repr, bytes_mode="base64", inf_nan_mode="null")
+
+
+def _valid(value: object) -> object:
+    """File names that are not UTF-8 turn up in any tool's details, and no JSON encoder takes them."""
+    if isinstance(value, dict):
+        return {_valid(key): _valid(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set):
+        return tuple(map(_valid, value))
+    return valid_text(str(value)) if isinstance(value, PurePath) or type(value) is str else value

@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from .._backends.plan import crosses_link_in
 from .._errors import PolicyError, RequestError
@@ -67,30 +67,46 @@ class Snapshot:
         return {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()} | self.others
 
 
-def take_snapshot(folder: str, only: str | None) -> Snapshot:
-    snapshot, entries_left, bytes_left = Snapshot(folder, only), _MAX_FILES, _MAX_BYTES
+class Snapshots:
+    """Reads each place once. The limit on bytes is for all of them, since a repository can ship many."""
 
-    def read(parent: int, name: str, path: str) -> None:
-        nonlocal entries_left, bytes_left
-        if (entries_left := entries_left - 1) < 0 or path.count("/") > _MAX_DEPTH:
-            raise RequestError(f"{folder} has over {_MAX_FILES:,} files or {_MAX_DEPTH} levels. {_TOO_MUCH}")
-        mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
-        if stat.S_ISDIR(mode):
+    def __init__(self) -> None:
+        self._taken: dict[tuple[str, str | None], Snapshot | OSError | RequestError] = {}
+        self._bytes_left, self._entries_left = _MAX_BYTES, _MAX_FILES
+
+    def of(self, folder: str, only: str | None) -> Snapshot:
+        if (folder, only) not in self._taken:
+            self._taken[folder, only] = snapshot = Snapshot(folder, only)
+            self._entries_left = _MAX_FILES
+            try:
+                with _opened(folder, LIST, None) as fd:
+                    self._read(snapshot, fd, only or ".", only or "")
+            except (OSError, RequestError) as error:
+                self._taken[folder, only] = error
+        if isinstance(taken := self._taken[folder, only], Exception):
+            raise taken.with_traceback(None)
+        return taken
+
+    def _read(self, snapshot: Snapshot, parent: int, name: str, path: str) -> None:
+        self._entries_left -= 1
+        if self._entries_left < 0 or path.count("/") > _MAX_DEPTH:
+            raise RequestError(f"{snapshot.place} has over {_MAX_FILES:,} files or {_MAX_DEPTH} levels. {_TOO_MUCH}")
+        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+        if stat.S_ISDIR(status.st_mode):
             with _opened(name, LIST, parent) as fd, os.scandir(fd) as entries:
                 for entry in entries:
                     if entry.name != "__pycache__":
-                        read(fd, entry.name, os.path.join(path, entry.name))
-        elif stat.S_ISREG(mode):
+                        self._read(snapshot, fd, entry.name, os.path.join(path, entry.name))
+        elif stat.S_ISREG(status.st_mode):
+            if status.st_size > self._bytes_left:
+                raise RequestError(f"With {snapshot.place}, tools hold over {_MAX_BYTES >> 20} MiB. {_TOO_MUCH}")
+            self._bytes_left -= status.st_size
             with _opened(name, READ, parent) as fd, open(fd, "rb", closefd=False) as file:
-                snapshot.files[path] = file.read(min(os.fstat(fd).st_size, bytes_left) + 1) or b""
-            if (bytes_left := bytes_left - len(snapshot.files[path])) < 0:
-                raise RequestError(f"{folder} holds over {_MAX_BYTES >> 20} MiB. {_TOO_MUCH}")
+                snapshot.files[path] = file.read(status.st_size) or b""
+        elif stat.S_ISLNK(status.st_mode):
+            snapshot.others[path] = f"link to {os.readlink(name, dir_fd=parent)}"
         else:
-            snapshot.others[path] = f"link to {os.readlink(name, dir_fd=parent)}" if stat.S_ISLNK(mode) else "special"
-
-    with _opened(folder, LIST, None) as fd:
-        read(fd, only or ".", only or "")
-    return snapshot
+            snapshot.others[path] = "special file"
 
 
 @contextmanager
@@ -118,7 +134,7 @@ def objection(snapshot: Snapshot) -> str | None:
         approved = _Approval.model_validate(json.loads((_home(snapshot.place) / "approval.json").read_bytes())).files
     except FileNotFoundError:
         return "It has not been approved."
-    except (ValueError, ValidationError):
+    except ValueError:
         return "Its approval is damaged, or from a newer version."
     now = snapshot.digests
     if changed := sorted(name for name in approved.keys() | now.keys() if approved.get(name) != now.get(name)):
