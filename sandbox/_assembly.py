@@ -1,6 +1,7 @@
 """Putting an open sandbox together from its parts, and taking it apart in the right order."""
 
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ._commands.protection import Protection
 from ._commands.runner import Runner
 from ._concurrency import owned_tasks
 from ._enforcement import describe
-from ._errors import PolicyError, SandboxError
+from ._errors import PolicyError
 from ._guardrails.redaction import Redactor
 from ._guardrails.secrets import load_secrets
 from ._imports import frozen_imports
@@ -49,6 +50,7 @@ async def assembled(
     approve: Callable[[str, str], Awaitable[bool]],
     report: Callable[[str], None],
 ) -> AsyncIterator[Parts]:
+    began = time.monotonic()
     async with AsyncExitStack() as stack:
         root = Root(directory)
         stack.callback(root.close)
@@ -88,7 +90,4 @@ async def assembled(
                     await jobs.stop_all()  # they are dead; this lets each take note
             for notice in journal.notices_since(journal.told):
                 journal.warn(notice)
-            try:
-                journal.record("stop")
-            except SandboxError as error:
-                journal.warn(str(error))
+            journal.record_ending("stop", began)

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -157,8 +157,9 @@ async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Findi
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
         if is_docker:
             crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 5 & done; wait"
-            done = await box.run(crowd, timeout=_PROBE_SECONDS)
-            stopped = any("limits.processes" in notice for notice in done.notices)
+            with suppress(BackendError):  # gVisor may go down with it
+                await box.run(crowd, timeout=_PROBE_SECONDS)
+            stopped = any("limits.processes" in notice for notice in box.notices)
             yield Finding("exceed the process limit", True, stopped, _CGROUPS)
         done = await box.run(f"head -c {2 * memory} /dev/zero | tail >/dev/null", timeout=_PROBE_SECONDS)
         yield Finding("exceed the memory limit", True, done.out_of_memory, _CGROUPS)

@@ -60,6 +60,7 @@ class Boundary:
     multiplexed: bool = False  # the stream carries the Docker engine's own headers
     other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
     verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
+    warning: str | None = None  # for the caller
 
 
 class Backend(Protocol):

@@ -4,6 +4,7 @@ import marshal
 import os
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -27,6 +28,7 @@ from .protection import Protection
 if TYPE_CHECKING:
     from .._guardrails.proxy import Connection
 
+_decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
 _PROXY_PORT = 38128  # on the sandbox's own loopback
 _START_SECONDS = 60
 _WATCH_SECONDS = 0.05
@@ -187,6 +189,8 @@ class Enclosure:
         seen = [nanoseconds // 1_000_000 for (nanoseconds,) in frames.NUMBER.iter_unpack(link.greeting)]
         if not all(low <= at <= high for low, at, high in zip(before, seen, _milliseconds(witnesses), strict=True)):
             raise BackendError(str(boundary.other_filesystem))
+        if boundary.warning:
+            self._journal.notify(boundary.warning)
         if boundary.verify:
             await boundary.verify(link)
 
@@ -208,10 +212,20 @@ class Enclosure:
             from .._guardrails.proxy import Proxy
 
             proxy = Proxy(self._policy, self._secrets, self._note_connection)
+
+            async def serve(client: Tunnel) -> None:
+                _decisions.set(decisions := [])
+                began = time.monotonic()
+                try:
+                    await proxy.serve(client)
+                finally:
+                    if decisions and (first := decisions[0]).allowed:
+                        self._journal.record_ending("disconnected", began, host=first.host, port=first.port)
+
             async with anyio.create_task_group() as connections:
                 while True:
                     while link.accepted:
-                        connections.start_soon(proxy.serve, Tunnel(link.accepted.popleft()))
+                        connections.start_soon(serve, Tunnel(link.accepted.popleft()))
                     await link.changed.wait()
 
         return [watch, carry_to_proxy] if isinstance(self._policy.network, tuple) else [watch]
@@ -224,6 +238,7 @@ class Enclosure:
             self._journal.warn(str(error))
 
     def _note_connection(self, connection: "Connection") -> None:
+        _decisions.get().append(connection)
         if connection.notice:
             self._journal.notify(connection.notice)
         self._journal.record("connection", **connection._asdict())

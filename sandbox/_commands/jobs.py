@@ -126,13 +126,9 @@ class Job:
         finally:
             self._changed.notify()
         outcome = self._failure.code if self._failure else "ok"
-        try:
-            duration = time.monotonic() - began
-            self._journal.record(
-                "job", job=self.id, action="ended", outcome=outcome, exit_code=self.exit_code, duration=duration
-            )
-        except SandboxError as error:
-            self._journal.warn(str(error))
+        self._journal.record_ending(
+            "job", began, job=self.id, action="ended", outcome=outcome, exit_code=self.exit_code
+        )
 
 
 class Jobs:

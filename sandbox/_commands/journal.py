@@ -2,11 +2,13 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from .._errors import SandboxError
 from .._guardrails.redaction import Redactor
-from .._text import shorten
+from .._text import printable, shorten
 
 if TYPE_CHECKING:
     from .._guardrails.audit import AuditLog
@@ -33,13 +35,21 @@ class Journal:
         if self._audit is not None:
             self._audit.record(event, **fields)
 
+    def record_ending(self, event: str, began: float, **fields: Any) -> None:
+        """What is done stays done if this cannot be recorded. The next call is refused."""
+        if self._audit is not None:
+            try:
+                self._audit.record(event, duration=time.monotonic() - began, **fields)
+            except SandboxError as error:
+                self.warn(str(error))
+
     def notify(self, notice: str) -> None:
         with self._lock:
-            self.notices.append(shorten(self.redactor.text(notice), 2000))
+            self.notices.append(printable(shorten(self.redactor.text(notice), 2000)))
             self._posted += 1
 
     def warn(self, message: str) -> None:
-        log.warning("%s", self.redactor.text(message))
+        log.warning("%s", printable(self.redactor.text(message)))
 
     def notices_since(self, told: int) -> tuple[str, ...]:
         """`told` is the count at a call's start, so that overlapping calls each hear what happened meanwhile."""

@@ -142,6 +142,7 @@ class Protection:
             raise
         if everywhere:
             self._last_full_look = time.monotonic()
+            self._last_alive *= self._active  # all that the sandbox has done has now been seen
         for violation in violations:
             self._journal.notify(str(violation))
         for violation in violations:

@@ -4,6 +4,8 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from .._errors import FileError, SandboxError
@@ -48,6 +50,13 @@ def names_in(root: Root, directory: str) -> list[str]:
             return [entry.name for entry in entries]
     except FileError:
         return []
+
+
+def statuses(root: Root, top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Of an entry and all below it."""
+    with suppress(FileError), root.locate(top or ".", links=False) as location:
+        for _, _, path, status in operations.tree(location.require_parent(), location.name, top):
+            yield path, status
 
 
 def put_back(root: Root, path: str, copy: Copy) -> None:

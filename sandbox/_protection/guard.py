@@ -9,7 +9,7 @@ from .._workspace.operations import ancestors
 from .._workspace.resolver import PASS, Root
 from .._workspace.rules import PathRules, is_git_control
 from . import git
-from .copies import MAX_COPY_BYTES, Copy, names_in, put_back, read_copy, set_aside
+from .copies import MAX_COPY_BYTES, Copy, names_in, put_back, read_copy, set_aside, statuses
 from .finder import Finder, Found, Stamp, settled_stamp, stamp
 from .mounts import Mount, plan_mounts
 from .survey import Survey
@@ -45,13 +45,14 @@ class Guard:
         self._children: dict[str, set[str]] = {}  # of the copies; "" holds the outermost ones
         self._created: set[str] = set()  # by commands, and found harmless
         self._stamps: dict[str, Stamp] = {}
+        self._unmasked: dict[str, int] = {}
         self.needs_new_mounts = False
 
     def arm(self, *, mounting: bool, read_only: bool, prevent: bool) -> list[Mount]:
         """Take the tree as it stands, while no command runs. Returns the mounts to start with."""
         found = self.survey.run(everywhere=True)
         self._mounting, self._restoring, self.needs_new_mounts = mounting, not read_only, False
-        self._copies, self._children, self._stamps = {}, {}, {}
+        self._copies, self._children, self._stamps, self._unmasked = {}, {}, {}, {}
         self._known = found.protected | found.hidden
         modes = {path: status.st_mode for path in self._known if (status := self._status(path))}
         # A mount would follow a link, and so let the workspace choose what is mounted.
@@ -103,6 +104,10 @@ class Guard:
             is_new = path not in self._known
             # A distant directory is not looked at around every command, so there the time of the change decides.
             blame = self._changed_by(path, last_alive) if is_new and self._parent(path) not in previous else by_sandbox
+            if path in found.hidden and path not in self._mounted:
+                # A command made it, so it needs no mask until the operator puts something of their own into it.
+                before, self._unmasked[path] = self._unmasked.get(path), self._fingerprint(path)
+                is_new |= before is not None and before != self._unmasked[path]
             self.needs_new_mounts |= is_new and self._mounting and not blame
             if self._restoring and path not in found.hidden and path not in self._mount_only:
                 if path not in self._mounted:
@@ -185,6 +190,9 @@ class Guard:
     def _changed_by(self, path: str, last_alive: int) -> bool:
         status = self._status(path)
         return status is not None and status.st_ctime_ns <= last_alive
+
+    def _fingerprint(self, path: str) -> int:
+        return hash(tuple((status.st_ino, status.st_ctime_ns) for _, status in statuses(self._root, path)))
 
     def _status(self, path: str) -> os.stat_result | None:
         try:

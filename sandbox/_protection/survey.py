@@ -1,17 +1,16 @@
 """Extends the path rules by what the workspace holds: links' targets, git's references, tracked and linked files."""
 
-import os
 import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .._errors import FileError, PolicyError, SandboxError
+from .._errors import PolicyError, SandboxError
 from .._workspace import operations
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, is_git_control
 from . import git
-from .copies import names_in, read_copy
+from .copies import names_in, read_copy, statuses
 from .finder import Finder, Found
 
 _MAX_ROUNDS = 8  # each round follows one more link or include
@@ -42,7 +41,7 @@ class Survey:
         shared: dict[int, bool] = {}  # the inodes with further names, and whether each is hidden
         for top in (found.protected - self._unopened) | found.hidden:
             hide = top in found.hidden
-            for path, status in self._tree(top):
+            for path, status in statuses(self._root, top):
                 if stat.S_ISLNK(status.st_mode):
                     self._extend(path, hide)
                 elif stat.S_ISREG(status.st_mode):
@@ -52,7 +51,7 @@ class Survey:
                         for reference in git.referenced_paths(path, self._content(path)):
                             self._included.add(posixpath.normpath(reference))
                             self._extend(reference, False)
-        for path, status in self._tree("") if shared else ():
+        for path, status in statuses(self._root, "") if shared else ():
             if status.st_ino in shared and stat.S_ISREG(status.st_mode):
                 self._extend(path, shared[status.st_ino])
 
@@ -96,8 +95,3 @@ class Survey:
     def _content(self, path: str) -> bytes:
         copy = read_copy(self._root, path)
         return copy.content or b"" if copy else b""
-
-    def _tree(self, top: str) -> Iterator[tuple[str, os.stat_result]]:
-        with suppress(FileError), self._root.locate(top or ".", links=False) as location:
-            for _, _, path, status in operations.tree(location.require_parent(), location.name, top):
-                yield path, status

@@ -60,10 +60,7 @@ class Pipeline:
             ending["outcome"] = error.code if isinstance(error, SandboxError) else "cancelled"
             raise
         finally:
-            try:
-                self._journal.record("result", call_id=call_id, duration=time.monotonic() - began, **ending)
-            except SandboxError as error:  # the work is done, so its result is not withheld; the next call is refused
-                self._journal.warn(str(error))
+            self._journal.record_ending("result", began, call_id=call_id, **ending)
 
     async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
         call_id = call_id or self.next_call_id()

@@ -68,8 +68,8 @@ async def test_a_fork_bomb(open_box):
 @on("docker")
 async def test_filling_the_temporary_directories(open_box):
     async with open_box(limits={"memory": "128MiB"}) as box:
-        done = await box.run("for d in /tmp ~ /dev/shm; do cat /dev/zero >$d/full; done")
-        assert (done.stderr.count("No space left"), done.out_of_memory) == (3, False)
+        done = await box.run("for d in /tmp /var/tmp ~ /dev/shm; do cat /dev/zero >$d/full; done")
+        assert (done.stderr.count("No space left"), done.out_of_memory) == (4, False)
         assert (await box.run("python3 -c 'print(1)'")).stdout == "1\n"
 
 

@@ -198,7 +198,10 @@ async def test_replacing_a_hidden_file_on_the_host_restarts_the_sandbox(open_box
             await box.run("echo started; sleep 100", on_update=replace)
         assert (await box.run("cat .env")).stdout == ""
         write_files(workspace, {"deep/er/.env": MARK})
-        assert (await box.run("cat deep/er/.env")).stdout == ""
+        assert (await box.run("cat deep/er/.env; echo own >deep/.env")).stdout == ""
+        assert (await box.run("cat deep/.env")).stdout == "own\n"
+        write_files(workspace, {"deep/.env": MARK})
+        assert (await box.run("cat deep/.env")).stdout == ""
 
 
 @on(*(name for name in MOUNTING if name != "busybox"))

@@ -41,6 +41,8 @@ def obstacle() -> str | None:
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = []
+    if any(limit is None for _, limit in policy.limits):
+        found.append("a limit that the policy does not name is dropped, with a notice, if the engine lacks its cgroup")
     if policy.network == "open":
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
     if policy.container.writable_root:
@@ -97,14 +99,17 @@ def start(plan: Plan) -> Boundary:
     settings: Settings = {"environment": encode_variables(own), "container": True, "seccomp": True}
     if _is_gvisor(policy):
         settings["max_processes"] = policy.limits.processes or DEFAULT_PROCESSES
-    return Boundary(stream, settings, PRIVATE_HOME, stop, explain, multiplexed=True, other_filesystem=_OTHER_FILESYSTEM)
+    boundary = Boundary(stream, settings, PRIVATE_HOME, stop, explain, True, _OTHER_FILESYSTEM)
+    if unlimited := [name for name, support in _LIMIT_SUPPORT.items() if not engine.info.get(support)]:
+        boundary.warning = f"This Docker engine cannot limit {', '.join(unlimited)}, so the defaults do not apply."
+    return boundary
 
 
 def _create(engine: Engine, plan: Plan, image: str, user: tuple[int, int]) -> str:
     policy = plan.policy
     memory = policy.limits.memory or DEFAULT_MEMORY
     # What these hold counts as memory. With /dev/shm they come to half of it, so filling them leaves room to run.
-    scratch = {"/tmp": (memory // 4, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
+    scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
     tmpfs = {
         path: f"rw,exec,nosuid,nodev,size={size},mode={mode:o},uid={user[0]},gid={user[1]}"
         for path, (size, mode) in scratch.items()
@@ -123,7 +128,7 @@ def _create(engine: Engine, plan: Plan, image: str, user: tuple[int, int]) -> st
         "Runtime": policy.container.runtime or "",
         "Mounts": [_mount(mount) for mount in plan.mounts],
         "Tmpfs": tmpfs,
-        "ShmSize": memory // 8,
+        "ShmSize": memory // 16,
         **_limits(engine, policy),
     }
     config = {
@@ -160,7 +165,7 @@ def _limits(engine: Engine, policy: SandboxPolicy) -> dict[str, int]:
     processes = policy.limits.processes or DEFAULT_PROCESSES
     limits = {"Memory": memory, "MemorySwap": memory}
     # gVisor's own threads count on the host, and it dies when they run out. There the supervisor counts.
-    limits["PidsLimit"] = 4 * processes + 256 if _is_gvisor(policy) else processes
+    limits["PidsLimit"] = 16 * processes + 256 if _is_gvisor(policy) else processes
     if engine.info.get("CpuCfsQuota"):
         limits["NanoCpus"] = int(min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"]) * 1e9)
     return limits
