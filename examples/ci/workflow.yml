@@ -10,7 +10,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false   # or the job's token would be in the workspace
-      - run: pipx install workspace-sandbox
+      - run: pipx install "git+${{ vars.SANDBOX_REPOSITORY }}" # the URL of this project's repository, or of your fork
       - name: Install dependencies through the allow-list
         run: sandbox run --policy ci/install.toml -- python3 -m pip install --target .deps -r requirements.txt
       - name: Test with no network
