@@ -72,9 +72,18 @@ def node_modules() -> Path:
 
 
 @cache
+def require_image(image: str) -> str:
+    """Its id. Asked first, since each contender would otherwise try to pull it."""
+    try:
+        return output_of("docker", "image", "inspect", "--format", "{{.Id}}", image)
+    except Unavailable as error:
+        raise Unavailable(f"{error}. Name an image that the engine has with --image, or pull this one") from None
+
+
+@cache
 def image_with_servers(image: str) -> str:
     """`image` with what two peers need inside: SWE-ReX its server, and llm-sandbox a `python`."""
-    base = output_of("docker", "image", "inspect", "--format", "{{.Id}}", image)
+    base = require_image(image)
     tag = "sandbox-benchmark-peers:" + hashlib.sha256(f"{base}{SWE_REX}{_DOCKERFILE}".encode()).hexdigest()[:12]
     if not output_of("docker", "images", "--quiet", tag):
         print(f"Building {tag}", file=sys.stderr)

@@ -31,6 +31,8 @@ SECTIONS = {
 
 
 def program(name: str, takes_image: bool, image: str) -> None:
+    if takes_image:
+        peers.require_image(image)
     print(f"\n### {name.capitalize()}\n", flush=True)
     command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *(["--image", image] if takes_image else [])]
     subprocess.run(command, check=True)

@@ -47,8 +47,10 @@ async def _compare(tree: Path) -> list[list]:
     async def row(label: str, ours, theirs, found: list[str], expected: list[str]) -> list:
         if not (same := sorted(found) == sorted(expected)):
             note(f"{label}: the matches differ from ripgrep's: {sorted(set(found) ^ set(expected))[:3]}")
-        mine, peer = (await interleaved({"ours": ours, "ripgrep": theirs}, ROUNDS, 1)).values()
-        return [label, mine, peer, ratio(mine, peer), f"{len(found)}, {'the same' if same else 'different'}"]
+        contenders = {"ours": ours, "ripgrep": theirs, "on one thread": partial(theirs, "--threads=1")}
+        mine, peer, alone = (await interleaved(contenders, ROUNDS, 1)).values()
+        matches = f"{len(found)}, {'the same' if same else 'different'}"
+        return [label, mine, peer, ratio(mine, peer), ratio(mine, alone), matches]
 
     rows = []
     async with Sandbox(tree) as box:
@@ -69,6 +71,6 @@ def search(image: str) -> None:
         rows = asyncio.run(_compare(Path(tree)))
     table(
         f"Searching {FILES:,} files ({size / 1e6:.0f} MB)",
-        ["", "Ours", version, "Time over ripgrep's", "Matches"],
+        ["", "Ours", version, "Time over ripgrep's", "Over ripgrep's on one thread", "Matches"],
         rows,
     )

@@ -47,6 +47,8 @@ class Reply(NamedTuple):
 def _command(name: str, image: str) -> list:
     if name == RUNTIME:
         return ["node", HERE / "sandbox_runtime.mjs", peers.node_modules()]
+    if name in (DOCKER, *DOCKER_PEERS):
+        peers.require_image(image)
     if name in _PEER_CLASSES:
         settings = {"image": peers.image_with_servers(image) if name in ("SWE-ReX", "llm-sandbox") else image}
         return [peers.python(), HERE / "contenders.py", _PEER_CLASSES[name], json.dumps(settings)]
