@@ -16,9 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """On a cluster only the tests of that backend run; without one, all the others."""
-    config.hook.pytest_deselected(items=[item for item in items if selection.is_left_out(item)])
-    items[:] = [item for item in items if not selection.is_left_out(item)]
+    selection.select(config, items)
 
 
 @pytest.fixture

@@ -6,3 +6,11 @@ resources:
   - rbac.yaml
   - network-policy.yaml
   - volumes.yaml
+  - server.yaml
+configMapGenerator:
+  - name: sandbox-policy
+    files: [policy.toml]
+images:
+  - name: workspace-sandbox-server
+    newName: registry.example.com/workspace-sandbox-server # where you pushed it
+    newTag: 0.1.0
