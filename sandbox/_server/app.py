@@ -12,7 +12,7 @@ from .._places import APPLICATION
 from .fleet import Fleet, shutting_down
 from .gate import Gate
 from .problems import Problem, Refusal, answer, as_refusal
-from .routes import calls, files, history, sandboxes
+from .routes import calls, files, history, mcp, sandboxes
 from .telemetry import Metrics
 
 
@@ -28,9 +28,9 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: _refused, RequestValidationError: _invalid},
     )
-    app.state.fleet = fleet
+    app.state.fleet, app.state.mcp = fleet, mcp.mcp_transport(fleet.settings.limits)
     app.add_middleware(Gate, fleet, metrics)
-    for routes in (sandboxes, calls, files, history):
+    for routes in (sandboxes, calls, files, history, mcp):
         app.include_router(routes.router, prefix="/v1")
 
     @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})

@@ -149,8 +149,11 @@ def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits)
             member.mode, member.mtime = info.mode & 0o777, int(info.modified)
             if info.kind == "file":
                 with workspace.open_read(info.path) as file:
-                    member.size = info.size
-                    archive.addfile(member, file)
+                    member.size = min(info.size, os.fstat(file.fileno()).st_size)
+                    try:
+                        archive.addfile(member, file)
+                    except OSError:
+                        raise FileError(f"{info.path!r} shrank while it was read. Try again.") from None
             else:
                 member.type = tarfile.DIRTYPE if info.kind == "directory" else tarfile.SYMTYPE
                 member.linkname = workspace.read_link(info.path) if info.kind == "link" else ""

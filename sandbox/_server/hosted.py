@@ -35,6 +35,7 @@ class Hosted:
         self.box: Sandbox | None = None
         self._lock = anyio.Lock(fast_acquire=True)  # held while the box opens or closes
         self._calls: dict[anyio.CancelScope, Refusal | None] = {}  # with the reason, once interrupted
+        self._holders = 0  # the calls that have the box; the others wait for the lock
         self._closing, self._changed = anyio.Event(), Signal()
 
     @property
@@ -47,9 +48,13 @@ class Hosted:
         with self._interruptible():
             async with self._lock:
                 box = self.box or await self._tasks.start(self._own)
-            if writes:
-                await self._admit_writing()
-            yield box
+            self._holders += 1
+            try:
+                if writes:
+                    await self._admit_writing()
+                yield box
+            finally:
+                self._holders -= 1
 
     async def admit_tool(self, box: Sandbox, name: str) -> None:
         if any(tool.name == name and not tool.read_only for tool in box.tools):
@@ -100,7 +105,9 @@ class Hosted:
     async def _own(self, task_status: anyio.abc.TaskStatus[Sandbox]) -> None:
         """A `Sandbox` holds a task group, so one task has to enter and leave it."""
         if (policy := self._settings.policies.get(self.record.policy)) is None:
-            raise Refusal(409, "unknown_policy", f"The policy {self.record.policy!r} is off offer. Ask the operator.")
+            raise Refusal(
+                409, "unknown_policy", f"The policy {self.record.policy!r} is no longer offered. Ask the operator."
+            )
         self._closing = anyio.Event()
         opened = False
         try:
@@ -124,17 +131,16 @@ class Hosted:
 
     async def stop(self, reason: Refusal) -> None:
         """End the calls with `reason`, and give up the container."""
-        interrupted = set(self._calls)
-        for scope in interrupted:
+        for scope in self._calls:
             self._calls[scope] = reason
             scope.cancel()
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                while not interrupted.isdisjoint(self._calls):
-                    await self._changed.wait()
                 await self._close()
 
     async def _close(self) -> None:
+        while self._holders:
+            await self._changed.wait()
         self._closing.set()
         with anyio.CancelScope(shield=True):
             while self.box:
@@ -176,8 +182,10 @@ class Hosted:
 
     async def remove_files(self) -> bool:
         """Only once nothing runs in it. Returns whether they have gone."""
-        with suppress(RequestError), self._unruled() as access:
-            History(access).destroy()
+        with suppress(RequestError, FileNotFoundError):
+            self.directory.chmod(0o700)
+            with self._unruled() as access:
+                History(access).destroy()
         # A command may have nested directories deeper than Python recurses, or closed them to their owner.
         for command in (["rm", "-rf"], ["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             if self.directory.exists():

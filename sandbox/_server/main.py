@@ -52,8 +52,9 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
         async with owned_tasks() as tasks:
             fleet = Fleet(settings, records, tasks)
             metrics = Metrics(fleet)
+            app = create_app(fleet, metrics)
             config = uvicorn.Config(
-                create_app(fleet, metrics),
+                app,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -80,7 +81,8 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
-            await server.serve([listener])
+            async with app.state.mcp.run():
+                await server.serve([listener])
     log.info("stopped")
 
 

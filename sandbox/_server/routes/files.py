@@ -80,7 +80,7 @@ async def download_archive(request: Request, hosted: Owned, path: Directory = ".
     return download(hosted, _TAR, lambda box, output: pack(box.workspace, path, output, limits))
 
 
-@router.put("/archive", openapi_extra={"requestBody": binary(_TAR)})
+@router.put("/archive", openapi_extra={"requestBody": binary(_BYTES)})
 async def upload_archive(request: Request, hosted: Owned, path: Directory = ".") -> Unpacked:
     """Unpack a tar archive, plain or gzipped. Only the first thing put in a sandbox may hold protected paths."""
     async with _received(request) as (body, _):
