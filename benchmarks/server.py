@@ -4,6 +4,7 @@ Needs Linux, a local Docker engine and the dev extra. Exits 1 if a call fails or
 """
 
 import argparse
+import asyncio
 import json
 import os
 import random
@@ -13,15 +14,18 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
+import aiohttp
 import httpx
 import peers
 from measure import summarise
 from report import incomplete, mebibytes, note, ratio, table
 from workers import launched
 
-CLIENTS, STARTS, ROUNDS, STRETCHES = 8, 9, 25, 5
+CLIENTS, STARTS, ROUNDS, A_TURN, STRETCHES = 8, 9, 25, 10, 5
+POLICIES = ("untrusted", "ci")  # the default, and one that hides no files, as the peer hides none
 TEXT = "a line of text\n" * 270
 FILE = {"path": "file.txt"}
 # What an agent does, and what must be in the answer.
@@ -41,12 +45,15 @@ MIX = (
 
 @contextmanager
 def serving(image: str, sandboxes: int):
-    """A client of a server with the default policy, and the server's process id."""
+    """A client of a new server, and the server's process id."""
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log:
         command = [sys.executable, "-m", "sandbox", "serve", "--port=0", "--image", image]
+        command += [f"--policy={policy}" for policy in POLICIES]
         command += [f"--limit={name}={sandboxes}" for name in ("sandboxes", "tenant_sandboxes")]
         command += [f"--workspaces={scratch}/workspaces", f"--first-token={scratch}/token"]
-        server = subprocess.Popen(command, env=os.environ | {"SANDBOX_STATE_DIR": f"{scratch}/state"}, stderr=log)
+        environment = os.environ | {"SANDBOX_STATE_DIR": f"{scratch}/state"}
+        # In a session of its own, as the peer is: Linux shares the processor out by session.
+        server = subprocess.Popen(command, env=environment, stderr=log, start_new_session=True)
         try:
             deadline = time.monotonic() + 120
             while '"event": "ready"' not in (said := Path(log.name).read_text()):
@@ -74,31 +81,48 @@ def call(client: httpx.Client, box: str, method: str, route: str, options: dict,
         note(f"{method} {route} failed: {answer.status_code} {answer.text[:200]}")
 
 
-def started(client: httpx.Client) -> str:
-    box = f"/v1/sandboxes/{client.post('/v1/sandboxes').raise_for_status().json()['id']}"
+def started(client: httpx.Client, policy: str = POLICIES[0]) -> str:
+    box = f"/v1/sandboxes/{client.post('/v1/sandboxes', json={'policy': policy}).raise_for_status().json()['id']}"
     call(client, box, *MIX[0])
     return box
 
 
+async def echoes(client: httpx.Client, box: str, reconnect: bool) -> list[float]:
+    """Through the HTTP library that SWE-ReX's client uses, so that it is the servers that differ."""
+    times, headers = [], {"Authorization": client.headers["Authorization"]}
+    async with aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(force_close=reconnect)) as session:
+        for _ in range(A_TURN):
+            began = time.perf_counter()
+            async with session.post(f"{client.base_url}{box}/run", json={"command": "echo hi"}) as answer:
+                if (result := await answer.json()).get("stdout") != "hi\n":
+                    note(f"A warm command failed: {result}")
+            times.append(time.perf_counter() - began)
+    return times
+
+
 def beside_swe_rex(client: httpx.Client, image: str) -> None:
-    samples = {name: ([], []) for name in ("Create and first command", "Warm `echo hi`", "The same, a connection each")}
-    first, warm, reconnecting = samples.values()
-    method, route, options, expected = MIX[0]
-    closing = (method, route, options | {"headers": {"Connection": "close"}}, expected)
+    first = ([], [])
+    samples = {"Create and first command, `untrusted`": first}
     with launched(["SWE-ReX"], image) as workers:
         if not workers:
             return
         for turn in range(STARTS):
+            if turn:
+                workers[0].ask("close")
             began = time.perf_counter()
             box = started(client)
             first[0].append(time.perf_counter() - began)
             first[1].append(workers[0].start())
-            for _ in range(ROUNDS if turn == STARTS - 1 else 0):
-                for (ours, theirs), request in ((warm, MIX[0]), (reconnecting, closing)):
-                    ours += [timed(call, client, box, *request) for _ in range(5)]
-                    theirs += [workers[0].ask("run", "echo hi", expect="hi\n").seconds for _ in range(5)]
             client.delete(box).raise_for_status()
-            workers[0].ask("close")
+        boxes = {policy: started(client, policy) for policy in POLICIES}
+        for _, (policy, box), reconnect in product(range(ROUNDS), boxes.items(), (False, True)):
+            name = f"Warm `echo hi`, `{policy}`" + ", a connection each" * reconnect
+            ours, theirs = samples.setdefault(name, ([], []))
+            ours += asyncio.run(echoes(client, box, reconnect))
+            theirs += [workers[0].ask("run", "echo hi", expect="hi\n").seconds for _ in range(A_TURN)]
+        for box in boxes.values():
+            client.delete(box).raise_for_status()
+        workers[0].ask("close")
     timings = {name: [*map(summarise, pair)] for name, pair in samples.items()}
     rows = [(name, ours, theirs, ratio(ours, theirs)) for name, (ours, theirs) in timings.items()]
     table("Over HTTP, beside SWE-ReX (whose client always reconnects)", ("", "Ours", "SWE-ReX", "Ours / theirs"), rows)

@@ -30,7 +30,7 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
     )
     app.state.fleet, app.state.mcp = fleet, mcp.mcp_transport(fleet.settings.limits)
     app.add_middleware(Gate, fleet, metrics)
-    for routes in (sandboxes, calls, files, history, mcp):
+    for routes in (calls, sandboxes, files, history, mcp):  # the busiest is matched first
         app.include_router(routes.router, prefix="/v1")
 
     @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})

@@ -56,6 +56,7 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
             config = uvicorn.Config(
                 app,
                 lifespan="off",
+                http="h11",  # which bounds a request's headers
                 ws="none",
                 log_config=None,
                 access_log=False,
