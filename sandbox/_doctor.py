@@ -156,7 +156,7 @@ async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Findi
         if quota := (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split():
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
         if is_docker:
-            crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 5 & done; wait"
+            crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 100 & done; sleep 1"
             with suppress(BackendError):  # gVisor may go down with it
                 await box.run(crowd, timeout=_PROBE_SECONDS)
             stopped = any("limits.processes" in notice for notice in box.notices)

@@ -10,7 +10,7 @@ from .._errors import DeniedError, FileError
 from .._places import is_within
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
-from .._workspace.rules import is_git_control, is_inside_git
+from .._workspace.rules import BUILT_IN, is_git_control, is_inside_git
 from .compare import Difference
 from .scope import is_repository
 from .store import Entry, Store, Tree
@@ -21,10 +21,12 @@ _CI = re.compile(
     r"|(?:\.gitlab-ci|\.travis|\.drone|\.woodpecker|\.?appveyor|azure-pipelines|bitbucket-pipelines|cloudbuild)\.ya?ml)"
     r"(?:/|\Z)"
 )
+_AUTO_RUN = re.compile(rf"(?:^|/)(?:{'|'.join(map(re.escape, BUILT_IN))})(?:/|\Z)")  # protected only at the root
 _REASONS: dict[FlagKind, str] = {
     "git_control": "git on the host runs or obeys it",
     "bare_repository": "part of a bare repository, whose configuration git obeys in that directory",
     "protected": "the policy protects it",
+    "auto_run": "an agent, editor or shell that is started in that directory runs or obeys it",
     "ci_workflow": "CI runs it, often with secrets",
     "ignore_rules": "it decides what git and later checkpoints leave out",
     "set_id": "it runs with its owner's or group's rights",
@@ -55,6 +57,8 @@ class Flagger:
             yield "git_control"
         elif self._access.rules.is_protected(path, entry.is_directory, is_link=is_link):
             yield "protected"
+        elif _AUTO_RUN.search(folded):
+            yield "auto_run"
         if new and any(self._is_bare(directory) for directory in ("", *ancestors(path))):
             yield "bare_repository"
         if _CI.search(folded + "/workflows" if is_link else folded):  # a link can stand in for .github itself

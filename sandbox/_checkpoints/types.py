@@ -15,6 +15,7 @@ FlagKind = Literal[
     "git_control",
     "bare_repository",
     "protected",
+    "auto_run",
     "ci_workflow",
     "ignore_rules",
     "set_id",

@@ -1,5 +1,6 @@
 """The `sandbox` command. Each module imports what is slow only in the command that needs it."""
 
+import io
 import logging
 import sys
 
@@ -40,9 +41,11 @@ class _Complaints(logging.Handler):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale
     logging.getLogger("sandbox").addHandler(_Complaints(logging.WARNING))
     try:
         app(prog_name="sandbox")
-    except SandboxError as error:
+    except (SandboxError, OSError) as error:
         complain(str(error))
         sys.exit(1)

@@ -96,6 +96,8 @@ def require_reviewer() -> None:
 def review(history: "History", since: "Checkpoint") -> None:
     """Show the changes on the controlling terminal, and roll them back unless the user keeps them."""
     with _terminal() as (keyboard, screen):
+        left_out = "git's history is" if since.include_ignored else "Ignored files and git's history are"
+        _write(screen, [(f"{left_out} neither shown nor rolled back.", _YELLOW)])
         try:
             if not _show(screen, history.diffs(since)) or _wants_to_keep(keyboard, screen):
                 return

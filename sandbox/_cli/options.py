@@ -96,7 +96,7 @@ def run_interruptibly(work: Callable[[], Awaitable[int]]) -> int:
 
     try:
         anyio.run(main)
-    except SandboxError as error:
+    except (SandboxError, OSError) as error:
         complain(str(error))
         return SANDBOX_FAILED
     return code

@@ -41,6 +41,7 @@ def run(
     review: Annotated[
         bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
     ] = False,
+    ignored: Annotated[bool, typer.Option("--include-ignored", help="Let --review cover ignored files too.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run one command in the sandbox, and exit with its code.
@@ -61,7 +62,9 @@ def run(
             checkpoints.require_reviewer()
         async with box:
             if review:
-                reviews.append((box.policy, await box.checkpoint("before sandbox run --review")))
+                reviews.append(
+                    (box.policy, await box.checkpoint("before sandbox run --review", include_ignored=ignored))
+                )
             try:
                 done = await _stream(box, command[0] if len(command) == 1 else command, quiet=as_json)
             except DeniedError as error:

@@ -214,7 +214,8 @@ class Enclosure:
             proxy = Proxy(self._policy, self._secrets, self._note_connection)
 
             async def serve(client: Tunnel) -> None:
-                _decisions.set(decisions := [])
+                decisions: list[Connection] = []
+                _decisions.set(decisions)
                 began = time.monotonic()
                 try:
                     await proxy.serve(client)

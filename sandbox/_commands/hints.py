@@ -8,7 +8,8 @@ from .._results import RunResult
 _LOOKED_AT = 4000  # characters at the end of each stream
 _NO_NETWORK = re.compile(
     r"could not resolve|name resolution|name or service not known|network is unreachable|bad address|eai_again"
-    r"|enotfound|enetunreach|dns error|no such host|(couldn't|could not|failed to) connect|temporary failure resolving",
+    r"|enotfound|enetunreach|dns error|no such host"
+    r"|failed to connect to (?!localhost|127\.|::1)|temporary failure resolving",
     re.IGNORECASE,
 )
 _NO_SOCKET = re.compile(r"operation not permitted|eperm", re.IGNORECASE)
@@ -39,7 +40,7 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
             if policy.read_only
             else "The policy lets commands write only the workspace, $TMPDIR and $HOME (filesystem.writable, "
             "filesystem.readable), and not protected paths such as git's hooks and configuration "
-            "(filesystem.protected, filesystem.unprotect). Retrying will not help."
+            "(filesystem.protected, filesystem.unprotect). If that is the cause, retrying will not help."
         )
     elif cannot_read and (policy.filesystem.hidden or policy.filesystem.hidden_if_untracked):
         found.append("The policy hides some paths (filesystem.hidden), and they cannot be read.")

@@ -82,7 +82,7 @@ def choose(policy: SandboxPolicy, obstacle: Callable[[Mechanism], str | None]) -
     raise PolicyError(
         f'No mechanism of backend = "{policy.backend}" can enforce this policy here, so nothing was run:\n'
         + "".join(f"  - {why}\n" for why in passed_over)
-        + ("Use" if policy.backend == "kubernetes" else "Install bubblewrap, use")
-        + ' Docker (backend = "docker"), or relax the rule named above.',
+        + ("Start" if policy.backend == "kubernetes" else "Install bubblewrap, start")
+        + ' and use Docker (backend = "docker"), or relax the rule named above.',
         code="unenforceable_policy",
     )

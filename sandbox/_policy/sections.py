@@ -44,7 +44,11 @@ def _host_path(path: object) -> object:
 def _pattern(pattern: str) -> str:
     from pathspec import GitIgnoreSpec
 
-    if "\n" in pattern or not any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns):
+    try:
+        is_pattern = any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns)
+    except (re.error, ValueError):
+        is_pattern = False
+    if "\n" in pattern or not is_pattern:
         raise ValueError(f"{pattern!r} matches nothing; write one gitignore pattern, such as '*.pem' or '/secrets/'")
     if {".", ".."} & set(pattern.lstrip("!").split("/")) or pattern.startswith("~/"):
         raise ValueError(f"{pattern!r} can never match; patterns start at the workspace root, as in '/config/key'")
@@ -55,6 +59,12 @@ def _prefix(prefix: str) -> str:
     if not shlex.split(prefix):
         raise ValueError("is empty; write the first words of a command, such as 'git push'")
     return prefix
+
+
+def _enough_memory(size: int) -> int:
+    if size < 32 << 20:
+        raise ValueError(f'{size} bytes is too little to start in; write at least "32MiB"')
+    return size
 
 
 def _destination(entry: str) -> str:
@@ -116,7 +126,9 @@ class Filesystem(Section):
 
 
 class Limits(Section):
-    memory: Annotated[Size, Field(ge=32 << 20)] | None = Field(default=None, description="Memory for the whole sandbox")
+    memory: Annotated[Size, AfterValidator(_enough_memory)] | None = Field(
+        default=None, description="Memory for the whole sandbox"
+    )
     cpus: float | None = Field(default=None, ge=0.01, description="Processor time, in cores")
     processes: int | None = Field(default=None, ge=8, description="Processes and threads alive at once")
 

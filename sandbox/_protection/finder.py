@@ -2,7 +2,9 @@
 
 import errno
 import os
+import re
 import time
+from collections.abc import Container
 from typing import NamedTuple
 
 from .._errors import FileError
@@ -14,7 +16,9 @@ Stamp = tuple[int, int] | None
 # File times advance in ticks, so a second change within one tick of a look would go unseen.
 _TICK_NANOSECONDS = 20_000_000
 _UNSETTLED = (0, 0)
-_GIT_DATA = {"objects", "refs", "logs", "info", "branches", "lfs", "rr-cache"}
+# A repository, and its submodules' and worktrees' directories, without the many that hold data.
+_GIT_DIRECTORY = re.compile(r"(?:^|/)\.git(?:/(?:modules|worktrees)(?:/(?!(?:objects|refs|logs|lfs)\b)[^/]+)*)?\Z")
+_GIT_CONTROL_NAMES = {"config", "config.worktree", "commondir", "hooks"}
 
 
 def stamp(root: Root, path: str) -> Stamp:
@@ -55,6 +59,7 @@ class Finder:
         self._root, self._rules, self._top = root, rules, top
         self._listings: dict[str, _Listing] = {}
         self._above_matches: set[str] = set()
+        self.masked: Container[str] | None = None  # the hidden paths that commands cannot enter; None is all of them
 
     def forget(self, *, everything: bool) -> None:
         """The rules have grown, so what was learnt of the directories they concern is out of date."""
@@ -66,18 +71,21 @@ class Finder:
         """Look in the likely directories, in those never seen before if `new_directories`, or `everywhere`."""
         found = Found(set(), set(), {})
         visited = {}
-        pending = [(self._top, False)]
+        pending = [(self._top, False, False)]
         while pending:
-            directory, inside_protected = pending.pop()
+            directory, in_protected, in_hidden = pending.pop()
             known = self._listings.get(directory)
             if known is None or known.stamp != stamp(self._root, directory):
-                known = self._list(directory, inside_protected)
+                known = self._list(directory, in_protected, in_hidden)
             visited[directory] = known
             found.protected.update(known.protected)
             found.hidden.update(known.hidden)
             for path in known.directories:
+                is_hidden = path in found.hidden
+                if is_hidden and (self.masked is None or path in self.masked):
+                    continue
                 if everywhere or self._is_near(path) or (new_directories and path not in self._listings):
-                    pending.append((path, inside_protected or path in known.protected))
+                    pending.append((path, in_protected or path in found.protected, in_hidden or is_hidden))
         self._listings = visited if everywhere else self._listings
         self._listings.update(visited)
         self._above_matches = {above for path in found.protected | found.hidden for above in ancestors(path)}
@@ -89,35 +97,39 @@ class Finder:
             directory == self._top
             or directory in self._above_matches
             or directory.lower() in self._rules.on_the_way
-            or is_inside_git(directory)
+            or bool(_GIT_DIRECTORY.search(directory.lower()))
         )
 
-    def _list(self, directory: str, inside_protected: bool) -> _Listing:
+    def _list(self, directory: str, in_protected: bool, in_hidden: bool) -> _Listing:
         result = _Listing(settled_stamp(self._root, directory), [], [], [])
         entries = self._entries(directory)
         rules, prefix = self._rules, join(directory, "")
-        in_git = is_inside_git(directory)
-        # Asking the rules about each of 100,000 files would take seconds; most directories are cleared at once.
-        suspect = in_git or directory.lower() in rules.on_the_way or not directory or bool(rules.hidden_aliases)
-        if not suspect and rules.has_patterns:
-            lines = "\n".join(
-                [f"{prefix}{name}/" if is_directory else prefix + name for name, is_directory, _ in entries]
-            )
-            suspect = rules.patterns_may_match(lines)
-        holds_data = in_git and any(name == "HEAD" for name, _, _ in entries) and not directory.endswith("modules")
+        is_suspect, is_deepest = self._may_hold_match(directory, entries), directory.count("/") >= MAX_DEPTH - 2
         for name, is_directory, is_link in entries:
-            if suspect or (len(name) == 4 and name.lower() == ".git"):
+            if is_suspect or is_deepest or (len(name) == 4 and name.lower() == ".git"):
                 path = prefix + name
-                if rules.is_hidden(path, is_directory):
+                if not in_hidden and rules.is_hidden(path, is_directory):
                     result.hidden.append(path)
-                    continue
-                if not inside_protected and rules.is_protected(path, is_directory, is_link=is_link):
+                # What is too deep to look into could hold a repository that the index names as a submodule.
+                is_unseen = is_directory and is_deepest
+                if not in_protected and (is_unseen or rules.is_protected(path, is_directory, is_link=is_link)):
                     result.protected.append(path)
                     if not rules.hides:
                         continue
-            if is_directory and not (holds_data and name in _GIT_DATA) and directory.count("/") < MAX_DEPTH - 2:
+            if is_directory and not is_deepest:
                 result.directories.append(prefix + name)
         return result
+
+    def _may_hold_match(self, directory: str, entries: list[tuple[str, bool, bool]]) -> bool:
+        """Asking the rules about each of 100,000 files would take seconds, so most directories are cleared at once."""
+        rules, prefix = self._rules, join(directory, "")
+        if not directory or directory.lower() in rules.on_the_way or rules.hidden_aliases:
+            return True
+        if is_inside_git(directory) and any(link or name.lower() in _GIT_CONTROL_NAMES for name, _, link in entries):
+            return True
+        return rules.has_patterns and rules.patterns_may_match(
+            "\n".join([f"{prefix}{name}/" if is_directory else prefix + name for name, is_directory, _ in entries])
+        )
 
     def _entries(self, directory: str, unlocked: bool = False) -> list[tuple[str, bool, bool]]:
         if len(directory) > 4096:

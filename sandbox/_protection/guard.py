@@ -4,7 +4,7 @@ import os
 import stat
 from typing import Literal, NamedTuple
 
-from .._errors import BackendError, FileError, PolicyError
+from .._errors import BackendError, FileError, PolicyError, RequestError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import PASS, Root
 from .._workspace.rules import PathRules, is_git_control
@@ -16,6 +16,7 @@ from .survey import Survey
 
 _MAX_MOUNTS = 500  # each holds a descriptor
 _MAX_COPIES = 10_000
+_MAX_CREATED, _MAX_CREATED_BYTES = 1000, 32 << 10  # of the git files that commands may add, two a repository
 _TOO_MUCH = "Protect a few whole directories, or lift some with filesystem.unprotect."
 
 
@@ -50,6 +51,7 @@ class Guard:
 
     def arm(self, *, mounting: bool, read_only: bool, prevent: bool) -> list[Mount]:
         """Take the tree as it stands, while no command runs. Returns the mounts to start with."""
+        self._finder.masked = None
         found = self.survey.run(everywhere=True)
         self._mounting, self._restoring, self.needs_new_mounts = mounting, not read_only, False
         self._copies, self._children, self._stamps, self._unmasked = {}, {}, {}, {}
@@ -72,6 +74,7 @@ class Guard:
             with self._root.unlocked(self._parent(mount.path)), self._root.locate(mount.path, links=False) as location:
                 self._held.append(location.open(PASS | os.O_NONBLOCK))
             self._mounted[mount.path] = os.fstat(self._held[-1]).st_ino
+        self._finder.masked = self._mounted
         self._reconcile_all(found, by_sandbox=False, last_alive=0)
         return [Mount(f"{self._root.path}/{path}", kind) for path, kind in mounts]
 
@@ -92,13 +95,11 @@ class Guard:
         """`by_sandbox`: a sandbox process was alive since the last check. `last_alive`: when one last was."""
         if distrust_stamps:  # a write through a shared mapping need not move any time
             self._stamps = dict.fromkeys(self._stamps)
-        try:
-            return self._reconcile_all(self._finder.find(everywhere=everywhere), by_sandbox, last_alive)
-        except FileError as error:
-            raise BackendError(f"Protected paths could not be restored; inspect them by hand. {error}") from None
+        return self._reconcile_all(self._finder.find(everywhere=everywhere), by_sandbox, last_alive)
 
     def _reconcile_all(self, found: Found, by_sandbox: bool, last_alive: int) -> list[Violation]:
         violations: list[Violation] = []
+        failures: list[str] = []
         previous, self._stamps = self._stamps, dict(found.near)
         for path in sorted(found.protected | found.hidden | self._children.get("", set())):
             is_new = path not in self._known
@@ -109,13 +110,19 @@ class Guard:
                 before, self._unmasked[path] = self._unmasked.get(path), self._fingerprint(path)
                 is_new |= before is not None and before != self._unmasked[path]
             self.needs_new_mounts |= is_new and self._mounting and not blame
-            if self._restoring and path not in found.hidden and path not in self._mount_only:
-                if path not in self._mounted:
+            is_protected = path in found.protected or path in self._copies
+            if self._restoring and is_protected and path not in self._mount_only and path not in self._mounted:
+                try:
                     self._reconcile(path, "", blame, previous, violations)
-                if path not in self._copies and path not in self._mounted:
+                except (FileError, RequestError) as error:  # one that fails must not shield the others
+                    self._stamps[path] = None
+                    failures.append(str(error))
+                if path not in self._copies:
                     self._known.discard(path)
                     continue
             self._known.add(path)
+        if failures:
+            raise BackendError(f"{len(failures)} protected paths could not be put right; look at them. {failures[0]}")
         if (
             len(self._copies) > _MAX_COPIES
             or sum(len(each.content or b"") for each in self._copies.values()) > MAX_COPY_BYTES
@@ -126,8 +133,8 @@ class Guard:
     def _reconcile(self, path: str, parent: str, blame: bool, previous: dict[str, Stamp], out: list[Violation]) -> None:
         if path.endswith(".sample") and is_git_control(path) and path.lower() not in self._rules.exact:
             return  # git never runs these
-        if len(self._copies) > _MAX_COPIES and path not in self._copies:
-            return
+        if len(self._copies) > _MAX_COPIES and not blame:
+            return  # the operator hears of it below
         self._stamps[path] = settled_stamp(self._root, path)
         before = self._copies.get(path)
         names: list[str] = []
@@ -170,6 +177,8 @@ class Guard:
     def _is_harmless(self, path: str, now: Copy | None) -> bool:
         if now is None:
             return True
+        if len(now.content or b"") > _MAX_CREATED_BYTES or len(self._created) > _MAX_CREATED:
+            return False
         if stat.S_ISDIR(now.mode):
             return is_git_control(path) and path.endswith("/hooks")  # what it holds is judged in turn
         return (
@@ -198,7 +207,7 @@ class Guard:
         try:
             with self._root.unlocked(self._parent(path)), self._root.locate(path, links=False) as location:
                 return location.status()
-        except FileError:
+        except (FileError, RequestError):
             return None
 
     def _inode(self, path: str) -> int:

@@ -16,6 +16,7 @@ class Channel:
         self.credit = frames.WINDOW
         self.input_ended = False
         self.discarding = False
+        self.unread_until = 0.0
         for fd in self.descriptors():
             os.set_blocking(fd, False)
 

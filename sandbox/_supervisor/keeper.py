@@ -20,7 +20,7 @@ def fork_supervisor(stream: int, private_directory: str | None) -> socket.socket
     try:
         _watch(stream, ours, supervisor)
     finally:
-        processes.kill_descendants(os.getpid())
+        processes.kill_descendants([os.getpid()])
         processes.reap()
         if private_directory:
             remove_private_directory(private_directory)

@@ -18,7 +18,8 @@ from .reaper import Reaper
 _IDLE_REAPERS = 4
 _OUTBOX_LIMIT = 256 << 10  # past this no output is read, so that the answer to a kill never queues behind much
 _LIMIT_CHECK_SECONDS = 0.1
-_KILL_AGAIN_SECONDS = 0.02
+_QUICK_SECONDS = 0.005  # a command that ends within this is answered in one message, which halves the wake-ups
+_KILL_AGAIN_SECONDS = 0.1
 _MAX_ARGUMENT = 120_000  # Linux takes 128 KiB in one argument
 
 
@@ -38,6 +39,7 @@ class Supervisor:
         self._refused_forks_seen = 0
         self._max_processes: int | None = None
         self._next_limit_check: float | None = None
+        self._next_to_read: float | None = None
         # A shell from PATH could be the workspace's own.
         system = {b"PATH": b"/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin"}
         bash = reaper.find_program(b"bash", system)
@@ -110,9 +112,12 @@ class Supervisor:
             poller.register(self._output, select.POLLOUT)
         if self._listener and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
             poller.register(self._listener, select.POLLIN)
-        has_room = len(self._outbox) < _OUTBOX_LIMIT
+        has_room, now = len(self._outbox) < _OUTBOX_LIMIT, time.monotonic()
+        self._next_to_read = None
         for channel in self._channels.values():
-            if channel.discarding or (has_room and channel.credit > 0):
+            if channel.unread_until > now:
+                self._next_to_read = self._next_to_read or channel.unread_until
+            elif channel.discarding or (has_room and channel.credit > 0):
                 for fd in channel.sources:
                     poller.register(fd, select.POLLIN)
                     owners[fd] = channel
@@ -125,18 +130,16 @@ class Supervisor:
         if not self._commands:
             return None
         times = [each.deadline for each in self._commands.values() if each.deadline is not None]
-        if self._next_limit_check is not None:
-            times.append(self._next_limit_check)
+        times += [each for each in (self._next_limit_check, self._next_to_read) if each is not None]
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
 
     def _keep_time(self) -> None:
         now = time.monotonic()
-        for command in list(self._commands.values()):
-            if command.deadline is not None and command.deadline <= now:
-                self._kill(command, 0 if command.flags & frames.KILLED else frames.TIMED_OUT)
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
             self._enforce_process_limit()
+        if due := [each for each in self._commands.values() if each.deadline is not None and each.deadline <= now]:
+            self._kill(due)
 
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
@@ -146,7 +149,9 @@ class Supervisor:
         if is_crowded or self._refused_forks.read() > self._refused_forks_seen:
             table = processes.process_table()
             if sizes := {fd: len(processes.descendants(each.reaper.pid, table)) for fd, each in self._commands.items()}:
-                self._kill(self._commands[max(sizes, key=sizes.__getitem__)], frames.OUT_OF_PROCESSES)
+                largest = self._commands[max(sizes, key=sizes.__getitem__)]
+                largest.flags |= frames.KILLED | frames.OUT_OF_PROCESSES
+                self._kill([largest])
             self._refused_forks_seen = self._refused_forks.read()
 
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
@@ -166,7 +171,8 @@ class Supervisor:
             self._forget_if_done(channel)
         elif isinstance(channel, Command):
             if kind == frames.KILL:
-                self._kill(channel, 0)
+                channel.flags |= frames.KILLED
+                channel.deadline = 0
             elif kind == frames.SIGNAL:
                 self._signal(channel, frames.NUMBER.unpack(payload)[0])
             elif kind == frames.RESIZE and channel.sink is not None:
@@ -215,6 +221,7 @@ class Supervisor:
             os.close(fd)
         started = Command(number, self._outbox, sources, sink if sink >= 0 else None, parent)
         started.deadline = None if seconds is None else time.monotonic() + seconds
+        started.unread_until = time.monotonic() + _QUICK_SECONDS
         started.memory_kills_before = memory_kills
         for other in self._commands.values():
             started.ran_alone = other.ran_alone = False
@@ -263,18 +270,20 @@ class Supervisor:
         command.close()
         del self._channels[command.number], self._commands[command.reaper.control.fileno()]
         self._idle.append(command.reaper)
-        if len(self._idle) > _IDLE_REAPERS:
+        while len(self._idle) > max(_IDLE_REAPERS, len(self._commands)):
             self._idle.pop(0).retire()
         if event == reaper.COULD_NOT_START and value == errno.EAGAIN:
             self._enforce_process_limit()
 
-    def _kill(self, command: Command, reason: int) -> None:
-        command.flags |= frames.KILLED | reason
-        command.deadline = time.monotonic() + _KILL_AGAIN_SECONDS  # the reaper may have yet to start the command
-        if command.pid and command.exit_code is None:
-            processes.send_signal(-command.pid, signal.SIGKILL)
-        if not command.reaper.kill_all():
+    def _kill(self, commands: list[Command]) -> None:
+        for command in commands:
+            command.flags |= frames.KILLED if command.flags & frames.KILLED else frames.KILLED | frames.TIMED_OUT
+            if command.pid and command.exit_code is None:
+                processes.send_signal(-command.pid, signal.SIGKILL)
+        if not reaper.kill_all_below([command.reaper for command in commands]):
             raise SystemExit("a process could not be killed")
+        for command in commands:  # its reaper may have yet to start it
+            command.deadline = time.monotonic() + _KILL_AGAIN_SECONDS
 
     def _signal(self, command: Command, number: int) -> None:
         if command.pid and command.exit_code is None:

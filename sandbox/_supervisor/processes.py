@@ -81,18 +81,19 @@ def send_signal(pid: int, number: int) -> None:
         pass
 
 
-def kill_descendants(root: int) -> bool:
-    """Kill all below a subreaper that is not reaping. The dead keep their places, so a fork bomb runs out of room."""
-    spared_group = os.getpgid(root)
+def kill_descendants(roots: list[int]) -> bool:
+    """Kill all below subreapers that are not reaping. The dead keep their places, which starves a fork bomb."""
+    spared_groups = {0, 1, os.getpgrp(), *roots}
     deadline = time.monotonic() + _KILL_SECONDS
     known: set[int] = set()
     while time.monotonic() < deadline:
-        found = descendants(root, process_table())
+        table = process_table()
+        found = [each for root in roots for each in descendants(root, table)]
         # The table is no snapshot: a process can fork and exit while it is read. It then shows as a new zombie.
         if not any(running or pid not in known for pid, _, running in found):
             return True
         known = {pid for pid, _, _ in found}
-        for target in {-group for _, group, _ in found if group > 1 and group != spared_group} | known:
+        for target in {-group for _, group, _ in found if group not in spared_groups} | known:
             send_signal(target, signal.SIGKILL)
         time.sleep(0.001)
     return False

@@ -41,12 +41,6 @@ class Reaper:
         if rest := message[socket.send_fds(self.control, [message[:4096]], fds) :]:
             self.control.sendall(rest)
 
-    def kill_all(self) -> bool:
-        processes.send_signal(self.pid, signal.SIGSTOP)
-        done = processes.kill_descendants(self.pid)
-        processes.send_signal(self.pid, signal.SIGCONT)
-        return done
-
     def retire(self) -> None:
         self.control.close()
         try:
@@ -55,6 +49,17 @@ class Reaper:
                 os.waitpid(self.pid, 0)
         except ChildProcessError:
             pass  # collected together with orphans
+
+
+def kill_all_below(reapers: list[Reaper]) -> bool:
+    """Together, since each look at the process table costs as much as there are processes."""
+    pids = [each.pid for each in reapers]
+    for pid in pids:
+        processes.send_signal(pid, signal.SIGSTOP)
+    done = processes.kill_descendants(pids)
+    for pid in pids:
+        processes.send_signal(pid, signal.SIGCONT)
+    return done
 
 
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:

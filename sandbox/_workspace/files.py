@@ -49,6 +49,10 @@ class Access:
 
     @contextmanager
     def readable(self, untrusted_path: AnyPath, *, follow: bool = True) -> Iterator[Location]:
+        if os.fspath(untrusted_path).startswith("~/"):
+            raise DeniedError(
+                "The home directory is outside the workspace. Use a path inside it.", code="outside_workspace"
+            )
         with self.root.locate(os.fspath(untrusted_path), follow=follow) as location:
             if self.rules.hides:
                 status = location.status()

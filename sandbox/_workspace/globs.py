@@ -1,6 +1,7 @@
 """Glob patterns, matched one name at a time so that a walk can leave out what cannot match."""
 
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -23,6 +24,8 @@ class Glob:
     def __init__(self, pattern: str) -> None:
         if not pattern or len(pattern) > _MAX_PATTERN:
             raise RequestError(f"A glob pattern must have 1 to {_MAX_PATTERN} characters, such as '**/*.py'.")
+        if pattern.startswith("!"):
+            raise RequestError("A glob cannot exclude with '!'. Name what to include, such as '*.{py,md}'.")
         try:
             alternatives = [_segments(each) for each in bracex.expand(pattern, limit=_MAX_ALTERNATIVES)]
         except (bracex.ExpansionLimitException, RecursionError):
@@ -45,15 +48,14 @@ class Glob:
             segments = self._alternatives[index]
             if segments[position] == "**":
                 following.add((index, position))
-            elif position + 1 < len(segments) and fnmatch.fnmatchcase(directory, segments[position]):
+            elif position + 1 < len(segments) and re.match(_expression(segments[position]), directory):
                 following.add((index, position + 1))
         return self._closure(following)
 
     def file_test(self, state: State) -> Callable[[str], object]:
         if state not in self._file_tests:
             last = [self._alternatives[index][-1] for index, at in state if at == len(self._alternatives[index]) - 1]
-            # fnmatch writes its expressions so that they cannot backtrack without bound.
-            self._file_tests[state] = re.compile("|".join(map(fnmatch.translate, last)) or "(?!)").match
+            self._file_tests[state] = re.compile("|".join(map(_expression, last)) or "(?!)").match
         return self._file_tests[state]
 
     def _closure(self, positions: set[tuple[int, int]]) -> State:
@@ -65,6 +67,12 @@ class Glob:
                 closed.add((index, position))
                 position = position + 1 if segments[position] == "**" else len(segments)
         return frozenset(closed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _expression(segment: str) -> str:
+    """fnmatch's expressions cannot backtrack without bound. A name such as `[id]` also matches itself."""
+    return rf"{fnmatch.translate(segment)}|{re.escape(segment)}\Z" if "[" in segment else fnmatch.translate(segment)
 
 
 def _segments(pattern: str) -> list[str]:

@@ -193,8 +193,8 @@ async def test_the_default_image_is_built_on_first_use(api, workspace, monkeypat
 
 
 def test_prune_removes_only_containers_whose_owner_is_gone(api, workspace):
-    labels = f"from sandbox._backends.docker.owners import *; import json; print(json.dumps(owner_labels({str(workspace)!r})))"
-    gone = json.loads(subprocess.check_output([sys.executable, "-c", labels]))
+    labels = f"import json, sys, {owners.__name__} as owners; print(json.dumps(owners.owner_labels(sys.argv[1])))"
+    gone = json.loads(subprocess.check_output([sys.executable, "-c", labels, workspace]))
     kinds = [gone, owners.owner_labels(str(workspace)), {**gone, "workspace-sandbox.place": "another machine"}]
     made = [api.create_container(BUSYBOX, "true", labels=each)["Id"] for each in kinds]
     try:

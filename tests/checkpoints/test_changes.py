@@ -174,6 +174,7 @@ def test_a_tree_past_the_depth_limit_is_reported(workspace, history):
         (".vscode/tasks.json", "protected"),
         (".github/workflows/ci.yml", "ci_workflow"),
         (".gitlab-ci.yml", "ci_workflow"),
+        ("package/.envrc", "auto_run"),
     ],
 )
 def test_what_the_host_may_run_is_flagged_and_rolled_back_even_if_ignored(workspace, history, path, kind):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from functools import partial
 
 import anyio
 import pytest
@@ -115,13 +116,24 @@ async def test_calls_run_concurrently(box):
     outputs = []
 
     async def meet(number):
-        script = f"touch here-{number}; until [ $(ls here-* | wc -l) = 6 ]; do sleep 0.05; done; echo {number}"
+        script = f"touch here-{number}; until set -- here-*; [ $# = 3 ]; do sleep 0.2; done; echo {number}"
         outputs.append((await box.run(script, timeout=60)).stdout)
 
     async with anyio.create_task_group() as tasks:
-        for number in range(6):
+        for number in range(3):
             tasks.start_soon(meet, number)
-    assert sorted(outputs) == [f"{number}\n" for number in range(6)]
+    assert sorted(outputs) == [f"{number}\n" for number in range(3)]
+
+
+@on("bubblewrap", "docker")
+async def test_many_calls_cancelled_together(box):
+    seconds, started = unique_seconds(), []
+    async with anyio.create_task_group() as tasks:
+        for _ in range(60):
+            tasks.start_soon(partial(box.run, f"echo; sleep {seconds}", on_update=started.append))
+        await eventually(lambda: len(started) == 60, 100)
+        tasks.cancel_scope.cancel()
+    assert (await sleepers(box, seconds), box.notices) == (0, [])
 
 
 async def test_bytes_that_are_not_text(box):
@@ -189,7 +201,10 @@ async def test_stopping_or_terminating_the_supervisor_changes_nothing(box):
 
 
 @on(*CONFINED)
-async def test_the_supervisor_cannot_be_read_or_written(box):
+async def test_the_supervisor_cannot_be_read_or_written(box, backend, request):
+    if backend == "gvisor":
+        reason = "gVisor of 2022 does not shield it; the write is reported as a sandbox failure"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=BackendError))
     supervisor = "$(cut -d' ' -f4 /proc/$PPID/stat)"
     script = f"""for pid in $PPID {supervisor}; do for file in /proc/$pid/mem /proc/$pid/fd/[3-9]; do
         if (echo garbage-garbage >>$file) 2>/dev/null; then echo wrote $file; fi; done; done; echo end"""

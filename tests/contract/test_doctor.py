@@ -1,6 +1,7 @@
 """`sandbox doctor` passes on each backend, and notices each guard that is switched off."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from sandbox._commands import enclosure
 from sandbox._commands.runner import Runner
 from sandbox._doctor import examine
 from sandbox._protection.mounts import Mount
+from sandbox._tools.builtin import reading
 from sandbox._workspace.rules import PathRules
 from tests.support import MOUNTING, on, policy_for
 
@@ -73,9 +75,7 @@ async def test_without_scrubbing_or_containment_or_killing(backend, workspace, m
     # As a sandbox would that ends only the shell at the deadline.
     monkeypatch.setattr(Runner, "run", lambda self, command, **k: run(self, command.removesuffix("sleep 60"), **k))
     monkeypatch.setattr("sandbox._workspace.resolver._link_target", lambda parent, name: None)
-    monkeypatch.setattr(
-        "sandbox._tools.builtin.reading.open_regular", lambda at: open(f"/proc/self/fd/{at.parent}/{at.name}", "rb")
-    )  # noqa: SIM115
+    monkeypatch.setattr(reading, "open_regular", lambda at: Path(f"/proc/self/fd/{at.parent}/{at.name}").open("rb"))  # noqa: SIM115
     expected = {"inherit a host variable", "outlive a timeout, detached", "file tools: read outside the workspace"}
     assert await failures(backend, workspace) == expected
 

@@ -41,8 +41,9 @@ async def test_a_server_a_repl_and_nothing_alive_after_closing(open_box, backend
         await repl.resize(40, 120)
         await repl.write("import os, time; print(os.get_terminal_size(), 6 * 7); time.sleep(100)\n")
         await read_until(repl, "columns=120, lines=40) 42")
-        await repl.write("\x03")
-        await read_until(repl, "KeyboardInterrupt")
+        if backend != "gvisor":  # whose terminals sent no signals in 2022
+            await repl.write("\x03")
+            await read_until(repl, "KeyboardInterrupt")
     assert (server.running, repl.running, host_processes(marker)) == (False, False, [])
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((forward.host, forward.port))

@@ -126,7 +126,8 @@ async def test_the_operators_own_changes_stay(open_box, workspace):
 async def test_everyday_git_works(open_box, workspace):
     repository(workspace)
     script = """set -e; echo two >>tracked.txt; git stash -q; git stash pop -q; git checkout -qb topic
-        echo new >new.txt; git add -A; git commit -qm second; git checkout -q main; git status --short; git log --oneline topic"""
+        echo new >new.txt; git add -A; git commit -qm second; git checkout -q main; git merge -q topic
+        git status --short; git log --oneline topic"""
     async with open_box() as box:
         done = await box.run(script)
         assert (done.exit_code, len(done.stdout.splitlines()), done.notices) == (0, 2, ()), done.stderr
@@ -219,3 +220,20 @@ async def test_a_hidden_file_that_git_tracks(open_box, workspace):
         ("'tracked.pem' is not hidden, because git tracks it.",),
     )
     assert git(workspace, "ls-files").split() == ["new", "tracked.pem", "tracked.txt"]
+
+
+@on("bubblewrap", "landlock")
+@pytest.mark.parametrize("place", ["a/" * 300, ".git/objects/aa/", "node_modules/x/"], ids=["deep", "objects", "build"])
+async def test_a_repository_cannot_be_tucked_away(open_box, workspace, place):
+    """The host's `git status` obeys the configuration of any directory that the index calls a submodule."""
+    repository(workspace)
+    async with open_box() as box:
+        await box.run(f"mkdir -p {place}.git; echo {MARK} >{place}.git/config; touch ran")
+    assert ((workspace / "ran").exists(), (workspace / place / ".git/config").exists()) == (True, False)
+
+
+@on("bubblewrap")
+async def test_a_hidden_name_does_not_shield_a_protected_one(open_box, workspace):
+    async with open_box(filesystem={"hidden": [".envrc", "secrets/"]}) as box:
+        await box.run(f"mkdir -p secrets/.git; for p in .envrc secrets/.git/config secrets/a; do echo {MARK} >$p; done")
+        assert planted(workspace) == ["secrets/a"]

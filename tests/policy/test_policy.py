@@ -53,7 +53,8 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
 
 
 def test_extends(tmp_path):
-    base = 'env_allowlist = ["A"]\nenv = {X = "1"}\n[filesystem]\nhidden = ["a"]\nreadable = ["data"]\n[commands]\nallow = ["a"]\ndeny = ["a"]'
+    base = 'env_allowlist = ["A"]\nenv = {X = "1"}\n[filesystem]\nhidden = ["a"]\nreadable = ["data"]\n'
+    base += '[commands]\nallow = ["a"]\ndeny = ["a"]'
     child = {"extends": "sub/base.toml", "env_allowlist": ["B"], "env": {"Y": "2"}, "filesystem": {"hidden": ["b"]}}
     write_files(
         tmp_path, {"sub/base.toml": base, "p.json": json.dumps({**child, "commands": {"allow": ["b"], "deny": ["b"]}})}
@@ -87,6 +88,7 @@ def test_deadlines_stay_in_order():
         ("network = ['https://example.com']", "network.0: .*no scheme"),
         ("[filesystem]\nhidden = ['./.env']", "can never match"),
         ("[commands]\ndeny = ['\"']", "commands.deny.0"),
+        ("[filesystem]\nprotected = ['[z-a]']", "matches nothing"),
         ("redact = ['(']", "not an RE2 pattern"),
         ("[secrets]\nT = {from_env = 'T', hosts = ['example.com'], basic_user = 'x'}", "allow-list"),
         ("version = 2", "newer release"),
@@ -137,7 +139,7 @@ def test_the_lightest_mechanism_that_enforces_everything(settings, broken, expec
 
 
 def test_no_silent_downgrade():
-    with pytest.raises(PolicyError, match=r"(?s)limits\.memory.*Install bubblewrap, use Docker"):
+    with pytest.raises(PolicyError, match=r"(?s)limits\.memory.*Install bubblewrap, start and use Docker"):
         choose(SandboxPolicy(backend="local", limits={"memory": "1GiB"}), lambda name: None)
     with pytest.raises(
         PolicyError, match=r"(?s)process cannot enforce filesystem\.confine.*landlock does not work here: no"

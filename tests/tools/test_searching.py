@@ -38,12 +38,13 @@ def lines(tools, pattern, **arguments):
         ("src/deep/", ["src/deep/c.py"]),
         ("[ab].p?", ["a.py", "src/b.py"]),
         ("absent/*", []),
+        ("app/[id]/[x].md", ["app/[id]/[x].md"]),
         ("*a*a*a*a*a*a*a*a*a*a*a*a*b", []),
     ],
 )
 def test_glob_meaning(tools, workspace, pattern, expected):
     names = ["a.py", "src.py", "src/b.py", "src/deep/c.py", "src/d.ts", "src/e.tsx", ".github/flows/f.yml"]
-    write_files(workspace, dict.fromkeys([*names, ".github/g.yml", "a" * 200], ""))
+    write_files(workspace, dict.fromkeys([*names, ".github/g.yml", "app/[id]/[x].md", "a" * 200], ""))
     assert found(tools, pattern) == expected
     if "/" in pattern:
         assert found(tools, f"{workspace}/{pattern}") == expected

@@ -49,7 +49,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if _is_gvisor(policy):
         found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
-        found.append("under gVisor before 2023, a process that poses as another command's lasts until closing")
+        found.append("under gVisor before 2023, commands can stop or pose as the supervisor, and outlive a deadline")
     return found
 
 

@@ -30,7 +30,7 @@ _BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "pkg", "src",
 # Version managers: the variable that moves each, its usual place, and the parts that hold programs.
 _MANAGERS = (
     ("PYENV_ROOT", "~/.pyenv", ("bin", "libexec", "plugins", "pyenv.d", "shims", "version", "versions")),
-    ("RUSTUP_HOME", "~/.rustup", ("settings.toml", "toolchains")),
+    ("RUSTUP_HOME", "~/.rustup", ("settings.toml", "toolchains", "update-hashes", "downloads", "tmp")),
     ("UV_PYTHON_INSTALL_DIR", "~/.local/share/uv/python", ("",)),
 )
 _MAX_PROGRAMS = 500  # links are followed only in small directories, such as ~/.local/bin

@@ -1,8 +1,11 @@
 """The supervisor confined by Landlock and seccomp, which need no install, no root and no user namespace."""
 
 import os
+import re
 import sys
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 from ..._errors import PolicyError
 from ..._places import is_within
@@ -43,10 +46,23 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     return found
 
 
+def _system_git_configuration() -> list[str]:
+    """libgit2, and so cargo, gives up on a file that it cannot read. One that may hold a token stays closed."""
+    with suppress(OSError):
+        if not re.search(rb"(?i)://\S*@|extraheader|password|token", Path("/etc/gitconfig").read_bytes()):
+            return ["/etc/gitconfig"]
+    return []
+
+
 def start(plan: Plan) -> Boundary:
     private = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandbox-{os.urandom(8).hex()}")
     home, scratch = f"{private}/home", f"{private}/tmp"
-    readable = [*host_paths.readable_paths(plan), "/proc", *(mount.path for mount in plan.mounts)]
+    readable = [
+        *host_paths.readable_paths(plan),
+        "/proc",
+        *_system_git_configuration(),
+        *(mount.path for mount in plan.mounts),
+    ]
     writable = [home, scratch, *_DEVICES, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
     if plan.policy.read_only and (above := [path for path in writable if is_within(plan.workspace, path)]):
         raise PolicyError(

@@ -30,6 +30,8 @@ def built_in_tools(
         work: Callable[[Files, Any], ToolResult], parameters: type[Parameters], label: str, *, read_only: bool = False
     ) -> Tool:
         async def execute(params: Parameters, context: ToolContext) -> ToolResult:
+            if isinstance(params, reading.ReadFile):
+                return await reading.read_here_or_in_a_thread(files, params)
             # Never abandoned: once a cancelled call has returned, it changes nothing more.
             return await anyio.to_thread.run_sync(work, files, params)
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import anyio.from_thread
+import anyio.lowlevel
+import anyio.to_thread
 from pydantic import Field
 
 from ..._errors import FileError, RequestError
@@ -23,6 +25,7 @@ _DEFAULT_LINES = 2000
 _MAX_LINE = 2000
 _KEPT_OF_A_LINE = 32_000  # enough past the cut to recognise a secret that straddles it
 _MAX_IMAGE_BYTES = 5 << 20  # what model APIs take
+_SMALL_FILE = 32 << 10
 _CHUNK = 256 << 10
 _IMAGE = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.S
@@ -36,10 +39,12 @@ class ReadFile(Parameters):
     limit: int | None = Field(None, ge=1, description=f"The most lines to return; {_DEFAULT_LINES} by default")
 
 
-def read_file(files: Files, params: ReadFile) -> ToolResult:
+def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolResult:
     """Read a text file with numbered lines, or an image. Page through a long file with offset and limit."""
     with files.access.readable(params.path) as location, open_regular(location) as file:
         path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
+        if up_to is not None and size > up_to:
+            raise _TooLargeForTheLoop
         is_whole = size <= MAX_EDIT_BYTES
         if not is_whole:
             _refuse_sparse(file, path, size)
@@ -60,6 +65,20 @@ def read_file(files: Files, params: ReadFile) -> ToolResult:
     if first > max(total, 1):
         raise RequestError(f"{path!r} has only {total:,} lines. Use an offset up to that.")
     return _numbered(files, path, lines, first, total)
+
+
+class _TooLargeForTheLoop(Exception):
+    pass
+
+
+async def read_here_or_in_a_thread(files: Files, params: ReadFile) -> ToolResult:
+    """A small file is read in less time than it takes to hand the work to a thread."""
+    await anyio.lowlevel.checkpoint()
+    try:
+        return read_file(files, params, _SMALL_FILE)
+    except _TooLargeForTheLoop:
+        pass
+    return await anyio.to_thread.run_sync(read_file, files, params)
 
 
 def _refuse_sparse(file: BinaryIO, path: str, size: int) -> None:

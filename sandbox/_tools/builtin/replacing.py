@@ -42,7 +42,7 @@ def replace(original: str, old: str, new: str, every: bool, clip: Clip) -> Edit:
         raise RequestError(f"old_string was not found. {_nearest(text, old, clip)}", code="no_match")
     if not every and text.find(old, starts[0] + 1) >= 0:
         some = [start for start, _ in zip(_occurrences(text, old, 1), range(10), strict=False)]
-        lines = ", ".join(str(text.count("\n", 0, start) + 1) for start in some)
+        lines = ", ".join(dict.fromkeys(str(text.count("\n", 0, start) + 1) for start in some))
         raise RequestError(
             f"old_string matches {max(len(starts), len(some))} times, at lines {lines}{', …' * (len(starts) > 10)}. "
             "Add the text around it to pick one, or set replace_all.",
@@ -114,6 +114,8 @@ def _lines(text: str) -> list[str]:
 
 def _nearest(text: str, old: str, clip: Clip) -> str:
     """Find the line most like the longest line of `old`, and show what stands around it."""
+    if re.match(r" *\d+\t", old):
+        return "It starts with a line number; leave out the numbers and the tab that read_file adds."
     lines, wanted = text.split("\n"), old.split("\n")
     anchor = max(range(len(wanted)), key=lambda index: len(wanted[index].strip()))
     target = wanted[anchor].strip()[:200]

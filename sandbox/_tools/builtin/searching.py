@@ -24,6 +24,7 @@ _MAX_PATHS, _MAX_MATCHES = 1000, 500
 _MAX_FILE_BYTES = 5 << 20
 _FIRST_READ = 120 << 10  # most files fit, which saves asking for their size
 _MAX_LINE = 500
+_NOT_SEARCHED = "Ignored files and build directories are searched only when `path` names them."
 _PATH = "Where to search; the workspace root by default. Name an ignored or build directory to search it"
 
 
@@ -59,7 +60,7 @@ def glob(files: Files, params: Glob) -> ToolResult:
                     break
     truncated = len(matches) > _MAX_PATHS
     del matches[_MAX_PATHS:]
-    text = _report(matches, "No files match.", truncated, Counter(unreadable=walk.unreadable))
+    text = _report(matches, f"No files match. {_NOT_SEARCHED}", truncated, Counter(unreadable=walk.unreadable))
     return ToolResult.of(text, details={"matches": matches, "count": len(matches), "truncated": truncated})
 
 
@@ -103,7 +104,9 @@ def grep(files: Files, params: Grep) -> ToolResult:
         rows[path, line] = f"{path}:{line}:{match['text']}"
     skipped["unreadable"] += walk.unreadable
     details = {"matches": matches, "count": len(matches), "truncated": truncated, "skipped": dict(+skipped)}
-    return ToolResult.of(_report(list(rows.values()), "No matches.", truncated, skipped), details=details)
+    return ToolResult.of(
+        _report(list(rows.values()), f"No matches. {_NOT_SEARCHED}", truncated, skipped), details=details
+    )
 
 
 def _compile(params: Grep) -> Any:
