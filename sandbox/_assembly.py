@@ -64,7 +64,7 @@ async def assembled(
         access = Access(root, PathRules(policy.filesystem), read_only=policy.read_only)
 
         def survey() -> tuple[Choice, Protection, Enforcement]:
-            choice = choose_here(policy)
+            choice = choose_here(policy, root.owner[0])
             protection = Protection(policy, choice.mechanism, root, access.rules, journal, obeyed)
             stack.callback(protection.close)
             return choice, protection, describe(policy, choice, protection.gaps)

@@ -14,7 +14,7 @@ import anyio
 
 from ._backends.link import Tunnel
 from ._box import Sandbox
-from ._errors import BackendError
+from ._errors import BackendError, PolicyError
 from ._places import state_directory
 from ._policy.model import SandboxPolicy
 from ._policy.sections import Commands
@@ -69,7 +69,10 @@ async def examine(
                 findings += [each async for each in _try_commands(box, outside, token, holder.pid)]
                 findings += [await _try_network(box), await _try_outliving(box)]
         if box.enforcement.backend in ("docker", "kubernetes"):
-            findings += [each async for each in _try_limits(workspace, box)]
+            try:
+                findings += [each async for each in _try_limits(workspace, box)]
+            except PolicyError:  # the engine has no such limits, and the policy, having started, names none
+                findings.append(Finding("exceed a limit", False, False, _CGROUPS))
     return box.enforcement, findings
 
 

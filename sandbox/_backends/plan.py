@@ -75,6 +75,11 @@ class Backend(Protocol):
     def start(self, plan: Plan) -> Boundary: ...
 
 
+def must_act_as_owner(policy: SandboxPolicy, owner: int) -> bool:
+    """Without its capabilities, root cannot write another user's workspace. Jobs in CI containers often have one."""
+    return os.geteuid() == 0 and owner != 0 and not policy.read_only
+
+
 def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
     """The workspace and the policy's further paths, resolved."""
     filesystem = policy.filesystem

@@ -12,7 +12,15 @@ from .._errors import PolicyError
 from .._policy.choice import choose
 from .._policy.model import file_schema, find_policy, runs_commands
 from .._text import printable
-from .options import BackendOption, ImageOption, JsonOption, PolicyOption, TimeoutOption, effective_policy
+from .options import (
+    BackendOption,
+    ImageOption,
+    JsonOption,
+    PolicyOption,
+    TimeoutOption,
+    WorkspaceOption,
+    effective_policy,
+)
 
 app = typer.Typer(help="Show, check and explain policies.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -24,12 +32,12 @@ def show(
     image: ImageOption = None,
     timeout: TimeoutOption = None,
     as_json: JsonOption = False,
-    workspace: Annotated[Path | None, typer.Option("--workspace", "-w", hidden=True)] = None,
+    workspace: WorkspaceOption = Path(),
 ) -> None:
     """Print the effective policy as a policy file, with the backend that it picks here and why."""
     effective = effective_policy(policy, backend, image, timeout)
     try:
-        enforcement = describe(effective, choose_here(effective))
+        enforcement = describe(effective, choose_here(effective, workspace.stat().st_uid))
     except PolicyError:
         if not as_json:
             print(printable(effective.to_toml()))

@@ -33,7 +33,7 @@ _PROXY_PORT = 38128  # on the sandbox's own loopback
 _START_SECONDS = 60
 _WATCH_SECONDS = 0.05
 _PATIENCE = 200  # looks, so 10 s; counted rather than timed, since a busy event loop is not the supervisor's fault
-_FRESH = "Its processes were ended and its temporary files are gone; the workspace is as it was left."
+_FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
 
 
 class Enclosure:
@@ -101,7 +101,7 @@ class Enclosure:
         if link.failure is not None:
             await self._tear_down()
             if not self._closed:
-                self._journal.notify(f"{link.failure} The sandbox starts afresh. {_FRESH}")
+                self._journal.notify(f"{link.failure} {_FRESH}")
                 self._journal.record("restart", reason=str(link.failure))
 
     def _check_mounts(self, link: Link) -> None:

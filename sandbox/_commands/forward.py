@@ -74,7 +74,7 @@ class Forward:
 
 async def open_forward(port: int, host_port: int, enclosure: Enclosure, tasks: anyio.abc.TaskGroup) -> Forward:
     if not (isinstance(port, int) and 0 < port < 65536 and 0 <= host_port < 65536):
-        raise RequestError(f"{port!r} and {host_port!r} are not both ports. Use numbers up to 65535.")
+        raise RequestError(f"Cannot forward port {port!r} to {host_port!r}. A port is a number from 1 to 65535.")
     try:
         listeners = (await anyio.create_tcp_listener(local_host=Forward.host, local_port=host_port)).listeners
     except OSError as error:

@@ -33,6 +33,8 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
             found.append('The policy has network = "none": only loopback works. Retrying will not help.')
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
         found.append("The policy's `network` is an allow-list: there is no DNS and no route, only $HTTPS_PROXY.")
+    if mechanism == "landlock" and "SemLock" in output:
+        found.append('Under Landlock, semaphores need filesystem.writable = ["/dev/shm"]. Use threads, or one process.')
     cannot_read = _NO_ACCESS.search(output)
     if _NO_WRITE.search(output) or (cannot_read and mechanism == "landlock"):
         found.append(

@@ -126,8 +126,11 @@ class Protection:
         is_due = time.monotonic() - self._last_full_look > _FULL_LOOK_SECONDS
         everywhere = final or is_due or self._rules.has_patterns or (self._look_again and not before_command)
         self._look_again = is_due and before_command
-        if everywhere or not all(guard.is_quiet() for guard in self._guards):
+        if final or not all(guard.is_quiet(everywhere=everywhere) for guard in self._guards):
             await anyio.to_thread.run_sync(self._look, by_sandbox, everywhere, final)
+        if everywhere:
+            self._last_full_look = time.monotonic()
+            self._last_alive *= self._active  # all that the sandbox has done has now been seen
         self._armed = not final
 
     def _look(self, by_sandbox: bool, everywhere: bool, final: bool) -> None:
@@ -140,9 +143,6 @@ class Protection:
         except BaseException:
             self._active |= by_sandbox  # what is left must not pass for the operator's next time
             raise
-        if everywhere:
-            self._last_full_look = time.monotonic()
-            self._last_alive *= self._active  # all that the sandbox has done has now been seen
         for violation in violations:
             self._journal.notify(str(violation))
         for violation in violations:

@@ -60,6 +60,8 @@ class Runner:
         updates: Updates | None = None,
         on_output: OnOutput | None = None,
     ) -> RunResult:
+        if not isinstance(command, str | Sequence):
+            raise RequestError("A command is a string for the shell, or a list of arguments.")
         told = self._journal.told
         captures = {stream: Capture(self._policy.max_output_bytes) for stream in ("stdout", "stderr")}
 

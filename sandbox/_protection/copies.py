@@ -73,8 +73,8 @@ def put_back(root: Root, path: str, copy: Copy) -> None:
                 file.write(copy.content or b"")
 
 
-def set_aside(root: Root, path: str) -> str:
-    """Take an entry out of its place and keep it. Returns where it now is."""
+def set_aside(root: Root, path: str, room: int) -> tuple[str, int]:
+    """Take an entry out of its place and keep it. Returns where it now is, and how many bytes of `room` are left."""
     label = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
     # First a rename, which is quick and needs no space. If the copy then fails, the entry is harmless and whole.
     harmless = f".sandbox-set-aside-{label}"
@@ -83,15 +83,14 @@ def set_aside(root: Root, path: str) -> str:
     try:
         kept = str(state_directory("set-aside") / label / path)
         with root.locate(harmless, links=False) as location:
-            room = 4 * MAX_COPY_BYTES
             for parent, name, below, status in operations.tree(root.fd, harmless, harmless):
                 if (room := room - status.st_size - 4096) < 0:
                     raise OSError(errno.EFBIG, "")
                 _copy_out(parent, name, status, kept + below.removeprefix(harmless))
             operations.remove_tree(location)
     except SandboxError:
-        return f"{root.path}/{harmless}"
-    return kept
+        return f"{root.path}/{harmless}", room
+    return kept, room
 
 
 def _copy_out(parent: int, name: str, status: os.stat_result, destination: str) -> None:

@@ -15,6 +15,7 @@ from .._workspace.rules import PathRules, is_inside_git
 Stamp = tuple[int, int] | None
 # File times advance in ticks, so a second change within one tick of a look would go unseen.
 _TICK_NANOSECONDS = 20_000_000
+_FEW = 100  # directories, which take less time to look at than a thread takes to wake
 _UNSETTLED = (0, 0)
 # A repository, and its submodules' and worktrees' directories, without the many that hold data.
 _GIT_DIRECTORY = re.compile(r"(?:^|/)\.git(?:/(?:modules|worktrees)(?:/(?!(?:objects|refs|logs|lfs)\b)[^/]+)*)?\Z")
@@ -66,6 +67,10 @@ class Finder:
         for directory, known in self._listings.items():
             if everything or self._is_near(directory):
                 self._listings[directory] = known._replace(stamp=_UNSETTLED)
+
+    def is_small_and_unchanged(self) -> bool:
+        listings = self._listings
+        return len(listings) <= _FEW and all(stamp(self._root, path) == each.stamp for path, each in listings.items())
 
     def find(self, *, everywhere: bool, new_directories: bool = True) -> Found:
         """Look in the likely directories, in those never seen before if `new_directories`, or `everywhere`."""

@@ -26,7 +26,7 @@ class Violation(NamedTuple):
     set_aside: str | None
 
     def __str__(self) -> str:
-        kept = f" What the command wrote is kept at {self.set_aside}." if self.set_aside else ""
+        kept = f" What was written while the sandbox ran is kept at {self.set_aside}." if self.set_aside else ""
         return (
             f"{self.path!r} is protected (filesystem.protected, filesystem.unprotect), so it was {self.action}.{kept}"
         )
@@ -47,6 +47,7 @@ class Guard:
         self._created: set[str] = set()  # by commands, and found harmless
         self._stamps: dict[str, Stamp] = {}
         self._unmasked: dict[str, int] = {}
+        self._room = 4 * MAX_COPY_BYTES  # in the state directory; past it, what is set aside stays in the workspace
         self.needs_new_mounts = False
 
     def arm(self, *, mounting: bool, read_only: bool, prevent: bool) -> list[Mount]:
@@ -87,8 +88,10 @@ class Guard:
         """A mounted path that the host has replaced. The kernel then drops the mount, and the protection with it."""
         return next((path for path, inode in self._mounted.items() if self._inode(path) != inode), None)
 
-    def is_quiet(self) -> bool:
-        """Whether nothing has changed in the likely places. This is all that most commands cost."""
+    def is_quiet(self, *, everywhere: bool) -> bool:
+        """Whether it is plain that nothing has changed. This is all that most commands cost."""
+        if everywhere and (self._unmasked or not self._finder.is_small_and_unchanged()):
+            return False
         return all(stamp(self._root, path) == known for path, known in self._stamps.items())
 
     def check(self, *, by_sandbox: bool, last_alive: int, everywhere: bool, distrust_stamps: bool) -> list[Violation]:
@@ -165,14 +168,18 @@ class Guard:
             self._created.add(path)
             return now
         only_mode = now and before and stat.S_ISDIR(now.mode) and stat.S_ISDIR(before.mode)
-        kept = set_aside(self._root, path) if now and not only_mode else None
+        kept = self._set_aside(path) if now and not only_mode else None
         if before:
             for above in ancestors(path):
                 if (obstacle := read_copy(self._root, above)) and not stat.S_ISDIR(obstacle.mode):
-                    kept = set_aside(self._root, above)
+                    kept = self._set_aside(above)
             put_back(self._root, path, before)
         out.append(Violation(path, "restored" if before else "removed", kept))
         return before
+
+    def _set_aside(self, path: str) -> str:
+        place, self._room = set_aside(self._root, path, self._room)
+        return place
 
     def _is_harmless(self, path: str, now: Copy | None) -> bool:
         if now is None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         landlock: tuple[int, list[str], list[str]]  # the ABI, and the readable and writable paths
         close_abstract_sockets: bool
         die_with_parent: bool
+        user: tuple[int, int]  # to become, under Landlock
 
 
 def main() -> None:
@@ -95,10 +96,21 @@ def _confine(settings: "Settings") -> None:
     if "landlock" in settings:
         abi, readable, writable = settings["landlock"]
         landlock.restrict(abi, readable, writable)
+        if "user" in settings:
+            _become(*settings["user"], settings)
         kernel.drop_capabilities()
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
     seccomp.install(abi, settings.get("network", False))
+
+
+def _become(uid: int, gid: int, settings: "Settings") -> None:
+    for path in (settings["private_directory"], *settings["directories"], *settings["files"]):
+        os.chown(path, uid, gid)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    kernel.shield()  # a change of user resets it
 
 
 def _modified(path: str) -> int:

@@ -29,7 +29,8 @@ def _loaded_libraries() -> list[str]:
 
 def _pack(target: str) -> None:
     sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    for name in ("_supervisor.main", "array", "encodings.ascii", "encodings.latin_1", "encodings.utf_8"):
+    # From 3.13, `python -c` imports linecache.
+    for name in ("_supervisor.main", "linecache", "encodings.ascii", "encodings.latin_1", "encodings.utf_8"):
         __import__(name)
     modules = {name: getattr(module, "__file__", None) for name, module in sys.modules.items() if name != "__main__"}
     libraries = [path for path in _loaded_libraries() if path not in modules.values()]

@@ -1,5 +1,6 @@
 """The parent of one command at a time. Orphans fall to it, so it is the root of all that the command started."""
 
+import array  # noqa: F401 - socket.send_fds imports it, by when it may be out of reach
 import errno
 import fcntl
 import marshal

@@ -7,6 +7,7 @@ swaps during the walk, each step stays in a directory that was reached from the 
 import errno
 import os
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -67,12 +68,21 @@ class Root:
             raise RequestError(f"The workspace {given}: {error.strerror}. Name a directory that exists.") from None
         status = os.fstat(self.fd)
         self.owner = (status.st_uid, status.st_gid)
+        self._closing = threading.Lock()
         self._real, self._given = _names(self.path), _names(given)
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
+        with self._closing:
+            fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+
+    def _own_descriptor(self) -> int:
+        """A thread may still be at work when the sandbox closes, and the number may then go to another workspace."""
+        with self._closing:
+            if self.fd < 0:
+                raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+            return os.dup(self.fd)
 
     @contextmanager
     def locate(self, untrusted_path: str, *, follow: bool = True, links: bool = True) -> Iterator[Location]:
@@ -81,12 +91,11 @@ class Root:
         `follow=False` leaves a link in the last place as it is. `links=False` follows none at all, for paths
         that came from a listing.
         """
-        if self.fd < 0:
-            raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
         if not untrusted_path or "\0" in untrusted_path or len(untrusted_path) > _MAX_PATH:
             raise RequestError(f"A path must have 1 to {_MAX_PATH} characters and no NUL. The workspace root is '.'.")
-        held = [self.fd]
+        held: list[int] = []
         try:
+            held.append(self._own_descriptor())
             location = self._walk(untrusted_path, held, follow and links, _MAX_LINKS if links else 0)
             location.parent = os.dup(location.parent)  # the location's own, so that make_parents can move it on
             try:
@@ -98,7 +107,7 @@ class Root:
         except UnicodeEncodeError:
             raise RequestError(f"{untrusted_path!a} is not a possible file name. Use valid Unicode.") from None
         finally:
-            for fd in held[1:]:
+            for fd in held:
                 os.close(fd)
 
     def _walk(self, untrusted_path: str, held: list[int], follow: bool, max_links: int) -> Location:
@@ -167,7 +176,7 @@ class Root:
                 code="outside_workspace",
             )
         if not inside:
-            return Location(self.fd, ".", "", [], links, True)
+            return Location(held[0], ".", "", [], links, True)
         return Location(held[-2], inside[-1], "/".join(inside), [], links, True)
 
     def make_parents(self, location: Location) -> None:
@@ -192,12 +201,11 @@ class Root:
     def unlocked(self, path: str) -> Iterator[None]:
         """Give the owner full access to each directory along `path` for a while: a command may have taken it away."""
         with ExitStack() as undo:
-            fd = self.fd
-            for name in [".", *_names(path)]:
+            fd = -1
+            for name in ["", *_names(path)]:
                 try:
-                    fd = os.open(name, ENTER, dir_fd=fd) if name != "." else fd
-                    if fd != self.fd:
-                        undo.callback(os.close, fd)
+                    fd = os.open(name, ENTER, dir_fd=fd) if name else self._own_descriptor()
+                    undo.callback(os.close, fd)
                     mode = stat.S_IMODE(os.fstat(fd).st_mode)
                     if mode & 0o700 != 0o700:
                         change_mode(fd, mode | 0o700)

@@ -174,7 +174,6 @@ def test_a_tree_past_the_depth_limit_is_reported(workspace, history):
         (".vscode/tasks.json", "protected"),
         (".github/workflows/ci.yml", "ci_workflow"),
         (".gitlab-ci.yml", "ci_workflow"),
-        ("package/.envrc", "auto_run"),
     ],
 )
 def test_what_the_host_may_run_is_flagged_and_rolled_back_even_if_ignored(workspace, history, path, kind):
@@ -241,3 +240,11 @@ def test_git_applies_a_patch_that_names_what_it_leaves_out(workspace, history, t
     (tmp_path / "copy").mkdir()
     git_apply(tmp_path / "copy", patch)
     assert sorted(os.listdir(tmp_path / "copy")) == ["a", "c", "e"]
+
+
+def test_an_auto_run_setting_in_a_subdirectory_is_flagged(history, workspace):
+    history.checkpoint()
+    write_files(workspace, {"package/.envrc": "", "package/envrc": ""})
+    assert [(change.path, flag.kind) for change in history.changes() for flag in change.flags] == [
+        ("package/.envrc", "auto_run")
+    ]

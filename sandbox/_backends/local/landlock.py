@@ -12,7 +12,7 @@ from ..._places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import landlock, seccomp
 from ..environment import encode_variables
-from ..plan import Boundary, Plan
+from ..plan import Boundary, Plan, must_act_as_owner
 from . import host_paths
 from .process import launch
 
@@ -71,7 +71,7 @@ def start(plan: Plan) -> Boundary:
         )
     # git gives up on a system configuration that exists and cannot be read.
     own = {"HOME": home, "TMPDIR": scratch, "GIT_CONFIG_NOSYSTEM": "1", **host_paths.toolchain_variables(plan)}
-    return launch(
+    boundary = launch(
         {
             "environment": encode_variables(own),
             "keeper": True,
@@ -83,3 +83,6 @@ def start(plan: Plan) -> Boundary:
         },
         home=home,
     )
+    if must_act_as_owner(plan.policy, plan.owner[0]):
+        boundary.settings["user"] = plan.owner
+    return boundary

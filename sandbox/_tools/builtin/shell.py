@@ -98,7 +98,7 @@ class Shell:
             ]
             return ToolResult.of("\n".join(rows) or "There are no jobs.", details={"jobs": listed})
         if (job := jobs.get(str(params.id))) is None:
-            raise RequestError(f"There is no job {params.id!r}. Pass an id from action='list'.", code="unknown_job")
+            raise RequestError("`id` names no job. Pass one from action='list'.", code="unknown_job")
         if params.action == "stop":
             await job.stop()
         elif params.action == "send":
