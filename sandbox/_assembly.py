@@ -23,7 +23,7 @@ from ._guardrails.redaction import Redactor
 from ._guardrails.secrets import load_secrets
 from ._imports import frozen_imports
 from ._policy.choice import Choice
-from ._policy.model import SandboxPolicy
+from ._policy.model import SandboxPolicy, without_credentials
 from ._results import Enforcement
 from ._workspace.files import Access, AnyPath
 from ._workspace.resolver import Root
@@ -72,8 +72,7 @@ async def assembled(
         choice, protection, enforcement = await anyio.to_thread.run_sync(survey)
         if audit_path:
             protection.require_out_of_reach(audit_path, "The audit log", "Set audit_log to a place outside it.")
-            settings = policy.model_dump(mode="json")
-            settings["upstream_proxy"] = policy.upstream_proxy and policy.upstream_proxy.rpartition("@")[2]
+            settings = without_credentials(policy).model_dump(mode="json")
             journal.record(
                 "start", workspace=root.path, policy=settings, enforcement=enforcement.model_dump(mode="json")
             )

@@ -48,5 +48,5 @@ async def resolved(value: Any) -> Any:
 async def invoke(function: Callable[..., Any], *arguments: Any) -> Any:
     """Await an async function. Run a plain one in a thread, so that it cannot hold up deadlines."""
     if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
+        return await resolved(await function(*arguments))  # twice, for one that returns `api.exec(…)` unawaited
     return await resolved(await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True))

@@ -2,7 +2,11 @@
 
 import io
 import logging
+import os
 import sys
+import threading
+import time
+from contextlib import suppress
 
 import typer
 
@@ -49,3 +53,17 @@ def main() -> None:
     except (SandboxError, OSError) as error:
         complain(str(error))
         sys.exit(1)
+    finally:
+        _leave_stuck_threads()
+
+
+def _leave_stuck_threads() -> None:
+    """A plain tool that was cancelled may block for good, and Python would wait for it."""
+    ending, deadline = sys.exception(), time.monotonic() + 1
+    for thread in threading.enumerate():
+        if isinstance(ending, SystemExit) and not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                with suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                os._exit(ending.code if isinstance(ending.code, int) else int(bool(ending.code)))

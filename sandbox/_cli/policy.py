@@ -10,7 +10,7 @@ from .._backends import choose_here
 from .._enforcement import describe
 from .._errors import PolicyError
 from .._policy.choice import choose
-from .._policy.model import file_schema, find_policy, runs_commands
+from .._policy.model import file_schema, find_policy, runs_commands, without_credentials
 from .._text import printable
 from .options import (
     BackendOption,
@@ -35,7 +35,7 @@ def show(
     workspace: WorkspaceOption = Path(),
 ) -> None:
     """Print the effective policy as a policy file, with the backend that it picks here and why."""
-    effective = effective_policy(policy, backend, image, timeout)
+    effective = without_credentials(effective_policy(policy, backend, image, timeout))
     try:
         enforcement = describe(effective, choose_here(effective, workspace.stat().st_uid))
     except PolicyError:

@@ -188,6 +188,12 @@ def runs_commands(policy: SandboxPolicy) -> bool:
     return not policy.read_only if policy.allow_bash is None else policy.allow_bash
 
 
+def without_credentials(policy: SandboxPolicy) -> SandboxPolicy:
+    """For showing and recording."""
+    proxy = policy.upstream_proxy
+    return policy.model_copy(update={"upstream_proxy": proxy and re.sub("//.*@", "//", proxy)})
+
+
 def source_files(policy: SandboxPolicy) -> tuple[Path, ...]:
     return policy._sources
 

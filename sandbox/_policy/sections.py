@@ -56,8 +56,9 @@ def _pattern(pattern: str) -> str:
 
 
 def _prefix(prefix: str) -> str:
-    if not shlex.split(prefix):
-        raise ValueError("is empty; write the first words of a command, such as 'git push'")
+    words = shlex.split(prefix)
+    if not words or any("*" in word or word in ("|", "||", "&", "&&", ";", ">", "<") for word in words):
+        raise ValueError(f"{prefix!r} is no rule; write one command's first words with no wildcard, as in 'git push'")
     return prefix
 
 
@@ -99,6 +100,8 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _suggest_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict | cls):
+            raise ValueError(f"must be a table, with keys from {', '.join(cls.model_fields)}")
         if isinstance(data, dict) and (unknown := [str(key) for key in data if key not in cls.model_fields]):
             raise ValueError("\n".join(cls.unknown_key(key) for key in unknown))
         return data

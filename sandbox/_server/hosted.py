@@ -157,7 +157,7 @@ class Hosted:
             413,
             "workspace_full",
             f"The workspace and its checkpoints may hold {self._settings.limits.workspace:,} bytes (workspace). "
-            "Delete files or checkpoints, or roll back.",
+            "Delete files, or checkpoints (DELETE …/checkpoints?keep=0): a rollback keeps one of what it replaces.",
         )
 
     async def measure(self) -> int:

@@ -39,7 +39,11 @@ def as_refusal(error: SandboxError | HTTPException) -> Refusal:
         return refusal
     status = _STATUS_OF_CODE.get(error.code) or _STATUS_OF_CLASS.get(type(error), 409)
     if error.code == "no_checkpoint":  # the library's remedy is a command line
-        return Refusal(status, error.code, "There is no such checkpoint. GET …/checkpoints lists them; POST takes one.")
+        return Refusal(
+            status,
+            error.code,
+            "No checkpoint was found. GET …/checkpoints lists them; POST takes one.",
+        )
     return Refusal(status, error.code, str(error))
 
 

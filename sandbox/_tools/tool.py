@@ -46,6 +46,7 @@ class Tool:
             raise RequestError(f"The description and the label of the tool {self.name!r} must be text.")
         if not callable(self.execute) or isinstance(self.secrets, str):
             raise RequestError(f"The tool {self.name!r} needs a function as `execute`, and a list as `secrets`.")
+        _refuse_generator(self.execute, self.name)
         object.__setattr__(self, "label", self.label or self.name)
 
     @cached_property
@@ -61,6 +62,11 @@ class Tool:
         """For Chat Completions, or with `responses=True` for the Responses API."""
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
         return {"type": "function", **({**function, "strict": False} if responses else {"function": function})}
+
+
+def _refuse_generator(function: Callable[..., Any], name: str) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise RequestError(f"The tool {name!r} yields. Return its result, and send partial ones with ctx.update.")
 
 
 class ToolList(list[Tool]):
@@ -81,6 +87,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool of a typed function. A parameter of type `ToolContext` gets the context; `options` go to `Tool`."""
     if function is None:
         return lambda function: tool(function, **options)
+    _refuse_generator(function, function.__name__)
     types = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
     contexts = []

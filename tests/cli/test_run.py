@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import cli, host_processes, on, policy_file, unique_seconds, write_files
+from tests.support import cli, host_processes, on, policy_file, unique_seconds, wait_until, write_files
 
 SANDBOX = [sys.executable, "-P", "-m", "sandbox"]
 
@@ -178,3 +178,27 @@ def test_native_windows_gets_one_clear_message():
         [sys.executable, "-c", "import sys; sys.platform = 'win32'; import sandbox"], capture_output=True
     )
     assert (done.stderr.count(b"\n"), b"WSL" in done.stderr) == (1, True)
+
+
+def test_policy_show_leaves_out_a_proxys_password(tmp_path):
+    write_files(tmp_path, {"p.toml": "network = []\nupstream_proxy = 'http://me:made-up@proxy.test:3128'"})
+    shown = cli("policy", "show", "-p", tmp_path / "p.toml").stdout
+    assert ("http://proxy.test:3128" in shown, "made-up" in shown) == (True, False)
+
+
+def test_a_plain_tool_that_blocks_does_not_keep_the_process(workspace, tmp_path):
+    module = """import time, sandbox
+def factory(api):
+    def stuck():
+        api.workspace.write_text("started", "")
+        time.sleep(1000)
+    return sandbox.tool(stuck)"""
+    write_files(tmp_path, {"tools/stuck.py": module})
+    command = [*SANDBOX, "call", "--tool-path", tmp_path / "tools", "--json", "stuck", "{}"]
+    with subprocess.Popen(command, cwd=workspace, stdin=subprocess.DEVNULL) as process:
+        try:
+            wait_until((workspace / "started").exists)
+            process.terminate()
+            assert process.wait(60) == 143
+        finally:
+            process.kill()

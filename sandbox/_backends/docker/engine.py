@@ -60,7 +60,7 @@ def engine_errors(doing: str) -> Iterator[None]:
         while cause.__context__ is not None:
             cause = cause.__context__
         raise BackendError(
-            f"Docker could not {doing}: the engine cannot be reached ({cause}). Check that `docker info` "
+            f"Docker could not {doing}: the engine does not answer ({cause}). Check that `docker info` "
             "works for this user (DOCKER_HOST, or the current Docker context).",
             code="engine_unavailable",
         ) from None
