@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -141,6 +142,8 @@ def _wants_to_keep(keyboard: TextIO, screen: TextIO) -> bool:
     termios.tcflush(keyboard, termios.TCIFLUSH)  # what was typed for the command is no answer
     for _ in range(_MAX_ANSWERS):
         print("Keep these changes? [y/n] ", end="", file=screen, flush=True)
+        while not select.select([keyboard], [], [], 0.2)[0]:
+            pass  # Python would not act on a Ctrl-C that came just before a blocking read
         line = keyboard.readline()
         if not line or line.strip().lower() in ("y", "yes", "n", "no"):
             return line.strip().lower().startswith("y")
