@@ -39,7 +39,9 @@ async def test_a_server_a_repl_and_nothing_alive_after_closing(open_box, backend
         repl = await box.start(["/usr/bin/python3", "-X", marker, "-q"], pty=True)
         await read_until(repl, ">>>")
         await repl.resize(40, 120)
-        await repl.write("import os, time; print(os.get_terminal_size(), 6 * 7); time.sleep(100)\n")
+        # Python acts on a signal that comes just as it starts a sleep only when that sleep is over.
+        naps = "[time.sleep(0.05) for _ in range(2000)]"
+        await repl.write(f"import os, time; print(os.get_terminal_size(), 6 * 7); {naps}\n")
         await read_until(repl, "columns=120, lines=40) 42")
         if backend != "gvisor":  # whose terminals sent no signals in 2022
             await repl.write("\x03")
