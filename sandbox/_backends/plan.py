@@ -61,6 +61,7 @@ class Boundary:
     other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
     verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
     warning: str | None = None  # for the caller
+    passing_fault: str | None = None  # a start that fails with these words is worth another try
 
 
 class Backend(Protocol):

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
 _PROXY_PORT = 38128  # on the sandbox's own loopback
-_START_SECONDS = 60
+_START_SECONDS, _START_ATTEMPTS = 60, 5
 _WATCH_SECONDS = 0.05
 _PATIENCE = 200  # looks, so 10 s; counted rather than timed, since a busy event loop is not the supervisor's fault
 _FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
@@ -126,7 +126,7 @@ class Enclosure:
             finally:
                 await self._protection.check(alive=False, final=True)
 
-    async def _start(self) -> Link:
+    async def _start(self, attempts: int = _START_ATTEMPTS) -> Link:
         abandoned = False
 
         def start(plan: Plan) -> Boundary:
@@ -152,6 +152,8 @@ class Enclosure:
             link.fail(error if isinstance(error, BackendError) else BackendError("The start was interrupted."))
             await self._tear_down()
             if isinstance(error, BackendError):
+                if attempts > 1 and boundary.passing_fault and boundary.passing_fault in link.ending.reason:
+                    return await self._start(attempts - 1)  # no command has run yet
                 link.raise_if_failed()  # now with the backend's explanation
             raise
         return link

@@ -1,14 +1,16 @@
 """What is particular to the local mechanisms."""
 
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from sandbox import SyncSandbox
+from sandbox import BackendError, SyncSandbox
 from sandbox._backends.local import bubblewrap
-from tests.support import missing, require
+from tests.support import missing, policy_for, require
 
 
 def test_root_acts_as_the_owner_of_another_users_workspace():
@@ -35,3 +37,62 @@ def test_a_bubblewrap_that_cannot_start_is_passed_over(broken_bubblewrap, worksp
     with SyncSandbox(workspace) as box:
         assert (box.enforcement.mechanism, box.run("echo hi").stdout) == ("landlock", "hi\n")
         assert "AppArmor" in box.enforcement.reason
+
+
+def in_own_namespaces(script, directory):
+    """Run Python where the mounts and the process numbers are the test's own."""
+    require("bubblewrap")
+    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc", "--propagation", "private"]
+    done = subprocess.run([*unshare, sys.executable, "-c", script], cwd=directory, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+CHANGING_MOUNTS = """
+import subprocess
+from sandbox._backends.local import bubblewrap
+
+churn = "while :; do mkdir $0 && mount -t tmpfs none $0 && umount $0 && rmdir $0 || exit; done"
+others = [subprocess.Popen(["sh", "-c", churn, name]) for name in "abc"]
+print({bubblewrap.obstacle.__wrapped__() for _ in range(60)}, {other.poll() for other in others})
+"""
+
+
+def test_bubblewrap_is_found_to_work_while_the_hosts_mounts_change(workspace):
+    assert in_own_namespaces(CHANGING_MOUNTS, workspace) == "{None} {None}\n"
+
+
+@pytest.fixture
+def failing_bubblewrap(tmp_path, monkeypatch):
+    """Makes the first starts fail, and returns the file that gains a line at each start."""
+    require("bubblewrap")
+
+    def fail(times, message):
+        starts, program = tmp_path / "starts", tmp_path / "bwrap"
+        program.write_text(
+            f'#!/bin/sh\necho >>{starts}\n[ $(wc -l <{starts}) -gt {times} ] && exec {bubblewrap._program()} "$@"\n'
+            f'echo "bwrap: {message}" >&2; exit 1'
+        )
+        program.chmod(0o755)
+        monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+        return starts
+
+    return fail
+
+
+LOST_RACE = "Can't bind mount / on /: Unable to apply mount flags: remount /newroot/gone: Invalid argument"
+
+
+def test_a_start_that_loses_a_race_with_the_hosts_mounts_is_repeated(failing_bubblewrap, workspace):
+    starts = failing_bubblewrap(2, LOST_RACE)
+    with SyncSandbox(workspace, policy_for("bubblewrap")) as box:
+        done = box.run("echo once >>log; cat log")
+    assert (done.stdout, list(done.notices), starts.read_text()) == ("once\n", [], "\n" * 3)
+
+
+@pytest.mark.parametrize(("message", "attempts"), [(LOST_RACE, 5), ("Can't mount proc", 1)])
+def test_a_start_that_keeps_failing_is_reported(failing_bubblewrap, workspace, message, attempts):
+    starts = failing_bubblewrap(100, message)
+    with pytest.raises(BackendError, match=message), SyncSandbox(workspace, policy_for("bubblewrap")) as box:
+        box.run("true")
+    assert starts.read_text() == "\n" * attempts

@@ -82,6 +82,7 @@ def test_under_github_actions_output_is_fenced_and_denials_are_summarised(worksp
     actions = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary := tmp_path / "summary")}
     command = "curl -so /dev/null http://other.test; echo ::error::a >&2; printf ::error::b"
     done = support.cli("run", "-p", policy, "--", command, cwd=workspace, env=actions)
+    assert done.returncode == 0, done.stderr
     for output in (done.stdout, done.stderr):
         assert re.fullmatch(r"::stop-commands::(\w{32})\n::error::.*\n::\1::\n", output, re.DOTALL)
     assert '"other.test"]' in summary.read_text()

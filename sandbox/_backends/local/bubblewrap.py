@@ -23,6 +23,8 @@ _NAMESPACES = (
 # Not PATH, which may lead into the workspace.
 _SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/current-system/sw/bin"
 _PACKAGE_INSIDE = "/dev/.sandbox"  # /dev is ours even when the rest of the host is shown
+# bwrap remounts all that lies below a bound path, and fails so if the host removes one of those mounts meanwhile.
+_LOST_RACE = "Can't bind mount"
 
 
 def _program() -> str | None:
@@ -35,7 +37,9 @@ def obstacle() -> str | None:
         return "it needs Linux on x86-64 or ARM64"
     if (program := _program()) is None:
         return "bwrap is not installed (the package is `bubblewrap`)"
-    trial = [program, *_NAMESPACES, "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    trial = [program, *_NAMESPACES, "--unshare-net", "--proc", "/proc", "--dev", "/dev"]
+    for path in ("/usr", "/etc", "/nix/store", *host_paths.TOP_LEVEL):  # not /, where containers' mounts come and go
+        trial += ("--ro-bind-try", path, path)
     try:
         done = subprocess.run([*trial, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -67,7 +71,7 @@ def start(plan: Plan) -> Boundary:
     if confined and not plan.can_write("/"):
         arguments += ("--remount-ro", "/")
     own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp", **host_paths.toolchain_variables(plan)} if confined else {}
-    return launch(
+    boundary = launch(
         {
             "environment": encode_variables(own),
             "seccomp": True,
@@ -78,6 +82,8 @@ def start(plan: Plan) -> Boundary:
         wrapper=[*arguments, "--"],
         package=_PACKAGE_INSIDE,
     )
+    boundary.passing_fault = _LOST_RACE
+    return boundary
 
 
 def _system(plan: Plan) -> Iterator[str]:
