@@ -67,9 +67,12 @@ class Supervisor:
         except (BrokenPipeError, ConnectionResetError):
             pass
         finally:
-            for command in self._commands.values():  # all there is to go by where /proc is missing
-                if command.pid:
-                    processes.send_signal(-command.pid, signal.SIGKILL)
+            if not kernel.LINUX:  # groups are all there is to go by where /proc is missing
+                for command in self._commands.values():
+                    if command.pid:
+                        processes.send_signal(-command.pid, signal.SIGKILL)
+            elif self._terminals and self._commands:  # there is a keeper, but a command may have killed it
+                reaper.kill_all_below([command.reaper for command in self._commands.values()])
 
     def _turn(self) -> bool:
         if self._outbox:

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox import BackendError, SyncSandbox
 from sandbox._backends.local import bubblewrap
-from tests.support import missing, policy_for, require
+from tests.support import host_processes, missing, policy_for, require, unique_seconds
 
 
 def test_root_acts_as_the_owner_of_another_users_workspace():
@@ -96,3 +96,30 @@ def test_a_start_that_keeps_failing_is_reported(failing_bubblewrap, workspace, m
     with pytest.raises(BackendError, match=message), SyncSandbox(workspace, policy_for("bubblewrap")) as box:
         box.run("true")
     assert starts.read_text() == "\n" * attempts
+
+
+REUSED_NUMBER = """
+import pathlib, subprocess
+from sandbox import SandboxPolicy, SyncSandbox
+
+with SyncSandbox(".", SandboxPolicy(extends="trusted")) as box:
+    # The shell ends once its child has left the group, which frees the group's number.
+    number = int(box.run("echo $$; read < <(setsid sh -c 'echo; exec sleep 100')", stdin="").stdout)
+    pathlib.Path("/proc/sys/kernel/ns_last_pid").write_text(str(number - 1))
+    bystander = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True)
+bystander.communicate()
+print(bystander.pid == number, bystander.returncode)
+"""
+
+
+def test_closing_spares_a_stranger_who_has_the_number_of_an_ended_command(workspace):
+    assert in_own_namespaces(REUSED_NUMBER, workspace) == "True 0\n"
+
+
+def test_killing_the_keeper_alone_does_not_let_a_command_outlive_the_sandbox(workspace):
+    seconds, parent = unique_seconds(), "parent() { cut -d' ' -f4 /proc/$1/stat; }"
+    with SyncSandbox(workspace, policy_for("trusted")) as box:
+        box.run(f"read < <(setsid sh -c 'echo; exec sleep {seconds}')")
+        assert box.run(f"{parent}; kill -KILL $(parent $(parent $PPID))").exit_code == 0
+        assert host_processes(seconds)
+    assert not host_processes(seconds)
