@@ -73,6 +73,7 @@ def connect() -> Engine:
         if key not in _engines:
             api = docker.from_env(timeout=CALL_SECONDS, max_pool_size=16).api
             api.trust_env = False  # looking for proxies and .netrc would cost more than many calls take
+            api.headers["Connection"] = "close"  # docker-py pools by URL, so a container's would idle, never used again
             _engines[key] = Engine(api, retried(api.info))
         return _engines[key]
 
