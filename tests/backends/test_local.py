@@ -25,14 +25,25 @@ def test_root_acts_as_the_owner_of_another_users_workspace():
 
 
 @pytest.fixture
-def broken_bubblewrap(tmp_path, monkeypatch):
-    (program := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: denied' >&2; exit 1")
-    program.chmod(0o755)
-    monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+def failing_bubblewrap(tmp_path, monkeypatch):
+    """Makes the first starts fail, and returns the file that gains a line at each start."""
+
+    def fail(times, message):
+        starts, program = tmp_path / "starts", tmp_path / "bwrap"
+        program.write_text(
+            f'#!/bin/sh\necho >>{starts}\n[ $(wc -l <{starts}) -gt {times} ] && exec {bubblewrap._program()} "$@"\n'
+            f'echo "bwrap: {message}" >&2; exit 1'
+        )
+        program.chmod(0o755)
+        monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+        return starts
+
+    return fail
+
+
+def test_a_bubblewrap_that_cannot_start_is_passed_over(failing_bubblewrap, workspace, monkeypatch):
+    failing_bubblewrap(100, "setting up uid map: denied")
     monkeypatch.setattr(bubblewrap, "obstacle", bubblewrap.obstacle.__wrapped__)
-
-
-def test_a_bubblewrap_that_cannot_start_is_passed_over(broken_bubblewrap, workspace):
     require("landlock")
     with SyncSandbox(workspace) as box:
         assert (box.enforcement.mechanism, box.run("echo hi").stdout) == ("landlock", "hi\n")
@@ -62,38 +73,22 @@ def test_bubblewrap_is_found_to_work_while_the_hosts_mounts_change(workspace):
     assert in_own_namespaces(CHANGING_MOUNTS, workspace) == "{None} {None}\n"
 
 
-@pytest.fixture
-def failing_bubblewrap(tmp_path, monkeypatch):
-    """Makes the first starts fail, and returns the file that gains a line at each start."""
-    require("bubblewrap")
-
-    def fail(times, message):
-        starts, program = tmp_path / "starts", tmp_path / "bwrap"
-        program.write_text(
-            f'#!/bin/sh\necho >>{starts}\n[ $(wc -l <{starts}) -gt {times} ] && exec {bubblewrap._program()} "$@"\n'
-            f'echo "bwrap: {message}" >&2; exit 1'
-        )
-        program.chmod(0o755)
-        monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
-        return starts
-
-    return fail
-
-
 LOST_RACE = "Can't bind mount / on /: Unable to apply mount flags: remount /newroot/gone: Invalid argument"
 
 
 def test_a_start_that_loses_a_race_with_the_hosts_mounts_is_repeated(failing_bubblewrap, workspace):
+    policy = policy_for("bubblewrap")  # probes the real one
     starts = failing_bubblewrap(2, LOST_RACE)
-    with SyncSandbox(workspace, policy_for("bubblewrap")) as box:
+    with SyncSandbox(workspace, policy) as box:
         done = box.run("echo once >>log; cat log")
     assert (done.stdout, list(done.notices), starts.read_text()) == ("once\n", [], "\n" * 3)
 
 
 @pytest.mark.parametrize(("message", "attempts"), [(LOST_RACE, 5), ("Can't mount proc", 1)])
 def test_a_start_that_keeps_failing_is_reported(failing_bubblewrap, workspace, message, attempts):
+    policy = policy_for("bubblewrap")  # probes the real one
     starts = failing_bubblewrap(100, message)
-    with pytest.raises(BackendError, match=message), SyncSandbox(workspace, policy_for("bubblewrap")) as box:
+    with pytest.raises(BackendError, match=message), SyncSandbox(workspace, policy) as box:
         box.run("true")
     assert starts.read_text() == "\n" * attempts
 
