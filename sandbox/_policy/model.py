@@ -19,13 +19,13 @@ from pydantic import (
 from .._errors import PolicyError
 from . import files
 from .destinations import parse_destination
+from .kubernetes import Kubernetes
 from .sections import (
     Commands,
     Container,
     Destinations,
     Filesystem,
     HostPath,
-    Kubernetes,
     Limits,
     Secret,
     Section,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .destinations import parse_destination
-from .units import Duration, Size
+from .units import Size
 
 
 def suggestion(unknown: str, known: Iterable[str]) -> str:
@@ -73,19 +73,6 @@ def _destination(entry: str) -> str:
     return entry
 
 
-def _absolute(path: str) -> str:
-    if not os.path.isabs(path):
-        raise ValueError(f"{path!r} is relative; write the whole path, such as '/workspaces'")
-    return path
-
-
-def _object_name(name: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
-        raise ValueError(f"{name!r} is not a Kubernetes name; use small letters, digits and hyphens")
-    return name
-
-
-_ObjectName = Annotated[str, AfterValidator(_object_name)]
 Text = Annotated[str, AfterValidator(_text)]
 VariableName = Annotated[Text, AfterValidator(_variable_name)]
 HostPath = Annotated[Text, BeforeValidator(_host_path)]
@@ -158,26 +145,6 @@ class Container(Section):
         if "SETUID" in self.capabilities and "KILL" not in self.capabilities:
             raise ValueError("with SETUID alone, another user's process would outlive its deadline; add 'KILL'")
         return self
-
-
-class Kubernetes(Section):
-    namespace: _ObjectName | None = Field(default=None, description="Where pods run; this program's own if unset")
-    claim: _ObjectName = Field(default="sandbox-workspaces", description="The volume claim that holds the workspaces")
-    mount_path: Annotated[HostPath, AfterValidator(_absolute)] = Field(
-        default="/workspaces", description="Where this program has the whole claim mounted"
-    )
-    start_timeout: Annotated[Duration, Field(le=3600)] = Field(
-        default=300.0, description="How long a pod may wait for a node and its image"
-    )
-    pod_lifetime: Annotated[Duration, Field(lt=2**31 - 1)] = Field(
-        default=86400.0, description="The cluster ends a pod of this age; the next command gets a new one"
-    )
-    reserved_share: float = Field(
-        default=0.05, gt=0, le=1, description="The share of a pod's limits that the scheduler sets aside for it"
-    )
-    pod_pids_limit: int | None = Field(
-        default=None, ge=8, description="The podPidsLimit that you have set on every node's kubelet"
-    )
 
 
 class Commands(Section):
