@@ -28,6 +28,7 @@ class Plan:
     # The workspace, the policy's further paths, and what protects and hides paths inside those; parents first.
     mounts: list[Mount]
     report: Callable[[str], None] = field(default=lambda message: None)  # progress, for slow first starts
+    alias: str | None = None  # the workspace's path as it was given, if that goes through a link
 
     def can_write(self, path: str) -> bool:
         """Whether `path` lies where commands, or the repository's authors, decide what is there."""

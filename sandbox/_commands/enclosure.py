@@ -137,7 +137,7 @@ class Enclosure:
             return boundary
 
         mounts = await anyio.to_thread.run_sync(self._protection.arm)
-        plan = Plan(self._policy, self._root.path, self._root.owner, mounts, self._report)
+        plan = Plan(self._policy, self._root.path, self._root.owner, mounts, self._report, self._root.alias)
         try:
             # Pulling an image can take minutes, and must not hold up a cancellation.
             boundary = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)

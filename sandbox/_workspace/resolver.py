@@ -62,6 +62,7 @@ class Root:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         given = os.path.abspath(os.path.expanduser(directory))
         self.path = os.path.realpath(given)
+        self.alias = None if given == self.path else given
         try:
             self.fd = os.open(self.path, LIST)
         except OSError as error:
