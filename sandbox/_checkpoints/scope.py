@@ -40,7 +40,7 @@ class Scope:
 
     @cached_property
     def _patterns(self) -> Patterns:
-        return Patterns(pattern.lower() for pattern in self.protected_patterns)
+        return Patterns(self.protected_patterns, fold=True)
 
     @cached_property
     def _inodes(self) -> set[int]:

@@ -4,13 +4,24 @@ import difflib
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .destinations import parse_destination
+from .gitignore import translate
 from .units import Size
+
+# What git reads without complaint, but not as its writer meant.
+_MISTAKEN_PATTERNS = {
+    r"\\\w|\w\\[.*\\]": "has a backslash, which only escapes the next character; separate directories with '/'",
+    r"(?<!\\)\{[^{}]*,[^{}]*\}": "has braces, which gitignore does not expand; write one pattern for each name",
+    r"(?<!\\)\[[^\[\]]*[^\x00-\x7f]": "has a class that is not ASCII, which matches bytes; write one pattern a name",
+    r"^!? ": "starts with a space; remove it, or write '[ ]' if the name does too",
+}
+_TYPOGRAPHIC = r"(?:^|\s)[\u2010-\u2015\u2212\u2018\u201c\u201e]"
 
 
 def suggestion(unknown: str, known: Iterable[str]) -> str:
@@ -41,21 +52,37 @@ def _host_path(path: object) -> object:
     return path
 
 
-def _pattern(pattern: str) -> str:
-    from pathspec import GitIgnoreSpec
+def _require_visible(rule: str) -> None:
+    """Text that was copied from a page may look like a rule that it is not."""
+    for character in rule:
+        if not character.isprintable():
+            name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".rstrip()
+            raise ValueError(f"{rule!r} holds the invisible character {name}; remove it, or type a plain space")
 
+
+def _pattern(pattern: str) -> str:
+    remedy = "write one gitignore pattern, such as '*.pem' or '/secrets/'"
     try:
-        is_pattern = any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns)
-    except (re.error, ValueError):
-        is_pattern = False
-    if "\n" in pattern or not is_pattern:
-        raise ValueError(f"{pattern!r} matches nothing; write one gitignore pattern, such as '*.pem' or '/secrets/'")
+        line = translate(pattern)
+    except ValueError as error:
+        raise ValueError(f"{pattern!r} matches nothing, since {error}; {remedy}") from None
+    if "\n" in pattern or line is None:
+        raise ValueError(f"{pattern!r} matches nothing; {remedy}")
+    if any(first > last for first, last in re.findall(r"(?<!\\)\[[^\]]*(\w)-(\w)", pattern)):
+        raise ValueError(f"{pattern!r} has a range that matches nothing; put the lower end first, as in '[a-z]'")
+    _require_visible(pattern)
+    for mistake, message in _MISTAKEN_PATTERNS.items():
+        if re.search(mistake, pattern):
+            raise ValueError(f"{pattern!r} {message}")
     if {".", ".."} & set(pattern.lstrip("!").split("/")) or pattern.startswith("~/"):
         raise ValueError(f"{pattern!r} can never match; patterns start at the workspace root, as in '/config/key'")
     return pattern
 
 
 def _prefix(prefix: str) -> str:
+    _require_visible(prefix.replace("\t", " "))
+    if re.search(_TYPOGRAPHIC, prefix):
+        raise ValueError(f"{prefix!r} has a typographic dash or quote, which no command has; type a plain one")
     words = shlex.split(prefix)
     if not words or any("*" in word or word in ("|", "||", "&", "&&", ";", ">", "<") for word in words):
         raise ValueError(f"{prefix!r} is no rule; write one command's first words with no wildcard, as in 'git push'")
