@@ -3,77 +3,130 @@
 import errno
 import os
 import socket
+import stat
 import struct
 
 from . import kernel, landlock
 
-# The audit value of each architecture, and its column in _NUMBERS.
+# The audit value of each architecture, and its column in NUMBERS.
 ARCHITECTURES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
-_NUMBERS: dict[str, tuple[int, int | None]] = {
+NUMBERS: dict[str, tuple[int, int | None]] = {
     "open": (2, None), "ioctl": (16, 29), "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195),
     "socket": (41, 198), "socketpair": (53, 199), "clone": (56, 220), "semget": (64, 190), "semop": (65, 193),
     "semctl": (66, 191), "msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187),
-    "truncate": (76, 45), "chmod": (90, None), "fchmod": (91, 52), "syslog": (103, 116), "semtimedop": (220, 192),
+    "truncate": (76, 45), "creat": (85, None), "chmod": (90, None), "fchmod": (91, 52), "chown": (92, None),
+    "fchown": (93, 55), "lchown": (94, None), "syslog": (103, 116), "utime": (132, None), "mknod": (133, None),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "removexattr": (197, 14),
+    "lremovexattr": (198, 15), "fremovexattr": (199, 16), "semtimedop": (220, 192), "utimes": (235, None),
     "mq_open": (240, 180), "mq_unlink": (241, 181), "add_key": (248, 217), "request_key": (249, 218),
-    "keyctl": (250, 219), "openat": (257, 56), "fchmodat": (268, 53), "unshare": (272, 97),
-    "perf_event_open": (298, 241), "bpf": (321, 280), "io_uring_setup": (425, 425), "clone3": (435, 435),
-    "openat2": (437, 437), "fchmodat2": (452, 452),
+    "keyctl": (250, 219), "openat": (257, 56), "mknodat": (259, 33), "fchownat": (260, 54), "futimesat": (261, None),
+    "fchmodat": (268, 53), "unshare": (272, 97), "utimensat": (280, 88), "perf_event_open": (298, 241),
+    "bpf": (321, 280), "io_uring_setup": (425, 425), "clone3": (435, 435), "openat2": (437, 437),
+    "fchmodat2": (452, 452), "setxattrat": (463, 463), "removexattrat": (466, 466), "file_setattr": (469, 469),
 }  # fmt: skip
-_HOST_IPC = [name for name in _NUMBERS if name.startswith(("shm", "sem", "msg", "mq_"))]
+_KERNEL_SERVICES = ("add_key", "request_key", "keyctl", "bpf", "perf_event_open", "syslog")
+_HOST_IPC = [name for name in NUMBERS if name.startswith(("shm", "sem", "msg", "mq_"))]
+_METADATA = [name for name in NUMBERS if any(part in name for part in ("chmod", "chown", "utime", "attr"))]
+_MODE_ARGUMENT = {"chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2, "creat": 1, "mknod": 1, "mknodat": 2}
+_FLAGS_ARGUMENT = {"open": 1, "openat": 2}  # the mode comes next
+_SET_ATTRIBUTES = (0x40086602, 0x401C5820)  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, as chattr uses
+_CREATES = 0o100 | 0o20000000  # O_CREAT, and O_TMPFILE's own bit
+_NEW_USER_NAMESPACE, _X32, _TIOCSTI, _NETLINK = 0x10000000, 1 << 30, 0x5412, 16
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
-_ALL, _NEW_USER_NAMESPACE, _SET_USER_ID, _X32, _TIOCSTI, _NETLINK = 0xFFFFFFFF, 0x10000000, 0o4000, 1 << 30, 0x5412, 16
+_ALLOW, _FAIL, _ALL = 0x7FFF0000, 0x00050000, 0xFFFFFFFF
 
 Program = list[tuple[int, int, int, int]]
+# Where a 32-bit word of the arguments lies, a mask, some values, and whether the masked word must be among them.
+Condition = tuple[int, int, tuple[int, ...], bool]
+
+
+class Rule:
+    """A call fails with `error` if all of the conditions hold."""
+
+    def __init__(self, call: str, *conditions: Condition, error: int = errno.EPERM) -> None:
+        self.call, self.conditions, self.error = call, conditions, error
+
+
+def _is(argument: int, *values: int, mask: int = _ALL) -> Condition:
+    return 16 + 8 * argument, mask, values, True
+
+
+def _is_not(argument: int, *values: int, mask: int = _ALL) -> Condition:
+    return 16 + 8 * argument, mask, values, False
+
+
+def _has(argument: int, bits: int) -> Condition:
+    return _is_not(argument, 0, mask=bits)
+
+
+def _points(argument: int) -> list[Condition]:
+    """A pointer is set if either of its halves is."""
+    return [(16 + 8 * argument + half, _ALL, (0,), False) for half in (0, 4)]
+
+
+def rules(landlock_abi: int, network: bool, read_only: bool) -> list[Rule]:
+    """`landlock_abi` is 0 where namespaces do the confining. The first rule that matches a call decides."""
+    found = [
+        # In a user namespace of its own a command could shed the mounts over protected paths.
+        *(Rule(call, _has(0, _NEW_USER_NAMESPACE)) for call in ("unshare", "clone")),
+        # What these do is out of a filter's sight. Programs fall back on the older calls.
+        *(Rule(call, error=errno.ENOSYS) for call in ("clone3", "openat2", "io_uring_setup")),
+        Rule("ioctl", _is(1, _TIOCSTI)),
+        *map(Rule, _KERNEL_SERVICES),
+        # On the host, a set-user-ID program would be a way in for every user of the machine.
+        *(Rule(call, _has(mode, stat.S_ISUID)) for call, mode in _MODE_ARGUMENT.items()),
+        *(Rule(call, _has(at, _CREATES), _has(at + 1, stat.S_ISUID)) for call, at in _FLAGS_ARGUMENT.items()),
+    ]
+    families = (socket.AF_INET, socket.AF_INET6, _NETLINK)
+    if not landlock_abi:
+        return [*found, Rule("socket", _is_not(0, *families, socket.AF_UNIX), error=errno.EAFNOSUPPORT)]
+    # Landlock does not govern connecting to a Unix socket, which a datagram pair can do too.
+    found.append(Rule("socket", _is_not(0, *families)) if network else Rule("socket"))
+    found.append(Rule("socketpair", _is_not(1, socket.SOCK_STREAM, socket.SOCK_SEQPACKET, mask=0xF)))
+    found += map(Rule, _HOST_IPC)
+    if landlock_abi < landlock.ABI_TRUNCATE:
+        found.append(Rule("truncate"))
+        for call, at in _FLAGS_ARGUMENT.items():  # O_TRUNC empties a file even without write access
+            found.append(Rule(call, _is(at, os.O_TRUNC, os.O_TRUNC | 3, mask=os.O_TRUNC | 3)))
+    if read_only:
+        # Nor does it govern metadata. A filter sees no path, so this holds in the temporary directory too.
+        found += (Rule(call) for call in _METADATA if call != "utimensat")
+        found.append(Rule("ioctl", _is(1, *_SET_ATTRIBUTES)))
+        # `touch` sets the times of a file that it has opened to now, with neither a path nor times.
+        found += (Rule("utimensat", half) for argument in (1, 2) for half in _points(argument))
+    return found
 
 
 def _fail(number: int) -> Program:
     return [(_RETURN, 0, 0, _FAIL | number)]
 
 
-def _match(argument: int, mask: int, values: list[int], *, allow: bool, error: int = errno.EPERM) -> Program:
-    """Allow only, or refuse only, the calls whose masked argument is one of `values`."""
-    outcomes = [(_RETURN, 0, 0, _FAIL | error), (_RETURN, 0, 0, _ALLOW)]
-    tests = [(_IF_EQUAL, len(values) - index, 0, value) for index, value in enumerate(values)]
-    return [(_LOAD, 0, 0, 16 + 8 * argument), (_AND, 0, 0, mask), *tests, *(outcomes if allow else outcomes[::-1])]
+def _compiled(rule: Rule, number: int) -> Program:
+    """Built from the end, since each test that fails jumps past all that follows it."""
+    program = _fail(rule.error)
+    for offset, mask, values, wanted in reversed([(0, _ALL, (number,), True), *rule.conditions]):
+        rest, tests = len(program), []
+        for left, value in enumerate(reversed(values)):  # `left` tests come after this one
+            if wanted:
+                tests.append((_IF_EQUAL, left, 0 if left else rest, value))
+            else:
+                tests.append((_IF_EQUAL, left + rest, 0, value))
+        masking = [] if mask == _ALL else [(_AND, 0, 0, mask)]
+        program = [(_LOAD, 0, 0, offset), *masking, *reversed(tests), *program]
+    return program
 
 
-def _rules(landlock_abi: int, network: bool) -> dict[str, Program]:
-    """`landlock_abi` is 0 where namespaces do the confining."""
-    # In a user namespace of its own a command could shed the mounts over protected paths.
-    no_user_namespace = _match(0, _NEW_USER_NAMESPACE, [0], allow=True)
-    families: list[int] = [socket.AF_INET, socket.AF_INET6, _NETLINK]
-    rules = {
-        "unshare": no_user_namespace,
-        "clone": no_user_namespace,
-        "clone3": _fail(errno.ENOSYS),  # its flags are out of a filter's sight; libc falls back on clone
-        "io_uring_setup": _fail(errno.ENOSYS),  # it opens files and sockets unseen
-        "ioctl": _match(1, _ALL, [_TIOCSTI], allow=False),
-        "socket": _match(0, _ALL, [*families, socket.AF_UNIX], allow=True, error=errno.EAFNOSUPPORT),
-    } | dict.fromkeys(("add_key", "request_key", "keyctl", "bpf", "perf_event_open", "syslog"), _fail(errno.EPERM))
-    if not landlock_abi:
-        return rules
-    # Landlock does not govern connecting to a Unix socket, which a datagram pair can do too.
-    rules["socket"] = _match(0, _ALL, families if network else [], allow=True)
-    rules["socketpair"] = _match(1, 0xF, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], allow=True)
-    rules |= dict.fromkeys(_HOST_IPC, _fail(errno.EPERM))
-    # Nor does it govern modes, and a set-user-ID program would be a way in for every user of the machine.
-    for name, argument in (("chmod", 1), ("fchmod", 1), ("fchmodat", 2), ("fchmodat2", 2)):
-        rules[name] = _match(argument, _SET_USER_ID, [0], allow=True)
-    if landlock_abi < landlock.ABI_TRUNCATE:
-        rules |= {"truncate": _fail(errno.EPERM), "openat2": _fail(errno.ENOSYS)}
-        for name, argument in (("open", 1), ("openat", 2)):  # O_TRUNC empties a file even without write access
-            rules[name] = _match(argument, os.O_TRUNC | 3, [os.O_TRUNC, os.O_TRUNC | 3], allow=False)
-    return rules
-
-
-def install(landlock_abi: int, network: bool) -> None:
+def assemble(chosen: list[Rule]) -> bytes:
     architecture, column = ARCHITECTURES[os.uname().machine]
     # Another ABI, such as 32-bit x86, numbers its calls differently.
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), *_fail(errno.ENOSYS)]
     program += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32), *_fail(errno.ENOSYS)]
-    for name, rule in _rules(landlock_abi, network).items():
-        if (number := _NUMBERS[name][column]) is not None:
-            program += [(_IF_EQUAL, 0, len(rule), number), *rule]
+    for rule in chosen:
+        if (number := NUMBERS[rule.call][column]) is not None:
+            program += _compiled(rule, number)
     program.append((_RETURN, 0, 0, _ALLOW))
-    kernel.install_filter(b"".join(struct.pack("=HBBI", *instruction) for instruction in program))
+    return b"".join(struct.pack("=HBBI", *instruction) for instruction in program)
+
+
+def install(landlock_abi: int, network: bool, read_only: bool = False) -> None:
+    kernel.install_filter(assemble(rules(landlock_abi, network, read_only)))
