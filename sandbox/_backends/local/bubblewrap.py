@@ -25,6 +25,7 @@ _SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/current-system/sw/bin"
 _PACKAGE_INSIDE = "/dev/.sandbox"  # /dev is ours even when the rest of the host is shown
 # bwrap remounts all that lies below a bound path, and fails so if the host removes one of those mounts meanwhile.
 _LOST_RACE = "Can't bind mount"
+_SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")  # private, and writable
 
 
 def _program() -> str | None:
@@ -64,10 +65,13 @@ def gaps(policy: SandboxPolicy) -> list[str]:
 def start(plan: Plan) -> Boundary:
     confined, network = plan.policy.filesystem.confine, plan.policy.network == "open"
     arguments = [str(_program()), *_NAMESPACES, *(() if network else ("--unshare-net",))]
-    arguments += _system(plan) if confined else ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+    scaffolds = _scaffolds(plan) if confined else []
+    arguments += _system(plan, scaffolds) if confined else ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
     arguments += ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
     for mount in plan.mounts:
         arguments += _flags(mount)
+    for path in scaffolds:
+        arguments += ("--remount-ro", path)
     if confined and not plan.can_write("/"):
         arguments += ("--remount-ro", "/")
     own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp", **host_paths.toolchain_variables(plan)} if confined else {}
@@ -86,16 +90,39 @@ def start(plan: Plan) -> Boundary:
     return boundary
 
 
-def _system(plan: Plan) -> Iterator[str]:
+def _scaffolds(plan: Plan) -> list[str]:
+    """The directories in scratch space that only lead to the host's paths. A file moved into one would be lost."""
+    paths = [mount.path for mount in plan.mounts]
+    found = set()
+    for path in filter(None, (*paths, plan.alias)):
+        for scratch in _SCRATCH:
+            if path.startswith(f"{scratch}/"):
+                name, _, below = path.removeprefix(f"{scratch}/").partition("/")
+                if below:
+                    found.add(f"{scratch}/{name}")
+    return sorted(top for top in found if not any(is_within(top, path) for path in paths))
+
+
+def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
     yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp", "--tmpfs", PRIVATE_HOME)
+    for path in scaffolds:
+        yield from ("--tmpfs", path)
     for path in host_paths.TOP_LEVEL:
         if os.path.islink(path):
             yield from ("--symlink", os.readlink(path), path)
     prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
     own_python = (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
-    for path in host_paths.readable_paths(plan, own_python):
+    readable = host_paths.readable_paths(plan, own_python)
+    for path in readable:
         if not any(is_within(path, mount.path) for mount in plan.mounts):
             yield from ("--ro-bind-try", path, path)
+    if alias := plan.alias:
+        # Where the host's own directory is shown, so is its link.
+        shown = [*readable, *host_paths.TOP_LEVEL, "/proc", "/dev/fd", *(mount.path for mount in plan.mounts)]
+        is_shown = any(is_within(alias, path) for path in shown)
+        is_taken = any(is_within(path, alias) for path in (*shown, *_SCRATCH, PRIVATE_HOME))
+        if not (is_shown or is_taken):
+            yield from ("--symlink", plan.workspace, alias)
 
 
 def _flags(mount: Mount) -> tuple[str, ...]:
