@@ -243,7 +243,7 @@ class Tunnel(anyio.abc.ByteStream):
 
     @classmethod
     async def connect(cls, link: Link, addresses: list[str], port: int, seconds: float) -> "Tunnel | None":
-        """Dial from inside. None if no address answers. The supervisor does nothing else meanwhile."""
+        """Dial from inside. None if no address answers."""
         tunnel = cls(link.open(frames.CONNECT, (addresses, port, seconds)))
         connected = False
         try:

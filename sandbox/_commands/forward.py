@@ -10,7 +10,7 @@ from .._errors import RequestError, SandboxError
 from .._supervisor import frames
 from .enclosure import Enclosure
 
-_CONNECT_SECONDS = 0.5
+_CONNECT_SECONDS = 120  # for a server whose queue is full, about as long as Linux itself tries
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 
 

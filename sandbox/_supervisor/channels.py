@@ -1,7 +1,9 @@
 """A flow-controlled pairing of descriptors inside the sandbox with one channel of the stream."""
 
+import errno
 import os
 import socket
+import time
 
 from . import frames
 from .reaper import Reaper
@@ -75,8 +77,8 @@ class Channel:
 class Connection(Channel):
     def __init__(self, number: int, outbox: bytearray, peer: socket.socket) -> None:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        fd = peer.detach()
-        super().__init__(number, outbox, {fd: frames.DATA}, os.dup(fd))
+        sink = os.dup(peer.fileno())  # first, so that `peer` is still the caller's to close if this fails
+        super().__init__(number, outbox, {peer.detach(): frames.DATA}, sink)
         self.send(frames.ACCEPT)
 
     def source_ended(self) -> None:
@@ -92,6 +94,48 @@ class Connection(Channel):
                     self.send(frames.CLOSE)
             if not self.input_ended:
                 self.send(frames.CLOSE)
+
+
+class Dial:
+    """A connection that is being made, to each address in turn. Nothing here waits."""
+
+    def __init__(self, addresses: list[str], port: int, seconds: float) -> None:
+        self._addresses, self._port, self._seconds = addresses, port, seconds
+        self.peer: socket.socket | None = None  # None once every address has failed
+        self.deadline = 0.0
+        self.try_next()
+
+    def try_next(self) -> None:
+        self.close()
+        while self._addresses:
+            address = self._addresses.pop(0)
+            try:
+                self.peer = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+            except OSError:
+                continue
+            self.peer.setblocking(False)
+            # As bytes, which needs no IDNA codec.
+            if self.peer.connect_ex((address.encode(), self._port)) in (0, errno.EINPROGRESS):
+                self.deadline = time.monotonic() + self._seconds
+                return
+            self.close()
+
+    def finish(self, number: int, outbox: bytearray) -> Connection | None:
+        """For when `peer` has become writable. None if it did not connect."""
+        assert self.peer is not None
+        try:
+            return (
+                None
+                if self.peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                else Connection(number, outbox, self.peer)
+            )
+        except OSError:
+            return None
+
+    def close(self) -> None:
+        if self.peer is not None:
+            self.peer.close()
+            self.peer = None
 
 
 class Command(Channel):

@@ -12,7 +12,7 @@ import termios
 import time
 
 from . import frames, keeper, kernel, processes, reaper
-from .channels import Channel, Command, Connection
+from .channels import Channel, Command, Connection, Dial
 from .reaper import Reaper
 
 _IDLE_REAPERS = 4
@@ -31,6 +31,7 @@ class Supervisor:
         self._outbox = bytearray()
         self._channels: dict[int, Channel] = {}
         self._commands: dict[int, Command] = {}  # by the descriptor of their reaper
+        self._dials: dict[int, Dial] = {}  # by the number that their channel will have
         self._idle: list[Reaper] = []
         self._listener: socket.socket | None = None
         self._next_inbound = frames.FIRST_INBOUND_CHANNEL
@@ -82,7 +83,7 @@ class Supervisor:
                 pass
         poller, owners = self._interests()
         ready = poller.poll(self._milliseconds_to_wait())
-        # Descriptors are opened only after this pass, so no number in `ready` has been given out again.
+        # Channels' and reapers' descriptors are opened only after this pass, so none in `ready` is a new one.
         for fd, _ in ready:
             if (channel := owners.get(fd)) is not None:
                 if fd in channel.sources:
@@ -90,6 +91,8 @@ class Supervisor:
                 elif fd == channel.sink:
                     channel.write()
                 self._forget_if_done(channel)
+        if self._dials:
+            self._advance_dials({fd for fd, _ in ready})
         for fd, _ in ready:
             if fd in self._commands:
                 self._hear_reaper(self._commands[fd])
@@ -115,6 +118,9 @@ class Supervisor:
             poller.register(self._output, select.POLLOUT)
         if self._listener and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
             poller.register(self._listener, select.POLLIN)
+        for dial in self._dials.values():
+            if dial.peer:
+                poller.register(dial.peer, select.POLLOUT)
         has_room, now = len(self._outbox) < _OUTBOX_LIMIT, time.monotonic()
         self._next_to_read = None
         for channel in self._channels.values():
@@ -130,10 +136,10 @@ class Supervisor:
         return poller, owners
 
     def _milliseconds_to_wait(self) -> float | None:
-        if not self._commands:
-            return None
-        times = [each.deadline for each in self._commands.values() if each.deadline is not None]
-        times += [each for each in (self._next_limit_check, self._next_to_read) if each is not None]
+        times = [each.deadline for each in self._dials.values()]
+        if self._commands:
+            times += [each.deadline for each in self._commands.values() if each.deadline is not None]
+            times += [each for each in (self._next_limit_check, self._next_to_read) if each is not None]
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
 
     def _keep_time(self) -> None:
@@ -161,7 +167,9 @@ class Supervisor:
         if kind == frames.SPAWN:
             self._spawn(number, *marshal.loads(payload))
         elif kind == frames.CONNECT:
-            self._connect(number, *marshal.loads(payload))
+            self._dials[number] = Dial(*marshal.loads(payload))
+        elif kind == frames.CLOSE and number in self._dials:
+            self._dials.pop(number).close()
         elif (channel := self._channels.get(number)) is None:
             return  # it ended while the frame was on its way
         elif kind == frames.CREDIT:
@@ -296,24 +304,25 @@ class Supervisor:
             processes.send_signal(-group, number)
 
     def _accept(self, listener: socket.socket) -> None:
+        self._next_inbound = (self._next_inbound + 1) % (1 << 32) or frames.FIRST_INBOUND_CHANNEL
         try:
-            peer, _ = listener.accept()
+            with listener.accept()[0] as peer:
+                self._channels[self._next_inbound] = Connection(self._next_inbound, self._outbox, peer)
         except OSError:
             return
-        self._next_inbound = (self._next_inbound + 1) % (1 << 32) or frames.FIRST_INBOUND_CHANNEL
-        self._channels[self._next_inbound] = Connection(self._next_inbound, self._outbox, peer)
 
-    def _connect(self, number: int, addresses: list[str], port: int, seconds: float) -> None:
-        for address in addresses:
-            try:
-                with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as peer:
-                    peer.settimeout(seconds)
-                    peer.connect((address.encode(), port))  # as bytes, which needs no IDNA codec
-                    self._channels[number] = Connection(number, self._outbox, peer)
-                return
-            except OSError:
-                continue
-        self._outbox += frames.encode(frames.CLOSE, number)
+    def _advance_dials(self, ready: set[int]) -> None:
+        now = time.monotonic()
+        answered = {number for number, dial in self._dials.items() if dial.peer and dial.peer.fileno() in ready}
+        for number, dial in list(self._dials.items()):
+            if number in answered and (connection := dial.finish(number, self._outbox)):
+                self._channels[number] = connection
+                del self._dials[number]
+            elif number in answered or dial.deadline <= now:
+                dial.try_next()
+                if dial.peer is None:
+                    self._outbox += frames.encode(frames.CLOSE, number)
+                    del self._dials[number]
 
     def _forget_if_done(self, channel: Channel) -> None:
         if isinstance(channel, Connection) and channel.discarding and channel.sink is None:
@@ -322,6 +331,7 @@ class Supervisor:
 
     def _descriptors(self) -> list[int]:
         sockets = [self._listener, self._terminals, *(each.control for each in self._idle)]
+        sockets += (each.peer for each in self._dials.values())
         channels = (fd for channel in self._channels.values() for fd in channel.descriptors())
         return [self._input, self._output, *self._commands, *channels, *(each.fileno() for each in sockets if each)]
 
