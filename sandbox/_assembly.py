@@ -73,10 +73,12 @@ async def assembled(
         if audit_path:
             protection.require_out_of_reach(audit_path, "The audit log", "Set audit_log to a place outside it.")
             settings = without_credentials(policy).model_dump(mode="json")
-            journal.record(
+            await journal.record_before(
                 "start", workspace=root.path, policy=settings, enforcement=enforcement.model_dump(mode="json")
             )
         tasks = await stack.enter_async_context(owned_tasks())
+        if audit_path:
+            tasks.start_soon(journal.keep_up)
         enclosure = Enclosure(policy, choice.mechanism, root, secrets, protection, journal, tasks, report)
         runner = Runner(policy, access, enclosure, journal, approve)
         jobs = Jobs(runner, tasks, policy.max_output_bytes, journal)
@@ -87,6 +89,7 @@ async def assembled(
                 await enclosure.close()
                 with anyio.move_on_after(5):
                     await jobs.stop_all()  # they are dead; this lets each take note
-            for notice in journal.notices_since(journal.told):
-                journal.warn(notice)
-            journal.record_ending("stop", began)
+                for notice in journal.notices_since(journal.told):
+                    journal.warn(notice)
+                journal.record_ending("stop", began)
+                await journal.catch_up()

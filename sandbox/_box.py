@@ -201,7 +201,7 @@ class Sandbox:
         parts, pipeline = self._open.parts, self._open.pipeline
         call_id = pipeline.next_call_id()
         run = partial(parts.runner.run, command, stdin=stdin, cwd=cwd, env=env, timeout=timeout, on_output=on_output)
-        with pipeline.recorded(call_id, "run", _for_the_record(command, cwd, env)) as ending:
+        async with pipeline.recorded(call_id, "run", _for_the_record(command, cwd, env)) as ending:
             if on_update is None:
                 done = await run()
             else:
@@ -223,7 +223,7 @@ class Sandbox:
     ) -> Job:
         """Start a background job, on a terminal of `size` (rows, columns) if `pty`. It has no deadline by default."""
         pipeline = self._open.pipeline
-        with pipeline.recorded(pipeline.next_call_id(), "start", _for_the_record(command, cwd, env)) as ending:
+        async with pipeline.recorded(pipeline.next_call_id(), "start", _for_the_record(command, cwd, env)) as ending:
             terminal = terminal_size(*size) if pty else None
             job = await self._open.parts.jobs.start(command, size=terminal, cwd=cwd, env=env, timeout=timeout)
             ending["job"] = job.id
@@ -232,7 +232,7 @@ class Sandbox:
     async def forward(self, port: int, *, host_port: int = 0) -> Forward:
         """Make a server on the sandbox's loopback reachable on the host's. The sandbox gains no network."""
         parts, pipeline = self._open.parts, self._open.pipeline
-        with pipeline.recorded(pipeline.next_call_id(), "forward", {"port": port}):
+        async with pipeline.recorded(pipeline.next_call_id(), "forward", {"port": port}):
             if self._stack is None or self.enforcement.mechanism == "none":
                 raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
             if self.enforcement.mechanism == "landlock" and self._policy.network == "none":
@@ -262,7 +262,7 @@ class Sandbox:
         return History(self._open.parts.access)
 
     async def _in_history(self, name: str, work: Callable[[], _T]) -> _T:
-        with self._open.pipeline.recorded(self._open.pipeline.next_call_id(), name, {}):
+        async with self._open.pipeline.recorded(self._open.pipeline.next_call_id(), name, {}):
             return await anyio.to_thread.run_sync(work)
 
     def set_ui(self, ui: UI | None) -> None:

@@ -48,7 +48,7 @@ def shell(
         box.set_ui(TerminalUI.if_present())
         async with box:
             runner, pipeline = box._open.parts.runner, box._open.pipeline
-            with pipeline.recorded(pipeline.next_call_id(), "shell", {}) as ending:
+            async with pipeline.recorded(pipeline.next_call_id(), "shell", {}) as ending:
                 variables = {"PS1": r"(sandbox) \w \$ "}
                 start = await runner.prepare(None, None, variables, math.inf, has_input=True, terminal_size=_size())
                 ending["exit_code"] = code = await _converse(await start())

@@ -61,7 +61,7 @@ class Job:
         data = data.encode(errors="replace") if isinstance(data, str) else data
         if len(data) > MAX_INPUT_BYTES:
             raise RequestError("The input is over the limit of 50 MiB. Put it in a workspace file instead.")
-        self._journal.record("job", job=self.id, action="write", bytes=len(data))
+        await self._journal.record_before("job", job=self.id, action="write", bytes=len(data))
         with anyio.move_on_after(_WRITE_SECONDS):
             async with self._writing:
                 if await self._process.write(data):
@@ -82,7 +82,7 @@ class Job:
         """Signal the job's process group, or its terminal's foreground one."""
         if number not in signals.valid_signals():
             raise RequestError(f"{number!r} is not a signal. Pass one such as signal.SIGINT.")
-        self._journal.record("job", job=self.id, action="signal", signal=int(number))
+        await self._journal.record_before("job", job=self.id, action="signal", signal=int(number))
         self._process.signal(number)
 
     async def wait(self, timeout: float | None = None) -> int | None:

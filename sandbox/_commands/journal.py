@@ -6,6 +6,9 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+import anyio
+
+from .._concurrency import Signal
 from .._errors import SandboxError
 from .._guardrails.redaction import Redactor
 from .._text import printable, shorten
@@ -30,18 +33,45 @@ class Journal:
         self._posted = 0
         self.told = 0  # how many notices a result has carried
         self._lock = threading.Lock()
+        self._fell_behind = Signal()
 
     def record(self, event: str, **fields: Any) -> None:
+        """For worker threads: it blocks while another process has the log locked."""
         if self._audit is not None:
             self._audit.record(event, **fields)
 
-    def record_ending(self, event: str, began: float, **fields: Any) -> None:
-        """What is done stays done if this cannot be recorded. The next call is refused."""
+    async def record_before(self, event: str, **fields: Any) -> None:
+        """For what must not happen unrecorded. Returns only once the kernel has the record."""
         if self._audit is not None:
+            for pause in self._audit.attempts(self._audit.encoded(event, fields)):
+                await anyio.sleep(pause)
+
+    def record_after(self, event: str, **fields: Any) -> None:
+        """Never waits. What is done stays done if this cannot be recorded; the next call is refused."""
+        if self._audit is not None:
+            record = self._audit.encoded(event, fields)
             try:
-                self._audit.record(event, duration=time.monotonic() - began, **fields)
+                if not self._audit.try_to_write(record):
+                    self._audit.postpone(record)
+                    self._fell_behind.notify()
             except SandboxError as error:
                 self.warn(str(error))
+
+    def record_ending(self, event: str, began: float, **fields: Any) -> None:
+        self.record_after(event, duration=time.monotonic() - began, **fields)
+
+    async def catch_up(self) -> None:
+        """Write the records that found the log locked."""
+        try:
+            for pause in self._audit.attempts() if self._audit else ():
+                await anyio.sleep(pause)
+        except SandboxError as error:
+            self.warn(str(error))
+
+    async def keep_up(self) -> None:
+        while True:
+            await self.catch_up()
+            await self._fell_behind.wait()
 
     def notify(self, notice: str) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequenc
 from contextlib import suppress
 
 import anyio
+import anyio.to_thread
 
 from .._backends.environment import encode_variables
 from .._concurrency import owned_tasks
@@ -44,6 +45,7 @@ class Runner:
         )
         self._root = os.fsencode(access.root.path)
         self._rules = None
+        self._one_parser = anyio.CapacityLimiter(1)  # more threads would only take turns with the event loop
         if policy.commands.allow or policy.commands.deny or policy.commands.ask:
             from .._guardrails.rules import CommandRules
 
@@ -141,13 +143,15 @@ class Runner:
     async def _authorise(self, command: Command) -> None:
         assert self._rules is not None
         command = command if isinstance(command, str) else [os.fspath(word) for word in command]
-        verdict = self._rules.judge(command)
+        verdict = self._rules.judge_at_once(command)
+        if verdict is None:
+            verdict = await anyio.to_thread.run_sync(self._rules.judge, command, limiter=self._one_parser)
         shown = command if isinstance(command, str) else shlex.join(command)
         redact = self._journal.redactor.text
         answer = (
             {"approved": await self._approve(redact(shown), redact(verdict.reason))} if verdict.action == "ask" else {}
         )
-        self._journal.record("verdict", command=shown, action=verdict.action, rule=verdict.rule, **answer)
+        await self._journal.record_before("verdict", command=shown, action=verdict.action, rule=verdict.rule, **answer)
         if verdict.action == "deny":
             raise DeniedError(redact(verdict.reason), code="command_denied")
         if answer and not answer["approved"]:

@@ -9,6 +9,8 @@ import os
 import stat
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -18,7 +20,8 @@ from .audit_chain import MAX_RECORD_BYTES, Link, is_torn, parse, seal
 from .redaction import Redactor
 
 _MAX_TEXT, _MAX_DEPTH = 16_000, 16
-_LOCK_SECONDS = 5.0  # a writer holds the lock for microseconds
+LOCK_SECONDS = 5.0  # a writer holds the lock for microseconds
+_MAX_ROTATIONS = 100  # during one attempt to write
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -38,28 +41,56 @@ class AuditLog:
         self._lock = threading.Lock()
         self._file: int | None = None
         self._closed = False
+        self._late: deque[bytes] = deque()
         # The file as this writer left it. While nobody else appends, the last record need not be read back.
         self._inode, self._size, self._last = 0, -1, Link()
 
     def record(self, event: str, **fields: Any) -> None:
-        """Return only once the kernel has the record."""
-        encoded = self._encoded(event, fields)
+        """Return only once the kernel has the record. Blocks."""
+        for pause in self.attempts(self.encoded(event, fields)):
+            time.sleep(pause)
+
+    def attempts(self, *records: bytes) -> Iterator[float]:
+        """Write the postponed records and then these. While the file is locked, yields how long to pause."""
+        began = time.monotonic()
+        while not self.try_to_write(*records):
+            if (waited := time.monotonic() - began) > LOCK_SECONDS:
+                raise self._failure("another process keeps it locked")
+            yield 0.0005 + waited / 100
+
+    def postpone(self, record: bytes) -> None:
+        """Write it ahead of the next record."""
+        self._late.append(record)
+
+    def try_to_write(self, *records: bytes) -> bool:
+        """Returns False at once if another process has the file locked."""
         with self._lock:
+            if not (records or self._late):
+                return True
             try:
                 file, size = self._acquire()
                 try:
                     if size != self._size:
                         self._catch_up(file, size)
-                    self._append(file, encoded)
+                    while self._late:
+                        self._append(file, self._late.popleft())
+                    for record in records:
+                        self._append(file, record)
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)
+            except BlockingIOError:
+                return False
             except OSError as error:
                 self._release()
-                raise BackendError(
-                    f"Cannot write the audit log {self._path!r}: {error.strerror}. Nothing runs unrecorded; "
-                    "correct that, or name another file as audit_log.",
-                    code="audit_failed",
-                ) from None
+                raise self._failure(error.strerror) from error
+        return True
+
+    def _failure(self, reason: str | None) -> BackendError:
+        return BackendError(
+            f"Cannot write the audit log {self._path!r}: {reason}. Nothing runs unrecorded; "
+            "correct that, or name another file as audit_log.",
+            code="audit_failed",
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -71,7 +102,7 @@ class AuditLog:
             os.close(self._file)
         self._file, self._size = None, -1
 
-    def _encoded(self, event: str, fields: dict[str, Any]) -> bytes:
+    def encoded(self, event: str, fields: dict[str, Any]) -> bytes:
         heading = {"time": datetime.now(UTC).isoformat(), "sandbox": self._sandbox, "event": event}
         fitted = {name: self._fitted(value, _MAX_DEPTH) for name, value in fields.items()}
         encoded = _to_json(heading | fitted)
@@ -98,19 +129,14 @@ class AuditLog:
         """Lock the file that the path names now, which after a rotation is a new one, and return it with its size."""
         if self._closed:
             raise OSError(errno.EBADF, "it is closed")
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
+        for _ in range(_MAX_ROTATIONS):
             file = self._open() if self._file is None else self._file
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.0005)
-                continue
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with suppress(FileNotFoundError):
                 if (status := os.stat(self._path)).st_ino == self._inode:
                     return file, status.st_size
             self._release()
-        raise OSError(errno.EAGAIN, "another process keeps it locked")
+        raise OSError(errno.ESTALE, "another process keeps replacing it")
 
     def _open(self) -> int:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
@@ -136,7 +162,7 @@ class AuditLog:
         self._size, self._last = size - len(torn), record.link if record else Link()
         if torn:
             os.ftruncate(file, self._size)
-            self._append(file, self._encoded("torn", {"text": torn.decode(errors="replace")}))
+            self._append(file, self.encoded("torn", {"text": torn.decode(errors="replace")}))
         elif unterminated:
             self._size += os.write(file, b"\n")
 

@@ -15,6 +15,7 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
+from .._concurrency import resolved
 from .._policy.model import SandboxPolicy
 from .._text import printable
 from .greeting import require_same_host
@@ -53,7 +54,7 @@ class Proxy:
         self,
         policy: SandboxPolicy,
         secrets: Mapping[str, str],
-        on_connection: Callable[[Connection], None],
+        on_connection: Callable[[Connection], Awaitable[None] | None],
         *,
         resolver: Resolver | None = None,
         tls_context: ssl.SSLContext | None = None,
@@ -178,7 +179,7 @@ class _Visit:
             with anyio.fail_after(_CONNECT_SECONDS):
                 addresses = self._reach.usable(target, await self._addresses(target))[:_MAX_ADDRESSES]
                 self._connection = self._connection._replace(addresses=tuple(map(str, addresses)))
-                self._report(allowed=True, notice=notice)
+                await self._report(allowed=True, notice=notice)
                 if upstream := self._proxy._upstream:
                     server = await self._dial([upstream.hostname or ""], upstream.port or 80)
                     server = await self._through_upstream(server, target) if tunnelled else server
@@ -243,9 +244,9 @@ class _Visit:
             server, hostname=str(target.host), ssl_context=self._proxy._tls_context, standard_compatible=False
         )
 
-    def _report(self, *, allowed: bool, notice: str | None) -> None:
+    async def _report(self, *, allowed: bool, notice: str | None) -> None:
         try:
-            self._proxy._on_connection(self._connection._replace(allowed=allowed, notice=notice))
+            await resolved(self._proxy._on_connection(self._connection._replace(allowed=allowed, notice=notice)))
         except Exception as error:
             raise Refusal("it could not be recorded in the audit log. Tell the operator.", 503) from error
 
@@ -253,7 +254,7 @@ class _Visit:
         failed = refusal.status == 502
         notice = printable(f"Network access to {self._name} {'failed' if failed else 'was denied'}: {refusal}")
         with suppress(Refusal):
-            self._report(allowed=failed, notice=notice)
+            await self._report(allowed=failed, notice=notice)
         if self._client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = f"{notice}\n".encode()
             headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]

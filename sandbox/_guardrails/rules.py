@@ -13,6 +13,7 @@ from .wrappers import inner_commands
 MAX_COMMAND_CHARACTERS = 1 << 20
 _MAX_NESTING = 8  # commands inside commands, as in `timeout 5 env A=1 sh -c '…'`
 _MAX_SECONDS = 1.0  # of processor time; a script of a thousand lines takes a tenth of it
+_QUICK_CHARACTERS, _QUICK_SECONDS = 4096, 0.003
 _Rules = list[tuple[str, list[str]]]
 
 
@@ -31,11 +32,18 @@ class CommandRules:
             [(rule, shlex.split(rule)) for rule in rules] for rules in (commands.allow, commands.deny, commands.ask)
         )
 
-    def judge(self, command: str | Sequence[str]) -> Verdict:
+    def judge_at_once(self, command: str | Sequence[str]) -> Verdict | None:
+        """For the event loop. None if it would take more than a moment."""
+        if _size(command) > _QUICK_CHARACTERS:
+            return None
+        verdict = self.judge(command, _QUICK_SECONDS)
+        return None if verdict is _TOO_LONG else verdict
+
+    def judge(self, command: str | Sequence[str], seconds: float = _MAX_SECONDS) -> Verdict:
         """The strictest verdict on any part of `command`, which is shell text or an argv."""
-        if (len(command) if isinstance(command, str) else sum(map(len, command))) > MAX_COMMAND_CHARACTERS:
+        if _size(command) > MAX_COMMAND_CHARACTERS:
             return _TOO_LONG
-        strictest, deadline = None, time.thread_time() + _MAX_SECONDS
+        strictest, deadline = None, time.thread_time() + seconds
         for verdict in self._verdicts(command if isinstance(command, str) else tuple(command), _MAX_NESTING, deadline):
             if verdict.action == "deny" and verdict.rule is not None:
                 return verdict
@@ -76,6 +84,10 @@ class CommandRules:
         elif self._allow:
             allowed = ", ".join(repr(rule) for rule, _ in self._allow[:50]) + (", …" if self._allow[50:] else "")
             yield Verdict("deny", None, f"{_shown(argv)} is not on the policy's allow-list. Use only: {allowed}.")
+
+
+def _size(command: str | Sequence[str]) -> int:
+    return len(command) if isinstance(command, str) else sum(map(len, command))
 
 
 def _strictness(verdict: Verdict) -> int:

@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,10 +48,10 @@ class Pipeline:
     def next_call_id(self) -> str:
         return f"call-{next(self._numbers)}"
 
-    @contextmanager
-    def recorded(self, call_id: str, name: str, arguments: object) -> Iterator[dict[str, Any]]:
+    @asynccontextmanager
+    async def recorded(self, call_id: str, name: str, arguments: object) -> AsyncIterator[dict[str, Any]]:
         """Record a call before it runs, and afterwards whatever the block puts in the dictionary."""
-        self._journal.record("call", call_id=call_id, tool=name, arguments=arguments)
+        await self._journal.record_before("call", call_id=call_id, tool=name, arguments=arguments)
         began = time.monotonic()
         ending: dict[str, Any] = {"outcome": "ok"}
         try:
@@ -65,7 +65,7 @@ class Pipeline:
     async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
         call_id = call_id or self.next_call_id()
         try:
-            with self.recorded(call_id, name, arguments) as ending:
+            async with self.recorded(call_id, name, arguments) as ending:
                 if on_update is None:
                     result = await self._run(name, arguments, call_id, None)
                 else:
