@@ -84,7 +84,8 @@ def _prefix(prefix: str) -> str:
     if re.search(_TYPOGRAPHIC, prefix):
         raise ValueError(f"{prefix!r} has a typographic dash or quote, which no command has; type a plain one")
     words = shlex.split(prefix)
-    if not words or any("*" in word or word in ("|", "||", "&", "&&", ";", ">", "<") for word in words):
+    plain = words[1:] if words[:1] == [">"] else words  # ">" stands for a redirection that writes a file
+    if not words or any("*" in word or word in ("|", "||", "&", "&&", ";", ">", "<") for word in plain):
         raise ValueError(f"{prefix!r} is no rule; write one command's first words with no wildcard, as in 'git push'")
     return prefix
 
