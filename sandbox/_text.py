@@ -1,43 +1,100 @@
 """Bytes to text, and untrusted text made fit for a model or a terminal."""
 
+import codecs
 import re
 from typing import NamedTuple
 
 BOM = "\ufeff"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
+_SAMPLE_BYTES = 64 << 10
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def encoding_of(data: bytes) -> str | None:
-    """The codec that turns `data` into text and back unchanged, or None if it is not text."""
-    from charset_normalizer import from_bytes
-
-    # The library lists the encodings that fit. Its ranking is not used, since that takes some valid UTF-8 for cp1252,
-    # so the sample that it scores is kept tiny.
-    fits = from_bytes(data, steps=1, chunk_size=8, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    match = min(fits, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
-    if match is None or "\0" in str(match):
-        return None
-    if match.encoding == "utf_16":  # Python's plain utf_16 would write this machine's byte order
-        return "utf_16_be" if data.startswith(b"\xfe\xff") else "utf_16_le"
-    return match.encoding
-
-
 class Decoded(NamedTuple):
+    """A byte that the encoding does not allow stands in `text` as a lone surrogate, and is saved as it was."""
+
     text: str
-    encoding: str = "utf_8"
+    encoding: str = "utf-8"
     mark: str = ""
+    is_guess: bool = False
 
     def encode(self, text: str) -> bytes:
         """`text` as the original file was saved."""
-        return (self.mark + text).encode(self.encoding)
+        return (self.mark + text).encode(self.encoding, "surrogateescape")
 
 
-def decode(data: bytes) -> Decoded | None:
-    if (encoding := encoding_of(data)) is None:
+def decode_utf8(data: bytes) -> Decoded | None:
+    """Nearly every file, for which nothing need be imported or guessed."""
+    try:
+        return None if 0 in data else _decoded(data.decode(), "utf-8")
+    except UnicodeDecodeError:
         return None
-    text = data.decode(encoding)
+
+
+def decode(data: bytes, encoding: str | None = None) -> Decoded | None:
+    """None if `data` is not text, or not in the `encoding` that was named."""
+    if encoding is None and (plain := decode_utf8(data)):
+        return plain
+    if (name := encoding or _guess(data)) is None:
+        return None
+    name = codecs.lookup(name).name
+    if name in ("utf-16", "utf-32"):  # these would write this machine's byte order, and always a mark
+        name += "-be" if data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "-le"
+    name = name.removesuffix("-sig")
+    try:
+        decoded = _decoded(data.decode(name, "surrogateescape"), name)
+    except UnicodeError:
+        return None
+    return None if "\0" in decoded.text else decoded._replace(is_guess=not (encoding or decoded.mark))
+
+
+def _decoded(text: str, encoding: str) -> Decoded:
     return Decoded(text.removeprefix(BOM), encoding, BOM if text.startswith(BOM) else "")
+
+
+def _guess(data: bytes) -> str | None:
+    import chardet
+
+    start = 0
+    if 0 not in data:
+        # chardet rules UTF-8 out for one bad byte, and would garble every other character.
+        valid = data.decode(errors="ignore")
+        if len(valid) - len(valid.encode("ascii", "ignore")) >= len(data) - len(valid.encode()):
+            return "utf-8"
+        start = max(data.decode("ascii", "replace").find("\ufffd") - _SAMPLE_BYTES // 2, 0)
+    return chardet.detect(
+        data[start : start + 2 * _SAMPLE_BYTES],
+        max_bytes=_SAMPLE_BYTES,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["shift_jis_2004"],  # it reads a backslash as a yen sign; cp932 stands in
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
+
+
+def text_encoding(name: str) -> str:
+    """Python's own name for an encoding that files are saved in, or `ValueError`."""
+    try:
+        "".join(codecs.iterdecode(["a".encode(name, "surrogateescape")], name, "replace"))
+        known = codecs.lookup(name).name
+    except (LookupError, ValueError):
+        known = None
+    if known is None or known in ("punycode", "unicode-escape", "raw-unicode-escape"):
+        raise ValueError(f"{name[:50]!r} is not a file encoding; name one such as 'utf-8', 'cp1252' or 'gbk'")
+    return known
+
+
+def line_ends(text: str) -> str:
+    """A key of `LINE_ENDS`, or "mixed". Beside line feeds, a lone carriage return ends no line."""
+    if "\r" not in text:
+        return "lf"
+    if "\n" not in text:
+        return "cr"
+    return {0: "lf", text.count("\n"): "crlf"}.get(text.count("\r\n"), "mixed")
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def printable(untrusted: str) -> str:

@@ -105,6 +105,8 @@ def _read_arguments() -> str:
     data = sys.stdin.buffer.read(_MAX_ARGUMENTS + 1)
     if len(data) > _MAX_ARGUMENTS or (decoded := decode(data)) is None:
         raise RequestError(f"The arguments on stdin must be JSON text of at most {_MAX_ARGUMENTS >> 20} MiB.")
+    if decoded.is_guess and not decoded.text.isascii():
+        raise RequestError("The arguments on stdin are not UTF-8, and could be misread. Send them as UTF-8.")
     return decoded.text
 
 

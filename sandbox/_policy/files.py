@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from .._errors import PolicyError
 from .._places import shipped
-from .._text import decode
+from .._text import decode, unix_lines
 from .sections import Section, suggestion
 
 PRESETS = ("default", "trusted", "read-only", "ci", "untrusted")
@@ -45,10 +45,15 @@ def read_settings(path: Path) -> dict[str, Any]:
     if len(data) > _MAX_FILE_BYTES or (decoded := decode(data)) is None:
         raise PolicyError(f"{path}: not a text file of at most 1 MiB. Name a TOML or JSON file.")
     is_json = path.suffix.lower() == ".json"
+    text = unix_lines(decoded.text)
     try:
-        settings = json.loads(decoded.text, object_pairs_hook=_unique) if is_json else tomllib.loads(decoded.text)
+        settings = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        values = json.dumps(settings, ensure_ascii=False, default=str)
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}. Correct that place.") from None
+    # A name that was guessed wrongly would hide or deny nothing. In a comment it does no harm.
+    if decoded.is_guess and not values.isascii():
+        raise PolicyError(f"{path}: not UTF-8, so its settings that are not ASCII could be misread. Save it as UTF-8.")
     if not isinstance(settings, dict):
         raise PolicyError(f"{path}: the top level must be an object. Put the settings between braces.")
     settings.pop("$schema", None)

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from .._errors import DeniedError, FileError, RequestError
-from .._text import decode
+from .._text import decode, text_encoding
 from . import operations
 from .resolver import Location, Root
 from .rules import PathRules
+from .writing import exclusive
 
 AnyPath = str | os.PathLike[str]
 Kind = Literal["file", "directory", "link", "other"]
 MAX_READ_BYTES = 256 << 20
+_MAX_CHECKED_DEPTH = 1024  # the rules look at every directory above each entry
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
 
@@ -71,6 +73,12 @@ class Access:
                 self.refuse_change(link, True)
             yield location
 
+    @contextmanager
+    def changing(self, untrusted_path: AnyPath) -> Iterator[Location]:
+        """A file to read and then replace, while no other thread or process does so."""
+        with self.editing, self.writable(untrusted_path) as location, exclusive(location):
+            yield location
+
     def refuse_hidden(self, path: str, is_directory: bool) -> None:
         if self.rules.is_hidden(path, is_directory):
             raise DeniedError(f"{path!r} is hidden by the policy (filesystem.hidden). Work without it.", code="hidden")
@@ -118,26 +126,44 @@ class Workspace:
     @contextmanager
     def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:
         """A file that replaces `path` in one step when the block ends without an error. Parents are created."""
-        with self._access.writable(path) as location, self._access.replacing(location, mode) as file:
-            yield file
+        callers_error = None
+        try:
+            with self._access.writable(path) as location, self._access.replacing(location, mode) as file:
+                try:
+                    yield file
+                except Exception as error:
+                    callers_error = error
+                    raise
+        except Exception:
+            if callers_error is None:
+                raise
+        if callers_error is not None:  # as it was: the resolver takes every OSError for its own
+            raise callers_error
 
     def read_bytes(self, path: AnyPath, *, limit: int = MAX_READ_BYTES) -> bytes:
         with self._access.readable(path) as location, operations.open_regular(location) as file:
             return operations.read_bounded(file, location.path, limit)
 
-    def read_text(self, path: AnyPath) -> str:
-        """The text of a UTF-8, UTF-16 or Windows-1252 file, with its own line endings."""
-        if (decoded := decode(self.read_bytes(path))) is None:
+    def read_text(self, path: AnyPath, *, encoding: str | None = None) -> str:
+        """A file's text, with its own line endings. If it is not UTF-8, the encoding is guessed unless named.
+
+        A byte that the encoding does not allow becomes a lone surrogate, which `write_text` turns back.
+        """
+        try:
+            encoding = encoding and text_encoding(encoding)
+        except ValueError as error:
+            raise RequestError(f"{error}.") from None
+        if (decoded := decode(self.read_bytes(path), encoding or None)) is None:
             raise FileError(f"{os.fspath(path)!r} is not text. Use read_bytes.", errno.EILSEQ)
         return decoded.text
 
     def write_bytes(self, path: AnyPath, data: bytes) -> None:
-        with self._access.editing, self.open_write(path) as file:
+        with self._access.changing(path) as location, self._access.replacing(location) as file:
             file.write(data)
 
     def write_text(self, path: AnyPath, text: str, *, encoding: str = "utf-8") -> None:
         try:
-            data = text.encode(encoding)
+            data = text.encode(encoding, "surrogateescape")
         except (UnicodeError, LookupError) as error:
             raise RequestError(f"Cannot write that text as {encoding}: {error}. Name another encoding.") from None
         self.write_bytes(path, data)
@@ -217,6 +243,11 @@ class Workspace:
             raise RequestError("The workspace root cannot be removed or moved. Name something inside it.")
         status = _existing(location)
         for _, _, path, each in operations.tree(location.parent, location.name, location.path):
+            if path.count("/") > _MAX_CHECKED_DEPTH:
+                raise FileError(
+                    f"{location.path!r} is over {_MAX_CHECKED_DEPTH:,} directories deep. Use a command, such as rm -r.",
+                    errno.ENAMETOOLONG,
+                )
             for place in (path,) if moved_to is None else (path, moved_to + path.removeprefix(location.path)):
                 self._access.refuse_change(place, stat.S_ISDIR(each.st_mode), is_link=stat.S_ISLNK(each.st_mode))
         return status

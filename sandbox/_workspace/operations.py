@@ -1,6 +1,7 @@
 """What can be done at a resolved location. No policy is applied here, and no link is followed."""
 
 import errno
+import io
 import os
 import stat
 from collections.abc import Iterator
@@ -8,9 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from .._errors import FileError
-from .resolver import ENTER, LIST, MAX_DEPTH, READ, Location, Root, change_mode
+from .resolver import ENTER, LIST, READ, Location, Root, change_mode
+from .writing import Output, overwrite, take_after
 
 TEMPORARY_PREFIX = ".sandbox-write-"
+NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # says nothing about the file, so it must not pass for unreadable
 
 
 def require_regular(location: Location, status: os.stat_result) -> None:
@@ -46,9 +49,10 @@ def read_bounded(file: BinaryIO, path: str, limit: int) -> bytes:
 
 @contextmanager
 def replacing(root: Root, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:
-    """A new file that takes the name in one step when the block ends well, with the old one's mode and owner.
+    """A new file that takes the name in one step when the block ends well, with all that the old one carried.
 
-    Never writing in place is also what keeps a file that is hard-linked from outside unchanged.
+    With `mode`, it takes only the old one's owner.
+    Not writing in place keeps a file that is hard-linked from outside unchanged.
     """
     if location.wants_directory:
         raise OSError(errno.EISDIR, "")
@@ -57,19 +61,22 @@ def replacing(root: Root, location: Location, mode: int | None = None) -> Iterat
     if old and not stat.S_ISREG(old.st_mode):
         old = None
     temporary = TEMPORARY_PREFIX + os.urandom(8).hex()
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
     fd = os.open(temporary, flags, 0o666 if old is None and mode is None else 0o600, dir_fd=location.parent)
     try:
-        with open(fd, "wb") as file:
+        with io.BufferedWriter(Output(fd, location.path)) as file:
             yield file
             file.flush()
-            if old or os.geteuid() == 0:
+            if old and mode is None:
+                if not take_after(fd, location, old):
+                    overwrite(location, old, fd)
+                    os.unlink(temporary, dir_fd=location.parent)
+                    return
+            elif old or os.geteuid() == 0:
                 with suppress(PermissionError):  # only root can give a file away
                     os.fchown(fd, *((old.st_uid, old.st_gid) if old else root.owner))
             if mode is not None:
                 os.fchmod(fd, mode)
-            elif old:
-                os.fchmod(fd, stat.S_IMODE(old.st_mode))
         os.rename(temporary, location.name, src_dir_fd=location.parent, dst_dir_fd=location.parent)
     except BaseException:
         with suppress(OSError):
@@ -102,21 +109,67 @@ def listing(parent: int, name: str) -> Iterator[tuple[int, list[os.DirEntry[str]
         os.close(fd)
 
 
-def tree(parent: int, name: str, path: str, depth: int = 0) -> Iterator[tuple[int, str, str, os.stat_result]]:
-    """The parent, name, path and status of an entry and of all below it, each directory after its contents."""
-    status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-    if stat.S_ISDIR(status.st_mode):
-        if depth > MAX_DEPTH:
-            raise OSError(errno.ENAMETOOLONG, "")
-        with listing(parent, name) as (fd, entries):
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    yield from tree(fd, entry.name, join(path, entry.name), depth + 1)
-    yield parent, name, path, status
+def tree(parent: int, name: str, path: str, *, unlock: bool = False) -> Iterator[tuple[int, str, str, os.stat_result]]:
+    """The parent, name, path and status of an entry and of all below it, each directory after its contents.
+
+    One descriptor is held, however deep the tree. `unlock` gives the owner full access to each directory.
+    """
+    entered: list[tuple[str, os.stat_result, list[str]]] = []  # with the names that are left in each
+    fd = os.dup(parent)
+    try:
+        while True:
+            try:
+                status = os.stat(name, dir_fd=fd, follow_symlinks=False)
+                if stat.S_ISDIR(status.st_mode):
+                    inner, names = _enter(fd, name, status, unlock)
+                    entered.append((name, status, names))
+                    os.close(fd)
+                    fd = inner
+                else:
+                    yield fd, name, path, status
+                    path = path.rpartition("/")[0]
+            except FileNotFoundError:
+                if not entered:
+                    raise
+                path = path.rpartition("/")[0]
+            while entered and not entered[-1][2]:
+                name, status, _ = entered.pop()
+                outer = _open_same(fd, "..", entered[-1][1]) if entered else os.dup(parent)
+                os.close(fd)
+                fd = outer
+                yield fd, name, path, status
+                path = path.rpartition("/")[0]
+            if not entered:
+                return
+            name = entered[-1][2].pop()
+            path = join(path, name)
+    finally:
+        os.close(fd)
 
 
-def remove_tree(location: Location) -> None:
-    for parent, name, _, status in tree(location.require_parent(), location.name, location.path):
+def _enter(parent: int, name: str, status: os.stat_result, unlock: bool) -> tuple[int, list[str]]:
+    fd = _open_same(parent, name, status)
+    try:
+        if unlock and status.st_mode & 0o700 != 0o700:
+            change_mode(fd, 0o700)
+        with listing(fd, ".") as (_, entries):
+            return fd, [entry.name for entry in entries]
+    except BaseException:
+        os.close(fd)
+        raise
+
+
+def _open_same(parent: int, name: str, expected: os.stat_result) -> int:
+    """A command may move a directory while we are in it, after which `..` is another one, perhaps outside."""
+    fd = os.open(name, ENTER, dir_fd=parent)
+    if not os.path.samestat(os.fstat(fd), expected):
+        os.close(fd)
+        raise OSError(errno.EBUSY, "")
+    return fd
+
+
+def remove_tree(location: Location, *, unlock: bool = False) -> None:
+    for parent, name, _, status in tree(location.require_parent(), location.name, location.path, unlock=unlock):
         (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=parent)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from .._errors import DeniedError, RequestError, file_error
+from .._errors import DeniedError, FileError, RequestError, file_error
 
 # O_PATH lets the walk pass a directory that may be entered but not listed, as the kernel does.
 PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW
@@ -166,7 +166,10 @@ class Root:
                     raise OSError(errno.ENOTDIR, "")
                 return location
             if len(inside) > MAX_DEPTH:
-                raise OSError(errno.ENAMETOOLONG, "")
+                raise FileError(
+                    f"{untrusted_path[:100]!r}… is over {MAX_DEPTH} directories deep. Reach it with a command.",
+                    errno.ENAMETOOLONG,
+                )
             if exists:
                 with suppress(FileNotFoundError):
                     # If a command has just put a link here, this fails rather than follows it.

@@ -77,7 +77,7 @@ def _remove(directory: str) -> None:
     parent = Root(os.path.dirname(directory))
     try:
         with parent.locate(os.path.basename(directory), follow=False) as location:
-            operations.remove_tree(location)
+            operations.remove_tree(location, unlock=True)
     except SandboxError as error:
         log.warning("%s", f"{directory} is left behind; remove it by hand. {error}")
     finally:

@@ -92,7 +92,7 @@ def test_images_binaries_and_special_files(tools, workspace, monkeypatch):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
 def test_valid_utf8_is_never_taken_for_another_encoding(text):
-    assert decode(text.encode()) == (text, "utf_8", "")
+    assert decode(text.encode()) == (text, "utf-8", "", False)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,21 @@
 """The `write_file` and `edit_file` tools."""
 
 import errno
+import os
 from contextlib import suppress
+from typing import Literal
 
 from pydantic import Field
 
 from ..._errors import DeniedError, FileError, RequestError
 from ..._guardrails.redaction import PLACEHOLDER_PREFIX
 from ..._results import ToolResult
-from ..._text import BOM, Decoded, decode, shorten, valid_text
+from ..._text import BOM, LINE_ENDS, Decoded, decode, line_ends, shorten, unix_lines, valid_text
 from ..._workspace.operations import open_regular, read_bounded
 from ..._workspace.resolver import Location
 from ..tool import Parameters
-from .files import MAX_EDIT_BYTES, Files
-from .replacing import replace, unix_lines
+from .files import MAX_EDIT_BYTES, Encoding, Files, how_saved
+from .replacing import replace
 
 _MAX_WRITE = 50 << 20
 _PATH = "Relative to the workspace root, or absolute and inside it"
@@ -22,6 +24,8 @@ _PATH = "Relative to the workspace root, or absolute and inside it"
 class WriteFile(Parameters):
     path: str = Field(description=_PATH)
     content: str = Field(max_length=_MAX_WRITE, description="The whole new content")
+    encoding: Encoding | None = Field(None, description="Only to change the encoding, such as to 'utf-8'")
+    line_ends: Literal["lf", "crlf", "cr"] | None = Field(None, description="Only to change the line ends")
 
 
 class EditFile(Parameters):
@@ -29,44 +33,69 @@ class EditFile(Parameters):
     old_string: str = Field(max_length=MAX_EDIT_BYTES, description="The exact text to replace, without line numbers")
     new_string: str = Field(max_length=MAX_EDIT_BYTES, description="The text to put in its place")
     replace_all: bool = Field(False, description="Replace every match, rather than require exactly one")
+    encoding: Encoding | None = Field(None, description="Only to overrule or confirm a guessed encoding")
 
 
 def write_file(files: Files, params: WriteFile) -> ToolResult:
     """Create a file, with its parent directories, or replace all of one. It keeps its encoding and line endings."""
-    with files.access.editing, files.access.writable(params.path) as location:
-        old, content = None, params.content
-        with suppress(OSError, FileError), open_regular(location) as file:
-            old = decode(read_bounded(file, location.path, MAX_EDIT_BYTES))
-        if old:
-            _refuse_placeholder(files, old.text, content)
-            content = content.removeprefix(BOM) if old.mark else content
-            if "\r\n" not in content and 2 * old.text.count("\r\n") > old.text.count("\n"):
-                content = content.replace("\n", "\r\n")
-        elif location.status():
-            _refuse_placeholder(files, None, content)
-        size = _save(files, location, old or Decoded(""), content)
-    path = valid_text(location.path)
-    return ToolResult.of(f"Wrote {size:,} bytes to {path}.", details={"path": path, "bytes_written": size})
+    with files.access.changing(params.path) as location:
+        path, before, data = valid_text(location.path), location.status(), None
+        with suppress(PermissionError, FileNotFoundError, FileError), open_regular(location) as file:
+            data = read_bounded(file, path, MAX_EDIT_BYTES)
+        if before and files.is_as_seen(location.path, data) is False:
+            raise _stale(path)
+        old = None if data is None else files.decode(location.path, data, None)
+        if before:
+            _refuse_placeholder(files, old.text if old else None, params.content)
+        like = _in_encoding(params.encoding) if params.encoding else old or Decoded("")
+        if like.encoding == "utf-8":
+            like = like._replace(is_guess=False)  # the bad bytes go with the old content
+        content = params.content.removeprefix(BOM) if like.mark else params.content
+        content = _with_line_ends(content, params.line_ends, old.text if old else "")
+        size = _save(files, location, before, like, content, content)
+    notes, details = how_saved(like, line_ends(content))
+    text = " ".join([f"Wrote {size:,} bytes to {path}.", *notes])
+    return ToolResult.of(text, details={"path": path, "bytes_written": size, **details})
+
+
+def _in_encoding(encoding: str) -> Decoded:
+    """An empty file, which has a mark if the encoding writes one."""
+    return decode("".encode(encoding), encoding) or Decoded("", encoding)
+
+
+def _with_line_ends(content: str, asked: str | None, old: str) -> str:
+    if asked:
+        return unix_lines(content).replace("\n", LINE_ENDS[asked])
+    if "\r\n" in content:
+        return content
+    if 2 * old.count("\r\n") > old.count("\n"):
+        return content.replace("\n", "\r\n")
+    # One carriage return may as well be what a progress bar left.
+    return content.replace("\n", "\r") if line_ends(old) == "cr" and old.count("\r") > 1 else content
 
 
 def edit_file(files: Files, params: EditFile) -> ToolResult:
     """Replace exact text in a file that you have read with read_file. old_string must match exactly once, unless
     replace_all is set."""
-    with files.access.editing, files.access.writable(params.path) as location:
-        path = valid_text(location.path)
+    with files.access.changing(params.path) as location:
+        path, before = valid_text(location.path), location.status()
         with open_regular(location) as file:
             data = read_bounded(file, path, MAX_EDIT_BYTES)
-        if (old := decode(data)) is None:
-            raise FileError(f"{path!r} is not text. Change it with a command.", errno.EILSEQ)
+        if (old := files.decode(location.path, data, params.encoding)) is None:
+            raise FileError(f"{path!r} is not text. Change it with a command, or name its `encoding`.", errno.EILSEQ)
         if (is_as_seen := files.is_as_seen(location.path, data)) is None:
             raise RequestError(f"Read {path!r} with read_file before editing it.", code="not_read")
         if not is_as_seen:
-            raise RequestError(f"{path!r} has changed since it was read. Read it again, then edit.", code="stale")
+            raise _stale(path)
+        if _encoded(old, old.text) != data:
+            raise RequestError(
+                f"Saving {path!r} as {old.encoding} would change bytes outside the edit. Change it with a command.",
+                code="unencodable",
+            )
         _refuse_placeholder(files, old.text, params.old_string + params.new_string)
-        edit = replace(
-            old.text, unix_lines(params.old_string), unix_lines(params.new_string), params.replace_all, files.clip
-        )
-        _save(files, location, old, edit.text)
+        old_string, new_string = (each.replace("\r\n", "\n") for each in (params.old_string, params.new_string))
+        edit = replace(old.text, old_string, new_string, params.replace_all, files.clip)
+        _save(files, location, before, old, edit.text, new_string)
     diff = f"--- a/{path}\n+++ b/{path}\n{edit.hunks}"
     summary = f"Made {edit.replacements} replacement{'s' * (edit.replacements != 1)} in {path}."
     text = f"{summary}\n{shorten(files.redactor.text(diff), 4000)}"
@@ -83,16 +112,50 @@ def _refuse_placeholder(files: Files, current: str | None, given: str) -> None:
         )
 
 
-def _save(files: Files, location: Location, like: Decoded, text: str) -> int:
-    try:
-        data = like.encode(text)
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{error.object[error.start]!a} cannot be saved in this file's encoding ({like.encoding}). "
-            "Write it as an escape, or convert the file with iconv first.",
-            code="unencodable",
-        ) from None
+def _stale(path: str) -> RequestError:
+    return RequestError(f"{path!r} has changed since it was read. Read it again, then change it.", code="stale")
+
+
+def _save(files: Files, location: Location, before: os.stat_result | None, like: Decoded, text: str, added: str) -> int:
+    data = _encoded(like, text)
+    if like.is_guess and not added.isascii():
+        _require_same_guess(like, data, added)
     with files.access.replacing(location) as file:
         file.write(data)
-    files.remember(location.path, data)
+        # An editor takes no lock, so look once more at the last moment.
+        if _stamp(location.status()) != _stamp(before):
+            raise _stale(valid_text(location.path))
+    files.remember(location.path, data, like)
     return len(data)
+
+
+def _stamp(status: os.stat_result | None) -> tuple[int, ...] | None:
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _encoded(like: Decoded, text: str) -> bytes:
+    """Some encodings store a look-alike for a character that they lack, which counts as lacking it."""
+    try:
+        data = like.encode(text)
+        stored = data.decode(like.encoding, "surrogateescape").removeprefix(like.mark)
+        if stored == text:
+            return data
+        lacking = next((ours for ours, theirs in zip(text, stored, strict=False) if ours != theirs), text[-1:])
+    except UnicodeEncodeError as error:
+        lacking = error.object[error.start]
+    raise RequestError(
+        f"{lacking!a} cannot be saved in this file's encoding ({like.encoding}). "
+        "Write it as an escape, or convert the file: write_file with encoding='utf-8'.",
+        code="unencodable",
+    )
+
+
+def _require_same_guess(like: Decoded, data: bytes, added: str) -> None:
+    """The next reader guesses afresh, and must find the characters that were meant."""
+    again = decode(data)
+    if again is None or like._replace(mark="").encode(added).decode(again.encoding, "replace") != added:
+        raise RequestError(
+            f"This file's encoding ({like.encoding}) is a guess, and the new text would read back differently. "
+            "Pass `encoding` to say which it is.",
+            code="unencodable",
+        )

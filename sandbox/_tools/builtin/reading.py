@@ -16,10 +16,10 @@ from pydantic import Field
 
 from ..._errors import FileError, RequestError
 from ..._results import ImageBlock, TextBlock, ToolResult
-from ..._text import BOM, encoding_of, valid_text
+from ..._text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
 from ..._workspace.operations import open_regular
 from ..tool import Parameters
-from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Files
+from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Encoding, Files, how_saved
 
 _DEFAULT_LINES = 2000
 _MAX_LINE = 2000
@@ -30,13 +30,13 @@ _CHUNK = 256 << 10
 _IMAGE = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.S
 )
-_NOT_ASCII = bytes(range(0x80, 0x100))
 
 
 class ReadFile(Parameters):
     path: str = Field(description="Relative to the workspace root, or absolute and inside it")
     offset: int | None = Field(None, ge=1, description="The first line to return, counting from 1")
     limit: int | None = Field(None, ge=1, description=f"The most lines to return; {_DEFAULT_LINES} by default")
+    encoding: Encoding | None = Field(None, description="Only to overrule a wrong guess, such as 'cp1251'")
 
 
 def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolResult:
@@ -44,30 +44,44 @@ def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolR
     with files.access.readable(params.path) as location, open_regular(location) as file:
         path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
         if up_to is not None and size > up_to:
-            raise _TooLargeForTheLoop
+            raise _TooSlowForTheLoop
         is_whole = size <= MAX_EDIT_BYTES
         if not is_whole:
+            files.forget(location.path)
             _refuse_sparse(file, path, size)
         head = file.read(size if is_whole else _CHUNK)
         if image := _IMAGE.match(head):
+            files.forget(location.path)
             return _image(path, f"image/{image.lastgroup}", head, size)
-        if (encoding := encoding_of(head if is_whole else _whole_characters(head))) is None:
+        if (decoded := None if params.encoding else decode_utf8(head)) is None:
+            if up_to is not None:
+                raise _TooSlowForTheLoop
+            if is_whole:
+                decoded = files.decode(location.path, head, params.encoding)
+            else:
+                decoded = decode(_whole_characters(head), params.encoding)
+        if is_whole:
+            files.remember(location.path, head, decoded)
+        if decoded is None:
             raise FileError(
-                f"{path!r} is a binary file of {size:,} bytes, not UTF-8, UTF-16 or Windows-1252 text. "
-                "Inspect it with a command such as `file` or `xxd`.",
+                f"{path!r} is a binary file of {size:,} bytes, not {params.encoding or 'any known kind of'} text. "
+                "Inspect it with a command such as `file` or `xxd`, or name its `encoding`.",
                 errno.EILSEQ,
             )
-        if is_whole:
-            files.remember(location.path, head)
         chunks = itertools.chain([head], () if is_whole else _rest(file, size - len(head)))
+        texts: Iterable[str] = codecs.iterdecode(chunks, decoded.encoding, "replace")
+        if (ends := line_ends(decoded.text)) == "cr":
+            texts = (text.replace("\r", "\n") for text in texts)
         first = params.offset or 1
-        lines, total = _page(codecs.iterdecode(chunks, encoding, "replace"), first, params.limit or _DEFAULT_LINES)
+        lines, total = _page(texts, first, params.limit or _DEFAULT_LINES)
+    if not is_whole and any("\ufffd" in line for line in lines):  # only its start was examined
+        decoded = decoded._replace(is_guess=True)
     if first > max(total, 1):
         raise RequestError(f"{path!r} has only {total:,} lines. Use an offset up to that.")
-    return _numbered(files, path, lines, first, total)
+    return _numbered(files, path, lines, first, total, decoded, ends)
 
 
-class _TooLargeForTheLoop(Exception):
+class _TooSlowForTheLoop(Exception):
     pass
 
 
@@ -76,7 +90,7 @@ async def read_here_or_in_a_thread(files: Files, params: ReadFile) -> ToolResult
     await anyio.lowlevel.checkpoint()
     try:
         return read_file(files, params, _SMALL_FILE)
-    except _TooLargeForTheLoop:
+    except _TooSlowForTheLoop:
         pass
     return await anyio.to_thread.run_sync(read_file, files, params)
 
@@ -93,7 +107,7 @@ def _whole_characters(sample: bytes) -> bytes:
     """A sample that ends in half a character would not pass for its encoding."""
     if b"\0" in sample:
         return sample[:-2] if any(0xD8 <= byte <= 0xDB for byte in sample[-2:]) else sample
-    return sample.rstrip(_NOT_ASCII)
+    return sample[: sample.rfind(b"\n") + 1] or sample.rstrip(bytes(range(0x80, 0x100))) or sample
 
 
 def _rest(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -125,7 +139,9 @@ def _page(chunks: Iterable[str], first: int, limit: int) -> tuple[list[str], int
     return lines, total
 
 
-def _numbered(files: Files, path: str, lines: list[str], first: int, total: int) -> ToolResult:
+def _numbered(
+    files: Files, path: str, lines: list[str], first: int, total: int, saved: Decoded, ends: str
+) -> ToolResult:
     rows, room, cut_lines = [], TEXT_BUDGET, 0
     for number, line in enumerate(lines, first):
         line = line.removesuffix("\r")
@@ -142,7 +158,9 @@ def _numbered(files: Files, path: str, lines: list[str], first: int, total: int)
         )
     if end < total:
         text += f"[Lines {first}-{end} of {total}. Continue with offset={end + 1}.]"
-    details = {"path": path, "content": content, "total_lines": total, "returned_lines": len(rows)}
+    notes, saving = how_saved(saved, ends)
+    text += "".join(notes)
+    details = {"path": path, "content": content, "total_lines": total, "returned_lines": len(rows), **saving}
     return ToolResult.of(text, details={**details, "truncated": end < total or bool(cut_lines)})
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..._errors import RequestError
+from ..._text import line_ends, unix_lines
 
 _CONTEXT = 3
 _MAX_HUNKS = 100
@@ -26,10 +27,6 @@ class Edit(NamedTuple):
     hunks: str
 
 
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n")
-
-
 def replace(original: str, old: str, new: str, every: bool, clip: Clip) -> Edit:
     """`old` and `new` have Unix line endings, as a read shows them. All outside the change keeps its own."""
     if not old:
@@ -37,6 +34,9 @@ def replace(original: str, old: str, new: str, every: bool, clip: Clip) -> Edit:
     if old == new:
         raise RequestError("old_string and new_string are the same, so nothing would change.")
     text = unix_lines(original)
+    if line_ends(original) == "cr":
+        edit = replace(text, old, new, every, clip)
+        return edit._replace(text=edit.text.replace("\n", "\r"))
     starts = list(_occurrences(text, old, len(old)))
     if not starts:
         raise RequestError(f"old_string was not found. {_nearest(text, old, clip)}", code="no_match")
