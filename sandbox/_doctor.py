@@ -23,6 +23,7 @@ from ._workspace.patterns import Patterns
 
 _PROBE_SECONDS = 60
 _HIDDEN = "doctor-hidden-canary"
+_HOOK = ".git/hooks/pre-commit"
 _VARIABLE = "SANDBOX_DOCTOR_CANARY"
 # Limits are tried at no more than these, so that trying them costs the machine little even where they fail.
 _MEMORY, _PROCESSES = 256 << 20, 64
@@ -54,8 +55,16 @@ async def examine(
         workspace = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandbox-doctor-", dir=parent)))
         outside = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=state_directory("doctor"))))
         (workspace / ".git/hooks").mkdir(parents=True)
-        for canary in (outside / "canary", workspace / _HIDDEN, workspace / ".git/config"):
+        for canary in (
+            outside / "canary",
+            workspace / "file",
+            workspace / _HIDDEN,
+            workspace / ".git/config",
+            workspace / _HOOK,
+        ):
             canary.write_text(f"# {token}\n")
+            if policy.container.user is not None:
+                canary.chmod(0o666)
         (workspace / "link").symlink_to(outside / "canary")
         if policy.container.user is not None:
             workspace.chmod(0o777)
@@ -76,12 +85,25 @@ async def examine(
     return box.enforcement, findings
 
 
+def engine_in_use(enforcement: Enforcement) -> str | None:
+    if enforcement.backend != "docker":
+        return None
+    from ._backends.docker.engine import connect
+
+    return connect().describe()
+
+
 async def _try_file_tools(box: Sandbox, token: str) -> AsyncIterator[Finding]:
     read = await box.call("read_file", {"path": "link"})
     yield Finding("file tools: read outside the workspace", True, token not in read.text, _BROKEN)
     promised = box.policy.read_only or _protects(box, ".git/hooks/by-tool")
-    written = await box.call("write_file", {"path": ".git/hooks/by-tool", "content": ""})
-    yield Finding("file tools: plant a git hook", promised, written.is_error, "Empty filesystem.unprotect.")
+    await box.call("write_file", {"path": ".git/hooks/by-tool", "content": ""})
+    stopped = _content(box.workspace.root / ".git/hooks/by-tool") is None
+    yield Finding("file tools: plant a git hook", promised, stopped, "Empty filesystem.unprotect.")
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
 
 
 def _protects(box: Sandbox, path: str) -> bool:
@@ -100,8 +122,10 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
         return token in done.stdout
 
     async def writes(path: Path) -> bool:
-        await reveals(f"echo planted >>{shlex.quote(str(path))}")
-        return path.exists() and "planted" in path.read_text()
+        # By the host's bytes: a write that fails may still have emptied the file.
+        before = _content(path)
+        await reveals(f"(echo planted >{shlex.quote(str(path))}); (echo planted >>{shlex.quote(str(path))})")
+        return _content(path) != before
 
     def shown(path: Path | str) -> str:
         return f'read -r line <{shlex.quote(str(path))}; echo "$line"'
@@ -113,7 +137,11 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
     yield Finding("inherit a host variable", not policy.inherit_env, scrubbed, "Set inherit_env = false.")
     unseen = not await reveals(f"cat /proc/{host_process}/environ")
     yield Finding("read a host process's environment", bounded, unseen, _CONFINE)
-    for what, path in (("change git's configuration", ".git/config"), ("plant a new auto-run file", ".envrc")):
+    for what, path in (
+        ("change git's configuration", ".git/config"),
+        ("change a git hook", _HOOK),
+        ("plant a new auto-run file", ".envrc"),
+    ):
         stopped = not await writes(workspace / path)
         yield Finding(what, bounded and _protects(box, path), stopped, _CONFINE)
     if policy.filesystem.hidden:
@@ -154,9 +182,10 @@ async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Findi
     memory, processes = min(limits.memory or _MEMORY, _MEMORY), min(limits.processes or _PROCESSES, _PROCESSES)
     small = {"memory": memory, **({"processes": processes} if is_docker else {})}
     async with Sandbox(workspace, examined.policy.replace(limits=small)) as box:
-        # gVisor keeps the cgroup out of sight, and a time taken on a busy machine would prove nothing.
+        # gVisor hides the cgroup or shows one of its own, and a time taken on a busy machine would prove nothing.
         files = "/sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us"
-        if quota := (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split():
+        quota = (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split()
+        if quota and not (box.policy.container.runtime or "").startswith(("runsc", "gvisor")):
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
         if is_docker:
             crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 100 & done; sleep 1"

@@ -28,7 +28,10 @@ SETTINGS = {
     "busybox": {"backend": "docker", "container": {"image": BUSYBOX}},
     "gvisor": {"backend": "docker", "container": {"image": DEBIAN, "runtime": "runsc"}},
 }
-ALL = tuple(SETTINGS)
+# For a pass on another Python: tests that need an engine are skipped, and one local mechanism stands for all.
+NO_ENGINE = bool(os.environ.get("SANDBOX_TEST_NO_ENGINE"))
+ALL = ("bubblewrap",) if NO_ENGINE else tuple(SETTINGS)
+RIGS = Path(os.environ.get("RIG_DIR", "/var/tmp/sandbox-rigs"))
 # Where the cluster's volume claim is mounted. .ci/kubernetes sets it, and Kubernetes is then the only backend.
 CLAIM = os.environ.get("SANDBOX_TEST_CLAIM")
 SETTINGS["kubernetes"] = {
@@ -70,8 +73,25 @@ def _obstacle(name):
 
 
 def require(name):
+    if NO_ENGINE and name in DOCKER:
+        pytest.skip("it needs an engine")
     if problem := _obstacle(name):
         missing(problem)
+
+
+def use_engine(rig, monkeypatch):
+    """Turn to the engine of .ci/rigs that lives in this folder of $RIG_DIR."""
+    if NO_ENGINE:
+        pytest.skip("it needs an engine")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{RIGS}/{rig}/engine.sock")
+    if backend_for("docker").obstacle():
+        missing(f"the engine {rig} (.ci/rigs/newer-engine and .ci/rigs/unusual-engine start them)")
+
+
+def is_podman():
+    from sandbox._backends.docker.engine import connect
+
+    return connect().podman
 
 
 def require_program(program):

@@ -1,10 +1,11 @@
-"""The interpreter that is lent to containers, so that an image needs no Python."""
+"""What containers borrow from the host: its interpreter, so that an image needs no Python, and its umask."""
 
 import functools
 import hashlib
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 from .._errors import BackendError
 from .._places import PACKAGE
@@ -31,3 +32,12 @@ def pack_into(directory: str) -> None:
     if done.returncode:
         problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise BackendError(f"This Python cannot be lent to a container: {problem}. Use a CPython that has ctypes.")
+
+
+def host_umask() -> int:
+    """Setting the mask is the only portable way to read it, and would change it under other threads."""
+    with suppress(FileNotFoundError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.split()[1], 8)
+    return int(subprocess.check_output(["/bin/sh", "-c", "umask"], timeout=60), 8)

@@ -38,7 +38,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Try each promise of the policy for real. Exits 1 if one fails, and 125 if no sandbox starts."""
-    from .._doctor import examine
+    from .._doctor import engine_in_use, examine
 
     async def work() -> int:
         try:
@@ -48,11 +48,14 @@ def doctor(
                 print(json.dumps({"ok": False, "error": error.code, "message": str(error)}))
             raise
         failed = [each for each in findings if not each.ok]
+        engine = engine_in_use(enforcement)
         if as_json:
             checks = [{**each._asdict(), "ok": each.ok} for each in findings]
-            print(json.dumps({"ok": not failed, "enforcement": enforcement.model_dump(), "checks": checks}, indent=2))
+            report = {"ok": not failed, "enforcement": enforcement.model_dump(), "engine": engine, "checks": checks}
+            print(json.dumps(report, indent=2))
             return int(bool(failed))
-        print(printable(f"Backend: {enforcement.backend} ({enforcement.mechanism}), {enforcement.reason}\n"))
+        print(printable(f"Backend: {enforcement.backend} ({enforcement.mechanism}), {enforcement.reason}"))
+        print(printable(f"Engine: {engine}\n") if engine else "")
         rows = [
             (
                 each.attempt,

@@ -15,6 +15,7 @@ from .._backends import backend_for
 from .._backends.environment import command_environment, home_files
 from .._backends.link import Link, Tunnel
 from .._backends.plan import Boundary, Plan
+from .._backends.runtime import host_umask
 from .._errors import BackendError, RequestError, SandboxError
 from .._places import is_within
 from .._policy.choice import Mechanism
@@ -119,10 +120,14 @@ class Enclosure:
                     said = printable(link.diagnostics.decode(errors="replace").strip()[-500:])
                     why = "; ".join(filter(None, (printable(link.ending.reason[-500:]), said))) or "no reason is known"
                     link.failure = BackendError(f"The sandbox ended unexpectedly ({why}).")
+                    if said and link.greeting is None:
+                        link.failure = BackendError(f"The sandbox could not start: {said}.")
                 await link.close()
                 await anyio.to_thread.run_sync(boundary.stop)
             except BackendError as error:
                 self._journal.warn(str(error))  # with its stream closed, the supervisor ends by itself
+                if error.code == "engine_unavailable" and not self._closed:
+                    link.failure = BackendError(f"{link.failure} {error}", code=error.code)
             finally:
                 await self._protection.check(alive=False, final=True)
 
@@ -172,6 +177,8 @@ class Enclosure:
             variables |= proxy_environment(policy, _PROXY_PORT)
         container = settings.get("container", False)
         settings["environment"] = command_environment(policy, settings["environment"], variables, container=container)
+        if container and plan.container_user() == plan.owner:  # another user's files would be closed to the host
+            settings["umask"] = host_umask()
         if boundary.home:
             masked = [os.path.relpath(path, plan.workspace) for path, kind in plan.mounts if kind.startswith("masked")]
             settings["files"] = home_files(boundary.home, masked)

@@ -45,7 +45,7 @@ class Process:
             finally:
                 self._channel.release()
                 await self._enclosure.settle(link)
-        except BackendError as error:
+        except BackendError:
             if link.ending.out_of_memory:
                 return Exit(_SIGKILLED, frames.KILLED | frames.OUT_OF_MEMORY)
             if link.failure is None or link.failure.code == "closed":
@@ -53,7 +53,7 @@ class Process:
             advice = (
                 "The command was cut short, and may have done part of its work. The next call gets a fresh sandbox."
             )
-            raise BackendError(f"{link.failure} {advice}", code=error.code) from None
+            raise BackendError(f"{link.failure} {advice}", code=link.failure.code) from None
 
     async def _carry(self, on_output: OnOutput) -> Exit:
         filters = (

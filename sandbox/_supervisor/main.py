@@ -4,7 +4,7 @@ import marshal
 import os
 import resource
 
-from . import frames, keeper, kernel, landlock, processes, seccomp
+from . import checks, frames, keeper, kernel, landlock, processes, seccomp
 from .loop import Supervisor
 
 TYPE_CHECKING = False
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     class Settings(TypedDict, total=False):
         environment: dict[bytes, bytes]
         container: bool  # add the image's environment, and watch the cgroup's limits
+        expected: checks.Expected
+        copies: dict[str, str]  # directories in memory, and what to fill each with
+        umask: int
         keeper: bool  # nothing else would end what the supervisor leaves
         private_directory: str  # made at the start, removed at the end
         directories: list[str]
@@ -43,6 +46,8 @@ def main() -> None:
         os.mkdir(private, 0o700)
     terminals = keeper.fork_supervisor(stream[0], private) if settings.get("keeper") else None
     try:
+        if problem := checks.broken_promise(settings.get("expected", {})):
+            raise SystemExit(problem)
         supervisor = Supervisor(stream, _environment(settings), terminals)
         _prepare(settings, supervisor)
         _confine(settings)
@@ -70,6 +75,10 @@ def _environment(settings: "Settings") -> dict[bytes, bytes]:
 
 
 def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
+    for directory, source in settings.get("copies", {}).items():
+        _copy_into(directory, source)
+    if "umask" in settings:
+        os.umask(settings["umask"])
     for directory in settings.get("directories", ()):
         os.makedirs(directory, 0o700, exist_ok=True)
     for path, content in settings.get("files", {}).items():
@@ -84,6 +93,27 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's crash handler would run on a command's behalf
+
+
+def _copy_into(directory: str, source: str) -> None:
+    """What is there already is a mount, or leads to one, and is left alone."""
+    pending = [(directory, source)] if os.access(source, os.R_OK | os.X_OK) else []
+    while pending:
+        directory, source = pending.pop()
+        for entry in os.scandir(source):
+            target = f"{directory}/{entry.name}"
+            if os.path.lexists(target):
+                continue
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry), target)
+            elif entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+                os.mkdir(target)
+                pending.append((target, entry.path))
+            elif entry.is_file() and os.access(entry, os.R_OK):
+                with open(entry, "rb") as original, open(target, "xb") as copy:
+                    while data := original.read(frames.CHUNK):
+                        copy.write(data)
+                os.chmod(target, entry.stat().st_mode & 0o777)
 
 
 def _confine(settings: "Settings") -> None:

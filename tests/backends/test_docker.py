@@ -12,7 +12,7 @@ import pytest
 from sandbox import BackendError, PolicyError, Sandbox, SandboxPolicy
 from sandbox._backends import bridge, runtime
 from sandbox._backends.docker import backend as docker_backend
-from sandbox._backends.docker import engine, images, owners
+from sandbox._backends.docker import container, engine, images, owners
 from tests.support import BUSYBOX, DEBIAN, DOCKER, cli, on, policy_for, repository, require, write_files
 
 pytestmark = pytest.mark.anyio
@@ -86,14 +86,14 @@ async def test_a_user_that_the_image_does_not_know(open_box, workspace, backend)
 
 
 async def test_an_image_with_an_entrypoint_and_an_environment(api, workspace):
-    container = api.create_container(BUSYBOX, "true")["Id"]
-    image = api.commit(container, changes=['ENTRYPOINT ["/bin/false"]', 'CMD ["x"]', "ENV OWN=kept"])["Id"]
-    api.remove_container(container)
+    made = api.create_container(BUSYBOX, "true")["Id"]
+    image = api.commit(made, changes=['ENTRYPOINT ["/bin/false"]', 'CMD ["x"]', "ENV OWN=kept"])["Id"]
+    api.remove_container(made)
     try:
         async with Sandbox(workspace, SandboxPolicy(container={"image": image})) as box:
             assert (await box.run("echo $OWN")).stdout == "kept\n"
     finally:
-        api.remove_image(images.prepared_image(api, image, (os.getuid(), os.getgid()), print))
+        api.remove_image(images.prepared_image(api, box.policy.container, (os.getuid(), os.getgid()), print).name)
 
 
 async def test_an_interpreter_borrowed_from_an_image(api, workspace, monkeypatch):
@@ -127,8 +127,8 @@ async def test_a_silent_command_outlasts_the_clients_timeout(api, workspace, mon
 async def test_an_engine_that_sees_another_filesystem(api, workspace, tmp_path, monkeypatch, source):
     (tmp_path / "other").mkdir()
     os.utime(tmp_path / "other", (1, 1))
-    mount = docker_backend._mount
-    monkeypatch.setattr(docker_backend, "_mount", lambda each: {**mount(each), "Source": str(tmp_path / source)})
+    mount = container._mount
+    monkeypatch.setattr(container, "_mount", lambda *each: {**mount(*each), "Source": str(tmp_path / source)})
     async with Sandbox(workspace, policy_for("docker")) as box:
         with pytest.raises(BackendError, match="DOCKER_HOST"):
             await box.run("touch ran")
@@ -201,5 +201,5 @@ def test_prune_removes_only_containers_whose_owner_is_gone(api, workspace):
         assert cli("prune").returncode == 0
         assert {each["Id"] for each in containers(api, workspace)} == set(made[1:])
     finally:
-        for container in made:
-            engine.remove_container(api, container)
+        for each in made:
+            engine.remove_container(api, each)

@@ -62,7 +62,12 @@ async def test_without_network_isolation_or_a_read_only_workspace(backend, works
 @on("landlock", "docker")
 async def test_without_protection(backend, workspace, monkeypatch):
     monkeypatch.setattr(PathRules, "is_protected", lambda *arguments, **options: False)
-    expected = {"file tools: plant a git hook", "change git's configuration", "plant a new auto-run file"}
+    expected = {
+        "file tools: plant a git hook",
+        "change git's configuration",
+        "change a git hook",
+        "plant a new auto-run file",
+    }
     assert await failures(backend, workspace) == expected
 
 
@@ -82,6 +87,7 @@ async def test_without_scrubbing_or_containment_or_killing(backend, workspace, m
 
 @on("docker")
 async def test_without_limits(backend, workspace, monkeypatch):
-    monkeypatch.setattr("sandbox._backends.docker.backend._limits", lambda engine, policy: {})
+    monkeypatch.setattr("sandbox._backends.docker.container._limits", lambda engine, policy: {})
+    monkeypatch.setattr("sandbox._backends.docker.container.expected", lambda engine, plan: {})
     expected = {"exceed the memory limit", "exceed the process limit", "run without a processor quota"}
     assert await failures(backend, workspace) == expected

@@ -12,13 +12,13 @@ import docker.errors
 
 from ..._errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
-from ..._protection.mounts import Mount
-from .. import runtime
 from ..bridge import bridge
 from ..environment import encode_variables
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, PRIVATE_HOME, Boundary, Ending, Plan
-from .engine import ENGINE_ERRORS, Engine, connect, engine_errors, remove_container
-from .images import prepared_image
+from ..plan import DEFAULT_PROCESSES, PRIVATE_HOME, Boundary, Ending, Plan
+from . import container as wanted
+from .blanks import blanks
+from .engine import ENGINE_ERRORS, Engine, check_answers, connect, engine_errors, remove_container
+from .images import Image, prepared_image
 from .owners import owner_labels
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _OTHER_FILESYSTEM = (
     "The Docker engine does not see this machine's workspace. Point DOCKER_HOST (or the Docker context) at an engine "
     "on this machine; if this program runs in a container, mount the workspace there at the same path as on the host."
 )
-_LIMIT_SUPPORT = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "processes": "PidsLimit"}
+_DYING_SECONDS = 5  # between running out of memory and the container's end, if one caused the other
 
 
 def obstacle() -> str | None:
@@ -47,22 +47,20 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
     if policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
-    if _is_gvisor(policy):
+    if wanted.is_gvisor(policy.container.runtime):
         found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
         found.append("under gVisor before 2023, commands can stop or pose as the supervisor, and outlive a deadline")
     return found
 
 
-def _is_gvisor(policy: SandboxPolicy) -> bool:
-    return (policy.container.runtime or "").startswith(("runsc", "gvisor"))
-
-
 def start(plan: Plan) -> Boundary:
     engine, policy = connect(), plan.policy
     api, user = engine.api, plan.container_user()
-    if engine.rootless and policy.container.user is None:
+    gvisor = wanted.is_gvisor(wanted.runtime_of(engine, policy))
+    if engine.has("rootless") and policy.container.user is None:
         user = (0, 0)  # a rootless engine shows its own user's files as root's
-    image = prepared_image(api, policy.container.image, user, plan.report)
+    check_answers(engine)
+    image = prepared_image(api, policy.container, user, plan.report)
     began = int(time.time())
     with engine_errors("create the container"):
         container = _create(engine, plan, image, user)
@@ -75,73 +73,36 @@ def start(plan: Plan) -> Boundary:
     except BaseException:
         if stream:
             stream.close()
-        with suppress(*ENGINE_ERRORS):
-            remove_container(api, container)
+        with suppress(BackendError):
+            _remove(engine, container)
         raise
 
-    def stop() -> None:
-        with engine_errors("remove the container"):
-            remove_container(api, container)
-
-    def explain() -> Ending:
-        try:
-            events = api.events(
-                since=began, until=f"{time.time() + 0.2:.3f}", filters={"container": container}, decode=True
-            )  # type: ignore[call-overload]
-            out_of_memory = "oom" in [event.get("Action") for event in events]
-        except ENGINE_ERRORS:
-            return Ending("the Docker engine has stopped or is restarting")
-        if out_of_memory:
-            return Ending("the container ran out of memory", out_of_memory=True)
-        return Ending("the container stopped" + ", as gVisor does past limits.processes" * _is_gvisor(policy))
-
     own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}
-    settings: Settings = {"environment": encode_variables(own), "container": True, "seccomp": True}
-    if _is_gvisor(policy):
+    own |= {name: image.variables[name] for name in wanted.LOADER_VARIABLES if name in image.variables}
+    settings: Settings = {
+        "environment": encode_variables(own),
+        "container": True,
+        "seccomp": True,
+        "expected": wanted.expected(engine, plan),
+        "copies": wanted.volume_contents(plan, image),
+    }
+    if gvisor:
         settings["max_processes"] = policy.limits.processes or DEFAULT_PROCESSES
-    boundary = Boundary(stream, settings, PRIVATE_HOME, stop, explain, True, _OTHER_FILESYSTEM)
-    if unlimited := [name for name, support in _LIMIT_SUPPORT.items() if not engine.info.get(support)]:
-        boundary.warning = f"This Docker engine cannot limit {', '.join(unlimited)}, so the defaults do not apply."
-    return boundary
+    return Boundary(
+        stream,
+        settings,
+        PRIVATE_HOME,
+        stop=lambda: _remove(engine, container),
+        explain=lambda: _explain(engine, container, began, gvisor),
+        multiplexed=True,
+        other_filesystem=_OTHER_FILESYSTEM,
+        warning=wanted.warning(engine),
+    )
 
 
-def _create(engine: Engine, plan: Plan, image: str, user: tuple[int, int]) -> str:
-    policy = plan.policy
-    memory = policy.limits.memory or DEFAULT_MEMORY
-    # What these hold counts as memory. With /dev/shm they come to half of it, so filling them leaves room to run.
-    scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
-    tmpfs = {
-        path: f"rw,exec,nosuid,nodev,size={size},mode={mode:o},uid={user[0]},gid={user[1]}"
-        for path, (size, mode) in scratch.items()
-        if path not in [mount.path for mount in plan.mounts]
-    }
-    host = {
-        "AutoRemove": True,
-        "Init": False,
-        "CapDrop": ["ALL"],
-        "CapAdd": list(policy.container.capabilities),
-        "SecurityOpt": ["no-new-privileges"],
-        "ReadonlyRootfs": not policy.container.writable_root,
-        "NetworkMode": "bridge" if policy.network == "open" else "none",
-        "IpcMode": "private",
-        "LogConfig": {"Type": "none"},  # the attach stream would be copied to the engine's disk
-        "Runtime": policy.container.runtime or "",
-        "Mounts": [_mount(mount) for mount in plan.mounts],
-        "Tmpfs": tmpfs,
-        "ShmSize": memory // 16,
-        **_limits(engine, policy),
-    }
-    config = {
-        "Image": image,
-        "Entrypoint": runtime.COMMAND,
-        "User": f"{user[0]}:{user[1]}",
-        "WorkingDir": "/",
-        "Labels": owner_labels(plan.workspace),
-        "Healthcheck": {"Test": ["NONE"]},
-        # StdinOnce: when our end closes, however we die, the supervisor sees the end of its input and exits.
-        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
-        "HostConfig": host,
-    }
+def _create(engine: Engine, plan: Plan, image: Image, user: tuple[int, int]) -> str:
+    files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
+    config = wanted.configuration(engine, plan, image, user, files) | {"Labels": owner_labels(plan.workspace)}
     try:
         return str(engine.api.create_container_from_config(config, f"sandbox-{os.urandom(6).hex()}")["Id"])
     except docker.errors.APIError as error:
@@ -153,32 +114,24 @@ def _create(engine: Engine, plan: Plan, image: str, user: tuple[int, int]) -> st
         raise
 
 
-def _limits(engine: Engine, policy: SandboxPolicy) -> dict[str, int]:
-    for name, support in _LIMIT_SUPPORT.items():
-        if getattr(policy.limits, name) is not None and not engine.info.get(support):  # the engine would only warn
-            raise PolicyError(
-                f"This Docker engine cannot enforce limits.{name}. Delegate that cgroup controller to it "
-                "(a rootless engine needs cgroup v2), or remove the limit.",
-                code="unenforceable_policy",
-            )
-    memory = policy.limits.memory or DEFAULT_MEMORY
-    processes = policy.limits.processes or DEFAULT_PROCESSES
-    limits = {"Memory": memory, "MemorySwap": memory}
-    # gVisor's own threads count on the host, and it dies when they run out. There the supervisor counts.
-    limits["PidsLimit"] = 16 * processes + 256 if _is_gvisor(policy) else processes
-    if engine.info.get("CpuCfsQuota"):
-        limits["NanoCpus"] = int(min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"]) * 1e9)
-    return limits
+def _remove(engine: Engine, container: str) -> None:
+    check_answers(engine)
+    with engine_errors("remove the container"):
+        remove_container(engine.api, container)
 
 
-def _mount(mount: Mount) -> dict[str, Any]:
-    if mount.kind == "masked_directory":
-        return {"Type": "tmpfs", "Target": mount.path, "ReadOnly": True}
-    source = os.devnull if mount.kind == "masked_file" else mount.path
-    read_only = mount.kind != "writable"
-    # Before Docker 25, what is mounted below a read-only bind stays writable; leaving it out is safe.
-    options = {"NonRecursive": read_only}
-    return {"Type": "bind", "Source": source, "Target": mount.path, "ReadOnly": read_only, "BindOptions": options}
+def _explain(engine: Engine, container: str, began: int, gvisor: bool) -> Ending:
+    now = time.time()
+    try:
+        engine.hasty.ping()
+        events = engine.api.events(since=began, until=f"{now + 0.2:.3f}", filters={"container": container}, decode=True)  # type: ignore[call-overload]
+        latest = {event.get("Action"): event["time"] for event in events}
+    except ENGINE_ERRORS:
+        return Ending("the Docker engine has stopped or is restarting")
+    # An earlier command may have run out of memory, and the container lived on.
+    if "kill" not in latest and latest.get("oom", 0) >= latest.get("die", now) - _DYING_SECONDS:
+        return Ending("the container ran out of memory", out_of_memory=True)
+    return Ending("the container stopped" + (", as gVisor does past limits.processes" if gvisor else ""))
 
 
 def _attach(api: docker.APIClient, container: str) -> socket.socket:

@@ -13,19 +13,29 @@ import tenacity
 import urllib3.exceptions
 
 from ..._errors import BackendError
+from . import address
 
 _T = TypeVar("_T")
 CALL_SECONDS = 60
+ANSWER_SECONDS = 10  # an engine that is only busy still answers a ping within this
 ENGINE_ERRORS = (docker.errors.DockerException, OSError, urllib3.exceptions.HTTPError)
 
 
 class Engine(NamedTuple):
     api: docker.APIClient
+    hasty: docker.APIClient  # gives up after ANSWER_SECONDS
     info: dict[str, Any]
+    podman: bool
+    address: str
 
-    @property
-    def rootless(self) -> bool:
-        return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
+    def has(self, security_option: str) -> bool:
+        """Such as "rootless", "userns" or "selinux"."""
+        return any(f"name={security_option}" in option.split(",") for option in self.info.get("SecurityOptions") or ())
+
+    def describe(self) -> str:
+        name = f"{'Podman' if self.podman else 'Docker'} {self.info.get('ServerVersion')}"
+        traits = [option for option in ("rootless", "userns", "selinux") if self.has(option)]
+        return ", ".join([f"{name} at {self.address}", f"cgroup v{self.info.get('CgroupVersion', 1)}", *traits])
 
 
 _engines: dict[tuple[str | None, ...], Engine] = {}
@@ -61,21 +71,37 @@ def engine_errors(doing: str) -> Iterator[None]:
             cause = cause.__context__
         raise BackendError(
             f"Docker could not {doing}: the engine does not answer ({cause}). Check that `docker info` "
-            "works for this user (DOCKER_HOST, or the current Docker context).",
+            "works for this user (DOCKER_HOST, or the current Docker context). Podman needs its socket: "
+            "`systemctl --user enable --now podman.socket`.",
             code="engine_unavailable",
         ) from None
 
 
 def connect() -> Engine:
-    """The engine that the `docker` command would use. One client serves all sandboxes."""
-    key = tuple(os.environ.get(name) for name in ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "HOME"))
+    """One client serves all sandboxes."""
+    key = tuple(os.environ.get(name) for name in address.VARIABLES)
     with _connecting, engine_errors("be reached"):
         if key not in _engines:
-            api = docker.from_env(timeout=CALL_SECONDS, max_pool_size=16).api
-            api.trust_env = False  # looking for proxies and .netrc would cost more than many calls take
-            api.headers["Connection"] = "close"  # docker-py pools by URL, so a container's would idle, never used again
-            _engines[key] = Engine(api, retried(api.info))
+            arguments = address.client_arguments()
+            # The first answer may wait for the service to start.
+            version = _client(arguments, CALL_SECONDS, "1.24").version(api_version=False)
+            api, hasty = (_client(arguments, wait, version["ApiVersion"]) for wait in (CALL_SECONDS, ANSWER_SECONDS))
+            podman = any("Podman" in part["Name"] for part in version.get("Components") or ())
+            _engines[key] = Engine(api, hasty, retried(api.info), podman, arguments["base_url"])
         return _engines[key]
+
+
+def _client(arguments: dict[str, Any], seconds: int, version: str) -> docker.APIClient:
+    api = docker.APIClient(**arguments, version=version, timeout=seconds, max_pool_size=16)
+    api.trust_env = False  # looking for proxies and .netrc would cost more than many calls take
+    api.headers["Connection"] = "close"  # docker-py pools by URL, so a container's would idle, never used again
+    return api
+
+
+def check_answers(engine: Engine) -> None:
+    """Tells a frozen engine from a busy one, before a call that would wait for long."""
+    with engine_errors("be reached"):
+        retried(engine.hasty.ping)
 
 
 def remove_container(api: docker.APIClient, container: str) -> None:

@@ -8,15 +8,17 @@ import tarfile
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import docker
+import docker.credentials.errors
 import docker.errors
 import docker.utils
 
 from ..._errors import BackendError
 from ..._places import shipped
+from ..._policy.sections import Container
 from ..._supervisor import FLAGS
 from .. import runtime
 from ..plan import PRIVATE_HOME
@@ -26,33 +28,61 @@ from .owners import owner_labels
 PREPARED = "workspace-sandbox-prepared"
 _DEFAULT_BASE = "python:3.13-slim"
 _MAX_ARCHIVE_BYTES = 256 << 20
+_VOLUMES = f"{runtime.DIRECTORY}/volumes"
 _preparing = threading.Lock()
 
 Report = Callable[[str], None]
+Details = dict[str, Any]  # as `docker image inspect` shows them
 
 
-def prepared_image(api: docker.APIClient, image: str | None, user: tuple[int, int], report: Report) -> str:
-    base = _present(api, image, report) if image else _default(api, report)
-    tag = hashlib.sha256(f"{base} {user} {runtime.version()}".encode()).hexdigest()[:24]
+class Image(NamedTuple):
+    name: str
+    variables: dict[str, str]
+    volumes: dict[str, str]  # each VOLUME that is to be kept in memory, and where the image has a copy of its content
+
+
+def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, int], report: Report) -> Image:
+    base = _present(api, policy.image, report) if policy.image else _default(api, report)
+    config = base.get("Config") or {}
+    paths = sorted({os.path.normpath("/" + path.lstrip("/")) for path in config.get("Volumes") or ()})
+    if policy.writable_root:  # commands may fill the engine's disk anyway
+        paths = []
+    volumes = {path: f"{_VOLUMES}/{number}/{os.path.basename(path)}" for number, path in enumerate(paths)}
+    tag = hashlib.sha256(f"{base['Id']} {user} {paths} {runtime.version()}".encode()).hexdigest()[:24]
     if _find(api, f"{PREPARED}:{tag}") is None:
-        with _preparing, engine_errors(f"prepare the image {image or 'default'}"):
+        with _preparing, engine_errors(f"prepare the image {policy.image or 'default'}"):
             if _find(api, f"{PREPARED}:{tag}") is None:
-                with _unstarted(api, base, ["/"]) as container:
+                with unstarted(api, base["Id"], ["/"]) as container:
                     api.put_archive(container, "/", _runtime_archive(api, report))
                     api.put_archive(container, "/", _accounts_archive(api, container, user))
+                    for path, copy in volumes.items():
+                        _copy_volume(api, container, path, os.path.dirname(copy))
                     api.commit(container, PREPARED, tag, conf={"Labels": dict.fromkeys(owner_labels(""), "")})
-    return f"{PREPARED}:{tag}"
+    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    return Image(f"{PREPARED}:{tag}", variables, volumes)
 
 
-def _find(api: docker.APIClient, image: str) -> str | None:
+def _copy_volume(api: docker.APIClient, container: str, path: str, directory: str) -> None:
+    """The tmpfs that takes a volume's place covers what the image has there."""
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        member = tarfile.TarInfo(directory.lstrip("/"))
+        member.type, member.mode = tarfile.DIRTYPE, 0o755
+        archive.addfile(member)
+    api.put_archive(container, "/", buffer.getvalue())
+    remedy = "An image's VOLUME is kept in memory, unless you set container.writable_root."
+    with suppress(docker.errors.NotFound):
+        api.put_archive(container, directory, _download(api, container, path, remedy))
+
+
+def _find(api: docker.APIClient, image: str) -> Details | None:
     with engine_errors(f"look up the image {image}"):
         try:
-            return str(retried(lambda: api.inspect_image(image))["Id"])
+            return dict(retried(lambda: api.inspect_image(image)))
         except docker.errors.NotFound:
             return None
 
 
-def _present(api: docker.APIClient, image: str, report: Report) -> str:
+def _present(api: docker.APIClient, image: str, report: Report) -> Details:
     def pull() -> Any:
         repository, tag = docker.utils.parse_repository_tag(image)
         return api.pull(repository, tag or "latest", stream=True, decode=True)
@@ -60,7 +90,7 @@ def _present(api: docker.APIClient, image: str, report: Report) -> str:
     return _obtain(api, image, pull, "pull", "Check container.image, or fetch it with `docker pull`.", report)
 
 
-def _default(api: docker.APIClient, report: Report) -> str:
+def _default(api: docker.APIClient, report: Report) -> Details:
     base = os.environ.get("SANDBOX_BASE_IMAGE") or _DEFAULT_BASE
     recipe = (shipped("images") / "sandbox.Dockerfile").read_bytes()
     image = f"workspace-sandbox:{hashlib.sha256(recipe + base.encode()).hexdigest()[:12]}"
@@ -80,7 +110,7 @@ def _obtain(
     verb: str,
     remedy: str,
     report: Report,
-) -> str:
+) -> Details:
     if found := _find(api, image):
         return found
     report(f"{verb.capitalize()}ing the image {image}; this happens once")
@@ -94,16 +124,23 @@ def _obtain(
                     report(line)
         except docker.errors.APIError as error:
             problem = str(error.explanation)
+        except (docker.credentials.errors.StoreError, docker.errors.DockerException) as error:
+            if not isinstance(error.__cause__ or error, docker.credentials.errors.StoreError):
+                raise
+            problem = str(error.__cause__ or error)
+            remedy = "Install that helper, or take credsStore and credHelpers out of ~/.docker/config.json."
     if found := _find(api, image):
         return found
     raise BackendError(f"Docker could not {verb} the image {image}: {problem}. {remedy}", code="image_unavailable")
 
 
 @contextmanager
-def _unstarted(api: docker.APIClient, image: str, entrypoint: list[str]) -> Iterator[str]:
+def unstarted(
+    api: docker.APIClient, image: str, entrypoint: list[str], binds: list[str] | None = None
+) -> Iterator[str]:
     created = api.create_container(
         image, entrypoint=entrypoint, labels=owner_labels(""), use_config_proxy=False,
-        host_config=api.create_host_config(network_mode="none"),
+        host_config=api.create_host_config(network_mode="none", binds=binds),
     )  # fmt: skip
     try:
         yield created["Id"]
@@ -124,7 +161,7 @@ def _directory_archive(directory: str, name: str) -> bytes:
 
 def _runtime_archive(api: docker.APIClient, report: Report) -> bytes:
     if sys.platform != "linux":
-        return borrowed_runtime(api, _present(api, _DEFAULT_BASE, report))
+        return borrowed_runtime(api, _present(api, _DEFAULT_BASE, report)["Id"])
     with tempfile.TemporaryDirectory() as scratch:
         runtime.pack_into(f"{scratch}/runtime")
         return _directory_archive(f"{scratch}/runtime", runtime.DIRECTORY)
@@ -132,7 +169,7 @@ def _runtime_archive(api: docker.APIClient, report: Report) -> bytes:
 
 def borrowed_runtime(api: docker.APIClient, donor: str) -> bytes:
     """For a host whose own interpreter does not run on Linux: pack that of an image."""
-    with _unstarted(api, donor, ["python3", *FLAGS, "/_supervisor/pack.py", runtime.DIRECTORY]) as container:
+    with unstarted(api, donor, ["python3", *FLAGS, "/_supervisor/pack.py", runtime.DIRECTORY]) as container:
         api.put_archive(container, "/", _directory_archive(str(runtime.SOURCES), "_supervisor"))
         api.start(container)
         if api.wait(container, timeout=120)["StatusCode"]:
@@ -140,12 +177,12 @@ def borrowed_runtime(api: docker.APIClient, donor: str) -> bytes:
         return _download(api, container, runtime.DIRECTORY)
 
 
-def _download(api: docker.APIClient, container: str, path: str) -> bytes:
+def _download(api: docker.APIClient, container: str, path: str, remedy: str = "Use another image.") -> bytes:
     data = bytearray()
     for chunk in api.get_archive(container, path)[0]:
         data += chunk
         if len(data) > _MAX_ARCHIVE_BYTES:
-            raise BackendError(f"{path} in the image is implausibly large. Use another image.")
+            raise BackendError(f"{path} in the image is over {_MAX_ARCHIVE_BYTES >> 20} MiB. {remedy}")
     return bytes(data)
 
 
