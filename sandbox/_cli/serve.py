@@ -42,13 +42,18 @@ def serve(
     allow_uncontained: Annotated[
         bool, _option("allow-uncontained", None, "Accept policies that run outside a container, or as root.")
     ] = False,
+    allow_origin: Annotated[
+        list[str] | None, _option("allow-origin", "ORIGIN", "Accept MCP requests with this Origin; repeatable.")
+    ] = None,
 ) -> None:
     """Give tenants sandboxes over HTTP. Records and checkpoints are kept in SANDBOX_STATE_DIR."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "mcp"))):
         raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
     from .._server.settings import load_settings
 
-    settings = load_settings(policy or ["untrusted"], limit or (), workspaces, user, image, allow_uncontained)
+    settings = load_settings(
+        policy or ["untrusted"], limit or (), workspaces, user, image, allow_uncontained, allow_origin or ()
+    )
     from .._server import main
 
     main.serve(settings, host, port, first_token)

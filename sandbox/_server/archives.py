@@ -14,11 +14,13 @@ from anyio.from_thread import check_cancelled
 
 from .._errors import FileError, RequestError
 from .._workspace.files import Access, FileInfo, Workspace
-from .problems import too_large
+from .._workspace.resolver import MAX_DEPTH
+from .problems import Refusal, too_large
 from .settings import Limits
 from .streaming import CHUNK
 
-_BLOCK = 4096  # what even an empty entry is taken to cost on disk
+_BLOCK = 4096  # the unit of space on disk; even an empty entry is taken to cost one
+_MAX_PATH = 4096
 _FIRST_HEADERS, _HEADERS_AN_ENTRY, _MAX_PAX_KEYS = 256 << 10, 3072, 64
 
 
@@ -28,7 +30,23 @@ class Entry(NamedTuple):
 
     @property
     def cost(self) -> int:
-        return max(self.member.size, _BLOCK)
+        return max(self.member.size + -self.member.size % _BLOCK, _BLOCK)
+
+
+class _Directories:
+    """Those that the entries name or lie in. One short name can imply hundreds."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, str], int] = {}  # by the parent's number and a name
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def add(self, path: str) -> None:
+        parent = 0
+        for name in path.split("/"):
+            if name not in ("", "."):
+                parent = self._numbers.setdefault((parent, name), len(self._numbers) + 1)
 
 
 class _Metered:
@@ -65,16 +83,24 @@ class Upload:
         metered: Any = _Metered(stream)
         self.entries: list[Entry] = []
         self.size = 0
+        self._directories = _Directories()
+        other_count = other_size = 0  # of all but directories
         files: dict[str, tarfile.TarInfo] = {}
         with _parsing():
             self._archive = tarfile.TarFile(fileobj=metered)
             for member in self._archive:
                 metered.allowance += _HEADERS_AN_ENTRY
-                self.entries.append(_entry(member, directory, files))
-                self.size += self.entries[-1].cost
+                self.entries.append(entry := _entry(member, directory, files))
+                if member.isdir():
+                    self._directories.add(entry.path)
+                else:
+                    self._directories.add(posixpath.dirname(entry.path))
+                    other_count += 1
+                    other_size += entry.cost
+                self.size = other_size + _BLOCK * len(self._directories)
                 if self.size > limits.unpacked:
                     raise too_large("The unpacked size", limits.unpacked, "unpacked")
-                if len(self.entries) > limits.archive_entries:
+                if max(len(self.entries), other_count + len(self._directories)) > limits.archive_entries:
                     raise too_large("The number of entries", limits.archive_entries, "archive_entries")
             # `tarfile` takes a cut or damaged header for the end, and gzip checks its sum only at its own.
             if metered.tell() != self._archive.offset + tarfile.BLOCKSIZE or stream.read(CHUNK).strip(b"\0"):
@@ -89,9 +115,14 @@ class Upload:
                 pass  # what the policy refuses is refused before anything is written
         # In the order of their content, since a gzip stream can only go back by starting again.
         previous: Entry | None = None
+        directories_left = len(self._directories) + MAX_DEPTH
         for entry in sorted(self.entries, key=lambda entry: entry.member.offset):
             check_cancelled()
             path, member = entry
+            directories_left -= _new_directories(access, entry)
+            if directories_left < 0:
+                problem = "The archive makes too many directories through links. Name its entries by their real paths."
+                raise Refusal(413, "too_large", problem)
             if member.isdir():
                 workspace.mkdir(path)
             elif member.issym():
@@ -114,6 +145,12 @@ class Upload:
         return content
 
 
+def _new_directories(access: Access, entry: Entry) -> int:
+    """A link on the way can lead to directories that no entry's name shows."""
+    with access.root.locate(entry.path, follow=not entry.member.issym()) as location:
+        return len(location.missing) + (entry.member.isdir() and location.status() is None)
+
+
 def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.TarInfo]) -> Entry:
     def refuse(problem: str) -> RequestError:
         message = f"The archive's entry {member.name[:300]!r} {problem}. Nothing was unpacked; leave it out."
@@ -123,6 +160,8 @@ def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.Tar
     path = posixpath.join(directory, name)
     if member.name.startswith("/") or ".." in member.name.split("/"):
         raise refuse("has an absolute path, or one with '..'")
+    if len(path) > _MAX_PATH:
+        raise refuse(f"has a path of over {_MAX_PATH} characters")
     if member.size < 0 or (member.size and not member.isreg()) or len(member.pax_headers) > _MAX_PAX_KEYS:
         raise refuse("has an implausible header")
     if member.islnk():

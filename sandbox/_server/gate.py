@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._concurrency import owned_tasks
 from .._errors import SandboxError
+from .bodies import require_simple
 from .fleet import Fleet, shutting_down
 from .hosted import log
 from .problems import Refusal, answer, as_refusal, too_large
@@ -85,6 +86,7 @@ class _Exchange:
         self.status: int | None = None
         self._limit_name = "upload" if scope["method"] == "PUT" else "body"  # only files and archives are PUT
         self._announced, self._received = int(self.headers.get("content-length", 0)), 0
+        self._json = bytearray()
         self._has_body = bool(self._announced) or "transfer-encoding" in self.headers
         self._body_read, self._answered = anyio.Event(), False
         self._cancel_scope = anyio.CancelScope()
@@ -117,7 +119,11 @@ class _Exchange:
                 await anyio.sleep_forever()
             self._received += len(message["body"])
             self._check_size(self._received)
+            if self._limit_name == "body":
+                self._json += message["body"]
             if not message.get("more_body"):
+                require_simple(bytes(self._json), self._limits.body_values)  # no route parses before this piece
+                self._json.clear()
                 self._body_read.set()
             return message
         raise Refusal(408, "stalled", f"No part of the body came for {self._limits.stall:g} seconds. Send it again.")

@@ -24,6 +24,7 @@ class Limits(BaseModel, frozen=True):
     calls: PositiveInt = 256
     tenant_calls: PositiveInt = 32
     body: Size = 16 << 20
+    body_values: PositiveInt = 20_000
     upload: Size = 256 << 20
     unpacked: Size = 1 << 30
     archive_entries: PositiveInt = 200_000
@@ -41,6 +42,7 @@ class Settings:
     limits: Limits
     workspaces: Path
     owner: tuple[int, int] | None  # to whom root gives each workspace
+    origins: frozenset[str]  # of the web pages that may use MCP
 
 
 def parse_limits(entries: Iterable[str]) -> Limits:
@@ -65,6 +67,7 @@ def load_settings(
     user: str | None,
     image: str | None,
     allow_uncontained: bool,
+    origins: Iterable[str] = (),
 ) -> Settings:
     owner = _owner(user)
     directory = _workspaces_directory(workspaces)
@@ -77,7 +80,14 @@ def load_settings(
         if image and policy.container.image is None and policy.backend != "local":
             policy = policy.replace(container={"image": image})
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory)
-    return Settings(offered, parse_limits(limits), directory, owner)
+    return Settings(offered, parse_limits(limits), directory, owner, frozenset(map(_origin, origins)))
+
+
+def _origin(given: str) -> str:
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise PolicyError(f"--allow-origin {given}: write a scheme and a host, as in https://app.example.com.")
+    return origin
 
 
 def _contained(name: str, policy: SandboxPolicy, workspaces: Path) -> SandboxPolicy:

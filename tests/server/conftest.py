@@ -13,6 +13,7 @@ def server(tmp_path_factory):
     """Its default policy is local, which is quick; `untrusted` is in a container."""
     support.require("docker")
     options = ["--allow-uncontained", "--image", support.DEBIAN, "--limit=stall=2", "--limit=sandboxes=2000"]
+    options += ["--allow-origin", "https://App.example.com/"]
     options += [f"--policy={name}" for name in ("trusted", "untrusted")]
     with serving(tmp_path_factory.mktemp("server"), *options, *(f"--limit={each}" for each in _LIMITS.split())) as one:
         yield one

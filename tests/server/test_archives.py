@@ -51,6 +51,9 @@ _REFUSED = {
     "huge header": (gzip.compress(_HEADER_OF_8_GB + bytes(1 << 20)), _INVALID),
     "huge file": (archive(_GOOD, ("zeros", bytes(9 << 20)), mode="w:gz"), _LARGE),
     "huge by hard links": (archive(("a", bytes(1 << 20)), *_REPEATS), _LARGE),
+    "deep entries": (archive(*((f"{number}/" + "d/" * 200 + "f", b"") for number in range(150)), mode="w:gz"), _LARGE),
+    "deep directories": (archive(*(member(f"{n}/" + "d/" * 150, tarfile.DIRTYPE) for n in range(2))), _LARGE),
+    "long path": (archive(_GOOD, ("x" * 5000, b"")), _INVALID),
     "too many": (archive(*((f"{number}", b"") for number in range(201))), _LARGE),
 }
 
@@ -61,6 +64,18 @@ def test_a_bad_archive_is_refused_before_anything_is_written(server, client, pat
     assert refusal(client.put(f"{path}/archive", content=content)) == expected
     assert _names(client, path) == []
     assert not (server.workspaces / "escaped").exists()
+
+
+def test_a_directory_counts_once_however_often_it_is_implied(client, path):
+    files = [("d/" * 50 + str(number), b"") for number in range(150)]
+    assert client.put(f"{path}/archive", content=archive(*files, member("d", tarfile.DIRTYPE))).json()["entries"] == 151
+
+
+def test_links_cannot_multiply_an_archives_directories(server, client, path):
+    links = [_link(f"link{number}", f"{number}/" + "d/" * 200) for number in range(20)]
+    content = archive(*links, *((f"{link.name}/file", b"") for link in links))
+    assert refusal(client.put(f"{path}/archive", content=content)) == _LARGE
+    assert len(list((server.workspaces / path.rpartition("/")[2]).rglob("d"))) == 200
 
 
 def test_links_that_lead_out_only_together_are_refused(server, client, path):

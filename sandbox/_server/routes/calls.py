@@ -3,7 +3,7 @@
 import codecs
 import json
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter
@@ -21,6 +21,7 @@ from .common import SANDBOX, Body, Owned, binary
 router = APIRouter(prefix=SANDBOX, tags=["calls"])
 _NDJSON = "application/x-ndjson"
 _HEARTBEAT_SECONDS = 15  # so that a proxy does not take a silent command for a dead connection
+_Argv = Annotated[list[str], Field(fail_fast=True)]
 
 
 class ToolInfo(BaseModel):
@@ -31,7 +32,7 @@ class ToolInfo(BaseModel):
 
 
 class Command(Body):
-    command: str | list[str] = Field(description="A string goes to the shell; a list is an argv")
+    command: str | _Argv = Field(description="A string goes to the shell; a list is an argv")
     stdin: str | None = None
     cwd: str | None = None
     env: dict[str, str] | None = None

@@ -13,7 +13,7 @@ from ..._mcp.server import Context, build_server
 from ..hosted import Hosted
 from ..problems import Refusal
 from ..settings import Limits
-from .common import SANDBOX, Owned
+from .common import SANDBOX, Owned, fleet_of
 
 router = APIRouter(prefix=SANDBOX, tags=["calls"])
 
@@ -44,5 +44,8 @@ class _HandedOver(Response):
 @router.post("/mcp", response_class=Response)
 async def speak_mcp(request: Request, hosted: Owned) -> Response:
     """The sandbox's tools, for an MCP client that sends the same bearer token."""
+    # Only the operator's list will do: after DNS rebinding, a foreign page's origin matches the Host header.
+    if not set(request.headers.getlist("origin")) <= fleet_of(request).settings.origins:
+        raise Refusal(403, "foreign_origin", "This Origin may not use MCP. The operator can pass --allow-origin.")
     request.scope["hosted"] = hosted
     return _HandedOver()
