@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from .sections import HostPath, Section
 from .units import Duration
@@ -22,7 +22,39 @@ def _object_name(name: str) -> str:
     return name
 
 
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+
+
+def _label_key(key: str) -> str:
+    if not re.fullmatch(rf"([a-z0-9.-]{{1,253}}/)?{_LABEL}", key):
+        raise ValueError(f"{key!r} is not the key of a label or a taint; write one such as 'example.com/pool'")
+    return key
+
+
+def _label_value(value: str) -> str:
+    if value and not re.fullmatch(_LABEL, value):
+        raise ValueError(f"{value!r} is not the value of a label or a taint; use up to 63 letters, digits and '-_.'")
+    return value
+
+
 _ObjectName = Annotated[str, AfterValidator(_object_name)]
+_LabelKey = Annotated[str, AfterValidator(_label_key)]
+_LabelValue = Annotated[str, AfterValidator(_label_value)]
+
+
+class Toleration(Section):
+    key: _LabelKey = Field(description="The taint's key")
+    operator: Literal["Equal", "Exists"] = Field(default="Equal", description="Exists accepts any value")
+    value: _LabelValue | None = Field(default=None, description="The taint's value")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        default=None, description="The taint's effect; any if unset"
+    )
+
+    @model_validator(mode="after")
+    def _value_needs_equal(self) -> Self:
+        if self.operator == "Exists" and self.value:
+            raise ValueError("the operator 'Exists' takes no value; remove one of them")
+        return self
 
 
 class Kubernetes(Section):
@@ -31,6 +63,8 @@ class Kubernetes(Section):
     mount_path: Annotated[HostPath, AfterValidator(_absolute)] = Field(
         default="/workspaces", description="Where this program has the whole claim mounted"
     )
+    node_selector: dict[_LabelKey, _LabelValue] = Field(default={}, description="Labels that a pod's node must have")
+    tolerations: tuple[Toleration, ...] = Field(default=(), description="Taints that a pod's node may have")
     start_timeout: Annotated[Duration, Field(le=3600)] = Field(
         default=300.0, description="How long a pod may wait for a node and its image"
     )

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,10 +33,33 @@ def test_a_process_limit_needs_a_kubelet_limit_as_low(declared):
     assert choose(policy.replace(kubernetes={"pod_pids_limit": 256}), print).mechanism == "kubernetes"
 
 
-@pytest.mark.parametrize("table", [{"namespace": "a/../b"}, {"claim": "Big"}, {"mount_path": "relative"}])
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"namespace": "a/../b"},
+        {"claim": "Big"},
+        {"mount_path": "relative"},
+        {"node_selector": {"a pool": "x"}},
+        {"tolerations": [{"key": "spot", "operator": "Exists", "value": "yes"}]},
+        {"tolerations": [{"key": "spot", "efect": "NoSchedule"}]},
+    ],
+)
 def test_a_wrong_setting_is_named(table):
     with pytest.raises(PolicyError, match=f"kubernetes.{next(iter(table))}"):
         POLICY.replace(kubernetes=table)
+
+
+def test_placement_survives_a_policy_file_and_reaches_the_pod(monkeypatch):
+    table = {"node_selector": {"example.com/pool": "a"}, "tolerations": [{"key": "spot", "operator": "Exists"}]}
+    policy = SandboxPolicy(**tomllib.loads(POLICY.replace(kubernetes=table).to_toml()))
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    spec = pod_manifest("name", policy, (1, 1), [])["spec"]
+    assert spec["nodeSelector"] == {"example.com/pool": "a", "kubernetes.io/os": "linux", "kubernetes.io/arch": "arm64"}
+    assert spec["tolerations"] == table["tolerations"]
+
+
+def test_cluster_wide_rules_are_listed_as_not_enforced():
+    assert "AdminNetworkPolicy" in " ".join(backend.gaps(POLICY.replace(network="none")))
 
 
 def test_the_shipped_network_policy_selects_all_but_open_pods():

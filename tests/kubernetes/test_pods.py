@@ -130,13 +130,26 @@ async def test_running_out_of_memory_is_in_the_result(open_box):
             {"limits": {"cpus": 900}, "kubernetes": {"reserved_share": 1, "start_timeout": 5}},
             "within 5 s: no node takes it.*Insufficient cpu",
         ),
+        (
+            {"kubernetes": {"node_selector": {"example.com/pool": "absent"}, "start_timeout": 5}},
+            r"no node takes it.*selector.*kubernetes\.node_selector",
+        ),
     ],
-    ids=["image", "runtime", "claim", "namespace", "room"],
+    ids=["image", "runtime", "claim", "namespace", "room", "selector"],
 )
 async def test_a_pod_that_cannot_start_says_why(open_box, changes, message):
     async with open_box(**changes) as box:
         with pytest.raises(BackendError, match=message):
             await box.run("true")
+
+
+async def test_a_pod_takes_a_selector_and_tolerations(open_box):
+    tolerations = [{"key": "dedicated", "value": "yes", "effect": "NoSchedule"}, {"key": "spot", "operator": "Exists"}]
+    settings = {"node_selector": {"kubernetes.io/hostname": "node"}, "tolerations": tolerations}
+    async with open_box(kubernetes=settings) as box:
+        spec = pod(await pod_name(box))["spec"]
+    assert set(spec["nodeSelector"]) == {"kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"}
+    assert spec["tolerations"][:2] == [{"operator": "Equal", **each} for each in tolerations]
 
 
 async def test_a_mount_path_that_is_not_the_claim_is_refused(open_box, tmp_path):

@@ -45,6 +45,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("commands can reach whatever a pod can, the cluster's services and cloud metadata included")
     else:
         found.append("some network plug-ins let a pod reach its own node, whatever the NetworkPolicy says")
+        found.append("a cluster-wide allow rule, such as an AdminNetworkPolicy, can open the network unnoticed")
     if policy.kubernetes.pod_pids_limit is None:
         found.append("the number of processes is limited only if the kubelet has a podPidsLimit")
     if policy.container.writable_root:
@@ -118,8 +119,9 @@ def _wait_until_running(cluster: Cluster, name: str, plan: Plan) -> Object:
         if time.monotonic() - began > 5:
             plan.report(f"Waiting for the pod {name}: {why}")
     raise BackendError(
-        f"The pod did not start within {seconds:g} s: {why}. Make room in the cluster, lower the limits or raise "
-        f"kubernetes.start_timeout; `kubectl events -n {cluster.namespace} --for pod/{name}` may say more."
+        f"The pod did not start within {seconds:g} s: {why}. Make room in the cluster, lower the limits, check "
+        "kubernetes.node_selector and kubernetes.tolerations, or raise kubernetes.start_timeout; "
+        f"`kubectl events -n {cluster.namespace} --for pod/{name}` may say more."
     )
 
 

@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import random
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -21,10 +23,13 @@ CALL_SECONDS = 30
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # urllib3 repeats only reading and deleting once a request has been sent.
 _RETRIES = urllib3.Retry(3, backoff_factor=0.1, status_forcelist=(429, 502, 503, 504), raise_on_status=False)
+_CONFLICT_RETRIES = 8
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 _REMEDIES = {
     401: "Renew the credentials in the kubeconfig.",
     403: "Apply the manifests of deploy/kubernetes to this namespace, and check its quotas and admission rules.",
     404: "Check kubernetes.namespace.",
+    409: "Try again, or start fewer sandboxes at once.",
 }
 
 
@@ -65,6 +70,11 @@ class Cluster:
         """A pod that is not there comes back empty."""
         with reaching(doing):
             response = self._request(method, path, query, json=body, timeout=CALL_SECONDS)
+            for pause in islice(_pauses(), _CONFLICT_RETRIES):
+                if not _lost_a_race(response):
+                    break
+                time.sleep(pause)
+                response = self._request(method, path, query, json=body, timeout=CALL_SECONDS)
             if response.status == 404 and path.startswith(f"{self.pods}/"):
                 return {}
             if response.status >= 300:
@@ -74,7 +84,7 @@ class Cluster:
     def follow(self, name: str, seconds: float) -> Iterator[Object]:
         """A pod as it is, and after each change, for `seconds`."""
         deadline, doing = time.monotonic() + seconds, "watch the pod"
-        while True:
+        for pause in _pauses():  # a watch that has expired, or that a proxy cuts, ends at once
             yield (pod := self.call(doing, "GET", f"{self.pods}/{name}"))
             if not pod or (left := math.ceil(deadline - time.monotonic())) <= 0:
                 return
@@ -95,11 +105,24 @@ class Cluster:
                         yield event["object"]
                     if event["type"] in ("ERROR", "DELETED"):
                         break
-            time.sleep(0.02)
+            time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
     def _request(self, method: str, path: str, query: dict[str, str], **options: Any) -> urllib3.BaseHTTPResponse:
         url = f"{self.settings.host}{path}?{urlencode(query)}"
         return self._pool.request(method, url, headers=self.credentials(), retries=_RETRIES, **options)
+
+
+def _pauses() -> Iterator[float]:
+    """Ever longer, and uneven, so that those who collided do not meet again."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause * random.uniform(1, 1.5)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _lost_a_race(response: urllib3.BaseHTTPResponse) -> bool:
+    """Pods that are made at once compete to update their namespace's quota. The loser's request has done nothing."""
+    return response.status == 409 and response.json().get("reason") == "Conflict"
 
 
 @contextmanager

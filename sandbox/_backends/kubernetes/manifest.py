@@ -1,6 +1,7 @@
 """A sandbox as a pod that meets the "restricted" Pod Security Standard. No I/O."""
 
 import math
+import platform
 
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS, pack
@@ -10,11 +11,18 @@ from .claim import VOLUME
 from .cluster import Object
 
 NETWORK_LABEL = "workspace-sandbox/network"  # on every sandbox pod; the NetworkPolicy selects "closed"
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # where Kubernetes has a name of its own
 _HANDOVER = "import sys;sys.path.append(sys.argv[1]);import handover;"
 _FIRST_PROCESS = pack.command(runtime.DIRECTORY, f"{_HANDOVER}import _supervisor.main;handover.receive();{BOOT}", FLAGS)
 COURIER = pack.command(
     runtime.DIRECTORY, f"{_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()", FLAGS
 )
+
+
+def _compatible_nodes() -> dict[str, str]:
+    """A pod runs a copy of this program's interpreter."""
+    machine = platform.machine()
+    return {"kubernetes.io/os": "linux", "kubernetes.io/arch": _ARCHITECTURES.get(machine, machine)}
 
 
 def pod_manifest(name: str, policy: SandboxPolicy, user: tuple[int, int], claim_mounts: list[Object]) -> Object:
@@ -48,6 +56,8 @@ def pod_manifest(name: str, policy: SandboxPolicy, user: tuple[int, int], claim_
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "runtimeClassName": policy.container.runtime,
+        "nodeSelector": {**_compatible_nodes(), **settings.node_selector},
+        "tolerations": [each.model_dump(exclude_none=True) for each in settings.tolerations],
         # No fsGroup: the kubelet would change the group of every workspace on the claim.
         "securityContext": {
             "runAsNonRoot": True,
