@@ -1,4 +1,4 @@
-"""Under GitHub Actions, keeps output from issuing workflow commands, and lists denials on the job's page."""
+"""Under GitHub Actions, keeps output from issuing workflow commands, and lists findings on the job's page."""
 
 import fcntl
 import html
@@ -8,18 +8,19 @@ import sys
 import termios
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from .._text import printable
 
-_MAX_DENIALS, _MAX_CHARACTERS = 100, 1000  # GitHub drops a summary of more than 1 MiB
+_MAX_LINES, _MAX_CHARACTERS = 100, 1000  # GitHub drops a summary of more than 1 MiB
 _READ_SECONDS = 5.0
 
 
 @contextmanager
-def workflow_guard(denials: Callable[[], Sequence[str]]) -> Iterator[None]:
+def workflow_guard(sections: Mapping[str, Sequence[str]]) -> Iterator[None]:
+    """`sections` has the summary's lines under each heading, and is read when the block ends."""
     if os.environ.get("GITHUB_ACTIONS") != "true":
         yield
         return
@@ -33,7 +34,8 @@ def workflow_guard(denials: Callable[[], Sequence[str]]) -> Iterator[None]:
         _announce(streams, "\n")  # the output may have ended inside a line
         _wait_until_read(streams)
         _announce(streams, f"::{token}::\n")
-        _summarise(denials())
+        for heading, findings in sections.items():
+            _summarise(heading, findings)
 
 
 def _announce(streams: Sequence[TextIO], line: str) -> None:
@@ -53,17 +55,17 @@ def _wait_until_read(streams: Sequence[TextIO]) -> None:
     time.sleep(0.1)  # it acts on lines in batches, some time after reading them
 
 
-def _summarise(denials: Sequence[str]) -> None:
-    if not denials or not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+def _summarise(heading: str, findings: Sequence[str]) -> None:
+    if not findings or not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
-    counts = Counter(printable(denial[:_MAX_CHARACTERS]).replace("\n", "\\n") for denial in denials)
-    lines = [text + (f" ({count} times)" if count > 1 else "") for text, count in counts.most_common(_MAX_DENIALS)]
-    if len(counts) > _MAX_DENIALS:
-        lines.append(f"and {len(counts) - _MAX_DENIALS} more")
+    counts = Counter(printable(each[:_MAX_CHARACTERS]).replace("\n", "\\n") for each in findings)
+    lines = [text + (f" ({count} times)" if count > 1 else "") for text, count in counts.most_common(_MAX_LINES)]
+    if len(counts) > _MAX_LINES:
+        lines.append(f"and {len(counts) - _MAX_LINES} more")
     # Markdown means nothing inside a <pre> block, and escaped text cannot end the block.
     block = html.escape("\n".join(lines), quote=False)
     try:
         with open(path, "a", encoding="utf-8") as summary:
-            summary.write(f"\n### Denied by the sandbox\n\n<pre>\n{block}\n</pre>\n")
+            summary.write(f"\n### {heading}\n\n<pre>\n{block}\n</pre>\n")
     except OSError as error:
         print(f"sandbox: cannot write the job summary {path!r}: {error.strerror}", file=sys.stderr)

@@ -1,6 +1,9 @@
 """`sandbox run`."""
 
+import os
 import signal
+from contextlib import nullcontext
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +16,9 @@ from .._errors import DeniedError, FileError
 from .._results import RunResult
 from . import checkpoints
 from .github import workflow_guard
+from .links import watching_links
 from .options import (
+    SANDBOX_FAILED,
     AuditOption,
     BackendOption,
     ImageOption,
@@ -30,6 +35,15 @@ from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
 _TIMED_OUT = 124
 
 
+class OutwardLinks(StrEnum):
+    IGNORE = "ignore"
+    REPORT = "report"
+    FAIL = "fail"
+
+
+_LINKS_HELP = "What to do about new links that lead out of the workspace. The default is report in CI, else ignore."
+
+
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="One for the shell, or an argv.")],
     workspace: WorkspaceOption = Path(),
@@ -42,6 +56,7 @@ def run(
         bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
     ] = False,
     ignored: Annotated[bool, typer.Option("--include-ignored", help="Let --review cover ignored files too.")] = False,
+    outward_links: Annotated[OutwardLinks | None, typer.Option(case_sensitive=False, help=_LINKS_HELP)] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run one command in the sandbox, and exit with its code.
@@ -53,6 +68,7 @@ def run(
     sandbox run --policy ci -- 'make && make test'
     """
     denials: list[str] = []
+    links: list[str] = []
     reviews = []
 
     async def work() -> int:
@@ -81,12 +97,27 @@ def run(
             complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")
         return _TIMED_OUT if done.timed_out else done.exit_code
 
-    with workflow_guard(lambda: denials):
-        code = run_interruptibly(work)
+    async def watched_work() -> int:
+        with watching_links(workspace, links) if _checks_links(outward_links) else nullcontext():
+            return await work()
+
+    with workflow_guard({"Denied by the sandbox": denials, "Links that lead out of the workspace": links}):
+        code = run_interruptibly(watched_work)
+        for finding in links:
+            complain(finding)
+    if links and outward_links is OutwardLinks.FAIL:
+        code = SANDBOX_FAILED
     for used_policy, since in reviews:
         with checkpoints.opened_history(workspace, used_policy) as history:
             checkpoints.review(history, since)
     raise typer.Exit(code)
+
+
+def _checks_links(choice: OutwardLinks | None) -> bool:
+    """It takes two walks of the whole tree, so by default only where the next step runs unattended."""
+    if choice is not None:
+        return choice is not OutwardLinks.IGNORE
+    return any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in ("CI", "GITHUB_ACTIONS"))
 
 
 async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> RunResult | None:
