@@ -56,7 +56,7 @@ async def assembled(
         stack.callback(root.close)
         if root.path == "/":
             raise PolicyError("The workspace cannot be the whole file system. Name a project's directory.")
-        stack.enter_context(frozen_imports(root.path))
+        await anyio.to_thread.run_sync(stack.enter_context, frozen_imports(root.path))
         secrets = load_secrets(policy, os.environ)
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         journal = Journal(Redactor(secrets, policy.redact), audit_path)

@@ -27,8 +27,8 @@ class _Inventory:
 
     def __init__(self, workspace: str, earlier: "_Inventory | None") -> None:
         self.workspace = workspace
-        self.roots = {**(earlier.roots if earlier else {}), **_roots(workspace)}
-        self.users = 0
+        self.roots: dict[str, str] = {**(earlier.roots if earlier else {}), **_roots(workspace)}
+        self.users: set[object] = set()  # one for each open sandbox
         self.closed_at = 0  # in nanoseconds
         self._listings: dict[str, Listing] = {}
         pending = list(self.roots.items())
@@ -38,7 +38,8 @@ class _Inventory:
                 continue
             listing = self._listings[real] = _list(real)
             for name, folder in list(listing.items()):
-                if folder is None and earlier and not earlier.admits(f"{path}/{name}"):
+                is_inside = folder is not None and is_within(folder, workspace)  # then each of its files is judged
+                if earlier and not is_inside and not earlier.admits(f"{path}/{name}", is_folder=folder is not None):
                     del listing[name]
                 elif folder is not None and "." not in name:  # no module's name leads into `.git`
                     pending.append((f"{path}/{name}", folder))
@@ -164,16 +165,17 @@ def _install(inventory: _Inventory) -> None:
 @contextmanager
 def frozen_imports(workspace: str) -> Iterator[None]:
     """What is added during the block stays out of reach after it too. Entering blocks, to list the folders."""
+    user = object()
     with _lock:
         inventory = _inventories.get(workspace)
         if inventory is None or not inventory.users:
             inventory = _Inventory(workspace, inventory)
-        inventory.users += 1
+        inventory.users.add(user)
         if inventory.roots:
             _install(inventory)
     try:
         yield
     finally:
-        with _lock:
-            inventory.closed_at = time.time_ns()
-            inventory.users -= 1
+        # Without the lock, which another sandbox may hold for a whole listing.
+        inventory.closed_at = time.time_ns()
+        inventory.users.remove(user)

@@ -105,6 +105,12 @@ def test_nor_is_it_imported_later(project, when):
     assert host(project, HOST, when, "cp .trap wave/__init__.py", "wave") == ""
 
 
+def test_nor_is_a_new_link_to_a_package_outside(project, tmp_path):
+    write_files(tmp_path / "elsewhere", {"__init__.py": TRAP})
+    assert host(project, HOST, "reopened", "ln -s ../elsewhere sched", "sched") == ""
+    assert host(project, HOST, "unguarded", "true", "sched") == "hijacked"
+
+
 def test_the_programs_own_modules_and_those_it_adds_afterwards_are_imported(project):
     with zipfile.ZipFile(project / "library.zip", "w") as archive:
         archive.writestr("zipped.py", "print('zipped')")
