@@ -34,10 +34,23 @@ def misreading(node: Node, children: list[Node], source: bytes) -> str | None:
         return "a '{' is inside a word"
     if kind == "heredoc_redirect" and not _ends_plainly(children, source):
         return "the end of a here-document is ambiguous"
+    if kind == "test_command" and "[" in tokens and _has_shell_operator(children):
+        return "inside [ … ], the shell takes >, <, | and & for its own; quote them, or write [[ … ]]"
     if kind == "program" and not children:
         return None
     edges = [start, *(edge for child in children for edge in child.byte_range), end]
     return _in_own_text(kind, [source[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True)])
+
+
+def _has_shell_operator(operands: list[Node]) -> bool:
+    pending = list(operands)
+    while pending:
+        node = pending.pop()
+        if node.type.endswith("_expression"):
+            pending += node.children
+        elif not node.is_named and set(node.type) & set("<>|&"):
+            return True
+    return False
 
 
 def _in_own_text(kind: str, pieces: list[bytes]) -> str | None:

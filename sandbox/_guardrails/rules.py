@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from .._policy.sections import Commands
 from .._text import printable
-from .shell_syntax import Argv, Computed, Doubt, simple_commands
+from .shell_syntax import WRITE, Argv, Computed, Doubt, simple_commands
 from .wrappers import inner_commands
 
 MAX_COMMAND_CHARACTERS = 1 << 20
@@ -81,6 +81,11 @@ class CommandRules:
                 yield Verdict("ask", asking, f"{_shown(argv)} needs approval, since it could match {asking!r}.")
             else:
                 yield Verdict("allow", rule, f"The rule {rule!r} allows {_shown(argv)}.")
+        elif self._allow and argv[0] == WRITE:
+            remedy = "Use a file tool. The operator can add '>' or '> FILE' to commands.allow."
+            yield Verdict(
+                "deny", None, f"The redirection {_shown(argv)} writes a file, and no rule allows it. {remedy}"
+            )
         elif self._allow:
             allowed = ", ".join(repr(rule) for rule, _ in self._allow[:50]) + (", …" if self._allow[50:] else "")
             yield Verdict("deny", None, f"{_shown(argv)} is not on the policy's allow-list. Use only: {allowed}.")

@@ -22,6 +22,8 @@ _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^\\"]|\\.)*+)["]""", re.DOTALL)
 _BACKQUOTED = re.compile(rb"`([^`]+)`")
 _LOADER_VARIABLE = re.compile(r"PATH|ENV|IFS|PS4|SHELLOPTS|BASH\w+|LD_\w+")
 _REDIRECTS = {"file_redirect", "heredoc_redirect", "herestring_redirect"}
+_DESCRIPTOR = re.compile(r"[0-9]+-?|-")
+WRITE = ">"  # a redirection that writes a file is judged as a command of this name, with the file as its argument
 
 
 class Computed(str):
@@ -65,6 +67,8 @@ def simple_commands(script: str, deadline: float) -> Iterator[Argv | Doubt]:
             trailing[children[0].end_byte] = extra
         elif kind in COMMANDS:
             yield _argv(node, trailing.pop(node.end_byte, []), source)
+        elif kind == "file_redirect":
+            yield from _writes(node, source)
         elif kind == "test_command":
             yield children[0].type, Computed("…")
         elif kind in ("variable_assignment", "for_statement"):
@@ -83,6 +87,19 @@ def simple_commands(script: str, deadline: float) -> Iterator[Argv | Doubt]:
         yield Doubt("words follow a redirection")
 
 
+def _writes(redirect: Node, source: bytes) -> Iterator[Argv]:
+    operator = "".join(child.type for child in redirect.children if not child.is_named)
+    destinations = redirect.children_by_field_name("destination")
+    if ">" not in operator or operator == ">&-" or not destinations:
+        return
+    target = _words(destinations, source)[0]
+    copies_descriptor = operator == ">&" and _DESCRIPTOR.fullmatch(target)
+    feeds_command = destinations[0].type == "process_substitution"
+    # Not /dev/stdout and its like, which open again, for writing, a file that was opened to be read.
+    if not (copies_descriptor or feeds_command or target == "/dev/null"):
+        yield WRITE, target
+
+
 def _words_after_redirects(nodes: list[Node]) -> list[Node]:
     words = []
     for node in nodes:
@@ -98,6 +115,10 @@ def _argv(command: Node, trailing: list[Node], source: bytes) -> Argv:
     skipped = _REDIRECTS | {"variable_assignment"} if command.type == "command" else _REDIRECTS
     children = command.children
     nodes = [child for child in children if child.type not in skipped] + _words_after_redirects(children) + trailing
+    return _words(nodes, source)
+
+
+def _words(nodes: list[Node], source: bytes) -> Argv:
     spans: list[tuple[int, int]] = []
     for start, end in sorted(node.byte_range for node in nodes):
         # Pieces with no space between them are one word, however the grammar split them.

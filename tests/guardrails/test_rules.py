@@ -12,7 +12,11 @@ from sandbox._policy.sections import Commands
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 WRAPPERS = ["env", "xargs", "sh", "bash", "find", "timeout", "nice", "eval", "trap", "time", "command", "exec", "sudo"]
 LISTED = CommandRules(
-    Commands(allow=["git", "echo", "cat", "export", "[", "npm test", *WRAPPERS], deny=["git push"], ask=["git commit"])
+    Commands(
+        allow=["git", "echo", "cat", "export", "[", "npm test", "> a.py", "> é.txt", *WRAPPERS],
+        deny=["git push"],
+        ask=["git commit"],
+    )
 )
 DENYING = CommandRules(Commands(deny=["git push", "rm -rf", "npm publish --force"], ask=["curl"]))
 PLACES = [
@@ -196,6 +200,8 @@ def test_what_only_resembles_a_denied_command_runs(command):
         "echo $((count))",
         "echo ${a@P}",
         "echo 'unclosed",
+        "[ a > main.py ]",
+        "[ ! a = a || make ]",
         "a=$ make",
         "echo a\n{}",
         "echo \"${a:-'$(make)'}\"",
@@ -222,6 +228,51 @@ def test_what_cannot_be_judged_is_refused_under_an_allow_list(command):
 )
 def test_everyday_shell_passes_an_allow_list(command):
     assert LISTED.judge(command).action == "allow"
+
+
+WRITES = ["echo x >F", ">F", "echo 2>>F", "echo &>F", "echo &>>F", "echo >|F", "echo >&F", "echo $(>F)", ">F echo"]
+WRITES += ["{ echo; } >F", "cat <<E >F\nx\nE", "sh -c 'echo >F'", "echo 2>&1 >'F' more", "f() { echo; } >F"]
+
+
+@pytest.mark.parametrize("command", WRITES)
+def test_a_redirection_that_writes_a_file_is_judged(command):
+    command = command.replace("F", "main.py")
+    assert "`> main.py` writes a file" in LISTED.judge(command).reason
+    programs = ["echo", "cat", "sh"]
+    for rules, action in [
+        (Commands(allow=[*programs, "> other.py"]), "deny"),
+        (Commands(allow=[*programs, "> main.py"]), "allow"),
+        (Commands(allow=[*programs, ">"]), "allow"),
+        (Commands(allow=[*programs, ">"], deny=["> main.py"]), "deny"),
+        (Commands(ask=[">"]), "ask"),
+        (Commands(deny=["rm"]), "allow"),
+    ]:
+        assert CommandRules(rules).judge(command).action == action
+
+
+@pytest.mark.parametrize("tail", [">/dev/null 2>&1", "&>/dev/null", ">&2", ">&-", "3>&1-", "<file", "'>a'", "<<<a"])
+def test_a_redirection_that_writes_no_file_needs_no_rule(tail):
+    assert LISTED.judge(f"echo {tail}").action == "allow"
+
+
+@pytest.mark.parametrize("tail", [">$FILE", ">&$FILE", "<>file", ">&2a", ">/dev/null'x'", "2<file >/dev/stderr"])
+def test_a_redirection_that_may_write_a_file_needs_one(tail):
+    assert LISTED.judge(f"echo {tail}").action == "deny"
+
+
+REDIRECTING = [">", ">", "<", "&", "|", "2", "-", "a", " ", " ", "'", "\\", "\n", ";", "echo ", "[ a ", " ]", "$(", ")"]
+
+
+@settings(seeded, max_examples=60)
+@given(st.lists(st.sampled_from(REDIRECTING), min_size=3, max_size=10).map("".join))
+def test_bash_writes_no_file_in_text_that_is_allowed(tmp_path_factory, tail):
+    rules = CommandRules(Commands(allow=["echo", "["]))
+    texts = [form.format(tail[:end]) for end in range(len(tail) + 1) for form in ("echo {}", "[ a {} ]")]
+    allowed = [text for text in texts if rules.judge(text).action == "allow"]
+    directory = tmp_path_factory.mktemp("empty")
+    command = [shutil.which("bash"), "-c", 'for text; do (eval "$text"); done', "bash", *allowed]
+    subprocess.run(command, env={"PATH": "/nonexistent"}, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True)
+    assert not list(directory.iterdir())
 
 
 def test_an_allow_rule_is_an_exact_prefix_and_its_refusal_lists_the_rules():
