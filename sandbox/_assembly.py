@@ -11,6 +11,7 @@ import anyio.abc
 import anyio.to_thread
 
 from ._backends import choose_here
+from ._commands.descriptors import require_spare
 from ._commands.enclosure import Enclosure
 from ._commands.jobs import Jobs
 from ._commands.journal import Journal
@@ -51,6 +52,7 @@ async def assembled(
     report: Callable[[str], None],
 ) -> AsyncIterator[Parts]:
     began = time.monotonic()
+    require_spare()
     async with AsyncExitStack() as stack:
         root = Root(directory)
         stack.callback(root.close)

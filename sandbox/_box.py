@@ -12,6 +12,7 @@ import anyio.to_thread
 
 from ._assembly import Parts, assembled
 from ._checkpoints.types import Change, Checkpoint
+from ._commands.descriptors import ShortageExplained
 from ._commands.forward import Forward, open_forward
 from ._commands.jobs import Job
 from ._commands.journal import log
@@ -95,6 +96,11 @@ class Sandbox:
     async def __aenter__(self) -> Self:
         if self._stack is not None:
             raise RequestError("This sandbox is open already. Make another for a second `with` block.")
+        with ShortageExplained():
+            await self._put_together()
+        return self
+
+    async def _put_together(self) -> None:
         async with AsyncExitStack() as stack:
             parts = await stack.enter_async_context(
                 assembled(self._directory, self._policy, self._tool_paths, self._ask, self._on_progress)
@@ -113,7 +119,6 @@ class Sandbox:
             await self._add_custom_tools(registry, stack)
             await pipeline.announce(SessionEvent("start"))
             self._stack = stack.pop_all()
-        return self
 
     async def __aexit__(self, *exception: Any) -> None:
         if (stack := self._stack) is not None:
@@ -122,7 +127,8 @@ class Sandbox:
                     await self._open.pipeline.announce(SessionEvent("shutdown"))
             finally:
                 self._stack = None
-                await stack.aclose()
+                with ShortageExplained():
+                    await stack.aclose()
 
     async def _add_custom_tools(self, registry: Registry, stack: AsyncExitStack) -> None:
         for given in self._given_tools:

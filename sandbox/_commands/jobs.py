@@ -12,6 +12,7 @@ import anyio.abc
 from .._concurrency import Signal
 from .._errors import RequestError, SandboxError
 from .._workspace.files import AnyPath
+from .descriptors import ShortageExplained
 from .journal import Journal
 from .output import Stream, whole_characters
 from .process import Process
@@ -116,7 +117,8 @@ class Job:
 
         began = time.monotonic()
         try:
-            self.exit_code, flags = await self._process.pump(keep)
+            with ShortageExplained():
+                self.exit_code, flags = await self._process.pump(keep)
             explain(flags)
         except SandboxError as error:
             if error.code == "closed":

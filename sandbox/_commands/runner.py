@@ -17,6 +17,7 @@ from .._policy.model import SandboxPolicy, runs_commands
 from .._results import RunResult
 from .._supervisor import frames
 from .._workspace.files import Access, AnyPath
+from .descriptors import require_spare
 from .enclosure import Enclosure
 from .journal import Journal
 from .output import Capture, Stream, Updates
@@ -128,6 +129,8 @@ class Runner:
             await self._authorise(["bash", "-i"] if command is None else command)
 
         async def start() -> Process:
+            if self._enclosure.current_link is None:
+                require_spare()
             channel = (await self._enclosure.link()).open(frames.SPAWN, request, deadline)
             return Process(channel, self._enclosure, self._journal.redactor, terminal=terminal_size is not None)
 

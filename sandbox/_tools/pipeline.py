@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 from pydantic import BaseModel, ValidationError
 
+from .._commands.descriptors import ShortageExplained
 from .._commands.journal import Journal
 from .._commands.output import OnUpdate, Updates
 from .._concurrency import invoke, resolved
@@ -55,7 +56,8 @@ class Pipeline:
         began = time.monotonic()
         ending: dict[str, Any] = {"outcome": "ok"}
         try:
-            yield ending
+            with ShortageExplained():
+                yield ending
         except BaseException as error:
             ending["outcome"] = error.code if isinstance(error, SandboxError) else "cancelled"
             raise
@@ -121,7 +123,8 @@ class Pipeline:
     async def _execute(self, tool: Tool, params: BaseModel, context: ToolContext) -> ToolResult:
         token = current_call.set(context)
         try:
-            return results.from_value(await invoke(tool.execute, params, context))
+            with ShortageExplained():
+                return results.from_value(await invoke(tool.execute, params, context))
         except anyio.get_cancelled_exc_class():
             await context._cancel()
             raise

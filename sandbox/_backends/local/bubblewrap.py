@@ -1,5 +1,6 @@
 """The supervisor as the first process of new namespaces, made by bubblewrap."""
 
+import errno
 import functools
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from ..._errors import BackendError
 from ..._places import PACKAGE, is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
@@ -25,6 +27,8 @@ _SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/current-system/sw/bin"
 _PACKAGE_INSIDE = "/dev/.sandbox"  # /dev is ours even when the rest of the host is shown
 # bwrap remounts all that lies below a bound path, and fails so if the host removes one of those mounts meanwhile.
 _LOST_RACE = "Can't bind mount"
+# No verdict on bubblewrap: one would be remembered, and a weaker mechanism picked from then on.
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")  # private, and writable
 
 
@@ -44,6 +48,8 @@ def obstacle() -> str | None:
     try:
         done = subprocess.run([*trial, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
+        if getattr(error, "errno", None) in _PASSING:
+            raise BackendError(f"bwrap could not be tried ({error}). Try again.", code="out_of_resources") from None
         return f"bwrap cannot be run ({error})"
     if done.returncode:
         return (
