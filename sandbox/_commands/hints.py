@@ -4,6 +4,7 @@ import re
 
 from .._policy.model import SandboxPolicy
 from .._results import RunResult
+from .._workspace.rules import PathRules
 
 _LOOKED_AT = 4000  # characters at the end of each stream
 _NO_NETWORK = re.compile(
@@ -15,6 +16,9 @@ _NO_NETWORK = re.compile(
 _NO_SOCKET = re.compile(r"operation not permitted|eperm", re.IGNORECASE)
 _NO_WRITE = re.compile(r"read-only file system|resource busy|erofs|ebusy", re.IGNORECASE)
 _NO_ACCESS = re.compile(r"permission denied|eacces", re.IGNORECASE)
+_METADATA = re.compile(r"chmod|chown|utime|permissions|ownership|times\b", re.IGNORECASE)
+_NAME = re.compile(r"""[^\s'"`:,\u2018\u2019]{1,300}""")
+_MAX_NAMES, _MAX_LEVELS = 100, 8
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
 
 
@@ -23,8 +27,13 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
         return []
     output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
     found = []
+    refused = _lines(output, _NO_SOCKET)
+    if any(map(_METADATA.search, refused)):
+        if mechanism == "landlock" and policy.read_only:
+            found.append("Under Landlock, read_only = true lets no mode, owner or time be changed, even in $TMPDIR.")
+        refused = [line for line in refused if not _METADATA.search(line)]
     if policy.network == "none":
-        if mechanism == "landlock" and (_NO_NETWORK.search(output) or _NO_SOCKET.search(output)):
+        if mechanism == "landlock" and (_NO_NETWORK.search(output) or refused):
             found.append(
                 'The policy has network = "none", and under Landlock no socket can be opened, not even on loopback. '
                 "Retrying will not help; the operator can install bubblewrap or change `network`."
@@ -36,7 +45,12 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
     if mechanism == "landlock" and "SemLock" in output:
         found.append('Under Landlock, semaphores need filesystem.writable = ["/dev/shm"]. Use threads, or one process.')
     cannot_read = _NO_ACCESS.search(output)
-    if _NO_WRITE.search(output) or (cannot_read and mechanism == "landlock"):
+    hides = policy.filesystem.hidden or policy.filesystem.hidden_if_untracked
+    if hides and (name := _hidden_name(_lines(output, _NO_WRITE) + _lines(output, _NO_ACCESS), policy)):
+        found.append(
+            f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it."
+        )
+    elif _NO_WRITE.search(output) or (cannot_read and mechanism == "landlock"):
         found.append(
             "The policy has read_only = true: only $TMPDIR and $HOME can be written."
             if policy.read_only
@@ -44,11 +58,28 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
             "filesystem.readable), and not protected paths such as git's hooks and configuration "
             "(filesystem.protected, filesystem.unprotect). If that is the cause, retrying will not help."
         )
-    elif cannot_read and (policy.filesystem.hidden or policy.filesystem.hidden_if_untracked):
-        found.append("The policy hides some paths (filesystem.hidden), and they cannot be read.")
+    elif cannot_read and hides:
+        found.append("The policy hides some paths (filesystem.hidden), and they cannot be read or written.")
     if worktree := _WORKTREE.search(output):
         found.append(
             f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
             "filesystem.writable, after checking that it is the right one."
         )
     return found
+
+
+def _lines(output: str, complaint: re.Pattern[str]) -> list[str]:
+    return [line for line in output.splitlines() if complaint.search(line)] if complaint.search(output) else []
+
+
+def _hidden_name(complaints: list[str], policy: SandboxPolicy) -> str | None:
+    if not complaints:
+        return None
+    rules = PathRules(policy.filesystem)
+    names: list[str] = _NAME.findall(" ".join(complaints))
+    for name in list(dict.fromkeys(names))[:_MAX_NAMES]:
+        # The name may be absolute, or start from another directory.
+        parts = [part for part in name.split("/") if part not in ("", ".", "..")][-_MAX_LEVELS:]
+        if any(rules.is_hidden("/".join(parts[start:]), False) for start in range(len(parts))):
+            return name
+    return None
