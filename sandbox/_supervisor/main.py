@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         expected: checks.Expected
         copies: dict[str, str]  # directories in memory, and what to fill each with
         umask: int
+        read_only: bool  # under Landlock, refuse changes to metadata too
         keeper: bool  # nothing else would end what the supervisor leaves
         private_directory: str  # made at the start, removed at the end
         directories: list[str]
@@ -131,7 +132,7 @@ def _confine(settings: "Settings") -> None:
         kernel.drop_capabilities()
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
-    seccomp.install(abi, settings.get("network", False))
+    seccomp.install(abi, settings.get("network", False), settings.get("read_only", False))
 
 
 def _become(uid: int, gid: int, settings: "Settings") -> None:

@@ -136,7 +136,7 @@ async def test_an_engine_with_selinux_is_asked_for_no_labels(workspace, monkeypa
 async def test_an_address_that_cannot_be_used(workspace, monkeypatch, name, value, said):
     monkeypatch.delenv("DOCKER_HOST", raising=False)
     monkeypatch.setenv(name, value)
-    with pytest.raises(BackendError, match=said):
+    with pytest.raises(PolicyError, match=said):
         await run_once(workspace, busybox())
 
 
