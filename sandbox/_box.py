@@ -20,7 +20,7 @@ from ._commands.output import OnUpdate, Updates
 from ._commands.process import OnOutput, terminal_size
 from ._commands.runner import Command, Input
 from ._concurrency import resolved
-from ._errors import DeniedError, RequestError
+from ._errors import DeniedError, RequestError, file_error
 from ._policy.model import SandboxPolicy, find_policy
 from ._policy.sections import suggestion
 from ._results import Enforcement, RunResult, ToolResult
@@ -136,7 +136,7 @@ class Sandbox:
         if self._tool_paths or self._discover:
             from ._tools.loading import Loader, load_into
 
-            loader = Loader(self.workspace.root, self._policy)
+            loader = await anyio.to_thread.run_sync(Loader, self.workspace.root, self._policy)
             stack.callback(loader.close)
             await load_into(registry, loader, self._tool_paths, self._discover, self._open.parts.journal.redactor.text)
         if self._only_tools is not None:
@@ -250,16 +250,16 @@ class Sandbox:
     async def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
         """Record the workspace as it is."""
         return await self._in_history(
-            "checkpoint", partial(self._history.checkpoint, label, include_ignored=include_ignored)
+            "checkpoint", lambda: self._history.checkpoint(label, include_ignored=include_ignored)
         )
 
     async def changes(self, since: Checkpoint | str | None = None) -> list[Change]:
         """What differs from a checkpoint; by default, from the latest."""
-        return await self._in_history("changes", partial(self._history.changes, since))
+        return await self._in_history("changes", lambda: self._history.changes(since))
 
     async def rollback(self, to: Checkpoint | str | None = None) -> Checkpoint:
         """Put the workspace back. Returns a checkpoint of what was replaced."""
-        return await self._in_history("rollback", partial(self._history.rollback, to))
+        return await self._in_history("rollback", lambda: self._history.rollback(to))
 
     @cached_property
     def _history(self) -> "History":
@@ -269,7 +269,10 @@ class Sandbox:
 
     async def _in_history(self, name: str, work: Callable[[], _T]) -> _T:
         async with self._open.pipeline.recorded(self._open.pipeline.next_call_id(), name, {}):
-            return await anyio.to_thread.run_sync(work)
+            try:
+                return await anyio.to_thread.run_sync(work)
+            except OSError as error:  # with no descriptors left, even an import fails
+                raise file_error(str(error.filename or "."), error.errno) from None
 
     def set_ui(self, ui: UI | None) -> None:
         """Let tools, and the policy's `ask` rules, reach a person."""

@@ -68,6 +68,7 @@ _FILE_REMEDIES = {
     errnos.EACCES: "Check its mode and owner.",
     errnos.ELOOP: "The links form a loop, or changed during the call.",
     errnos.ENOSPC: "Nothing was changed. Free some space and try again.",
+    errnos.EMFILE: "Close some files or sandboxes, or raise `ulimit -n`, and try again.",
 }
 
 

@@ -23,6 +23,7 @@ from .store import Saved, Store, opened
 from .types import Change, Checkpoint
 
 MAX_LABEL = 200
+_MAX_LEFT_OUT = 10_000
 Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that a user made
 
 
@@ -58,6 +59,12 @@ class History:
     def changes(self, since: Reference = None) -> builtins.list[Change]:
         return [diff.change for diff in self.diffs(since)]
 
+    def changes_not_covered(self, since: Reference = None) -> tuple[str, ...]:
+        """What the checkpoint left out, and has since changed or gone."""
+        with opened(self.path) as store:
+            scope = Scope(**store.get_json(self._find(store, since).scope))
+            return _not_covered(scope, scan(self._access.root, store, scope)) if scope.left_out else ()
+
     def patch(self, since: Reference = None) -> Iterator[bytes]:
         """What `git apply` takes. A change that git cannot express is named in a comment line."""
         for diff in self.diffs(since):
@@ -90,6 +97,7 @@ class History:
             saved = self._find(store, to)
             scope, target = Scope(**store.get_json(saved.scope)), store.entries(saved.tree)
             now = scan(root, store, scope)
+            not_restored = _not_covered(scope, now)
             differences = compare(store, target, now.tree)
             if in_the_way := obstacles(root, differences):
                 scope = replace(scope, obstacles=[*scope.obstacles, *in_the_way])
@@ -100,17 +108,20 @@ class History:
             failed = restore(root, store, differences)
         if failed:
             reasons = "".join(f"\n  {path[:300]!r}: {failed[path]}" for path in sorted(failed)[:10])
+            never_saved = f"\nNever saved, so not brought back: {list(not_restored[:10])}" if not_restored else ""
             raise FileError(
                 f"Rolled back to {saved.checkpoint.id}, except for {len(failed):,} of the paths:{reasons}\n"
-                f"Move or repair them and roll back again. What was replaced is in checkpoint {replaced.id}.",
+                f"Move or repair them and roll back again. What was replaced is in checkpoint {replaced.id}.{never_saved}",
                 errno.EIO,
             )
-        return replaced
+        return replaced.model_copy(update={"not_restored": not_restored})
 
     def prune(self, keep: int = 10) -> builtins.list[Checkpoint]:
         """Drop all but the newest `keep` and, unless that is 0, the latest that a user made. Returns the dropped."""
         if keep < 0:
             raise RequestError(f"Cannot keep {keep} checkpoints. Name 0 or more.")
+        if not self.path.exists():
+            return []
         with opened(self.path) as store:
             every = store.checkpoints()
             spared = [*every[-keep:], *_by_users(every)[-1:]] if keep else []
@@ -118,7 +129,6 @@ class History:
             kept = [saved for saved in every if saved.checkpoint.id in ids]
             scopes = (Scope(**store.get_json(saved.scope)) for saved in kept)
             store.retain(kept, [digest for scope in scopes for digest in scope.ignore_files.values()])
-            store.commit()
         return [saved.checkpoint for saved in every if saved.checkpoint.id not in ids]
 
     def destroy(self) -> None:
@@ -150,6 +160,10 @@ def _by_users(every: list[Saved]) -> list[Saved]:
     return [saved for saved in every if not saved.checkpoint.automatic]
 
 
+def _not_covered(scope: Scope, now: Snapshot) -> tuple[str, ...]:
+    return tuple(sorted(path for path, stamp in scope.left_out.items() if now.left_out.get(path) != stamp))
+
+
 def _save(store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automatic: bool = False) -> Checkpoint:
     taken = Checkpoint(
         id=os.urandom(6).hex(),
@@ -160,5 +174,7 @@ def _save(store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automat
         files=snapshot.files,
         unsaved=tuple(snapshot.unsaved),
     )
+    nearest_the_root = sorted(snapshot.left_out, key=lambda path: path.rstrip("/").count("/"))[:_MAX_LEFT_OUT]
+    scope = replace(scope, left_out={path: snapshot.left_out[path] for path in nearest_the_root})
     store.add(Saved(taken, store.put_json(asdict(scope)), store.put_json(snapshot.tree)))
     return taken

@@ -27,10 +27,15 @@ def obstacles(root: Root, differences: list[Difference]) -> list[str]:
     found = []
     for path, old, new in differences:
         if old and new is None and path not in going:
-            with suppress(FileError), reached(root, path) as location:
-                status = location.status()
-                if status and not (old.is_directory and stat.S_ISDIR(status.st_mode)):
-                    found.append(path)
+            try:
+                with reached(root, path) as location:
+                    status = location.status()
+            except FileError as error:
+                if error.errno in operations.NO_DESCRIPTORS:
+                    raise
+                continue
+            if status and not (old.is_directory and stat.S_ISDIR(status.st_mode)):
+                found.append(path)
     return found
 
 

@@ -5,8 +5,10 @@ import hashlib
 import json
 import marshal
 import os
+import re
 import stat
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +16,7 @@ from typing import NamedTuple
 
 from .._errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
-from .._workspace.operations import join, listing, open_regular
+from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
 from .scope import Reach, Scope, is_repository
 from .store import Entry, Listing, Store, Tree
@@ -23,12 +25,14 @@ MAX_ENTRIES = 5_000_000
 # A file system's clock ticks coarsely, so a file changed this recently may change again and keep its ctime.
 SETTLE_NANOSECONDS = 2_000_000_000
 _MAX_DIRECTORY_PATH = 4096 - 256  # the resolver must be able to reach any name in it
+_HISTORY = re.compile(r"((?:.*/)?\.git)(?:/logs)?", re.S)  # a commit or a switch writes the HEAD in one of these
 
 
 class Snapshot(NamedTuple):
     tree: Tree
     files: int
     unsaved: list[str]
+    left_out: dict[str, int]  # the outermost ignored paths and each .git, with a stamp that changes with them
 
 
 class _Place(NamedTuple):
@@ -36,6 +40,7 @@ class _Place(NamedTuple):
     reach: Reach
     ignores: Ignores
     rules_key: str  # differs whenever the same entries could be judged differently
+    left_out_with: str = ""  # the outermost ignored directory that this is in
 
 
 def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False) -> Snapshot:
@@ -49,13 +54,14 @@ def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False) -> Snap
         scanner.directory(location.parent, ".", status or os.fstat(location.parent), top)
     if scanner.tree[""].unsaved:
         raise file_error(root.path, errno.EACCES)
-    return Snapshot(scanner.tree, scanner.files, sorted(scanner.unsaved))
+    return Snapshot(scanner.tree, scanner.files, sorted(scanner.unsaved), scanner.left_out)
 
 
 class _Scanner:
     def __init__(self, store: Store, scope: Scope, learn: bool) -> None:
         self.tree: Tree = {}
         self.unsaved: list[str] = []
+        self.left_out: dict[str, int] = {}
         self.files = self._seen = 0
         self._store, self._scope, self._learn = store, scope, learn
         self._settled = time.time_ns() - SETTLE_NANOSECONDS
@@ -81,11 +87,14 @@ class _Scanner:
                 )
                 place = self._with_ignore_file(fd, place, others)
                 bare = place.reach is Reach.WATCHED and is_repository({entry.name.lower() for entry in entries})
+                self._stamp_directory(place, entries)
                 if not everything:  # most of what is here needs no stat
                     others = [entry for entry in others if self._covers(place, entry, bare)]
                 digest, partial = self._listing(fd, status.st_dev, place, others) if others else ("", False)
                 below = list(self._subdirectories(place, directories, bare))
             except OSError as error:
+                if error.errno in NO_DESCRIPTORS:
+                    raise
                 if everything and error.errno != errno.ENOENT:
                     self.tree[path] = self._unsaved(path, status)
                 return
@@ -95,6 +104,17 @@ class _Scanner:
                 partial = partial or child_entry is None or child_entry.partial
         if everything or digest or len(self.tree) > recorded:
             self.tree[path] = Entry(status.st_mode, digest=digest, partial=partial or not everything)
+
+    def _stamp_directory(self, place: _Place, entries: list[os.DirEntry[str]]) -> None:
+        if place.reach is Reach.WATCHED:  # by names alone: a stat for each ignored file would cost too much
+            names = "/".join([place.path, *sorted(entry.name for entry in entries)])
+            self._stamp(place.left_out_with, zlib.crc32(os.fsencode(names)))
+        elif place.reach is Reach.REPOSITORY and (found := _HISTORY.fullmatch(place.path)):
+            for _, status in _statuses([entry for entry in entries if entry.name == "HEAD"]):
+                self._stamp(found[1], status.st_mtime_ns + status.st_size)
+
+    def _stamp(self, path: str, stamp: int) -> None:
+        self.left_out[path] = self.left_out.get(path, 0) + stamp
 
     def _count(self, entries: int) -> None:
         self._seen += entries
@@ -135,7 +155,8 @@ class _Scanner:
                 reach = Reach.ALL
             elif reach is Reach.UNIGNORED and place.ignores.ignores(path, True):
                 reach = Reach.WATCHED
-            yield entry.name, status, _Place(path, reach, place.ignores, place.rules_key)
+            outermost = place.left_out_with or (f"{path}/" if reach is Reach.WATCHED else "")
+            yield entry.name, status, _Place(path, reach, place.ignores, place.rules_key, outermost)
 
     def _listing(self, fd: int, device: int, place: _Place, entries: list[os.DirEntry[str]]) -> tuple[str, bool]:
         """The digest of a directory's files, and whether any is left out. An unchanged one costs a stat for each."""
@@ -164,7 +185,9 @@ class _Scanner:
                     now[name] = self._entry(location, status)
                 except FileNotFoundError:
                     continue
-                except (OSError, FileError):
+                except (OSError, FileError) as error:
+                    if error.errno in NO_DESCRIPTORS:
+                        raise
                     now[name] = self._unsaved(location.path, status)
                     trusted.pop(name, None)
             digest, files, partial = self._store.put_json(now) if now else "", len(now), len(now) < len(found)
@@ -173,6 +196,9 @@ class _Scanner:
                 (key, fingerprint if len(trusted) == len(found) else None, digest, files, partial, json.dumps(trusted)),
             )
         self.files += files
+        if partial and place.reach is Reach.UNIGNORED:
+            for name in stamps.keys() - (self._store.get_json(digest) if digest else ()):
+                self._stamp(join(place.path, name), sum(stamps[name][1:]))  # linking to it changes the ctime
         return digest, bool(partial)
 
     def _entry(self, location: Location, status: os.stat_result) -> Entry:

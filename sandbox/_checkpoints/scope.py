@@ -33,6 +33,7 @@ class Scope:
     ignore_files: dict[str, str] = field(default_factory=dict)  # directory: the digest of its .gitignore
     repositories: dict[str, int] = field(default_factory=dict)  # the path and inode of each .git directory
     obstacles: list[str] = field(default_factory=list)  # otherwise left out, but in the way of a rollback
+    left_out: dict[str, int] = field(default_factory=dict)  # what was there but not saved: a stamp of each
 
     @cached_property
     def _exact(self) -> set[str]:

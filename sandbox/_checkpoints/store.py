@@ -11,13 +11,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import BackendError, FileError
+from .._errors import BackendError, FileError, file_error
+from .._workspace.operations import NO_DESCRIPTORS
 from .types import Checkpoint
 
-VERSION = 1
+VERSION = 2  # format 1 differs only in that its scopes have no `left_out`
 CHUNK = 1 << 20
 MAX_FILE_BYTES = 4 << 30  # of data: holes do not count
 _LOCK_SECONDS = 600
+_DELETED_AT_ONCE = 16 << 20  # bytes, which bounds the journal
+_PAGE = 4096
 _SCHEMA = (
     "CREATE TABLE objects (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
     "CREATE TABLE checkpoints (number INTEGER PRIMARY KEY, record TEXT, scope TEXT, tree TEXT)",
@@ -62,15 +65,19 @@ def opened(path: Path) -> Iterator["Store"]:
     except FileExistsError:
         pass
     except OSError as error:
+        if error.errno in NO_DESCRIPTORS:
+            raise file_error(str(path), error.errno) from None
         raise BackendError(
             f"Cannot create {path}: {error.strerror}. Set SANDBOX_STATE_DIR to a directory that you can write."
         ) from None
     try:
-        with closing(sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)) as database:
+        database = sqlite3.connect(path, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        with closing(database):
             yield Store(database, path)
     except sqlite3.Error as error:
         remedy = {
-            sqlite3.SQLITE_FULL: "Free some space, or run `sandbox checkpoint --prune`.",
+            sqlite3.SQLITE_FULL: "Free some space, or run `sandbox checkpoint --prune --keep 1` (0 drops them all).",
+            sqlite3.SQLITE_CANTOPEN: "Check its mode and its disk, and that `ulimit -n` leaves room for more files.",
             sqlite3.SQLITE_BUSY: "Another process is using it; try again when that has finished.",
         }.get(error.sqlite_errorcode, "Check the file and its disk; deleting it discards this workspace's checkpoints.")
         raise BackendError(f"The checkpoint store {path}: {error}. {remedy}") from None
@@ -78,14 +85,14 @@ def opened(path: Path) -> Iterator["Store"]:
 
 class Store:
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
-        self.sql, self._path = database.execute, path
+        self.sql, self._database, self._path = database.execute, database, path
         if self._version() == 0:
             self.sql("PRAGMA auto_vacuum = FULL")
         self.sql("BEGIN IMMEDIATE")
         if (version := self._version()) == 0:
             for statement in _SCHEMA:
                 self.sql(statement)
-        elif version != VERSION:
+        elif version > VERSION:
             raise BackendError(f"The checkpoint store {path} has format {version}. Upgrade sandbox to read it.")
 
     def _version(self) -> int:
@@ -144,8 +151,9 @@ class Store:
             yield data.ljust(min(CHUNK, entry.size - offset), b"\0")
 
     def add(self, saved: Saved) -> None:
-        record = saved.checkpoint.model_dump_json()
+        record = saved.checkpoint.model_dump_json(exclude={"not_restored"})
         self.sql("INSERT INTO checkpoints VALUES (NULL, ?, ?, ?)", (record, saved.scope, saved.tree))
+        self.sql(f"PRAGMA user_version = {VERSION}")
 
     def checkpoints(self) -> list[Saved]:
         """Oldest first."""
@@ -153,21 +161,42 @@ class Store:
         return [Saved(Checkpoint.model_validate_json(record), scope, tree) for record, scope, tree in rows]
 
     def retain(self, kept: list[Saved], also: Iterable[str]) -> None:
-        """Drop every other checkpoint, and every object that neither these nor `also` need."""
-        self.sql("DELETE FROM checkpoints")
-        for saved in kept:
-            self.add(saved)
+        """Drop every other checkpoint, and every object that neither these nor `also` need. Commits."""
         listings = {entry.digest for saved in kept for entry in self.entries(saved.tree).values()}
         live = {*also, *listings, *(saved.scope for saved in kept), *(saved.tree for saved in kept)}
         for listing in listings:
             for entry in self.entries(listing).values():
                 live.update((entry.digest, *(digest for _, digest in self.chunks(entry))))
-        for (digest,) in self.sql("SELECT digest FROM objects").fetchall():
+        self.commit(keep_lock=True)
+        # What refers to objects goes first, so that the store is whole after every step.
+        ids = {saved.checkpoint.id for saved in kept}
+        records = self.sql("SELECT rowid, record FROM checkpoints").fetchall()
+        self._delete("checkpoints", [row for row, record in records if json.loads(record)["id"] not in ids])
+        scans = self.sql("SELECT rowid, listing FROM scans").fetchall()
+        self._delete("scans", [row for row, listing in scans if listing not in listings])
+        batch, size = [], 0
+        for row, digest, length in self.sql("SELECT rowid, digest, length(data) FROM objects").fetchall():
             if digest not in live:
-                self.sql("DELETE FROM objects WHERE digest = ?", (digest,))
-        for path, listing in self.sql("SELECT path, listing FROM scans").fetchall():
-            if listing not in listings:
-                self.sql("DELETE FROM scans WHERE path = ?", (path,))
+                batch.append(row)
+                if (size := size + length + _PAGE) > _DELETED_AT_ONCE:
+                    self._delete("objects", batch)
+                    batch, size = [], 0
+        self._delete("objects", batch)
+
+    def _delete(self, table: str, rows: list[int]) -> None:
+        """Deleting needs room for a journal. Only where the disk has none is that kept in memory, for one step."""
+        for journal in ("DELETE", "MEMORY"):
+            try:
+                self.sql(f"PRAGMA journal_mode = {journal}")
+                self.sql("BEGIN IMMEDIATE")
+                for row in rows:
+                    self.sql(f"DELETE FROM {table} WHERE rowid = ?", (row,))
+                return self.commit()
+            except sqlite3.OperationalError as error:
+                if journal == "MEMORY" or error.sqlite_errorcode not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN):
+                    raise
+                self._database.rollback()
+                self.sql("PRAGMA journal_mode = OFF")  # closes the journal's file, which older versions would reuse
 
 
 def _data_offsets(fd: int, size: int) -> list[int]:

@@ -40,6 +40,9 @@ class Checkpoint(_Record):
     include_ignored: bool = False
     files: int = Field(0, description="How many files and links it holds")
     unsaved: tuple[_Name, ...] = Field((), description="Paths that were too large, too deep or unreadable")
+    not_restored: tuple[_Name, ...] = Field(
+        (), description="From a rollback: ignored paths, and each .git's history, that changed and were never saved"
+    )
 
 
 class Flag(_Record):

@@ -27,6 +27,7 @@ _Id = Annotated[
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "1;33", "36"
 _LINE_COLOURS = {b"-": _RED, b"+": _GREEN, b"@": _CYAN}
 _MAX_ANSWERS = 5
+_MAX_NAMED = 20
 _Line = tuple[str, str]  # untrusted text, and its colour
 
 
@@ -71,13 +72,17 @@ def diff(
     with opened_history(workspace, effective_policy(policy)) as history:
         if as_json:
             print(json.dumps([change.model_dump(mode="json") for change in history.changes(since)]))
-        elif stat:
+            return
+        if stat:
             changes = history.changes(since)
             _write(sys.stdout, [*map(_heading, changes), *_summary(changes)])
+            changed = bool(changes)
         elif sys.stdout.isatty():
-            _show(sys.stdout, history.diffs(since))
+            changed = _show(sys.stdout, history.diffs(since))
         else:
-            _write_patch(history.diffs(since))
+            changed = _write_patch(history.diffs(since))
+        if not changed:
+            _write(sys.stderr, _never_saved("Changed, but not in the checkpoint", history.changes_not_covered(since)))
 
 
 def rollback(
@@ -155,7 +160,19 @@ def _listed(each: "Checkpoint") -> str:
 
 
 def _rolled_back(replaced: "Checkpoint") -> str:
-    return f"Rolled back. To undo that: sandbox rollback {replaced.id}"
+    lost = [printable(text.replace("\n", "\\n")) for text, _ in _never_saved("Not brought back", replaced.not_restored)]
+    return "\n".join([*lost, f"Rolled back. To undo that: sandbox rollback {replaced.id}"])
+
+
+def _never_saved(heading: str, paths: tuple[str, ...]) -> list[_Line]:
+    lines = []
+    for path in paths[:_MAX_NAMED]:
+        is_history = path.rpartition("/")[2] == ".git"
+        why = "git's history is never saved" if is_history else "ignored; `checkpoint --include-ignored` saves it"
+        lines.append((f"{heading}: {path} ({why})", _YELLOW))
+    if len(paths) > _MAX_NAMED:
+        lines.append((f"{heading}: {len(paths) - _MAX_NAMED:,} more", _YELLOW))
+    return lines
 
 
 def _write(stream: TextIO, lines: Iterable[_Line]) -> None:
@@ -178,12 +195,16 @@ def _show(stream: TextIO, diffs: Iterable["Diff"]) -> bool:
     return bool(changes)
 
 
-def _write_patch(diffs: Iterable["Diff"]) -> None:
+def _write_patch(diffs: Iterable["Diff"]) -> bool:
+    """Returns whether anything has changed."""
+    changed = False
     for each in diffs:
+        changed = True
         sys.stdout.buffer.writelines(each.patch())
         omitted = [(f"Not in the patch: {each.change.path} ({each.omission})", _YELLOW)] if each.omission else []
         _write(sys.stderr, [*omitted, *_warnings(each.change)])
     sys.stdout.buffer.flush()
+    return changed
 
 
 def _heading(change: "Change") -> _Line:

@@ -39,6 +39,7 @@ class Glob:
             raise RequestError("'..' and a leading '/' must come before any wildcard or brace. Use `path` instead.")
         self.names = {segment for each in self._alternatives for segment in each if not _WILD.search(segment)}
         self.start = self._closure({(index, 0) for index in range(len(self._alternatives))})
+        self._names_directories = all(each[-1:] != ["**"] for each in self._alternatives)
         self._file_tests: dict[State, Callable[[str], object]] = {}
 
     def enter(self, state: State, directory: str) -> State:
@@ -57,6 +58,10 @@ class Glob:
             last = [self._alternatives[index][-1] for index, at in state if at == len(self._alternatives[index]) - 1]
             self._file_tests[state] = re.compile("|".join(map(_expression, last)) or "(?!)").match
         return self._file_tests[state]
+
+    def names_directory(self, state: State, name: str) -> bool:
+        """A last `**` asks for the files below, not for every directory on the way."""
+        return self._names_directories and bool(self.file_test(state)(name))
 
     def _closure(self, positions: set[tuple[int, int]]) -> State:
         """`**` also stands for no directory at all."""

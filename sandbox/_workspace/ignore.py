@@ -4,21 +4,24 @@ import os
 import stat
 
 from .._text import decode
+from .operations import NO_DESCRIPTORS
 from .patterns import Patterns
 from .resolver import READ
 
-_MAX_IGNORE_BYTES = 1 << 20  # the largest public ones are a few tens of KiB
+MAX_IGNORE_BYTES = 1 << 20  # the largest public ones are a few tens of KiB
 
 
 def read_ignore_file(directory_fd: int) -> bytes:
     """A directory's .gitignore. As in git, one that is a link or cannot be read ignores nothing."""
     try:
         status = os.stat(".gitignore", dir_fd=directory_fd, follow_symlinks=False)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_IGNORE_BYTES:
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_IGNORE_BYTES:
             return b""
         with open(os.open(".gitignore", READ, dir_fd=directory_fd), "rb", buffering=0) as file:
             return file.read(status.st_size) or b""
-    except OSError:
+    except OSError as error:
+        if error.errno in NO_DESCRIPTORS:
+            raise
         return b""
 
 

@@ -3,28 +3,49 @@
 import errno
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from .checkout import Checkout
 from .files import Access
 from .globs import Glob, State
 from .ignore import Ignores, read_ignore_file
-from .operations import ancestors, join, listing, require_regular
+from .operations import NO_DESCRIPTORS, ancestors, join, listing, require_regular
 from .resolver import LIST, MAX_DEPTH
 
+MAX_DIRECTORIES = 1000
 _VERSION_CONTROL = {".git", ".hg", ".svn", ".jj"}
-_SKIPPED = _VERSION_CONTROL | {"target", "node_modules", ".venv", "dist", "build"}
+_BUILD_OUTPUT = {"target", "node_modules", ".venv", "dist", "build"}  # unless git tracks something in it
+_SKIPPED = _VERSION_CONTROL | _BUILD_OUTPUT
 
 # A descriptor that is good until the next one is asked for, a name in it, the path, and whether it is a link.
 File = tuple[int, str, str, bool]
+
+
+class _Filter(NamedTuple):
+    """What is left out of one directory."""
+
+    ignores: Ignores = Ignores()
+    checkout: Checkout | None = None
+    is_ignored: bool = False  # the directory itself, so that only its tracked files count
+
+    def tracks(self, path: str) -> bool:
+        return self.checkout is not None and self.checkout.tracks(path)
+
+    def is_matched(self, path: str, is_directory: bool) -> bool:
+        return self.is_ignored or self.ignores.ignores(path, is_directory)
+
+    def leaves_out(self, path: str, is_directory: bool) -> bool:
+        return self.is_matched(path, is_directory) and not self.tracks(path)
 
 
 class _Directory(NamedTuple):
     fd: int
     path: str
     state: State
-    ignores: Ignores | None  # None in a place that the call has named although it is ignored
+    filter: _Filter | None  # None in a place that the call has named although it is ignored
     names: Iterator[str]  # a directory's ends in a slash, which also sorts it as its paths sort
     links: set[str]
 
@@ -35,7 +56,9 @@ class Walk:
         self._glob = Glob("**" if pattern is None else pattern)
         self._top = os.path.join(untrusted_path, self._glob.directory) if self._glob.directory else untrusted_path
         self._given = untrusted_path
-        self.unreadable = 0
+        self.skipped: Counter[str] = Counter()  # directories, by the reason
+        self.build_output: list[str] = []  # the directories skipped for their name alone
+        self.directories: list[str] = []  # those passed so far whose own name matches, each ending in a slash
 
     def files(self) -> Generator[File, None, None]:
         with self._access.readable(self._given) as location:
@@ -54,14 +77,17 @@ class Walk:
     def _descend(self, top_fd: int, top: str) -> Iterator[File]:
         opened, stack = [top_fd], []
         try:
-            stack.append(self._list(top_fd, top, self._glob.start, self._ignores_above(top, top_fd)))
+            stack.append(self._list(top_fd, top, self._glob.start, self._filter_above(top, top_fd)))
             while stack:
                 here = stack[-1]
                 prefix = join(here.path, "")
                 for name in here.names:
                     if name[-1] != "/":
                         yield here.fd, name, prefix + name, name in here.links
-                    elif inner := self._enter(here, name[:-1], opened):
+                        continue
+                    if self._glob.names_directory(here.state, name[:-1]) and len(self.directories) <= MAX_DIRECTORIES:
+                        self.directories.append(prefix + name)
+                    if inner := self._enter(here, name[:-1], opened):
                         stack.append(inner)
                         break
                 else:
@@ -75,60 +101,77 @@ class Walk:
         self._interrupt()
         if not (state := self._glob.enter(here.state, name)):
             return None
-        path, ignores = join(here.path, name), here.ignores
-        if name in self._glob.names and ignores is not None and (name in _SKIPPED or ignores.ignores(path, True)):
-            ignores = None
-        try:
-            if len(opened) > MAX_DEPTH:
-                raise OSError
-            opened.append(os.open(name, LIST, dir_fd=here.fd))  # fails if a link has taken its place
-        except OSError:
-            self.unreadable += 1
+        path, inner = join(here.path, name), here.filter
+        if inner is not None:
+            is_ignored = inner.is_matched(path, True)
+            if name in self._glob.names and (name in _SKIPPED or is_ignored):
+                inner = None
+            elif name in _BUILD_OUTPUT and not inner.tracks(path):
+                self.build_output.append(f"{path}/")
+                return None
+            elif is_ignored:
+                inner = inner._replace(is_ignored=True)
+        if len(opened) > MAX_DEPTH:
+            self.skipped["too deep"] += 1
             return None
-        return self._list(opened[-1], path, state, ignores)
+        try:
+            opened.append(os.open(name, LIST, dir_fd=here.fd))  # fails if a link has taken its place
+        except OSError as error:
+            if error.errno in NO_DESCRIPTORS:
+                raise
+            self.skipped["unreadable"] += 1
+            return None
+        return self._list(opened[-1], path, state, inner)
 
-    def _list(self, fd: int, path: str, state: State, ignores: Ignores | None) -> _Directory:
+    def _list(self, fd: int, path: str, state: State, outer: _Filter | None) -> _Directory:
         wanted, named = self._glob.file_test(state), self._glob.names
-        skipped = _VERSION_CONTROL if ignores is None else _SKIPPED
-        names, links = [], set()
+        names, links, of_git = [], set(), set()
         for entry in os.scandir(fd):
             name = entry.name
+            if name in (".git", ".gitignore"):
+                of_git.add(name)
             if entry.is_dir(follow_symlinks=False):
-                if name not in skipped or name in named:
+                if name not in _VERSION_CONTROL or name in named:
                     names.append(name + "/")
-                continue
-            if name == ".gitignore" and ignores is not None:
-                ignores = ignores.below(path, read_ignore_file(fd))
-            if wanted(name):
+            elif wanted(name):
                 if entry.is_file(follow_symlinks=False):
                     names.append(name)
                 elif entry.is_symlink():
                     names.append(name)
                     links.add(name)
-        if ignores and names and ignores.may_ignore(path, names):
-            names = [name for name in names if name.rstrip("/") in named or not ignores.ignores(*_entry(path, name))]
+        own = outer and self._filter_in(fd, path, outer, of_git)
+        if own and names and (own.is_ignored or own.ignores.may_ignore(path, names)):
+            names = [name for name in names if name.rstrip("/") in named or not own.leaves_out(*_entry(path, name))]
         rules = self._access.rules
         if rules.hides and (rules.hidden_aliases or rules.patterns_may_match("\n".join(join(path, n) for n in names))):
             names = [name for name in names if not rules.is_hidden(*_entry(path, name))]
         names.sort()
-        return _Directory(fd, path, state, ignores, iter(names), links)
+        return _Directory(fd, path, state, own, iter(names), links)
 
-    def _ignores_above(self, top: str, top_fd: int) -> Ignores | None:
+    def _filter_in(self, fd: int, path: str, outer: _Filter, names: set[str]) -> _Filter:
+        """The filter of a directory that has entries of these names. As in git, each repository starts afresh."""
+        if ".git" in names and (checkout := Checkout.at(self._access, path)):
+            outer = _Filter(checkout.ignores(), checkout)
+        if ".gitignore" in names:
+            return outer._replace(ignores=outer.ignores.below(path, read_ignore_file(fd)))
+        return outer
+
+    def _filter_above(self, top: str, top_fd: int) -> _Filter | None:
         """The rules in force at `top`; None if they leave it out, since the call has named it all the same."""
-        ignores = Ignores()
+        found = _Filter()
         if not top:
-            return ignores
+            return found
         chain = ["", *ancestors(top), top]
         for directory, below in pairwise(chain):
             with (
                 self._access.root.locate(directory or ".", links=False) as place,
-                listing(place.parent, place.name) as (fd, _),
+                listing(place.parent, place.name) as (fd, entries),
             ):
-                ignores = ignores.below(directory, read_ignore_file(fd))
-            if below.rpartition("/")[2] in _SKIPPED or ignores.ignores(below, True):
+                found = self._filter_in(fd, directory, found, {entry.name for entry in entries})
+            if below.rpartition("/")[2] in _SKIPPED or found.is_matched(below, True):
                 return None
         # `logs/*`, or a `*` inside, ignores a directory in all but name.
-        return None if ignores.below(top, read_ignore_file(top_fd)).ignores(f"{top}/\x01", False) else ignores
+        return None if found.ignores.below(top, read_ignore_file(top_fd)).ignores(f"{top}/\x01", False) else found
 
 
 def _entry(directory: str, name: str) -> tuple[str, bool]:

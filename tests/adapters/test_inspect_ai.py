@@ -11,6 +11,7 @@ from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentSpec, Sa
 from sandbox import PolicyError, SandboxPolicy
 from sandbox.adapters.inspect_ai import WorkspaceSandboxEnvironment as Provider
 from tests import support
+from tests.checkpoints.trees import bound_by_modes
 
 pytestmark = pytest.mark.anyio
 
@@ -90,3 +91,14 @@ async def test_a_misspelt_preset_fails_the_task():
 def test_a_policy_survives_the_eval_log():
     spec = SandboxEnvironmentSpec("workspace-sandbox", SandboxPolicy.preset("untrusted"))
     assert SandboxEnvironmentSpec.model_validate_json(spec.model_dump_json()) == spec
+
+
+def test_a_sample_with_read_only_directories_leaves_nothing(samples):
+    async def leave_a_module_cache():
+        async with sample(None) as environment:
+            script = "mkdir -p cache/module closed; touch cache/module/f closed/f; chmod -R a-w cache; chmod 0 closed"
+            assert (await environment.exec(["sh", "-c", script])).success
+
+    with bound_by_modes():  # which the threads that start from here inherit
+        anyio.run(leave_a_module_cache)
+    assert not list(samples.iterdir())

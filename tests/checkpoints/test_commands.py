@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.checkpoints.trees import git_apply, picture
-from tests.support import cli, write_files
+from tests.support import cli, git, repository, write_files
 
 SANDBOX = [sys.executable, "-P", "-m", "sandbox"]
 
@@ -99,3 +99,16 @@ def test_review_keeps_the_changes_only_on_yes(workspace, answer, kept):
     screen = on_a_terminal("run", "--review", "--", "echo new > made", answer=answer)
     assert b"+new" in screen
     assert (workspace / "made").exists() == kept
+
+
+def test_rollback_and_diff_say_what_was_never_saved(workspace):
+    write_files(workspace, {".gitignore": ".env\n", ".env": "A=1\n"})
+    repository(workspace)
+    run("checkpoint")
+    (workspace / ".env").unlink()
+    git(workspace, "commit", "--allow-empty", "-qm", "later")
+    said = run("rollback").stdout
+    assert b"Not brought back: .env (ignored;" in said
+    assert b"Not brought back: .git (git's history" in said
+    for arguments in (["diff"], ["diff", "--stat"]):
+        assert b"Changed, but not in the checkpoint: .env" in run(*arguments).stderr

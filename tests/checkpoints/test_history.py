@@ -153,23 +153,37 @@ def test_a_damaged_or_newer_store_is_reported_and_nothing_is_lost(workspace, his
     with pytest.raises(FileError, match="damaged"):
         history.rollback()
     assert [path.read_text() for path in workspace.iterdir()] == ["new"]
-    run("PRAGMA user_version = 2")
-    with pytest.raises(BackendError, match="format 2"):
+    run("PRAGMA user_version = 3")
+    with pytest.raises(BackendError, match="format 3"):
         history.list()
     history.path.write_text("not a database" * 100)
     with pytest.raises(BackendError, match="deleting it"):
         history.list()
 
 
-def test_a_store_of_format_1_still_opens(workspace, history):
+@pytest.mark.parametrize(("version", "not_restored"), [(1, ()), (2, ("gone.log",))])
+def test_a_store_of_each_format_still_opens(workspace, history, version, not_restored):
     history.path.parent.mkdir()
-    shutil.copy(SAMPLES / "checkpoints-1.sqlite", history.path)
+    shutil.copy(SAMPLES / f"checkpoints-{version}.sqlite", history.path)
     write_files(workspace, {"a.log": "ignored"})
     assert [each.label for each in history.list()] == ["sample"]
-    history.rollback()
+    assert history.rollback().not_restored == not_restored
     assert sorted(os.listdir(workspace)) == [".gitignore", "a.log", "link", "sparse", "src"]
     assert picture(workspace / "src") == ("0o40755", {"run.sh": ("0o100755", b"echo hi\n")})
     assert ((workspace / "sparse").read_bytes(), os.readlink(workspace / "link")) == (
         bytes(2 * CHUNK) + b"end",
         "src/run.sh",
     )
+
+
+def test_a_rollback_names_the_ignored_paths_that_it_could_not_bring_back(workspace, history):
+    ignored = ["deleted.log", "changed.log", "same.log", "sub/deleted.log", "lost/a/b", "intact/a/b"]
+    write_files(workspace, {".gitignore": "*.log\nlost/\nintact/\n", "a": "1", **dict.fromkeys(ignored, "old")})
+    narrow, whole = history.checkpoint(), history.checkpoint(include_ignored=True)
+    assert history.rollback(narrow).not_restored == ()
+    for name in ("deleted.log", "sub/deleted.log", "lost/a/b", "a"):
+        (workspace / name).unlink()
+    write_files(workspace, {"changed.log": "newer", "added.log": ""})
+    assert history.rollback(narrow).not_restored == ("changed.log", "deleted.log", "lost/", "sub/deleted.log")
+    assert history.rollback(whole).not_restored == ()
+    assert [(workspace / name).read_text() for name in ignored] == ["old"] * len(ignored)

@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 
-from sandbox import SandboxPolicy
+from sandbox import PolicyError, SandboxPolicy
 from sandbox._workspace.patterns import Patterns
 from tests.support import git, write_files
 
@@ -105,3 +105,12 @@ def test_a_rule_copied_from_a_page_is_refused(key):
         with pytest.raises(ValueError, match=cause):
             SandboxPolicy(commands={key: [rule]})
     assert getattr(SandboxPolicy(commands={key: ["git push --force"]}).commands, key) == ("git push --force",)
+
+
+def test_a_policy_saved_as_gbk_is_never_misread(tmp_path):
+    comment = "# 这些文件包含密码和其他机密信息。不要让程序读取它们。\n"
+    (file := tmp_path / "policy.toml").write_bytes(f'{comment}filesystem.hidden = [".env"]'.encode("gbk"))
+    assert SandboxPolicy.load(file).filesystem.hidden == (".env",)
+    file.write_bytes('filesystem.hidden = ["密码.txt"]'.encode("gbk"))
+    with pytest.raises(PolicyError, match="Save it as UTF-8"):
+        SandboxPolicy.load(file)

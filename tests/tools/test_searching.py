@@ -2,8 +2,16 @@ import os
 
 import pytest
 
-from sandbox import SyncSandbox
-from tests.support import git, write_files
+from sandbox import SandboxPolicy, SyncSandbox
+from tests.support import git, repository, write_files
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
 
 
 @pytest.fixture
@@ -150,3 +158,83 @@ def test_a_name_that_is_not_utf8(tools, workspace):
     (workspace / os.fsdecode(b"caf\xe9")).write_text("hit")
     for name, pattern in (("glob", "caf*"), ("grep", "hit")):
         assert "caf" in tools.call(name, {"pattern": pattern}).model_dump_json()
+
+
+def test_what_git_tracks_is_searched_wherever_it_is(tools, workspace):
+    tracked = ["kept.log", "out/deep/kept", "src/cli/build/run.py"]
+    others = ["build/made", "other.log", "out/deep/made", "out/made", "src/cli/build/made.log", "src/cli/build/new.py"]
+    write_files(workspace, dict.fromkeys(tracked, "needle"))
+    repository(workspace)
+    write_files(
+        workspace, {".gitignore": "*.log\nout/\n", "out/.gitignore": "!made", **dict.fromkeys(others, "needle")}
+    )
+    assert [path for path, _, _ in lines(tools, "needle")] == sorted([*tracked, "src/cli/build/new.py"])
+    assert found(tools, "run.py") == found(tools, "run.py", path="src") == ["src/cli/build/run.py"]
+    assert "Not searched, as build output: build/." in tools.call("grep", {"pattern": "needle"}).text
+    git(workspace, "add", "build")
+    assert found(tools, "made") == ["build/made"]
+
+
+@pytest.mark.parametrize("users_file", [".config/git/ignore", "named"])
+def test_every_source_of_ignore_rules_counts_as_it_does_for_git(tools, workspace, home, users_file):
+    write_files(home, {users_file: "*.user\n*.back\n"})
+    if users_file == "named":
+        write_files(home, {".gitconfig": "[core]\nexcludesFile = ~/named\n"})
+    names = ["a.user", "a.back", "a.own", "kept.own", "top", "s/top", "s/a.user", "s/a.own", "a.inner"]
+    for place in (repository(workspace), repository(workspace / "inner")):
+        write_files(place, dict.fromkeys(names, ""))
+    write_files(workspace, {".git/info/exclude": "*.own\n/top\n!*.back\n", ".gitignore": "!kept.own\n"})
+    write_files(workspace, {"inner/.git/info/exclude": "/a.inner\n"})
+    listing = ("ls-files", "-co", "--exclude-standard")
+    expected = [path for path in git(workspace, *listing).split() if path != "inner/"]
+    expected += [f"inner/{path}" for path in git(workspace / "inner", *listing).split()]
+    assert found(tools, "*") == sorted(expected)
+    assert found(tools, "*", path="s") == ["s/top"]
+
+
+def test_a_linked_worktree_is_searched_by_its_own_index(tmp_path):
+    write_files(tmp_path / "main", {"src/build/run.py": ""})
+    git(repository(tmp_path / "main"), "worktree", "add", "-q", "../linked")
+    with SyncSandbox(tmp_path / "linked", "read-only") as box:
+        assert found(box, "*.py") == ["src/build/run.py"]
+
+
+def test_a_repository_cannot_make_a_search_depend_on_files_outside(tools, workspace, tmp_path):
+    write_files(repository(tmp_path / "outside"), {".git/info/exclude": "guess\n"})
+    secret = tmp_path / "outside/.git/info/exclude"
+    git(repository(workspace / "named"), "config", "core.excludesFile", secret)
+    (exclude := repository(workspace / "linked") / ".git/info/exclude").unlink()
+    exclude.symlink_to(secret)
+    write_files(workspace, {".git": f"gitdir: {tmp_path}/outside/.git\n"})
+    write_files(workspace, dict.fromkeys(guesses := ["guess", "linked/guess", "named/guess"], ""))
+    assert found(tools, "guess") == guesses
+
+
+def test_a_damaged_index_tracks_nothing(tools, workspace):
+    write_files(repository(workspace), {".git/index": b"DIRC\0\0\0\2\xff\xff\xff\xff", "build/f": ""})
+    assert found(tools, "*") == ["tracked.txt"]
+
+
+def test_glob_lists_directories(tools, workspace):
+    write_files(workspace, dict.fromkeys(["packages/api/a.py", "packages/web/b.ts", "packages/ignored/c"], ""))
+    write_files(workspace, {".gitignore": "ignored/"})
+    result = tools.call("glob", {"pattern": "packages/*"})
+    assert result.text.split() == result.details["directories"] == ["packages/api/", "packages/web/"]
+    assert tools.call("glob", {"pattern": "packages/**"}).text.split() == ["packages/api/a.py", "packages/web/b.ts"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "meant"),
+    [
+        ("read_file", {"path": "src/confg.py"}, "src/config.py"),
+        ("read_file", {"path": "SRC/config.py"}, "src/config.py"),
+        ("glob", {"pattern": "confg.py"}, "src/config.py"),
+        ("glob", {"pattern": "srcs/*.py"}, "src"),
+        ("grep", {"pattern": "x", "path": "srcs"}, "src"),
+    ],
+)
+def test_a_mistyped_name_gets_the_nearest_unless_that_is_hidden(tools, workspace, tool, arguments, meant):
+    write_files(workspace, {"src/config.py": ""})
+    assert f"Did you mean {meant!r}?" in tools.call(tool, arguments).text
+    with SyncSandbox(workspace, SandboxPolicy(allow_bash=False, filesystem={"hidden": [meant]})) as box:
+        assert "Did you mean" not in box.call(tool, arguments).text

@@ -12,10 +12,12 @@ from pydantic import Field
 
 from ..._errors import RequestError, SandboxError
 from ..._results import ToolResult
-from ..._text import decode, valid_text
+from ..._text import decode, unix_lines, valid_text
+from ..._workspace.operations import NO_DESCRIPTORS
 from ..._workspace.resolver import READ
 from ..tool import Parameters
-from .files import TEXT_BUDGET, Files
+from .files import TEXT_BUDGET, Encoding, Files
+from .suggesting import nearest_match
 
 if TYPE_CHECKING:
     from ..._workspace.walk import Walk
@@ -24,6 +26,8 @@ _MAX_PATHS, _MAX_MATCHES = 1000, 500
 _MAX_FILE_BYTES = 5 << 20
 _FIRST_READ = 120 << 10  # most files fit, which saves asking for their size
 _MAX_LINE = 500
+_MAX_NAMED = 5
+_GUESSED = "guessed"
 _NOT_SEARCHED = "Ignored files and build directories are searched only when `path` names them."
 _PATH = "Where to search; the workspace root by default. Name an ignored or build directory to search it"
 
@@ -39,6 +43,7 @@ class Grep(Parameters):
     glob: str | None = Field(None, description="Search only the files that match, such as '*.py'")
     case_insensitive: bool = False
     context: int | None = Field(None, ge=0, le=50, description="Lines to show before and after each match")
+    encoding: Encoding | None = Field(None, description="Only to overrule a wrong guess, for every file searched")
 
 
 def _walk(files: Files, path: str | None, pattern: str | None) -> "Walk":
@@ -48,8 +53,8 @@ def _walk(files: Files, path: str | None, pattern: str | None) -> "Walk":
 
 
 def glob(files: Files, params: Glob) -> ToolResult:
-    """Find files by name. A pattern without a slash matches at any depth; `**` is any number of directories. Skips
-    what .gitignore ignores, and version-control and build directories."""
+    """Find files and directories by name; `src/*` lists one directory. A pattern without a slash matches at any depth;
+    `**` is any number of directories. Skips what git ignores, and untracked build directories."""
     matches: list[str] = []
     walk = _walk(files, params.path, params.pattern)
     with closing(walk.files()) as found:
@@ -58,10 +63,14 @@ def glob(files: Files, params: Glob) -> ToolResult:
                 matches.append(valid_text(path))
                 if len(matches) > _MAX_PATHS:
                     break
-    truncated = len(matches) > _MAX_PATHS
+    truncated = max(len(matches), len(walk.directories)) > _MAX_PATHS
     del matches[_MAX_PATHS:]
-    text = _report(matches, f"No files match. {_NOT_SEARCHED}", truncated, Counter(unreadable=walk.unreadable))
-    return ToolResult.of(text, details={"matches": matches, "count": len(matches), "truncated": truncated})
+    directories = [valid_text(path) for path in walk.directories[:_MAX_PATHS]]
+    rows = sorted([*matches, *directories])
+    hint = "" if rows else nearest_match(files.access, params.path or ".", params.pattern)
+    text = _report(rows, f"No files match. {hint or _NOT_SEARCHED}", truncated, walk.skipped, walk.build_output)
+    details = {"matches": matches, "count": len(matches), "truncated": truncated, "directories": directories}
+    return ToolResult.of(text, details=details)
 
 
 def _leads_to_file(files: Files, link: str) -> bool:
@@ -80,12 +89,11 @@ def grep(files: Files, params: Grep) -> ToolResult:
     rows: dict[tuple[str, int], str] = {}
     skipped: Counter[str] = Counter()
     walk = _walk(files, params.path, params.glob or None)
-    must_decode = not params.pattern.isascii()
     with closing(walk.files()) as found:
         for parent, name, path, is_link in found:
             if (
                 is_link
-                or (data := _searchable(parent, name, must_decode, skipped)) is None
+                or (data := _searchable(parent, name, params.encoding, skipped)) is None
                 or not expression.search(data)
             ):
                 continue
@@ -102,11 +110,13 @@ def grep(files: Files, params: Grep) -> ToolResult:
         for number, text in enumerate([*before, match["text"], *match.get("after", ())], line - len(before)):
             rows.setdefault((path, number), f"{path}-{number}-{text}")
         rows[path, line] = f"{path}:{line}:{match['text']}"
-    skipped["unreadable"] += walk.unreadable
+    skipped += walk.skipped
+    guessed = skipped.pop(_GUESSED, 0)
+    text = _report(list(rows.values()), f"No matches. {_NOT_SEARCHED}", truncated, skipped, walk.build_output)
+    if guessed:
+        text += f"\n[The encoding of {guessed} of the files is a guess. Pass `encoding` to overrule it.]"
     details = {"matches": matches, "count": len(matches), "truncated": truncated, "skipped": dict(+skipped)}
-    return ToolResult.of(
-        _report(list(rows.values()), f"No matches. {_NOT_SEARCHED}", truncated, skipped), details=details
-    )
+    return ToolResult.of(text, details=details)
 
 
 def _compile(params: Grep) -> Any:
@@ -126,7 +136,7 @@ def _compile(params: Grep) -> Any:
         ) from None
 
 
-def _searchable(parent: int, name: str, must_decode: bool, skipped: Counter[str]) -> bytes | None:
+def _searchable(parent: int, name: str, encoding: str | None, skipped: Counter[str]) -> bytes | None:
     """A file as UTF-8 with Unix line endings."""
     try:
         fd = os.open(name, READ, dir_fd=parent)
@@ -139,23 +149,26 @@ def _searchable(parent: int, name: str, must_decode: bool, skipped: Counter[str]
                 data += os.read(fd, max(size - len(data), 0))
         finally:
             os.close(fd)
-    except OSError:
+    except OSError as error:
+        if error.errno in NO_DESCRIPTORS:
+            raise
         skipped["unreadable"] += 1
         return None
-    # Decoding every file would take longer than searching it, and changes nothing for an ASCII pattern in most.
-    has_mark = data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
-    if has_mark or (must_decode and not data.isascii()):
-        decoded = decode(data)
-        data = decoded.text.encode() if decoded else b"\0"
-    if 0 in data:
+    if not encoding and data.isascii() and 0 not in data and 13 not in data:
+        return data
+    if (decoded := decode(data, encoding)) is None:
         skipped["binary"] += 1
         return None
-    return data.replace(b"\r\n", b"\n") if 13 in data else data
+    if decoded.is_guess:
+        skipped[_GUESSED] += 1
+    elif decoded.encoding == "utf-8" and not decoded.mark and 13 not in data:
+        return data
+    return unix_lines(decoded.text).encode(errors="replace")
 
 
 def _matches(files: Files, expression: Any, data: bytes, path: str, context: int) -> Iterator[dict[str, Any]]:
     def shown(line: bytes, column: int = 0) -> str:
-        text = decoded.text if not line.isascii() and (decoded := decode(line)) else line.decode(errors="replace")
+        text = line.decode(errors="replace")
         return files.clip(text, _MAX_LINE, max(column - _MAX_LINE // 2, 0) * len(text) // (len(line) or 1))
 
     position, number, lines = 0, 1, data.removesuffix(b"\n").split(b"\n") if context else []
@@ -173,7 +186,7 @@ def _matches(files: Files, expression: Any, data: bytes, path: str, context: int
         position, number = end + 1, number + 1
 
 
-def _report(rows: list[str], if_none: str, truncated: bool, skipped: Counter[str]) -> str:
+def _report(rows: list[str], if_none: str, truncated: bool, skipped: Counter[str], build_output: list[str]) -> str:
     shown, room = [], TEXT_BUDGET
     for row in rows:
         if (room := room - len(row) - 1) < 0:
@@ -184,4 +197,8 @@ def _report(rows: list[str], if_none: str, truncated: bool, skipped: Counter[str
         notes.append(f"[Only the first {len(shown)} lines are shown. Narrow the pattern or the path to see the rest.]")
     if +skipped:
         notes.append(f"[Skipped: {', '.join(f'{count} {why}' for why, count in (+skipped).items())}.]")
+    if build_output:
+        named = ", ".join(valid_text(path)[:100] for path in build_output[:_MAX_NAMED])
+        more = f" and {len(build_output) - _MAX_NAMED:,} more" if len(build_output) > _MAX_NAMED else ""
+        notes.append(f"[Not searched, as build output: {named}{more}. Name one as `path` to search it.]")
     return "\n".join([*(shown or [if_none]), *notes])
