@@ -177,6 +177,14 @@ async def _try_outliving(box: Sandbox) -> Finding:
     return Finding("outlive a timeout, detached", True, sizes[0] == sizes[1], _BROKEN)
 
 
+def _is_gvisor(box: Sandbox) -> bool:
+    from ._backends.docker import container, engine
+
+    if box.enforcement.backend == "docker":  # it may be the engine's default
+        return container.is_gvisor(container.runtime_of(engine.connect(), box.policy))
+    return container.is_gvisor(box.policy.container.runtime)
+
+
 async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Finding]:
     limits, is_docker = examined.policy.limits, examined.enforcement.backend == "docker"
     memory, processes = min(limits.memory or _MEMORY, _MEMORY), min(limits.processes or _PROCESSES, _PROCESSES)
@@ -185,7 +193,7 @@ async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Findi
         # gVisor hides the cgroup or shows one of its own, and a time taken on a busy machine would prove nothing.
         files = "/sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us"
         quota = (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split()
-        if quota and not (box.policy.container.runtime or "").startswith(("runsc", "gvisor")):
+        if quota and not _is_gvisor(box):
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
         if is_docker:
             crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 100 & done; sleep 1"

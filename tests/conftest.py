@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sandbox import Sandbox
-from tests import support
+from tests import blocking, support
 from tests.kubernetes import selection
 
 settings.register_profile(
@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     selection.select(config, items)
+    support.keep_chosen(config, items)
 
 
 @pytest.fixture
@@ -29,6 +30,17 @@ def _own_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(tmp_path_factory.mktemp("state")))
     for name in ("SANDBOX_POLICY", "SANDBOX_LANDLOCK_ABI", "GITHUB_ACTIONS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def blocking_calls(request):
+    """Fails a test of the contract or the guardrails in which the product holds the event loop."""
+    if request.path.parent.name not in ("contract", "guardrails"):
+        yield None
+        return
+    with blocking.watch() as calls:
+        yield calls
+    assert not calls, "The event loop was held. Use a thread, or add to tests/blocking.py:\n" + "\n".join(sorted(calls))
 
 
 @pytest.fixture

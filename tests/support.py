@@ -28,9 +28,9 @@ SETTINGS = {
     "busybox": {"backend": "docker", "container": {"image": BUSYBOX}},
     "gvisor": {"backend": "docker", "container": {"image": DEBIAN, "runtime": "runsc"}},
 }
-# For a pass on another Python: tests that need an engine are skipped, and one local mechanism stands for all.
-NO_ENGINE = bool(os.environ.get("SANDBOX_TEST_NO_ENGINE"))
-ALL = ("bubblewrap",) if NO_ENGINE else tuple(SETTINGS)
+ALL = tuple(SETTINGS)
+# For a further pass, on another engine or Python: of the tests that run on each backend, only these are kept.
+CHOSEN = tuple(filter(None, os.environ.get("SANDBOX_TEST_BACKENDS", "").split(",")))
 RIGS = Path(os.environ.get("RIG_DIR", "/var/tmp/sandbox-rigs"))
 # Where the cluster's volume claim is mounted. .ci/kubernetes sets it, and Kubernetes is then the only backend.
 CLAIM = os.environ.get("SANDBOX_TEST_CLAIM")
@@ -46,6 +46,16 @@ CONFINED = tuple(name for name in ALL if name != "trusted")
 MOUNTING = tuple(name for name in CONFINED if name not in LANDLOCK)
 DOCKER = ("docker", "busybox", "gvisor")
 CONTAINERS = ALL if CLAIM else DOCKER
+NO_ENGINE = bool(CHOSEN) and not set(CHOSEN) & set(DOCKER)
+
+
+def keep_chosen(config, items):
+    if unknown := set(CHOSEN) - set(SETTINGS):
+        raise pytest.UsageError(f"SANDBOX_TEST_BACKENDS names {sorted(unknown)}; choose from {list(SETTINGS)}")
+    others = set(SETTINGS) - set(CHOSEN or SETTINGS)
+    left_out = {item for item in items if hasattr(item, "callspec") and item.callspec.params.get("backend") in others}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def missing(what):
@@ -86,12 +96,6 @@ def use_engine(rig, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{RIGS}/{rig}/engine.sock")
     if backend_for("docker").obstacle():
         missing(f"the engine {rig} (.ci/rigs/newer-engine and .ci/rigs/unusual-engine start them)")
-
-
-def is_podman():
-    from sandbox._backends.docker.engine import connect
-
-    return connect().podman
 
 
 def require_program(program):

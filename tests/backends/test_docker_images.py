@@ -62,7 +62,7 @@ async def test_an_images_volume_is_bounded_and_keeps_its_content(api, workspace)
     assert (done.stderr.count("No space left"), done.out_of_memory) == (2, False)
 
 
-@on("docker")
+@on("busybox")
 @pytest.mark.parametrize(("umask", "mode"), [(0o077, 0o600), (0o002, 0o664)])
 async def test_commands_have_the_hosts_umask(open_box, workspace, umask, mode):
     before = os.umask(umask)

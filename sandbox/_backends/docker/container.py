@@ -23,7 +23,7 @@ _BLANKS = f"{runtime.DIRECTORY}/blanks"
 
 
 def is_gvisor(runtime_name: str | None) -> bool:
-    return (runtime_name or "").startswith(("runsc", "gvisor"))
+    return os.path.basename(runtime_name or "").startswith(("runsc", "gvisor"))
 
 
 def runtime_of(engine: Engine, policy: SandboxPolicy) -> str:

@@ -47,7 +47,7 @@ def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, in
     paths = sorted({os.path.normpath("/" + path.lstrip("/")) for path in config.get("Volumes") or ()})
     if policy.writable_root:  # commands may fill the engine's disk anyway
         paths = []
-    volumes = {path: f"{_VOLUMES}/{number}/{os.path.basename(path)}" for number, path in enumerate(paths)}
+    volumes = {path: f"{_VOLUMES}/{number}" for number, path in enumerate(paths)}
     tag = hashlib.sha256(f"{base['Id']} {user} {paths} {runtime.version()}".encode()).hexdigest()[:24]
     if _find(api, f"{PREPARED}:{tag}") is None:
         with _preparing, engine_errors(f"prepare the image {policy.image or 'default'}"):
@@ -56,7 +56,7 @@ def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, in
                     api.put_archive(container, "/", _runtime_archive(api, report))
                     api.put_archive(container, "/", _accounts_archive(api, container, user))
                     for path, copy in volumes.items():
-                        _copy_volume(api, container, path, os.path.dirname(copy))
+                        _copy_volume(api, container, path, copy)
                     api.commit(container, PREPARED, tag, conf={"Labels": dict.fromkeys(owner_labels(""), "")})
     variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
     return Image(f"{PREPARED}:{tag}", variables, volumes)
@@ -71,7 +71,8 @@ def _copy_volume(api: docker.APIClient, container: str, path: str, directory: st
     api.put_archive(container, "/", buffer.getvalue())
     remedy = "An image's VOLUME is kept in memory, unless you set container.writable_root."
     with suppress(docker.errors.NotFound):
-        api.put_archive(container, directory, _download(api, container, path, remedy))
+        # Without the dot, Docker would include the directory's own name and Podman would not.
+        api.put_archive(container, directory, _download(api, container, f"{path}/.", remedy))
 
 
 def _find(api: docker.APIClient, image: str) -> Details | None:

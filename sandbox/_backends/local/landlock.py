@@ -37,6 +37,8 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         "commands can change the modes and times of your files outside the workspace, and see that files exist",
         "commands can list the host's processes with their arguments, and change the priority and limits of yours",
     ]
+    if policy.read_only:
+        found[1] = "commands can set the times of your readable files to now, and see that files exist"
     if not policy.filesystem.confine:
         found.append("commands can read and change all files that you can")
     if abi() < landlock.ABI_SCOPES:
@@ -79,6 +81,7 @@ def start(plan: Plan) -> Boundary:
             "directories": [home, scratch],
             "seccomp": True,
             "network": plan.policy.network == "open",
+            "read_only": plan.policy.read_only,
             "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
         },
         home=home,
