@@ -68,7 +68,7 @@ async def assembled(
         def survey() -> tuple[Choice, Protection, Enforcement]:
             choice = choose_here(policy, root.owner[0])
             protection = Protection(policy, choice.mechanism, root, access.rules, journal, obeyed)
-            stack.callback(protection.close)
+            stack.push_async_callback(_in_a_thread, protection.close)
             return choice, protection, describe(policy, choice, protection.gaps)
 
         choice, protection, enforcement = await anyio.to_thread.run_sync(survey)
@@ -95,3 +95,8 @@ async def assembled(
                     journal.warn(notice)
                 journal.record_ending("stop", began)
                 await journal.catch_up()
+
+
+async def _in_a_thread(work: Callable[[], None]) -> None:
+    with anyio.CancelScope(shield=True):
+        await anyio.to_thread.run_sync(work)

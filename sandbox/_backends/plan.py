@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .._supervisor.main import Settings
     from .link import Link
 
+OTHER_FILESYSTEM = "other_filesystem"  # the code of an error: the engine does not see what it was to mount
 PRIVATE_HOME = "/home/sandbox"
 # For containers, when the policy names none.
 DEFAULT_MEMORY, DEFAULT_CPUS, DEFAULT_PROCESSES = 2 << 30, 2.0, 1024
@@ -107,6 +108,13 @@ def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
         if grant.path == workspace
         or not any(is_within(os.path.dirname(grant.path), place) for place in changeable if place != grant.path)
     )
+
+
+def narrower_grants(policy: SandboxPolicy) -> list[str]:
+    """What is granted for reading only. Inside a writable grant, it is protected there."""
+    writable = {os.path.realpath(os.path.expanduser(path)) for path in policy.filesystem.writable}
+    readable = {os.path.realpath(os.path.expanduser(path)) for path in policy.filesystem.readable} - writable
+    return sorted(path for path in readable if any(is_within(path, place) for place in writable))
 
 
 def crosses_link_in(path: str, places: list[str], depth: int = 0) -> bool:

@@ -111,7 +111,8 @@ class History:
             never_saved = f"\nNever saved, so not brought back: {list(not_restored[:10])}" if not_restored else ""
             raise FileError(
                 f"Rolled back to {saved.checkpoint.id}, except for {len(failed):,} of the paths:{reasons}\n"
-                f"Move or repair them and roll back again. What was replaced is in checkpoint {replaced.id}.{never_saved}",
+                f"Move or repair them and roll back again. What was replaced is in checkpoint {replaced.id}."
+                + never_saved,
                 errno.EIO,
             )
         return replaced.model_copy(update={"not_restored": not_restored})

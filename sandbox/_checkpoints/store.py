@@ -191,7 +191,8 @@ class Store:
                 self.sql("BEGIN IMMEDIATE")
                 for row in rows:
                     self.sql(f"DELETE FROM {table} WHERE rowid = ?", (row,))
-                return self.commit()
+                self.commit()
+                return
             except sqlite3.OperationalError as error:
                 if journal == "MEMORY" or error.sqlite_errorcode not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN):
                     raise

@@ -41,7 +41,8 @@ class Checkpoint(_Record):
     files: int = Field(0, description="How many files and links it holds")
     unsaved: tuple[_Name, ...] = Field((), description="Paths that were too large, too deep or unreadable")
     not_restored: tuple[_Name, ...] = Field(
-        (), description="From a rollback: ignored paths, and each .git's history, that changed and were never saved"
+        default=(),
+        description="From a rollback: ignored paths, and each .git's history, that changed and were never saved",
     )
 
 

@@ -116,7 +116,7 @@ def review(history: "History", since: "Checkpoint") -> None:
 def opened_history(workspace: Path, policy: "SandboxPolicy", *, shows_content: bool = True) -> Iterator["History"]:
     """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
     from .._checkpoints.history import History
-    from .._protection.guard import Guard
+    from .._protection.survey import survey_alone
     from .._workspace.files import Access
     from .._workspace.resolver import Root
     from .._workspace.rules import PathRules
@@ -124,7 +124,7 @@ def opened_history(workspace: Path, policy: "SandboxPolicy", *, shows_content: b
     rules = PathRules(policy.filesystem)
     with closing(Root(workspace)) as root:
         if shows_content and rules.hides:
-            Guard(root, rules).survey.run(everywhere=True)  # finds the other names of what is hidden
+            survey_alone(root, rules)  # finds the other names of what is hidden
         yield History(Access(root, rules, read_only=policy.read_only))
 
 

@@ -14,7 +14,7 @@ import anyio.to_thread
 from .._backends import backend_for
 from .._backends.environment import command_environment, home_files
 from .._backends.link import Link, Tunnel
-from .._backends.plan import Boundary, Plan
+from .._backends.plan import OTHER_FILESYSTEM, Boundary, Plan
 from .._backends.runtime import host_umask
 from .._errors import BackendError, RequestError, SandboxError
 from .._places import is_within
@@ -89,9 +89,8 @@ class Enclosure:
                     await self._tear_down()
 
     async def _inspect(self, link: Link, *, before_command: bool) -> None:
-        self._check_mounts(link)
         if link.failure is None:
-            await self._protection.check(alive=bool(link.alive), before_command=before_command)
+            await self._check(link, is_boundary=True)
             if before_command and self._protection.needs_new_mounts and not link.alive:
                 link.fail(BackendError("A protected or hidden path has appeared.", code="sandbox_restarted"))
         if link.background_flags & frames.OUT_OF_PROCESSES:
@@ -105,8 +104,14 @@ class Enclosure:
                 self._journal.notify(f"{link.failure} {_FRESH}")
                 self._journal.record("restart", reason=str(link.failure))
 
-    def _check_mounts(self, link: Link) -> None:
-        if path := self._protection.lost_mount():
+    async def _check(self, link: Link, *, is_boundary: bool) -> None:
+        try:
+            await self._protection.check(link, is_boundary=is_boundary)
+        except SandboxError as error:
+            if link.alive:  # nothing may run unwatched
+                link.fail(BackendError(str(error), code=error.code))
+            raise
+        if path := self._protection.exposed:
             message = f"The host replaced {path!r}, which lifted its protection for a moment."
             link.fail(BackendError(message, code="sandbox_restarted"))
 
@@ -129,7 +134,7 @@ class Enclosure:
                 if error.code == "engine_unavailable" and not self._closed:
                     link.failure = BackendError(f"{link.failure} {error}", code=error.code)
             finally:
-                await self._protection.check(alive=False, final=True)
+                await self._protection.disarm()
 
     async def _start(self, attempts: int = _START_ATTEMPTS) -> Link:
         abandoned = False
@@ -141,11 +146,16 @@ class Enclosure:
                 boundary.stop()
             return boundary
 
-        mounts = await anyio.to_thread.run_sync(self._protection.arm)
+        mounts = await self._protection.arm()
         plan = Plan(self._policy, self._root.path, self._root.owner, mounts, self._report, self._root.alias)
         try:
             # Pulling an image can take minutes, and must not hold up a cancellation.
             boundary = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)
+        except BaseException as error:
+            await self._protection.disarm()
+            if self._protection.do_without_shadows(error, mounts):
+                return await self._start(attempts)
+            raise
         finally:
             abandoned = True
         link = Link(boundary.stream, multiplexed=boundary.multiplexed)
@@ -156,6 +166,8 @@ class Enclosure:
         except BaseException as error:
             link.fail(error if isinstance(error, BackendError) else BackendError("The start was interrupted."))
             await self._tear_down()
+            if self._protection.do_without_shadows(error, mounts):
+                return await self._start(attempts)
             if isinstance(error, BackendError):
                 if attempts > 1 and boundary.passing_fault and boundary.passing_fault in link.ending.reason:
                     return await self._start(attempts - 1)  # no command has run yet
@@ -178,14 +190,14 @@ class Enclosure:
         container = settings.get("container", False)
         settings["environment"] = command_environment(policy, settings["environment"], variables, container=container)
         if container and plan.container_user() == plan.owner:  # another user's files would be closed to the host
-            settings["umask"] = host_umask()
+            settings["umask"] = await anyio.to_thread.run_sync(host_umask)
         if boundary.home:
-            masked = [os.path.relpath(path, plan.workspace) for path, kind in plan.mounts if kind.startswith("masked")]
-            settings["files"] = home_files(boundary.home, masked)
+            settings["files"] = await anyio.to_thread.run_sync(home_files, boundary.home, plan)
         shown = [
-            path for path, kind in plan.mounts if not kind.startswith("masked") and is_within(path, plan.workspace)
+            each for each in plan.mounts if not each.kind.startswith("masked") and is_within(each.path, plan.workspace)
         ]
-        settings["witnesses"] = witnesses = shown if boundary.other_filesystem else []
+        settings["witnesses"] = [mount.path for mount in shown] if boundary.other_filesystem else []
+        witnesses = [mount.source for mount in shown] if boundary.other_filesystem else []
         before = _milliseconds(witnesses)
         link.send(frames.START, 0, marshal.dumps(dict(settings), 4))
         with anyio.move_on_after(_START_SECONDS):
@@ -197,20 +209,40 @@ class Enclosure:
         # A modification time tells one directory from another at the same path, with nothing written to either.
         seen = [nanoseconds // 1_000_000 for (nanoseconds,) in frames.NUMBER.iter_unpack(link.greeting)]
         if not all(low <= at <= high for low, at, high in zip(before, seen, _milliseconds(witnesses), strict=True)):
-            raise BackendError(str(boundary.other_filesystem))
+            raise BackendError(str(boundary.other_filesystem), code=OTHER_FILESYSTEM)
         if boundary.warning:
             self._journal.notify(boundary.warning)
         if boundary.verify:
             await boundary.verify(link)
 
     def _services(self, link: Link) -> list[Callable[[], Coroutine[Any, Any, None]]]:
+        is_looking = False
+
+        async def look() -> None:
+            """Apart from `watch`, which a failed link cancels, and which must go on counting."""
+            nonlocal is_looking
+            try:
+                with anyio.CancelScope(shield=True):
+                    async with self._lock:
+                        if link.failure is None:
+                            await self._check(link, is_boundary=not link.alive)
+            except SandboxError as error:
+                self._journal.warn(str(error))
+                link.fail(BackendError(str(error), code=error.code))
+            is_looking = False
+            if link.failure is not None:
+                await self._settle_quietly(link)
+
         async def watch() -> None:
+            nonlocal is_looking
             overdue = 0
             while True:
-                while not link.alive:
+                while not (link.alive or self._protection.is_unsettled):
                     await link.became_busy.wait()
                 await anyio.sleep(_WATCH_SECONDS)
-                self._check_mounts(link)
+                if not is_looking and self._protection.needs_a_look(link):
+                    is_looking = True
+                    self._tasks.start_soon(look)
                 overdue = overdue + 1 if min(link.alive.values(), default=float("inf")) < time.monotonic() else 0
                 if overdue > _PATIENCE:
                     link.fail(BackendError("The supervisor did not end a command in time."))

@@ -1,26 +1,39 @@
-"""When the guards look, and to whom they put down what they find."""
+"""When the guards look, what they are told of the sandbox's processes, and how their findings are passed on."""
 
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
 
+import anyio.from_thread
 import anyio.to_thread
 
-from .._backends.plan import granted_paths
-from .._errors import PolicyError
+from .._backends.link import Link
+from .._backends.plan import OTHER_FILESYSTEM, granted_paths, narrower_grants
+from .._errors import BackendError, PolicyError, file_error
 from .._places import PACKAGE, is_within, state_root
 from .._policy.choice import Mechanism
 from .._policy.model import SandboxPolicy, source_files
-from .._policy.sections import Filesystem
-from .._protection.guard import Guard
+from .._protection.keeper import Keeper
+from .._protection.look import Finding, Look
 from .._protection.mounts import Mount
+from .._protection.placement import Means
+from .._protection.set_aside import Held
+from .._protection.survey import survey_alone
+from .._workspace.operations import NO_DESCRIPTORS
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .journal import Journal
 
-# In a burst of commands the whole tree is looked at this often. A lone command gets a look before and after.
-_FULL_LOOK_SECONDS = 1.0
+_T = TypeVar("_T")
+_TICK_SECONDS = 0.012  # after this, the kernel has counted the time of a process that is still running
+_NAMED_IN_A_NOTICE = 3
+_NO_SHADOWS = (
+    "The engine does not see the state directory, so protected paths are read-only, and git cannot change them. "
+    "Set SANDBOX_STATE_DIR to a directory that it sees at the same path."
+)
 
 
 class Protection:
@@ -36,120 +49,203 @@ class Protection:
         """`obeyed` are further host paths that the host runs or obeys, such as tool directories. Blocks."""
         self._policy, self._rules, self._journal = policy, rules, journal
         self._confined = mechanism not in ("none", "process")
-        self.mounting = self._confined and mechanism != "landlock"
+        self._mounting = self._confined and mechanism != "landlock"
+        self._shadows = self._mounting and mechanism != "kubernetes"
         self._grants = granted_paths(policy, root.path)
         self._workspace = root.path
-        self._roots: list[Root] = []
-        self._active = self._armed = self._look_again = False
-        self._last_alive, self._last_full_look = 0, 0.0
+        self._keeper: Keeper | None = None
+        self._may_have_run = self._is_armed = self._is_looking = False
+        self._previous_look = time.time_ns()
+        self._fixed = narrower_grants(policy)
         self.gaps: list[str] = []
-        own_code = self._protect_host_files(root, {str(PACKAGE), sys.prefix}, "this program's own code")
-        self._protect_host_files(root, [*map(str, source_files(policy)), *obeyed], None)
-        self._guards = [Guard(root, rules, mount_only=frozenset(own_code))]
-        for path, kind in self._grants:
-            # The repository of a linked worktree, which the operator has granted.
-            if kind == "writable" and os.path.basename(path) == ".git" and os.path.isdir(path):
-                self._roots.append(Root(os.path.dirname(path)))
-                self._guards.append(Guard(self._roots[-1], PathRules(Filesystem()), top=".git"))
-        try:
-            self._guards[0].survey.run(everywhere=rules.hides)
-            self._pass_on_warnings()
-        except BaseException:
-            self.close()
-            raise
+        own_code = self._protect_host_files({str(PACKAGE), sys.prefix}, "this program's own code")
+        self._protect_host_files([*map(str, source_files(policy)), *obeyed], None)
+        has_writable = any(mount.kind == "writable" for mount in self._grants)
+        if self._confined and (has_writable or rules.hides) and not self._reaches_state():
+            means = Means(self._mounting, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
+            self._keeper = keeper = self._on_disk(Keeper, root, rules, self._grants, means, own_code, self._fixed)
+            try:
+                self._reporting(keeper.open)
+            except BaseException:
+                self.close()
+                raise
+            if self._mounting and keeper.guards[0].ignores_case:
+                self.gaps.append("the workspace ignores letter case, so protected paths are restored and not mounted")
+        else:
+            self._warn(survey_alone(root, rules, own_code))
+
+    def _reaches(self, path: str) -> str | None:
+        places = (each.path for each in self._grants if each.kind == "writable" or each.path == self._workspace)
+        return next((place for place in places if is_within(path, place)), None)
+
+    def _reaches_state(self) -> bool:
+        return self._policy.filesystem.confine and self._reaches(str(state_root())) is not None
 
     def require_out_of_reach(self, path: str, what: str, remedy: str) -> None:
-        for place, kind in self._grants:
-            if is_within(path, place) and (kind == "writable" or place == self._workspace):
-                raise PolicyError(f"{what} ({path}) lies inside {place}, where the agent could reach it. {remedy}")
+        if place := self._reaches(path):
+            raise PolicyError(f"{what} ({path}) lies inside {place}, where the agent could reach it. {remedy}")
 
-    def _protect_host_files(self, root: Root, paths: Iterable[str], too_large_to_copy: str | None) -> list[str]:
-        inside = []
+    def _protect_host_files(self, paths: Iterable[str], too_large_to_copy: str | None) -> set[str]:
+        inside = set()
         for given in paths:
             parent = os.path.realpath(os.path.dirname(given))
-            for path in {os.path.join(parent, os.path.basename(given)), os.path.realpath(given)} - {root.path}:
+            for path in {os.path.join(parent, os.path.basename(given)), os.path.realpath(given)} - {self._workspace}:
                 exposed = False
-                if is_within(path, root.path):
-                    inside.append(os.path.relpath(path, root.path))
-                    exposed = self._rules.protect(inside[-1]) and bool(too_large_to_copy)
-                elif exposed := any(kind == "writable" and is_within(path, place) for place, kind in self._grants):
-                    if self.mounting and os.path.exists(path) and not os.path.islink(path):
+                if is_within(path, self._workspace):
+                    inside.add(name := os.path.relpath(path, self._workspace))
+                    exposed = self._rules.protect(name, fixed=True) and bool(too_large_to_copy)
+                elif exposed := self._reaches(path) is not None:
+                    if self._mounting and os.path.exists(path) and not os.path.islink(path):
                         self._grants = sorted({*self._grants, Mount(path, "read_only")})
-                    self.gaps += [f"commands can replace {path} by renaming a directory above it"] * self.mounting
-                if exposed and self._confined and not self.mounting:
+                    self.gaps += [f"commands can replace {path} by renaming a directory above it"] * self._mounting
+                if exposed and self._confined and not self._mounting:
                     self.gaps.append(
                         f"commands can change {too_large_to_copy or 'a file that the host obeys'} in {path}"
                     )
         return inside
 
-    def arm(self) -> list[Mount]:
-        """All mounts for a new boundary. Blocks."""
-        mounts = list(self._grants)
-        if self._confined:
-            if self._policy.filesystem.confine:
-                remedy = "Use a narrower directory, or set SANDBOX_STATE_DIR to a place outside it."
-                self.require_out_of_reach(str(state_root()), "The state directory", remedy)
-            prevent = self._policy.filesystem.protection == "prevent"
-            for guard in self._guards:
-                read_only = self._policy.read_only and guard is self._guards[0]
-                mounts += guard.arm(mounting=self.mounting, read_only=read_only, prevent=prevent)
-            self._pass_on_warnings()
-            self._armed, self._last_full_look, self._look_again = True, time.monotonic(), True
-        return sorted(map(Mount._make, dict(mounts).items()))
+    async def arm(self) -> list[Mount]:
+        """All mounts for a new boundary, parents first."""
+        return await anyio.to_thread.run_sync(self._arm)
 
-    def _pass_on_warnings(self) -> None:
-        warnings = self._guards[0].survey.warnings
+    def _arm(self) -> list[Mount]:
+        mounts = list(self._grants)
+        if self._confined and self._policy.filesystem.confine:
+            remedy = "Use a narrower directory, or set SANDBOX_STATE_DIR to a place outside it."
+            self.require_out_of_reach(str(state_root()), "The state directory", remedy)
+        if keeper := self._keeper:
+            self._finish(keeper)
+            self._is_armed = True
+            self._reporting(lambda findings: mounts.extend(keeper.arm(findings, shadows=self._shadows)))
+        by_path = {mount.path: mount for mount in mounts}
+        return [by_path[path] for path in sorted(by_path)]
+
+    def do_without_shadows(self, error: BaseException, mounts: list[Mount]) -> bool:
+        """Whether a start that failed so is worth another try. This program may itself be in a container."""
+        if getattr(error, "code", None) != OTHER_FILESYSTEM or not any(mount.shadow for mount in mounts):
+            return False
+        self._shadows = False
+        self._journal.notify(_NO_SHADOWS)
+        return True
+
+    @property
+    def exposed(self) -> str | None:
+        """A path that only a mount can protect, and that the host has replaced."""
+        return next((guard.exposed for guard in self._keeper.guards if guard.exposed), None) if self._keeper else None
+
+    @property
+    def needs_new_mounts(self) -> bool:
+        return self._keeper is not None and any(guard.needs_new_mounts for guard in self._keeper.guards)
+
+    def command_starts(self) -> None:
+        if self._keeper and not self._may_have_run:
+            self._keeper.beat(True, self._previous_look)
+        self._may_have_run = True
+
+    @property
+    def is_unsettled(self) -> bool:
+        """What the last processes did has yet to be looked at."""
+        return self._keeper is not None and self._may_have_run
+
+    def needs_a_look(self, link: Link) -> bool:
+        return not self._passes(bool(link.alive), is_boundary=not link.alive)
+
+    async def check(self, link: Link, *, is_boundary: bool) -> None:
+        if not self._passes(bool(link.alive), is_boundary=is_boundary):
+            self._is_looking = True
+            try:
+                await anyio.to_thread.run_sync(self._look, link, not link.alive, is_boundary)
+            finally:
+                self._is_looking = False
+
+    def _passes(self, is_alive: bool, *, is_boundary: bool) -> bool:
+        """Whether a look would find nothing. It then counts as taken."""
+        if self._keeper is None:
+            return True
+        began = time.time_ns()
+        if self._is_looking or not self._keeper.is_quiet(is_boundary=is_boundary):
+            return False
+        self._looked(self._keeper, began, is_alive)
+        return True
+
+    def _looked(self, keeper: Keeper, began: int, is_alive: bool) -> None:
+        """`is_alive` was asked before the look: a process may end while it is taken."""
+        if not keeper.has_doubts:
+            if self._may_have_run or is_alive:
+                keeper.beat(is_alive, began)
+            self._may_have_run, self._previous_look = is_alive, began
+
+    def _look(self, link: Link | None, is_idle: bool, is_boundary: bool) -> None:
+        keeper = self._keeper
+        assert keeper is not None
+        began = time.time_ns()
+        last_active = time.time_ns if link is None or is_idle else partial(_last_active, link)
+        look = Look(self._may_have_run, is_idle, is_boundary, link is None, self._previous_look, last_active)
+        self._reporting(lambda findings: keeper.look(look), look.findings)
+        self._looked(keeper, began, not is_idle)
+
+    async def disarm(self) -> None:
+        """After the last process has ended."""
+        if self._keeper:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self._finish, self._keeper)
+
+    def _finish(self, keeper: Keeper) -> None:
+        if self._is_armed:
+            self._look(None, True, True)
+            self._reporting(lambda findings: keeper.disarm(Look(findings=findings)))
+            self._is_armed = False
+
+    def _reporting(self, work: Callable[[list[Finding]], None], findings: list[Finding] | None = None) -> None:
+        findings = [] if findings is None else findings
+        try:
+            self._on_disk(work, findings)
+        finally:
+            self._warn(self._keeper.guards[0].survey.warnings if self._keeper else [])
+            for notice in _notices(findings):
+                self._journal.notify(notice)
+            for each in findings:
+                self._journal.record("protected", path=each.path, action=each.action, set_aside=each.place)
+
+    @staticmethod
+    def _on_disk(work: Callable[..., _T], *arguments: object) -> _T:
+        try:
+            return work(*arguments)
+        except OSError as error:
+            if error.errno in NO_DESCRIPTORS:
+                raise file_error(".", error.errno) from None
+            raise BackendError(
+                f"Protected paths cannot be checked: {error.strerror} ({error.filename or 'in the workspace'}). "
+                f"Make room or mend the cause there and in {state_root()}; the next sandbox finishes the check."
+            ) from None
+
+    def _warn(self, warnings: list[str]) -> None:
         while warnings:
             self._journal.warn(warnings[0])
             self._journal.notify(warnings.pop(0))
 
-    def lost_mount(self) -> str | None:
-        for guard in self._guards:
-            if path := guard.lost_mount():
-                return path
-        return None
-
-    @property
-    def needs_new_mounts(self) -> bool:
-        return any(guard.needs_new_mounts for guard in self._guards)
-
-    def command_starts(self) -> None:
-        self._active = True
-
-    async def check(self, *, alive: bool, before_command: bool = False, final: bool = False) -> None:
-        """`alive` says whether a sandbox process lives now, before the look: one may end while it is taken."""
-        by_sandbox, self._active = self._active, alive
-        if not self._armed:
-            return
-        if by_sandbox:
-            self._last_alive = time.time_ns()
-        is_due = time.monotonic() - self._last_full_look > _FULL_LOOK_SECONDS
-        everywhere = final or is_due or self._rules.has_patterns or (self._look_again and not before_command)
-        self._look_again = is_due and before_command
-        if final or not all(guard.is_quiet(everywhere=everywhere) for guard in self._guards):
-            await anyio.to_thread.run_sync(self._look, by_sandbox, everywhere, final)
-        if everywhere:
-            self._last_full_look = time.monotonic()
-            self._last_alive *= self._active  # all that the sandbox has done has now been seen
-        self._armed = not final
-
-    def _look(self, by_sandbox: bool, everywhere: bool, final: bool) -> None:
-        violations = []
-        try:
-            for guard in self._guards:
-                violations += guard.check(
-                    by_sandbox=by_sandbox, last_alive=self._last_alive, everywhere=everywhere, distrust_stamps=final
-                )
-        except BaseException:
-            self._active |= by_sandbox  # what is left must not pass for the operator's next time
-            raise
-        for violation in violations:
-            self._journal.notify(str(violation))
-        for violation in violations:
-            self._journal.record("protected", **violation._asdict())
-
     def close(self) -> None:
-        for guard in self._guards:
-            guard.release()
-        for root in self._roots:
-            root.close()
+        """Blocks."""
+        if self._keeper:
+            self._keeper.close()
+
+
+def _last_active(link: Link) -> int:
+    time.sleep(_TICK_SECONDS)
+    quiet = anyio.from_thread.run(link.quiet_for)
+    return time.time_ns() - quiet
+
+
+def _notices(findings: list[Finding]) -> Iterable[str]:
+    """One for each kind of finding, since installing hooks writes a dozen files."""
+    alike: dict[str, list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault(finding.message, []).append(finding)
+    groups = (part for kind in alike.values() for part in ([kind] if kind[_NAMED_IN_A_NOTICE:] else zip(kind)))
+    for group in groups:
+        names = [repr(each.path) for each in group[:_NAMED_IN_A_NOTICE]]
+        more = f" and {len(group) - len(names)} more"
+        subject = f"Each of {', '.join(names)}{more}" if len(group) > 1 else names[0]
+        places = [f" What was there is kept at {each.kept}." for each in group if isinstance(each.kept, str)][:1]
+        is_listed = any(isinstance(each.kept, Held) for each in group)
+        yield f"{subject} {group[0].message}.{''.join(places)}{' See `sandbox set-aside list`.' if is_listed else ''}"

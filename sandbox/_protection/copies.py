@@ -1,55 +1,84 @@
-"""Copies of protected entries: reading one, putting it back, and setting aside what took its place."""
+"""Single entries of a tree that commands can change: reading one whole, and writing one. No link is followed."""
 
 import errno
 import os
 import stat
-import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from .._errors import FileError, SandboxError
-from .._places import state_directory
+from .._errors import FileError
 from .._workspace import operations
-from .._workspace.resolver import READ, Root
+from .._workspace.resolver import LIST, Location, Root
 
 MAX_COPY_BYTES = 64 << 20
+_ABSENT = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
 
 
 class Copy(NamedTuple):
     mode: int  # with the kind of file
     content: bytes | None = b""  # a link's target; None for a file too large or closed to read
 
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def text(self) -> bytes | None:
+        """The content of a regular file."""
+        return self.content if stat.S_ISREG(self.mode) else None
+
+
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """Leaves the block if the entry that it works on has gone, or has become something else."""
+    try:
+        yield
+    except (OSError, FileError) as error:
+        if error.errno not in _ABSENT:
+            raise
+
+
+@contextmanager
+def reached(root: Root, path: str) -> Iterator[Location]:
+    """Also through directories that a command has closed."""
+    with root.unlocked(parent_of(path)), root.locate(path or ".", links=False) as location:
+        yield location
+
+
+@contextmanager
+def opened_directory(root: Root, path: str) -> Iterator[int]:
+    """git needs no listing to find a hook, so a directory that a command has closed is opened all the same."""
+    with root.unlocked(path), root.locate(path or ".", links=False) as location:
+        fd = location.open(LIST)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def status_of(root: Root, path: str) -> os.stat_result | None:
+    with unless_absent(), reached(root, path) as location:
+        return location.status()
+    return None
+
 
 def read_copy(root: Root, path: str) -> Copy | None:
-    try:
-        with root.locate(path, links=False) as location:
-            if (status := location.status()) is None:
-                return None
-            if stat.S_ISLNK(status.st_mode):
-                return Copy(status.st_mode, os.fsencode(os.readlink(location.name, dir_fd=location.parent)))
-            if not stat.S_ISREG(status.st_mode):
-                return Copy(status.st_mode)
-            try:
-                with operations.open_regular(location) as file:
-                    return Copy(status.st_mode, operations.read_bounded(file, path, MAX_COPY_BYTES))
-            except (OSError, FileError):
-                return Copy(status.st_mode, None)
-    except FileError as error:
-        if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.EACCES):
+    with unless_absent(), reached(root, path) as location:
+        if (status := location.status()) is None:
             return None
-        raise
-
-
-def names_in(root: Root, directory: str) -> list[str]:
-    try:
-        with (
-            root.locate(directory, links=False) as location,
-            operations.listing(location.require_parent(), location.name) as (_, entries),
-        ):
-            return [entry.name for entry in entries]
-    except FileError:
-        return []
+        if stat.S_ISLNK(status.st_mode):
+            return Copy(status.st_mode, os.fsencode(os.readlink(location.name, dir_fd=location.parent)))
+        if not stat.S_ISREG(status.st_mode):
+            return Copy(status.st_mode)
+        try:
+            with operations.open_regular(location) as file:
+                return Copy(status.st_mode, operations.read_bounded(file, path, MAX_COPY_BYTES))
+        except (OSError, FileError) as error:
+            if error.errno in (errno.ENOENT, *operations.NO_DESCRIPTORS):
+                raise
+            return Copy(status.st_mode, None)
+    return None
 
 
 def statuses(root: Root, top: str) -> Iterator[tuple[str, os.stat_result]]:
@@ -59,9 +88,18 @@ def statuses(root: Root, top: str) -> Iterator[tuple[str, os.stat_result]]:
             yield path, status
 
 
-def put_back(root: Root, path: str, copy: Copy) -> None:
-    with root.locate(path, links=False) as location:
-        if stat.S_ISDIR(copy.mode):
+def is_larger(root: Root, top: str, entries: int, size: int) -> bool:
+    for count, (_, status) in enumerate(statuses(root, top)):
+        size -= status.st_size
+        if count > entries or size < 0:
+            return True
+    return False
+
+
+def put(root: Root, path: str, copy: Copy) -> None:
+    """Where nothing is, or one of the same kind."""
+    with reached(root, path) as location:
+        if copy.is_directory:
             root.make_parents(location)
             if location.status() is None:
                 root.make_directory(location.parent, location.name)
@@ -73,35 +111,10 @@ def put_back(root: Root, path: str, copy: Copy) -> None:
                 file.write(copy.content or b"")
 
 
-def set_aside(root: Root, path: str, room: int) -> tuple[str, int]:
-    """Take an entry out of its place and keep it. Returns where it now is, and how many bytes of `room` are left."""
-    label = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-    # First a rename, which is quick and needs no space. If the copy then fails, the entry is harmless and whole.
-    harmless = f".sandbox-set-aside-{label}"
-    with root.unlocked(path), root.locate(path, links=False) as location:
-        os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=root.fd)
-    try:
-        kept = str(state_directory("set-aside") / label / path)
-        with root.locate(harmless, links=False) as location:
-            for parent, name, below, status in operations.tree(root.fd, harmless, harmless):
-                if (room := room - status.st_size - 4096) < 0:
-                    raise OSError(errno.EFBIG, "")
-                _copy_out(parent, name, status, kept + below.removeprefix(harmless))
-            operations.remove_tree(location)
-    except SandboxError:
-        return f"{root.path}/{harmless}", room
-    return kept, room
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
 
 
-def _copy_out(parent: int, name: str, status: os.stat_result, destination: str) -> None:
-    """Nothing that is kept can be run or followed: a link becomes a file that names its target."""
-    if stat.S_ISDIR(status.st_mode):
-        os.makedirs(destination, exist_ok=True)
-        return
-    os.makedirs(os.path.dirname(destination), exist_ok=True)
-    with open(destination, "xb") as copy:
-        if stat.S_ISLNK(status.st_mode):
-            copy.write(b"link to " + os.fsencode(os.readlink(name, dir_fd=parent)))
-        elif stat.S_ISREG(status.st_mode):
-            with open(os.open(name, READ, dir_fd=parent), "rb") as original:
-                copy.write(original.read(status.st_size) or b"")
+def is_below(path: str, top: str) -> bool:
+    """Or `top` itself. "" is the root."""
+    return not top or path == top or path.startswith(f"{top}/")

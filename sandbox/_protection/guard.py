@@ -1,230 +1,315 @@
-"""Keeps the protected paths of one tree as the operator left them: by mounts where it can, else by restoring."""
+"""Keeps one tree's protected paths the person's: the order in which its parts are asked at each look."""
 
+import math
 import os
 import stat
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-from .._errors import BackendError, FileError, PolicyError, RequestError
-from .._workspace.operations import ancestors
-from .._workspace.resolver import PASS, Root
-from .._workspace.rules import PathRules, is_git_control
-from . import git
-from .copies import MAX_COPY_BYTES, Copy, names_in, put_back, read_copy, set_aside, statuses
-from .finder import Finder, Found, Stamp, settled_stamp, stamp
-from .mounts import Mount, plan_mounts
+from .._errors import PolicyError
+from .._git.layout import Repository
+from .._workspace.operations import ancestors, join
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules
+from .authorship import scope_of
+from .copies import MAX_COPY_BYTES, is_below, is_larger, parent_of, status_of, statuses
+from .cover import Cover
+from .judge import Judge, Place
+from .look import Finding, Look
+from .mounts import Mount
+from .originals import PROTECTED, Originals
+from .placement import TOO_MUCH, Means, Placement, ignores_case
+from .repositories import Repositories
+from .session import Record, Session
+from .set_aside import Shelf
+from .shadow import SPARE_PREFIX, Shadow
 from .survey import Survey
+from .tree import Tree
+from .watch import Watch, is_local
 
-_MAX_MOUNTS = 500  # each holds a descriptor
 _MAX_COPIES = 10_000
-_MAX_CREATED, _MAX_CREATED_BYTES = 1000, 32 << 10  # of the git files that commands may add, two a repository
-_TOO_MUCH = "Protect a few whole directories, or lift some with filesystem.unprotect."
-
-
-class Violation(NamedTuple):
-    path: str
-    action: Literal["restored", "removed"]
-    set_aside: str | None
-
-    def __str__(self) -> str:
-        kept = f" What was written while the sandbox ran is kept at {self.set_aside}." if self.set_aside else ""
-        return (
-            f"{self.path!r} is protected (filesystem.protected, filesystem.unprotect), so it was {self.action}.{kept}"
-        )
 
 
 class Guard:
-    def __init__(self, root: Root, rules: PathRules, *, top: str = "", mount_only: frozenset[str] = frozenset()):
-        """Guards what lies below `top`. The paths in `mount_only` are too large to copy."""
-        self._root, self._rules, self._mount_only = root, rules, mount_only
-        self._finder = Finder(root, rules, top)
-        self.survey = Survey(root, rules, self._finder, mount_only)
-        self._mounting = self._restoring = False
-        self._mounted: dict[str, int] = {}  # each mounted path's inode
-        self._held: list[int] = []
-        self._known: set[str] = set()  # the protected and hidden paths that have been seen
-        self._copies: dict[str, Copy] = {}
-        self._children: dict[str, set[str]] = {}  # of the copies; "" holds the outermost ones
-        self._created: set[str] = set()  # by commands, and found harmless
-        self._stamps: dict[str, Stamp] = {}
-        self._unmasked: dict[str, int] = {}
-        self._room = 4 * MAX_COPY_BYTES  # in the state directory; past it, what is set aside stays in the workspace
+    def __init__(
+        self, root: Root, rules: PathRules, top: str, depth: int | None, judge: Judge, means: Means, own_code: set[str]
+    ) -> None:
+        """Guards what lies below `top`. `own_code` is too large to keep copies of."""
+        self.root, self.rules, self._judge, self._own_code = root, rules, judge, own_code
+        self.top = os.path.normpath(f"{root.path}/{top}")
+        self.ignores_case = ignores_case(root, top)
+        self.means = means._replace(mounts=False, shadows=False) if self.ignores_case else means
+        self._has_our_clock = is_local(root.fd)
+        self.tree = Tree(root, rules, top, depth=depth, use_kernel=not self.ignores_case)
+        self._bulky = set(own_code)  # protected, but only a mount can do so
+        self.survey = Survey(root, rules, self.tree, self._bulky)
+        self.shelf, self.cover = Shelf(root), Cover(root)
+        self.originals = Originals(root, rules, judge, self.shelf, use_kernel=not self.ignores_case)
+        self.repositories = Repositories(root, rules, judge, self.originals, self.shelf, self.cover)
+        judge.places.append(Place(root.path, self.top, rules, self.originals.copies))
+        self.session = Session(self.top, os.stat(self.top).st_ino)
+        self._followed: set[str] = set()
+        self._git_inodes: dict[int, str] = {}
+        self._grown: dict[str, bool] = {}  # newly protected, and whether by a repository that was known
+        self._unmasked: dict[str, int] = {}  # hidden paths that commands have made, with a fingerprint
+        self._waiting: set[str] = set()
+        self._opened_at = time.time_ns()
+        self.needs_survey = self.needs_saving = True
         self.needs_new_mounts = False
+        self.exposed: str | None = None  # a path that only a mount could protect, and that has lost it
 
-    def arm(self, *, mounting: bool, read_only: bool, prevent: bool) -> list[Mount]:
-        """Take the tree as it stands, while no command runs. Returns the mounts to start with."""
-        self._finder.masked = None
-        found = self.survey.run(everywhere=True)
-        self._mounting, self._restoring, self.needs_new_mounts = mounting, not read_only, False
-        self._copies, self._children, self._stamps, self._unmasked = {}, {}, {}, {}
-        self._known = found.protected | found.hidden
-        modes = {path: status.st_mode for path in self._known if (status := self._status(path))}
-        # A mount would follow a link, and so let the workspace choose what is mounted.
-        links = {path for path, mode in modes.items() if stat.S_ISLNK(mode)}
-        if prevent and not read_only and (exposed := sorted(links & found.protected)):
-            raise PolicyError(
-                f'{exposed[0]!r} is a link, which can only be restored, but filesystem.protection is "prevent". '
-                'Replace the link, list it in filesystem.unprotect, or set protection = "restore".'
-            )
-        hidden = {path: stat.S_ISDIR(modes[path]) for path in (found.hidden & modes.keys()) - links}
-        mounts = plan_mounts((found.protected & modes.keys()) - links, hidden, read_only=read_only) if mounting else []
-        if len(mounts) > _MAX_MOUNTS:
-            raise PolicyError(f"Protected and hidden paths need {len(mounts)} mounts, over {_MAX_MOUNTS}. {_TOO_MUCH}")
-        self.release()
-        for mount in mounts:
-            # Held open so that the number is not used again: a file replaced twice would get its old one back.
-            with self._root.unlocked(self._parent(mount.path)), self._root.locate(mount.path, links=False) as location:
-                self._held.append(location.open(PASS | os.O_NONBLOCK))
-            self._mounted[mount.path] = os.fstat(self._held[-1]).st_ino
-        self._finder.masked = self._mounted
-        self._reconcile_all(found, by_sandbox=False, last_alive=0)
-        return [Mount(f"{self._root.path}/{path}", kind) for path, kind in mounts]
+    @property
+    def watches(self) -> list[Watch]:
+        sides = [side.watch for each in self.cover.shadows.values() for side in (each.host, each.private)]
+        return [self.tree.watch, self.originals.tracker.watch, *sides, *self.repositories.watches]
 
-    def release(self) -> None:
-        self._mounted = {}
-        while self._held:
-            os.close(self._held.pop())
-
-    def lost_mount(self) -> str | None:
-        """A mounted path that the host has replaced. The kernel then drops the mount, and the protection with it."""
-        return next((path for path, inode in self._mounted.items() if self._inode(path) != inode), None)
-
-    def is_quiet(self, *, everywhere: bool) -> bool:
-        """Whether it is plain that nothing has changed. This is all that most commands cost."""
-        if everywhere and (self._unmasked or not self._finder.is_small_and_unchanged()):
-            return False
-        return all(stamp(self._root, path) == known for path, known in self._stamps.items())
-
-    def check(self, *, by_sandbox: bool, last_alive: int, everywhere: bool, distrust_stamps: bool) -> list[Violation]:
-        """`by_sandbox`: a sandbox process was alive since the last check. `last_alive`: when one last was."""
-        if distrust_stamps:  # a write through a shared mapping need not move any time
-            self._stamps = dict.fromkeys(self._stamps)
-        return self._reconcile_all(self._finder.find(everywhere=everywhere), by_sandbox, last_alive)
-
-    def _reconcile_all(self, found: Found, by_sandbox: bool, last_alive: int) -> list[Violation]:
-        violations: list[Violation] = []
-        failures: list[str] = []
-        previous, self._stamps = self._stamps, dict(found.near)
-        for path in sorted(found.protected | found.hidden | self._children.get("", set())):
-            is_new = path not in self._known
-            # A distant directory is not looked at around every command, so there the time of the change decides.
-            blame = self._changed_by(path, last_alive) if is_new and self._parent(path) not in previous else by_sandbox
-            if path in found.hidden and path not in self._mounted:
-                # A command made it, so it needs no mask until the operator puts something of their own into it.
-                before, self._unmasked[path] = self._unmasked.get(path), self._fingerprint(path)
-                is_new |= before is not None and before != self._unmasked[path]
-            self.needs_new_mounts |= is_new and self._mounting and not blame
-            is_protected = path in found.protected or path in self._copies
-            if self._restoring and is_protected and path not in self._mount_only and path not in self._mounted:
-                try:
-                    self._reconcile(path, "", blame, previous, violations)
-                except (FileError, RequestError) as error:  # one that fails must not shield the others
-                    self._stamps[path] = None
-                    failures.append(str(error))
-                if path not in self._copies:
-                    self._known.discard(path)
-                    continue
-            self._known.add(path)
-        if failures:
-            raise BackendError(f"{len(failures)} protected paths could not be put right; look at them. {failures[0]}")
-        if (
-            len(self._copies) > _MAX_COPIES
-            or sum(len(each.content or b"") for each in self._copies.values()) > MAX_COPY_BYTES
-        ):
-            raise PolicyError(f"The protected paths are too large to keep copies of. Install bubblewrap. {_TOO_MUCH}")
-        return violations
-
-    def _reconcile(self, path: str, parent: str, blame: bool, previous: dict[str, Stamp], out: list[Violation]) -> None:
-        if path.endswith(".sample") and is_git_control(path) and path.lower() not in self._rules.exact:
-            return  # git never runs these
-        if len(self._copies) > _MAX_COPIES and not blame:
-            return  # the operator hears of it below
-        self._stamps[path] = settled_stamp(self._root, path)
-        before = self._copies.get(path)
-        names: list[str] = []
-        if before is None or previous.get(path) is None or previous[path] != stamp(self._root, path):
-            with self._root.unlocked(self._parent(path)):
-                now = self._settle(path, before, read_copy(self._root, path), blame, out)
-            self._remember(path, parent, now)
-            if now and stat.S_ISDIR(now.mode):
-                with self._root.unlocked(path):
-                    names = names_in(self._root, path)
-        for child in sorted({f"{path}/{name}" for name in names} | self._children.get(path, set())):
-            self._reconcile(child, path, blame, previous, out)
-
-    def _settle(
-        self, path: str, before: Copy | None, now: Copy | None, blame: bool, out: list[Violation]
-    ) -> Copy | None:
-        """Undo a change that the sandbox may not make. Returns what is there afterwards."""
-        if now == before:
-            return now
-        if not blame:
-            if now and now.content is None and now.mode & stat.S_IRUSR:
-                raise PolicyError(
-                    f"{path!r} is too large to keep a copy of, or unreadable. Install bubblewrap. {_TOO_MUCH}"
-                )
-            self._created.discard(path)
-            return now
-        if (before is None or path in self._created) and self._is_harmless(path, now):
-            self._created.add(path)
-            return now
-        only_mode = now and before and stat.S_ISDIR(now.mode) and stat.S_ISDIR(before.mode)
-        kept = self._set_aside(path) if now and not only_mode else None
-        if before:
-            for above in ancestors(path):
-                if (obstacle := read_copy(self._root, above)) and not stat.S_ISDIR(obstacle.mode):
-                    kept = self._set_aside(above)
-            put_back(self._root, path, before)
-        out.append(Violation(path, "restored" if before else "removed", kept))
-        return before
-
-    def _set_aside(self, path: str) -> str:
-        place, self._room = set_aside(self._root, path, self._room)
-        return place
-
-    def _is_harmless(self, path: str, now: Copy | None) -> bool:
-        if now is None:
+    def has_unfinished_business(self, *, is_boundary: bool) -> bool:
+        if self.originals.changes or self.needs_survey:
             return True
-        if len(now.content or b"") > _MAX_CREATED_BYTES or len(self._created) > _MAX_CREATED:
+        is_waiting = any(shadow.is_waiting for shadow in self.cover.shadows.values())
+        return is_boundary and bool(is_waiting or self._waiting or self._unmasked or self.tree.too_deep)
+
+    def read(self, look: Look, *, poll: bool) -> None:
+        """First all is read, so that the processes can then be asked about it."""
+        self.shelf.begin()
+        if look.is_final:
+            self.originals.tracker.distrust()
+            for shadow in self.cover.shadows.values():
+                shadow.private.distrust()
+        if self.tree.update(poll=poll):
+            self._follow_renames(look)
+            self._notice_lost_mounts(look)
+        touched, self.tree.touched = self.tree.touched, set()
+        self._notice_hidden(touched, look)
+        if self.means.read_only:
+            return
+        self.needs_survey |= any(self.rules.inside_git(path) == "" for path in touched)
+        for path in touched:
+            self._follow(path, look)
+        self.originals.gather(poll=poll)
+        self.repositories.read(poll=poll)
+        for shadow in self.cover.shadows.values():
+            shadow.read(poll=poll)
+
+    def _follow_renames(self, look: Look) -> None:
+        for path in self.tree.touched & self.tree.dot_gits:
+            if (status := status_of(self.root, path)) and stat.S_ISDIR(status.st_mode):
+                old = self._git_inodes.get(status.st_ino)
+                if old and old != path and old not in self.tree.dot_gits:
+                    for part in (self.originals, self.cover, self.repositories):
+                        part.move(old, path)
+                    self.needs_saving = True
+                elif old != path and look.may_have_run:
+                    self._judge.ledger.add(scope_of(f"{self.root.path}/{path}"), "made", self._key(path))
+                self._git_inodes[status.st_ino] = path
+
+    def _key(self, path: str) -> bytes:
+        return os.fsencode(f"{self.root.path}/{path}")
+
+    def _notice_lost_mounts(self, look: Look) -> None:
+        for mount in self.cover.lost():
+            if shadow := self.cover.shadows.pop(mount.path, None):
+                shadow.read(poll=True)
+                shadow.abandon(look)
+                shadow.close()
+                self.repositories.drop_spares(mount.path)
+            if mount.kind.startswith("masked") or mount.path in self._bulky or self.means.prevent:
+                self.exposed = mount.path
+            self.needs_survey = self.needs_saving = True
+            self.needs_new_mounts |= status_of(self.root, mount.path) is not None
+
+    def _notice_hidden(self, touched: set[str], look: Look) -> None:
+        """What a command made needs no mask until the person puts something of their own into it."""
+        for path in touched | (self._unmasked.keys() if look.is_boundary else set()):
+            before = self._unmasked.pop(path, None)
+            if path in self.tree.hidden and path not in self.cover.mounts and self.means.mounts:
+                now = hash(tuple((status.st_ino, status.st_ctime_ns) for _, status in statuses(self.root, path)))
+                self._unmasked[path] = now
+                self.needs_new_mounts |= before != now and not look.doubts(None, is_new=True)
+
+    def _follow(self, top: str, look: Look) -> None:
+        if top in self.tree.protected and top not in self._followed and top not in self._bulky:
+            if not is_larger(self.root, top, _MAX_COPIES // (5 if self.means.mounts else 1), MAX_COPY_BYTES):
+                self._followed.add(top)
+                self.originals.tracker.follow(top)
+            elif self.is_doubted(top, look):
+                kept = self.shelf.take(top, "made while a command ran")
+                look.findings.append(Finding(top, "removed", f"{PROTECTED}, so it was removed", kept))
+            else:
+                self._bulky.add(top)
+                self.exposed = None if look.is_idle else top
+                self.needs_new_mounts = True
+        elif top in self._followed and top not in self.tree.protected:
+            if any(above in self.tree.protected for above in ancestors(top)):
+                return
+            self._followed.discard(top)
+            self.originals.tracker.unfollow(top)
+            if status_of(self.root, top):  # a directory in the place of a file
+                self.originals.tracker.follow(top)
+                self._followed.add(top)
+        elif top in self._followed:
+            self.originals.tracker.follow(top)  # its directory may be another by now
+
+    def is_doubted(self, path: str, look: Look) -> bool:
+        for above in ancestors(f"{path}/"):
+            if (is_trusted := self._grown.get(above)) is not None and path not in self.originals.copies:
+                return not is_trusted and (self.originals.changed_at(path) or 0) >= self._opened_at
+        if self.cover.covers(path):
             return False
-        if stat.S_ISDIR(now.mode):
-            return is_git_control(path) and path.endswith("/hooks")  # what it holds is judged in turn
-        return (
-            stat.S_ISREG(now.mode) and now.content is not None and git.is_inert_file(path, now.content, self._root.path)
-        )
+        changed_at = self.originals.changed_at(path) if self._has_our_clock else None
+        return look.doubts(changed_at, is_new=path not in self.originals.copies)
 
-    def _remember(self, path: str, parent: str, copy: Copy | None) -> None:
-        siblings = self._children.setdefault(parent, set())
-        if copy:
-            self._copies[path] = copy
-            siblings.add(path)
-        else:
-            self._copies.pop(path, None)
-            self._stamps.pop(path, None)
-            self._created.discard(path)
-            siblings.discard(path)
+    def accept_the_persons(self, look: Look, *, is_opening: bool) -> None:
+        self.originals.assign(partial(self.is_doubted, look=look))
+        self._grown.clear()
+        if any(change.is_doubted is False for change in self.originals.changes.values()):
+            known = set(self.originals.copies)
+            self.originals.accept_the_persons(self.session.busy_since() or math.inf, is_opening=is_opening)
+            fresh = (path for path in self.originals.copies if path not in known and not self.cover.covers(path))
+            self.needs_new_mounts |= self.means.mounts and any(self._wants_mount(path) for path in fresh)
 
-    def _changed_by(self, path: str, last_alive: int) -> bool:
-        status = self._status(path)
-        return status is not None and status.st_ctime_ns <= last_alive
+    def _wants_mount(self, path: str) -> bool:
+        copy = self.originals.copies[path]
+        is_tracked = copy.text is not None and "/" not in path and self._judge.is_tracked(f"{self.root.path}/{path}")
+        return not (stat.S_ISLNK(copy.mode) or (is_tracked and not self.means.prevent))
 
-    def _fingerprint(self, path: str) -> int:
-        return hash(tuple((status.st_ino, status.st_ctime_ns) for _, status in statuses(self._root, path)))
+    def reconcile_git(self, look: Look, *, poll: bool) -> None:
+        self.repositories.tell(look)
+        self._waiting = self.repositories.mend(look, poll=poll)
+        for shadow in self.cover.shadows.values():
+            if shadow.is_git and shadow.path not in self._waiting and not shadow.is_wrecked:
+                shadow.reconcile(look)
 
-    def _status(self, path: str) -> os.stat_result | None:
-        try:
-            with self._root.unlocked(self._parent(path)), self._root.locate(path, links=False) as location:
-                return location.status()
-        except (FileError, RequestError):
-            return None
+    def reconcile_the_rest(self, look: Look) -> None:
+        self._judge.forget_indexes()
+        for shadow in self.cover.shadows.values():
+            if not shadow.is_git:
+                shadow.reconcile(look)
+        if any(change.is_doubted for change in self.originals.changes.values()):
+            with self.session.alone():
+                self.originals.settle_the_doubted(look)
+        for head in [] if self.means.read_only else list(self.tree.heads):
+            self._meet_bare_repository(head, look)
+        for top in self.tree.too_deep if look.may_have_run and look.is_boundary else ():
+            self.repositories.disarm_below(top, self._opened_at, look)
+        if accepted := self.originals.accepted:
+            self.needs_saving = True
+            is_link = (stat.S_ISLNK(copy.mode) for path in accepted if (copy := self.originals.copies.get(path)))
+            self.needs_survey |= any(is_link) or any(
+                ".git" in path or "config" in path or "hook" in path for path in accepted
+            )
+            accepted.clear()
 
-    def _inode(self, path: str) -> int:
-        try:
-            return os.stat(path, dir_fd=self._root.fd, follow_symlinks=False).st_ino
-        except PermissionError:
-            return self._mounted.get(path, 0)  # a command has closed a parent, which moves no mount
-        except OSError:
-            return 0
+    def _meet_bare_repository(self, head: str, look: Look) -> None:
+        """git obeys one when it is run there or pushes to it, and a remote that names it is harmless otherwise."""
+        directory = parent_of(head)
+        if f"/{SPARE_PREFIX}" in head and self.cover.covers(head):
+            return
+        is_doubted = look.may_have_run and (self.cover.covers(head) or look.doubts(None, is_new=True))
+        if not is_doubted or self.repositories.is_inert(directory):
+            if self.survey.register(directory):
+                self._grown[directory] = not is_doubted
+                self.needs_survey = True
+                if is_doubted:
+                    self._judge.ledger.add(scope_of(f"{self.root.path}/{directory}"), "made", self._key(directory))
+        elif status_of(self.root, head):
+            kept = self.shelf.take(head, "made while a command ran")
+            message = f"{PROTECTED}, since it made a repository whose hooks or settings git would obey; it was removed"
+            look.findings.append(Finding(head, "removed", message, kept))
+        self.tree.heads.discard(head)
 
-    @staticmethod
-    def _parent(path: str) -> str:
-        return path.rpartition("/")[0]
+    def grow(self, repositories: list[Repository], trusted: set[Repository]) -> bool:
+        grown = self.survey.grow(repositories, trusted)
+        self._grown |= {path: is_trusted for path, is_trusted in grown.items() if path}
+        self.needs_saving |= bool(grown)
+        self.needs_survey = bool(grown)
+        return bool(grown)
+
+    def lay_mounts(self, is_in_reach: Callable[[str], bool], *, shadows: bool) -> list[Mount]:
+        """While no command runs, and just after a look."""
+        means = self.means._replace(shadows=self.means.shadows and shadows)
+        self._require_room()
+        placement = Placement(self.root, self.rules, self.tree, means)
+        gits = [path for path in (*self.tree.dot_gits, *self.survey.bare) if self._is_directory(path)]
+        gits += [self.tree.top] if self.rules.inside_git(self.tree.top) == "" and self.tree.top not in gits else []
+        gits.sort(key=lambda path: (path.count("/"), path))
+        if means.mounts:
+            made = [path for path in gits if not means.prevent and self._was_made_by_a_sandbox(path)]
+            placement.choose(gits, self._bulky, partial(self._is_free, made), self._is_tracked)
+            placement.require_few()
+
+        def make(path: str, directory: Path, mounted: dict[str, bool]) -> Shadow:
+            parts = self.rules, self._judge, self.originals, self.shelf
+            return Shadow(self.root, path, directory, mounted, *parts, is_in_reach)
+
+        mounts = self.cover.lay(placement, self.session.directory, make, pin=not means.read_only)
+        for path in gits if not means.read_only else ():
+            if path in self.cover.shadows or path == join(self.tree.top, ".git"):
+                self.repositories.keep_spare(path, self.session.directory)
+        self._unmasked = {path: each for path, each in self._unmasked.items() if path not in self.cover.mounts}
+        self.needs_new_mounts, self.exposed, self.needs_saving = False, None, True
+        return [
+            mount for mount in mounts if len(mount.path) >= len(self.top) and (mount.shadow or mount.path != self.top)
+        ]
+
+    def _require_room(self) -> None:
+        copies = self.originals.copies
+        unreadable = [path for path, copy in copies.items() if copy.content is None and copy.mode & stat.S_IRUSR]
+        if not self.means.mounts and (large := [*self._bulky - self._own_code, *unreadable]):
+            raise PolicyError(
+                f"{large[0]!r} is too large to keep a copy of, or unreadable. Install bubblewrap. {TOO_MUCH}"
+            )
+        if (
+            len(copies) > 10 * _MAX_COPIES
+            or sum(len(each.content or b"") for each in copies.values()) > 4 * MAX_COPY_BYTES
+        ):
+            raise PolicyError(f"The protected paths are too large to keep copies of. {TOO_MUCH}")
+        if self.ignores_case and (self.rules.hides or self.means.prevent):
+            rule = "filesystem.hidden" if self.rules.hides else 'filesystem.protection = "prevent"'
+            raise PolicyError(
+                f"{self.top} ignores letter case, so another spelling of a name gets past a mount, and {rule} "
+                "cannot be enforced. Move the workspace to a file system that minds case, or relax that rule.",
+                code="unenforceable_policy",
+            )
+
+    def _is_directory(self, path: str) -> bool:
+        return bool((status := status_of(self.root, path)) and stat.S_ISDIR(status.st_mode))
+
+    def _was_made_by_a_sandbox(self, git_directory: str) -> bool:
+        """And holds nothing that a command could not put there again."""
+        if git_directory == join(self.tree.top, ".git"):
+            return False
+        if not self._judge.ledger.has(scope_of(f"{self.root.path}/{git_directory}"), "made", self._key(git_directory)):
+            return False
+        inside = ((path, copy) for path, copy in self.originals.copies.items() if is_below(path, git_directory))
+        return all(self._judge.is_inert(f"{self.root.path}/{path}", copy) for path, copy in inside)
+
+    def _is_free(self, made: list[str], path: str) -> bool:
+        is_pointer = "/" in path and self.rules.inside_git(path) == "" and not self._is_directory(path)
+        return is_pointer or any(is_below(path, each) for each in made)
+
+    def _is_tracked(self, path: str) -> bool:
+        return bool(self._judge.is_tracked(f"{self.root.path}/{path}"))
+
+    def lift_mounts(self, look: Look) -> None:
+        for shadow in self.cover.shadows.values():
+            if shadow.path not in self._waiting:
+                shadow.abandon(look)
+        self.repositories.drop_spares()
+        self.cover.lift()
+
+    def save(self, tips: dict[str, list[bytes]]) -> None:
+        """What another sandbox needs to finish the check, should this one be killed."""
+        exposed = {path: copy for path, copy in self.originals.copies.items() if not self.cover.covers(path)}
+        covered = sorted(self.originals.copies.keys() - exposed.keys() | self.cover.shadows.keys() | self._bulky)
+        self.session.save(Record(sorted(self.rules.exact), sorted(self.survey.bare), exposed, covered, tips))
+        self.needs_saving = False
+
+    def close(self, *, is_finished: bool) -> None:
+        self.repositories.close()
+        self.cover.lift()
+        self.tree.watch.close()
+        self.originals.tracker.watch.close()
+        self.session.close(is_finished=is_finished)

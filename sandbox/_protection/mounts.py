@@ -1,6 +1,6 @@
 """The mounts that protect and hide paths. Each backend turns this one list into its own flags. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._workspace.operations import ancestors
@@ -13,16 +13,24 @@ class Mount(NamedTuple):
 
     path: str
     kind: MountKind
+    shadow: str | None = None  # the directory that is shown in its place
+
+    @property
+    def source(self) -> str:
+        return self.shadow or self.path
 
 
-def plan_mounts(protected: Iterable[str], hidden: Mapping[str, bool], *, read_only: bool) -> list[Mount]:
-    """Mounts for workspace paths, parents first. `hidden` says of each path whether it is a directory."""
-    kinds: dict[str, MountKind] = {} if read_only else dict.fromkeys(protected, "read_only")
-    for path, is_directory in hidden.items():
-        kinds[path] = "masked_directory" if is_directory else "masked_file"
-    for path in [] if read_only else list(kinds):
-        # A mount moves with a parent that is renamed, and leaves its name free. A mount point cannot be renamed.
+def pinned(mounts: Mapping[str, Mount]) -> list[Mount]:
+    """These mounts of workspace paths, with one for each directory above them; parents first.
+
+    A mount moves with a parent that is renamed, and leaves its name free. A mount point cannot be renamed.
+    """
+    result = dict(mounts)
+    for path in mounts:
+        is_hosts = True
         for parent in ancestors(path):
-            if kinds.setdefault(parent, "writable") != "writable":
-                break
-    return [Mount(path, kind) for path, kind in sorted(kinds.items())]
+            if parent in mounts:
+                is_hosts = mounts[parent] == Mount(parent, "writable")
+            elif is_hosts:
+                result[parent] = Mount(parent, "writable")
+    return [result[path] for path in sorted(result)]

@@ -1,97 +1,128 @@
-"""Extends the path rules by what the workspace holds: links' targets, git's references, tracked and linked files."""
+"""Extends the path rules by what a tree holds: what git obeys there, links' targets, tracked and linked files."""
 
-import posixpath
+import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container
 from contextlib import suppress
 
 from .._errors import PolicyError, SandboxError
-from .._workspace import operations
+from .._git.layout import Layout, Repository
+from .._git.obeyed import obeyed_paths
+from .._places import is_within
+from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
-from .._workspace.rules import PathRules, is_git_control
-from . import git
-from .copies import names_in, read_copy, statuses
-from .finder import Finder, Found
+from .._workspace.rules import PathRules
+from .copies import parent_of, statuses
+from .tree import Tree
 
 _MAX_ROUNDS = 8  # each round follows one more link or include
 
 
+def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = ()) -> list[str]:
+    """Once, where only file tools need the rules. Returns warnings."""
+    tree = Tree(root, rules, "", depth=None if rules.hides else 0, use_kernel=False)
+    survey = Survey(root, rules, tree, unopened)
+    for _ in range(_MAX_ROUNDS):
+        tree.update(poll=False)
+        repositories = survey.repositories()
+        if not survey.grow(repositories, repositories):
+            return survey.warnings
+    raise PolicyError("Protected paths refer to each other through too many links. Replace the links by files.")
+
+
 class Survey:
-    def __init__(self, root: Root, rules: PathRules, finder: Finder, unopened: frozenset[str]) -> None:
+    def __init__(self, root: Root, rules: PathRules, tree: Tree, unopened: Container[str] = ()) -> None:
         """`unopened` are protected directories too large to look into."""
-        self._root, self._rules, self._finder, self._unopened = root, rules, finder, unopened
-        self._included: set[str] = set()
+        self._root, self._rules, self._tree, self._unopened = root, rules, tree, unopened
+        self.bare: set[str] = set()  # the git directories that are not named .git
+        self.granted: list[str] = []  # further places that commands see
         self.warnings: list[str] = []
 
-    def run(self, *, everywhere: bool) -> Found:
-        for _ in range(_MAX_ROUNDS):
-            found = self._finder.find(everywhere=everywhere, new_directories=everywhere)
-            before = self._size()
-            self._follow(found)
-            self._spare_tracked(found)
-            if self._size() == before:
-                return found
-            self._finder.forget(everything=self._rules.hides)
-        raise PolicyError("Protected paths refer to each other through too many links. Replace the links by files.")
+    def register(self, git_directory: str) -> bool:
+        if is_new := self._rules.add_git_directory(git_directory):
+            self.bare.add(git_directory)
+            self._tree.reconsider(everywhere=False)
+        return is_new
 
-    def _size(self) -> int:
-        return len(self._rules.exact) + len(self._rules.hidden_aliases) + len(self._rules.tracked)
+    def repositories(self) -> list[Repository]:
+        layout, top = Layout(), self._root.path
+        found = [layout.at(os.path.normpath(f"{top}/{parent_of(path)}")) for path in sorted(self._tree.dot_gits)]
+        found += [layout.around(top), *(layout.of(f"{top}/{path}") for path in self.bare)]
+        found += [layout.of(f"{top}/.git", top)]  # the user's own settings apply to one that is yet to be made
+        return layout.family(filter(None, found))
 
-    def _follow(self, found: Found) -> None:
+    def grow(self, repositories: list[Repository], trusted: Container[Repository]) -> dict[str, bool]:
+        """Returns the paths that are now protected and were not, and whether a trusted repository asked for each."""
+        layout, rules = Layout(), self._rules
+        before = len(rules.exact), len(rules.git_directories), len(rules.hidden_aliases) + len(rules.tracked)
+        grown: dict[str, bool] = {}
+        for repository in sorted(repositories, key=lambda each: each not in trusted):
+            for directory in (repository.common_directory, repository.git_directory):
+                if is_within(directory, self._root.path) and layout.is_git_directory(directory):
+                    self.register(directory[len(self._root.path) + 1 :])
+            for pointer in repository.pointers:
+                grown |= dict.fromkeys(self._extend(pointer, links_only=True), repository in trusted)
+            for path in obeyed_paths(layout, repository):
+                grown |= dict.fromkeys(self._extend(path), repository in trusted)
+        grown |= dict.fromkeys(self._follow_links(), True)
+        self._spare_tracked(layout, repositories)
+        after = len(rules.exact), len(rules.git_directories), len(rules.hidden_aliases) + len(rules.tracked)
+        if after != before:
+            self._tree.reconsider(everywhere=after[2] != before[2])
+            grown[""] = True
+        return grown
+
+    def _follow_links(self) -> list[str]:
         shared: dict[int, bool] = {}  # the inodes with further names, and whether each is hidden
-        for top in (found.protected - self._unopened) | found.hidden:
-            hide = top in found.hidden
-            for path, status in statuses(self._root, top):
+        grown = []
+        for top in self._tree.protected | self._tree.hidden:
+            hide = top in self._tree.hidden
+            for path, status in statuses(self._root, top) if hide or top not in self._unopened else ():
                 if stat.S_ISLNK(status.st_mode):
-                    self._extend(path, hide)
-                elif stat.S_ISREG(status.st_mode):
-                    if status.st_nlink > 1:
-                        shared[status.st_ino] = hide or shared.get(status.st_ino, False)
-                    if path in self._included or (path.endswith("/config") and is_git_control(path)):
-                        for reference in git.referenced_paths(path, self._content(path)):
-                            self._included.add(posixpath.normpath(reference))
-                            self._extend(reference, False)
-        for path, status in statuses(self._root, "") if shared else ():
+                    grown += self._extend(path, hide=hide)
+                elif stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and not path.endswith(".sample"):
+                    shared[status.st_ino] = hide or shared.get(status.st_ino, False)
+        for path, status in statuses(self._root, self._tree.top) if shared else ():
             if status.st_ino in shared and stat.S_ISREG(status.st_mode):
-                self._extend(path, shared[status.st_ino])
+                grown += self._extend(path, hide=shared[status.st_ino])
+        return grown
 
-    def _extend(self, path: str, hide: bool) -> None:
+    def _extend(self, path: str, *, hide: bool = False, links_only: bool = False) -> list[str]:
         """Treat what `path` leads to as its source is treated. What lies outside is out of reach already."""
-        with suppress(SandboxError), self._root.locate(path) as location:
-            if hide and location.path:
-                self._rules.hidden_aliases.add(location.path)
-            for each in [] if hide else [*location.links, location.path]:
-                self._rules.protect(each)
+        rules, found = self._rules, []
+        for spelling in {path, os.path.realpath(path)} if path.startswith("/") and "\0" not in path else [path]:
+            with suppress(SandboxError), self._root.locate(spelling) as location:
+                if hide and location.path:
+                    rules.hidden_aliases.add(location.path)
+                for each in [] if hide else [*location.links, *([] if links_only else [location.path])]:
+                    is_known = rules.is_git_control(each) or rules.inside_git(each) == ""
+                    if not is_known and rules.protect(each):
+                        found.append(each)
+        return found
 
-    def _spare_tracked(self, found: Found) -> None:
+    def _spare_tracked(self, layout: Layout, repositories: list[Repository]) -> None:
         """Hiding a tracked file does not work: history still shows it, and a commit would record it as emptied."""
-        repositories = [path for path in found.near if posixpath.basename(path) == ".git"] if found.hidden else []
-        for repository in repositories:
-            for name in self._tracked(repository):
-                path = operations.join(posixpath.dirname(repository), name)
-                hidden = found.hidden.intersection([path, *operations.ancestors(path)])
-                if hidden and self._rules.must_hide(path, False):
+        rules, top = self._rules, self._root.path
+        for repository in repositories if self._tree.hidden else ():
+            git_directory = os.path.relpath(repository.git_directory, top)
+            is_shown = any(is_within(repository.git_directory, place) for place in (top, *self.granted))
+            if not (is_shown and repository.work_tree and self._tree.hidden.isdisjoint(ancestors(f"{git_directory}/"))):
+                continue
+            try:
+                names = [f"{repository.work_tree}/{entry.path}" for entry in layout.tracked(repository)]
+            except ValueError as error:
+                raise PolicyError(
+                    f"Cannot tell whether git tracks the hidden files: {git_directory}/index is unreadable "
+                    f"({error}). Repair the index (git reset), or hide '.git' as well."
+                ) from None
+            for path in (name[len(top) + 1 :] for name in names if name.startswith(f"{top}/")):
+                hidden = self._tree.hidden.intersection([path, *ancestors(path)])
+                if hidden and rules.must_hide(path, False):
                     raise PolicyError(
                         f"{path!r} is hidden by filesystem.hidden, but git tracks it, so its history would show it. "
                         "Remove it from the repository (git rm --cached, and change any secret it held), "
                         "hide '.git' as well, or take it out of filesystem.hidden."
                     )
-                for each in {path, *hidden} - self._rules.tracked if hidden else ():
-                    self._rules.tracked.add(each)
+                for each in {path, *hidden} - rules.tracked if hidden else ():
+                    rules.tracked.add(each)
                     self.warnings.append(f"{each!r} is not hidden, because git tracks it.")
-
-    def _tracked(self, repository: str) -> Iterator[str]:
-        hash_size = 32 if b"sha256" in self._content(f"{repository}/config") else 20
-        for name in names_in(self._root, repository):
-            if name == "index" or name.startswith("sharedindex."):
-                try:
-                    yield from git.tracked_paths(self._content(f"{repository}/{name}"), hash_size)
-                except ValueError as error:
-                    raise PolicyError(
-                        f"Cannot tell whether git tracks the hidden files: {repository}/{name} is unreadable "
-                        f"({error}). Repair the index (git reset), or hide '.git' as well."
-                    ) from None
-
-    def _content(self, path: str) -> bytes:
-        copy = read_copy(self._root, path)
-        return copy.content or b"" if copy else b""

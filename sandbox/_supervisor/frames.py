@@ -17,12 +17,14 @@ CONNECT = 12
 KILL = 13
 SIGNAL = 14
 RESIZE = 15
+PROBE = 16  # asks for QUIET
 # From the supervisor.
 READY = 20
 STDERR = 21
 EXIT = 22
 GONE = 23  # the last process that a command left behind has ended
 ACCEPT = 24  # a connection is open
+QUIET = 25  # for how many nanoseconds no command has used the processor
 
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!q")

@@ -12,6 +12,7 @@ import termios
 import time
 
 from . import frames, keeper, kernel, processes, reaper
+from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
 from .reaper import Reaper
 
@@ -41,6 +42,7 @@ class Supervisor:
         self._max_processes: int | None = None
         self._next_limit_check: float | None = None
         self._next_to_read: float | None = None
+        self._activity = Activity()
         # A shell from PATH could be the workspace's own.
         system = {b"PATH": b"/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin"}
         bash = reaper.find_program(b"bash", system)
@@ -139,7 +141,9 @@ class Supervisor:
         times = [each.deadline for each in self._dials.values()]
         if self._commands:
             times += [each.deadline for each in self._commands.values() if each.deadline is not None]
-            times += [each for each in (self._next_limit_check, self._next_to_read) if each is not None]
+            times += [
+                each for each in (self._next_limit_check, self._next_to_read, self._activity.due) if each is not None
+            ]
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
 
     def _keep_time(self) -> None:
@@ -147,8 +151,13 @@ class Supervisor:
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
             self._enforce_process_limit()
+        if self._commands and self._activity.due <= now:
+            self._activity.sample(self._reapers())
         if due := [each for each in self._commands.values() if each.deadline is not None and each.deadline <= now]:
             self._kill(due)
+
+    def _reapers(self) -> list[int]:
+        return [command.reaper.pid for command in self._commands.values()]
 
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
@@ -166,6 +175,10 @@ class Supervisor:
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
         if kind == frames.SPAWN:
             self._spawn(number, *marshal.loads(payload))
+        elif kind == frames.PROBE:
+            self._outbox += frames.encode(
+                frames.QUIET, number, frames.NUMBER.pack(self._activity.quiet(self._reapers()))
+            )
         elif kind == frames.CONNECT:
             self._dials[number] = Dial(*marshal.loads(payload))
         elif kind == frames.CLOSE and number in self._dials:
@@ -200,6 +213,7 @@ class Supervisor:
         terminal_size: tuple[int, int] | None,
     ) -> None:
         opened: list[int] = []
+        self._activity.note()
 
         def pair(ends: tuple[int, int]) -> tuple[int, int]:
             opened.extend(ends)
@@ -253,6 +267,7 @@ class Supervisor:
         if not (message := command.reaper.control.recv(frames.PAIR.size)):
             raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
         event, value = frames.PAIR.unpack(message)
+        self._activity.note()
         if event == reaper.STARTED:
             command.pid = value
             return

@@ -91,6 +91,8 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
+        if self.rules.is_history(path):
+            raise DeniedError(f"{path!r} is git's own. Change it with a git command.", code="protected")
 
     @contextmanager
     def replacing(self, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:

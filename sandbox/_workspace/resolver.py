@@ -4,6 +4,7 @@ The kernel never follows a link here, and never sees `..` or more than one name 
 swaps during the walk, each step stays in a directory that was reached from the root.
 """
 
+import copy
 import errno
 import os
 import stat
@@ -71,6 +72,17 @@ class Root:
         self.owner = (status.st_uid, status.st_gid)
         self._closing = threading.Lock()
         self._real, self._given = _names(self.path), _names(given)
+
+    def below(self, path: str) -> "Root":
+        """A directory inside this one, reached by no link. It stays the same directory when it is renamed."""
+        inner = copy.copy(self)
+        with self.locate(path, links=False) as location:
+            inner.fd = location.open(LIST)
+        inner.path, inner.alias, inner._closing = f"{self.path}/{path}", None, threading.Lock()
+        inner._real = inner._given = _names(inner.path)
+        status = os.fstat(inner.fd)
+        inner.owner = (status.st_uid, status.st_gid)
+        return inner
 
     def close(self) -> None:
         with self._closing:

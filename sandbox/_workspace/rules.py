@@ -4,8 +4,9 @@ Names are compared without regard to case, since the host's file system may do t
 """
 
 import re
-from collections.abc import Iterable
 
+from .._git.obeyed import HOOK_MANAGER_FILES
+from .._policy.gitignore import folded
 from .._policy.sections import Filesystem
 from .operations import ancestors
 from .patterns import Patterns
@@ -30,15 +31,17 @@ BUILT_IN = (
     ".idea/startup.xml",
     ".devcontainer",
     ".envrc",
-    ".husky",
-    ".pre-commit-config.yaml",
-    "lefthook.yml",
+    *HOOK_MANAGER_FILES,
+    *(f".hg/{name}" for name in ("hgrc", "hgrc-not-shared", "sharedpath")),
+    ".jj/repo/config.toml",
+    ".jj/workspace-config.toml",
+    ".sl/config",
 )
-_GIT_CONTROL = re.compile(
-    r"(?:^|/)\.git/(?:modules/(?:(?!refs/|logs/)[^/]+/)+|worktrees/[^/]+/)?"
-    r"(?:config|config\.worktree|commondir|hooks)(?:/|\Z)"
-)
+# From a git directory. A submodule's name may hold slashes and any word, so every depth counts there.
+_CONTROL = r"(?:(?:modules|worktrees)/(?:[^/]+/)+)?(?:(?:config|config\.worktree|commondir)\Z|hooks(?:/|\Z))"
+_GIT_CONTROL = re.compile(rf"(?:^|/)\.git/{_CONTROL}")
 _INSIDE_GIT = re.compile(r"(?:^|/)\.git(?:/|\Z)")
+_REFERENCES = re.compile(r"(?:^|/)(?:(?:[a-z_]*head|packed-refs)\Z|(?:refs|logs)/)")
 
 
 def is_git_control(path: str) -> bool:
@@ -50,64 +53,112 @@ def is_inside_git(path: str) -> bool:
     return bool(_INSIDE_GIT.search(path.lower()))
 
 
-def _folded(patterns: Iterable[str]) -> Patterns:
-    return Patterns(pattern.lower() for pattern in patterns)
+def names_commits(path: str) -> bool:
+    """Whether this path of a git directory is a reference, or the log of one."""
+    return bool(_REFERENCES.search(path.lower()))
 
 
 class PathRules:
     def __init__(self, filesystem: Filesystem) -> None:
-        self._protected = _folded(filesystem.protected)
+        self._protected = Patterns(filesystem.protected, fold=True)
         self.protected_patterns = filesystem.protected
-        self._unprotected = _folded(filesystem.unprotect)
-        self._hidden = _folded(filesystem.hidden)
-        self._hidden_if_untracked = _folded(filesystem.hidden_if_untracked)
+        self._unprotected = Patterns(filesystem.unprotect, fold=True)
+        self._hidden = Patterns(filesystem.hidden, fold=True)
+        self._hidden_if_untracked = Patterns(filesystem.hidden_if_untracked, fold=True)
+        self._has_exceptions = any(pattern.startswith("!") for pattern in filesystem.hidden)
         self.hides = bool(self._hidden or self._hidden_if_untracked)
         self.has_patterns = self.hides or bool(self._protected)
         self.tracked: set[str] = set()  # exempt from hidden_if_untracked
         self.hidden_aliases: set[str] = set()  # other names, by link, of what is hidden
         self.exact: set[str] = set()
-        self.on_the_way: set[str] = set()  # the directories above the exact paths
+        self._fixed: set[str] = set()  # of those, the ones that not even a commit of the person's may change
+        self._on_the_way: set[str] = set()  # the directories above the exact paths
+        self.git_directories: set[str] = set()  # those that are not named .git
         for path in BUILT_IN:
             self.protect(path)
 
-    def protect(self, path: str) -> bool:
+    def protect(self, path: str, *, fixed: bool = False) -> bool:
         """Protect one more exact path, as a built-in. Returns whether it is new."""
-        folded = path.lower()
-        if not folded or folded in self.exact or self._unprotected.covers(folded, True):
+        path = folded(path)
+        if not path or self._unprotected.covers(path, True):
             return False
-        self.exact.add(folded)
-        self.on_the_way.update(ancestors(folded))
+        is_new = path not in self.exact
+        self.exact.add(path)
+        self._on_the_way.update(ancestors(path))
+        if fixed:
+            self._fixed.add(path)
+        return is_new
+
+    def add_git_directory(self, path: str) -> bool:
+        """Returns whether it is new."""
+        if not path or self.inside_git(path) is not None:
+            return False
+        self.git_directories.add(folded(path))
+        self._on_the_way.update(ancestors(f"{folded(path)}/"))
         return True
 
+    def inside_git(self, path: str) -> str | None:
+        """The rest of the path after the innermost git directory that holds it, in small letters."""
+        path = folded(path)
+        for top in reversed(ancestors(f"{path}/")) if self.git_directories or ".git" in path else ():
+            if top in self.git_directories or top.rpartition("/")[2] == ".git":
+                return path[len(top) + 1 :]
+        return None
+
+    def is_git_control(self, path: str) -> bool:
+        return is_git_control(path) or is_git_control(f".git/{self.inside_git(path) or ''}")
+
+    def may_hold_git_control(self, directory: str) -> bool:
+        rest = self.inside_git(directory)
+        return rest is not None and rest.partition("/")[0] in ("", "modules", "worktrees")
+
+    def is_on_the_way(self, directory: str) -> bool:
+        return folded(directory) in self._on_the_way
+
+    def is_fixed(self, path: str, is_directory: bool) -> bool:
+        """Named by the operator, rather than known to be obeyed."""
+        return self._protected.covers(path, is_directory) or not self._fixed.isdisjoint(ancestors(f"{folded(path)}/"))
+
     def is_protected(self, path: str, is_directory: bool, *, is_link: bool = False) -> bool:
-        folded = path.lower()
-        if self._protected.covers(folded, is_directory):
+        if self._protected.covers(path, is_directory):
             return True
+        name = folded(path)
         built_in = (
-            folded in self.exact
-            or not self.exact.isdisjoint(ancestors(folded))
-            or is_git_control(folded)
+            not self.exact.isdisjoint(ancestors(f"{name}/"))
+            or self.is_git_control(name)
             # With a HEAD of its own the root would pass for a bare repository, whose configuration is ./config.
             or path == "HEAD"
             # A file or link in the place of such a directory could lead the host anywhere.
-            or (not is_directory and (folded in self.on_the_way or folded.rpartition("/")[2] == ".git"))
-            or (is_link and is_inside_git(folded))
+            or (not is_directory and (name in self._on_the_way or name.rpartition("/")[2] == ".git"))
+            or (is_link and self.inside_git(name) is not None)
         )
-        return built_in and not self._unprotected.covers(folded, is_directory)
+        return built_in and not self._unprotected.covers(path, is_directory)
+
+    def is_history(self, path: str) -> bool:
+        """git's references and index. What changes them from outside a command is taken for the person."""
+        rest = self.inside_git(path) or ""
+        is_history = names_commits(rest) or rest.rpartition("/")[2] == "index"
+        return is_history and not self._unprotected.covers(path, False)
 
     def is_hidden(self, path: str, is_directory: bool) -> bool:
         if not self.hides:
             return False
         return (
             self.must_hide(path, is_directory)
-            or (path not in self.tracked and self._hidden_if_untracked.covers(path.lower(), is_directory))
+            or (path not in self.tracked and self._hidden_if_untracked.covers(path, is_directory))
             or not self.hidden_aliases.isdisjoint([path, *ancestors(path)])
         )
 
+    def hides_whole(self, path: str, is_directory: bool) -> bool:
+        """Whether it is hidden, or is a directory in which any name would be, as under `vault/**`."""
+        if self.is_hidden(path, is_directory):
+            return True
+        any_names = (f"{path}/\1", f"{path}/" + "\2" * 99)
+        return is_directory and not self._has_exceptions and all(self.must_hide(each, False) for each in any_names)
+
     def patterns_may_match(self, lines: str) -> bool:
         """Whether the operator's patterns could match any of these paths; see `Patterns.may_match`."""
-        folded = lines.lower()
-        return any(each.may_match(folded) for each in (self._protected, self._hidden, self._hidden_if_untracked))
+        return any(each.may_match(lines) for each in (self._protected, self._hidden, self._hidden_if_untracked))
 
     def must_hide(self, path: str, is_directory: bool) -> bool:
-        return self._hidden.covers(path.lower(), is_directory)
+        return self._hidden.covers(path, is_directory)

@@ -14,7 +14,7 @@ from ..._errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
 from ..bridge import bridge
 from ..environment import encode_variables
-from ..plan import DEFAULT_PROCESSES, PRIVATE_HOME, Boundary, Ending, Plan
+from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
 from . import container as wanted
 from .blanks import blanks
 from .engine import ENGINE_ERRORS, Engine, check_answers, connect, engine_errors, remove_container
@@ -107,7 +107,7 @@ def _create(engine: Engine, plan: Plan, image: Image, user: tuple[int, int]) -> 
         return str(engine.api.create_container_from_config(config, f"sandbox-{os.urandom(6).hex()}")["Id"])
     except docker.errors.APIError as error:
         if "bind source path does not exist" in str(error.explanation):
-            raise BackendError(_OTHER_FILESYSTEM) from None
+            raise BackendError(_OTHER_FILESYSTEM, code=OTHER_FILESYSTEM) from None
         if "runtime" in str(error.explanation).lower():
             known = ", ".join(engine.info.get("Runtimes", ()))
             raise PolicyError(f"container.runtime: {error.explanation}. This engine has: {known}.") from None

@@ -98,7 +98,7 @@ def configuration(
 
 def _mount(mount: Mount, blanks: Blanks | None) -> dict[str, Any]:
     source, read_only = {
-        "writable": (mount.path, False),
+        "writable": (mount.source, False),
         "read_only": (mount.path, True),
         "masked_file": (blanks and blanks.mask, True),
     }[mount.kind]

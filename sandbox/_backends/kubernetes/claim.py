@@ -32,13 +32,13 @@ def claim_mounts(plan: Plan, user: tuple[int, int]) -> list[Object]:
     programs = _lend(top, f"runtime-{version}", _write_runtime)
     accounts = _lend(top, f"accounts-{user[0]}-{user[1]}", lambda directory: _write_accounts(directory, *user))
     sources = {runtime.DIRECTORY: programs, "/etc/passwd": f"{accounts}/passwd", "/etc/group": f"{accounts}/group"}
-    for path, kind in plan.mounts:
+    for path, kind, _ in plan.mounts:
         try:
             path.encode()
         except UnicodeError:  # the API server would mend the name, and so mount something else
             raise PolicyError(f"Kubernetes cannot mount {path!r}, whose name is not UTF-8. Rename it.") from None
         sources[path] = f"{programs}/{kind}" if kind.startswith("masked") else os.path.relpath(path, top)
-    writable = {path for path, kind in plan.mounts if kind == "writable"}
+    writable = {mount.path for mount in plan.mounts if mount.kind == "writable"}
     return [
         {"name": VOLUME, "mountPath": path, "subPath": source, "readOnly": path not in writable}
         for path, source in sources.items()

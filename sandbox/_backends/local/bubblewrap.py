@@ -133,7 +133,7 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
 
 def _flags(mount: Mount) -> tuple[str, ...]:
     return {
-        "writable": ("--bind", mount.path, mount.path),
+        "writable": ("--bind", mount.source, mount.path),
         "read_only": ("--ro-bind", mount.path, mount.path),
         "masked_file": ("--ro-bind", os.devnull, mount.path),  # devices are off there, so opening it fails
         "masked_directory": ("--tmpfs", mount.path, "--remount-ro", mount.path),

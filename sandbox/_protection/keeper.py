@@ -1,0 +1,213 @@
+"""All of one sandbox's guards, and the steps of a look. Everything here blocks, but for `is_quiet` and `beat`."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from .._errors import BackendError
+from .._git.layout import Layout, Repository
+from .._places import is_within
+from .._policy.sections import Filesystem
+from .._workspace.resolver import Root
+from .._workspace.rules import BUILT_IN, PathRules
+from . import recovery
+from .guard import Guard
+from .judge import Judge
+from .look import Finding, Look
+from .mounts import Mount
+from .placement import Means
+from .watch import hear
+
+_GRANT_DEPTH = 3  # a cache may hold millions of files, so repositories are looked for only this far into a grant
+_ROUNDS = 12
+_POLL_SECONDS = 1.0  # while a command runs, where the kernel does not tell
+_WAIT_SECONDS = 1.0  # for a git that is at work on the host
+
+
+class Keeper:
+    def __init__(
+        self, root: Root, rules: PathRules, grants: list[Mount], means: Means, own_code: set[str], fixed: list[str]
+    ) -> None:
+        """`fixed` are host paths that must not change, in whichever grant they lie."""
+        self._grants, self._fixed = grants, fixed
+        self._judge = Judge(root.path, [mount.path for mount in grants if mount.kind == "writable"])
+        self._closing = ExitStack()
+        self._closing.callback(self._judge.ledger.close)
+        self.guards: list[Guard] = []
+        self._known: set[Repository] = set()
+        self._next_poll = 0.0
+        self._is_finished = True
+        self._pulse = (False, 0)
+        try:
+            self._add(Guard(root, rules, "", None, self._judge, means, own_code))
+            self.guards[0].survey.granted = [mount.path for mount in grants]
+            for mount in grants:
+                if mount.kind == "writable" and mount.path not in (root.path, "/") and os.path.isdir(mount.path):
+                    self._guard_grant(mount.path, root.path, means._replace(read_only=False))
+        except BaseException:
+            self.close()
+            raise
+
+    def _add(self, guard: Guard) -> None:
+        self.guards.append(guard)
+        self._closing.callback(lambda: guard.close(is_finished=self._is_finished))
+
+    def _guard_grant(self, path: str, workspace: str, means: Means) -> None:
+        """Names count from the grant, as in a project, and from the folder above it, as in `~/.claude`."""
+        above, name = os.path.split(path)
+        rules = PathRules(Filesystem())
+        if rules.is_protected(name, True) or is_within(workspace, path):
+            return  # the operator asked for this very directory
+        for each in BUILT_IN:
+            rules.protect(f"{name}/{each}")
+        for each in self._fixed:
+            if is_within(os.path.dirname(each), path):
+                rules.protect(os.path.relpath(each, above), fixed=True)
+        root = Root(above)
+        self._closing.callback(root.close)
+        self._add(guard := Guard(root, rules, name, _GRANT_DEPTH, self._judge, means, set()))
+        if Layout().is_git_directory(path):
+            guard.survey.register(name)
+
+    def open(self, findings: list[Finding]) -> None:
+        """Take the trees as they stand, and finish what killed sandboxes have left."""
+        self.look(Look(findings=findings), is_opening=True)
+        for guard in self.guards:
+            for unfinished in guard.session.unfinished():
+                for path in unfinished.record.exact:
+                    guard.rules.protect(path)
+                for path in unfinished.record.git_directories:
+                    guard.survey.register(path)
+                guard.tree.reconsider(everywhere=False)
+                self.look(Look(findings=findings), is_opening=True)
+                if not guard.means.read_only:
+                    recovery.finish(guard, self._judge, unfinished, findings)
+            for path, copy in guard.originals.copies.items():
+                if self._judge.is_tainted(f"{guard.root.path}/{path}", copy):
+                    findings.append(Finding(path, "warned", "is as a sandbox committed it. Review it, if you have not"))
+
+    def arm(self, findings: list[Finding], *, shadows: bool) -> list[Mount]:
+        """The mounts for a new boundary."""
+        self.look(Look(findings=findings))
+        mounts = [each for guard in self.guards for each in guard.lay_mounts(self._is_in_reach, shadows=shadows)]
+        self._follow_histories()
+        self.look(Look(findings=findings))
+        for guard in self.guards:
+            guard.needs_new_mounts = False
+        return mounts
+
+    def disarm(self, look: Look) -> None:
+        for guard in self.guards:
+            guard.lift_mounts(look)
+        self._follow_histories()
+
+    def _is_in_reach(self, path: str) -> bool:
+        return any(is_within(path, mount.path) for mount in self._grants)
+
+    def is_quiet(self, *, is_boundary: bool) -> bool:
+        """Whether it is plain that nothing has changed. This is all that most commands cost."""
+        if not hear():
+            return False
+        is_due = is_boundary or time.monotonic() > self._next_poll
+        for guard in self.guards:
+            if guard.has_unfinished_business(is_boundary=is_boundary):
+                return False
+            for watch in guard.watches:
+                if watch.has_news or (is_due and watch.polls):
+                    return False
+        return True
+
+    def beat(self, is_busy: bool, looked: int) -> None:
+        """Tell other sandboxes, and a later one, up to when the commands of this one are answered for."""
+        self._pulse, self._is_finished = (is_busy, looked), not is_busy
+        for guard in self.guards:
+            guard.session.beat(is_busy, looked)
+
+    @property
+    def has_doubts(self) -> bool:
+        return any(each.is_doubted for guard in self.guards for each in guard.originals.changes.values())
+
+    def look(self, look: Look, *, is_opening: bool = False) -> None:
+        began, now = time.monotonic(), time.time_ns()
+        poll = look.is_boundary or began > self._next_poll
+        is_boundary, is_final = look.is_boundary, look.is_final
+        for _ in range(_ROUNDS):
+            for guard in self.guards:
+                guard.read(look, poll=poll)
+            look.forget_answer()
+            look.is_final = False
+            for guard in self.guards:
+                guard.accept_the_persons(look, is_opening=is_opening)
+            look.is_boundary = is_boundary and not self._waits_for_git(began)
+            for guard in self.guards:
+                guard.reconcile_git(look, poll=poll)
+            for guard in self.guards:
+                guard.reconcile_the_rest(look)
+            grew = not self.has_doubts and self._survey(look)
+            if not grew and not (is_boundary and self._is_unsettled(look, now)):
+                break
+        else:
+            if is_opening and any(guard.needs_survey for guard in self.guards):
+                raise BackendError("Protected paths refer to each other through too many links. Replace them by files.")
+        look.is_boundary, look.is_final = is_boundary, is_final
+        self._judge.ledger.write()
+        for guard in self.guards:
+            if guard.needs_saving and not is_opening:
+                guard.save(self._tips_in(guard))
+        if poll:
+            self._next_poll = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
+
+    def _waits_for_git(self, began: float) -> bool:
+        """The person's git may be halfway through a switch."""
+        if self.has_doubts and time.monotonic() - began < _WAIT_SECONDS and self._judge.git_is_at_work():
+            time.sleep(_WAIT_SECONDS / 8)
+            return True
+        return False
+
+    def _is_unsettled(self, look: Look, now: int) -> bool:
+        """A change that is not ours may be another sandbox's, which is given time to answer for it."""
+        waiting = [guard for guard in self.guards if guard.originals.changes]
+        if waiting and not self.has_doubts:
+            self.beat(self._pulse[0], now)
+            for guard in waiting:
+                changes = guard.originals.changes.values()
+                if not guard.session.wait_for_others(max(change.seen_at for change in changes)):
+                    raise BackendError(
+                        f"Another sandbox on {guard.top} runs a command and has stopped checking protected paths. "
+                        "Resume or end the program that owns it."
+                    )
+        return bool(waiting) or not look.is_boundary
+
+    def _survey(self, look: Look) -> bool:
+        """Returns whether the rules have grown."""
+        if not any(guard.needs_survey for guard in self.guards):
+            return False
+        repositories = list(dict.fromkeys(each for guard in self.guards for each in guard.survey.repositories()))
+        trusted = self._known if look.may_have_run else set(repositories)
+        grown = [guard.grow(repositories, trusted) for guard in self.guards]
+        self._known = set(repositories)
+        for authorship in self._judge.meet(repositories):
+            for guard in self._guards_of(authorship.directory):
+                guard.repositories.introduce(authorship, look)
+        self._follow_histories()
+        return any(grown)
+
+    def _guards_of(self, path: str) -> Iterable[Guard]:
+        return [guard for guard in self.guards if is_within(path, guard.top) and not guard.means.read_only][:1]
+
+    def _follow_histories(self) -> None:
+        for directory in self._judge.authorships:
+            for guard in self._guards_of(directory):
+                guard.repositories.follow(os.path.relpath(directory, guard.root.path))
+
+    def _tips_in(self, guard: Guard) -> dict[str, list[bytes]]:
+        return {
+            directory: sorted(authorship.commits.tips)
+            for directory, authorship in self._judge.authorships.items()
+            if guard in self._guards_of(directory)
+            and not guard.cover.covers(os.path.relpath(directory, guard.root.path))
+        }
+
+    def close(self) -> None:
+        self._closing.close()

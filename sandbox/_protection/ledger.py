@@ -1,0 +1,88 @@
+"""What sandboxes have committed and what the person has approved, remembered from one opening to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+from .._errors import BackendError
+from .._places import state_directory, state_root
+
+if TYPE_CHECKING:
+    import sqlite3
+
+VERSION = 1
+EVERYWHERE = ""  # the scope of what holds in every repository
+Kind = Literal[
+    "commit",  # that a sandbox made or fetched
+    "unread",  # likewise, but nothing is known of its content or its parents
+    "tainted",  # a version of a protected file that came with one of those, or that a sandbox staged
+    "approved",  # a version that is the person's, though it may be in no commit of theirs
+    "made",  # a repository that a sandbox made
+]
+_LOCK_SECONDS = 30
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._path = state_root() / "authorship" / "ledger.sqlite"
+        self._database: sqlite3.Connection | None = None
+        self._unwritten: set[tuple[str, Kind, bytes]] = set()
+
+    @property
+    def exists(self) -> bool:
+        return self._database is not None or self._path.exists()
+
+    def has(self, scope: str, kind: Kind, key: bytes) -> bool:
+        if (scope, kind, key) in self._unwritten:
+            return True
+        if not self.exists:
+            return False
+        with self._opened() as database:
+            query = "SELECT 1 FROM facts WHERE scope = ? AND kind = ? AND key = ?"
+            return bool(database.execute(query, (scope, kind, key)).fetchall())
+
+    def add(self, scope: str, kind: Kind, key: bytes) -> None:
+        self._unwritten.add((scope, kind, key))
+
+    def write(self) -> None:
+        if self._unwritten:
+            with self._opened() as database, database:
+                database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?, ?)", self._unwritten)
+            self._unwritten.clear()
+
+    @contextmanager
+    def _opened(self) -> Iterator["sqlite3.Connection"]:
+        import sqlite3
+
+        try:
+            if self._database is None:
+                state_directory("authorship")
+                database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS, check_same_thread=False)
+                try:
+                    self._prepare(database)
+                except BaseException:
+                    database.close()
+                    raise
+                self._database = database
+            yield self._database
+        except sqlite3.Error as error:
+            raise BackendError(
+                f"The record of what sandboxes committed ({self._path}): {error}. Check that file and its disk. "
+                "If you delete it, every existing commit counts as yours."
+            ) from None
+
+    def _prepare(self, database: "sqlite3.Connection") -> None:
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > VERSION:
+            raise BackendError(f"{self._path} has format {version}. Upgrade sandbox to read it.")
+        database.execute("PRAGMA journal_mode = TRUNCATE")
+        if version == 0:
+            database.executescript(
+                "BEGIN IMMEDIATE; CREATE TABLE IF NOT EXISTS facts (scope TEXT, kind TEXT, key BLOB,"
+                f" PRIMARY KEY (scope, kind, key)) WITHOUT ROWID; PRAGMA user_version = {VERSION}; COMMIT"
+            )
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+            self._database = None

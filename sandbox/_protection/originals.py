@@ -1,0 +1,172 @@
+"""The person's version of every protected path. Where no mount keeps commands out, it is put back from here."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._errors import BackendError, SandboxError
+from .._workspace.operations import ancestors
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules
+from .copies import Copy, is_below, parent_of, put, read_copy, status_of
+from .judge import Judge
+from .look import Finding, Look
+from .set_aside import Held, Shelf
+from .tracker import Tracker, Version
+
+PROTECTED = "is protected (filesystem.protected, filesystem.unprotect)"
+# git writes a file some time before the index and the references that explain it.
+_STILL_SECONDS, _PATIENCE_SECONDS = 0.1, 2.0
+
+
+@dataclass
+class Change:
+    version: Version | None
+    seen_at: int  # in nanoseconds, by the clock of file times
+    first_seen: float
+    last_seen: float
+    is_doubted: bool | None = None  # None until the processes have been asked
+
+
+class Originals:
+    def __init__(self, root: Root, rules: PathRules, judge: Judge, shelf: Shelf, *, use_kernel: bool) -> None:
+        self._root, self._rules, self._judge, self._shelf = root, rules, judge, shelf
+        self.tracker = Tracker(root, self.is_sample, use_kernel=use_kernel, by_inode=True)
+        self.copies: dict[str, Copy] = {}
+        self.changes: dict[str, Change] = {}
+        self.accepted: set[str] = set()  # for the caller to clear
+
+    def is_sample(self, path: str) -> bool:
+        """git never runs these."""
+        rules = self._rules
+        return path.endswith(".sample") and rules.is_git_control(path) and path.lower() not in rules.exact
+
+    def gather(self, *, poll: bool) -> None:
+        for path in self.tracker.refresh(poll=poll):
+            self.note(path)
+
+    def note(self, path: str) -> None:
+        version, original, now = self.tracker.versions.get(path), self.copies.get(path), time.monotonic()
+        earlier = self.changes.pop(path, None)
+        if version != (original and Version.of(original)):
+            self.changes[path] = Change(version, time.time_ns(), earlier.first_seen if earlier else now, now)
+            if earlier and earlier.is_doubted:
+                self.changes[path].is_doubted = True
+
+    def assign(self, is_doubted: Callable[[str], bool]) -> None:
+        for path, change in self.changes.items():
+            if change.is_doubted is None:
+                change.is_doubted = is_doubted(path)
+
+    def accept(self, path: str, copy: Copy | None) -> None:
+        self.changes.pop(path, None)
+        self.accepted.add(path)
+        if copy:
+            self.copies[path] = copy
+        else:
+            self.copies.pop(path, None)
+
+    def move(self, old: str, new: str) -> None:
+        for path in [path for path in self.copies if is_below(path, old)]:
+            self.copies[new + path[len(old) :]] = self.copies.pop(path)
+
+    def _read(self, path: str, change: Change) -> tuple[bool, Copy | None]:
+        """What is there, and whether it is still the version of which the processes were asked."""
+        now = read_copy(self._root, path)
+        if now and now.content is None:
+            return change.version is not None, now
+        if (now and Version.of(now)) != change.version and (now is None or now.text is not None or now.content):
+            self.tracker.again(path)
+            return False, now
+        return True, now
+
+    def accept_the_persons(self, seen_before: float, *, is_opening: bool) -> None:
+        """`seen_before`: other sandboxes have answered for their commands up to then."""
+        for path, change in list(self.changes.items()):
+            if change.is_doubted is False and change.seen_at <= seen_before:
+                is_same, now = self._read(path, change)
+                # The person's `git switch` can bring out what a sandbox committed.
+                if is_same and now and not is_opening and self._judge.is_tainted(self._full(path), now):
+                    change.is_doubted = True
+                elif is_same:
+                    self.accept(path, now)
+
+    def settle_the_doubted(self, look: Look) -> None:
+        failures = []
+        doubted = [(path, change) for path, change in self.changes.items() if change.is_doubted]
+        is_busy = bool(doubted) and self._judge.git_is_at_work()
+        for path, change in sorted(doubted, key=lambda each: each[0]):
+            try:
+                self._settle(path, change, look, is_busy)
+            except (OSError, SandboxError) as error:  # one that fails must not shield the others
+                if getattr(error, "errno", None) == errno.ENOENT:
+                    self.tracker.again(path)
+                else:
+                    failures.append(f"{path!r}: {getattr(error, 'strerror', None) or error}")
+        if failures:
+            raise BackendError(
+                f"{len(failures)} protected paths could not be put right ({failures[0]}). Mend the cause; "
+                "the originals are kept, and the next sandbox on this workspace finishes the check."
+            )
+
+    def _settle(self, path: str, change: Change, look: Look, git_is_busy: bool) -> None:
+        is_same, now = self._read(path, change)
+        before, clock = self.copies.get(path), time.monotonic()
+        is_overdue = clock - change.first_seen > _PATIENCE_SECONDS
+        if not is_same and not is_overdue:
+            return
+        admitted = now if now == before else self._judge.admit(self._full(path), before, now)
+        is_still = clock - change.last_seen > _STILL_SECONDS * (1 if now else 5) and not git_is_busy
+        if admitted == now:
+            if now != before:
+                self.give_way(path, look)
+            self.accept(path, now)
+        elif look.is_boundary or is_still or is_overdue:
+            self._undo(path, before, now, admitted, look)
+
+    def give_way(self, path: str, look: Look) -> None:
+        if self._judge.give_way(self._full(path), before := self.copies.get(path)):
+            kept = self._shelf.keep(path, before, "yours, replaced by a command")
+            look.findings.append(Finding(path, "kept", "held uncommitted work of the person's, which is kept", kept))
+        self._judge.ledger.write()
+
+    def _undo(self, path: str, before: Copy | None, now: Copy | None, admitted: Copy | None, look: Look) -> None:
+        reason = "changed while a command ran"
+        kept: Held | str | None = None
+        if now and not (now.is_directory and admitted and admitted.is_directory):
+            is_configuration = now.text is not None and self._rules.is_git_control(path) and "/hooks/" not in path
+            kept = self._shelf.take(path, reason, (admitted.content if admitted else b"") if is_configuration else None)
+        elif now is None:
+            kept = self._keep_deletion(path, reason)
+        if admitted:
+            for above in ancestors(path):
+                if (obstacle := status_of(self._root, above)) and not stat.S_ISDIR(obstacle.st_mode):
+                    kept = self._shelf.take(above, reason)
+            put(self._root, path, admitted)
+        self.accept(path, admitted)
+        self.tracker.wrote(path, admitted and Version.of(admitted))
+        action = "restored" if before or admitted else "removed"
+        doubt = "so it was" if look.may_have_run else "and came from a sandbox's commit, so it was"
+        look.findings.append(Finding(path, action, f"{PROTECTED}, {doubt} {action}", kept))
+
+    def _keep_deletion(self, path: str, reason: str) -> Held | None:
+        try:
+            return self._shelf.keep(path, None, reason)
+        except OSError:
+            return None
+
+    def changed_at(self, path: str) -> int | None:
+        status = status_of(self._root, path)
+        return status and status.st_ctime_ns
+
+    def last_trace(self, path: str) -> int:
+        """When the entry changed, or else the nearest directory that is left above it."""
+        while path and (status_of(self._root, path)) is None:
+            path = parent_of(path)
+        return self.changed_at(path) or os.fstat(self._root.fd).st_ctime_ns
+
+    def _full(self, path: str) -> str:
+        return f"{self._root.path}/{path}"

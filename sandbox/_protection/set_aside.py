@@ -1,0 +1,148 @@
+"""What protection has held back, kept in the state directory where nothing runs it, until the person decides."""
+
+import base64
+import errno
+import json
+import os
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._errors import BackendError, SandboxError
+from .._places import state_directory, state_root
+from .._workspace import operations
+from .._workspace.resolver import READ, Root
+from .copies import MAX_COPY_BYTES, Copy, reached
+
+VERSION = 1
+HARMLESS_PREFIX = ".sandbox-set-aside-"
+_ROOM = 4 * MAX_COPY_BYTES  # for each sandbox; past it, what was taken from the workspace stays there, renamed
+
+
+class Held(NamedTuple):
+    """One version of one path."""
+
+    label: str
+    root: str | None  # None for what a release without manifests kept
+    path: str
+    mode: int | None  # None for a deletion
+    reason: str
+    base: bytes | None = None  # for git's configuration, what it was a change to
+
+    @property
+    def file(self) -> Path:
+        return state_root() / "set-aside" / self.label / self.path
+
+    def read(self) -> Copy | None:
+        if self.mode is None:
+            return None
+        content = b"" if stat.S_ISDIR(self.mode) else self.file.read_bytes()
+        return Copy(self.mode, content.removeprefix(b"link to ") if stat.S_ISLNK(self.mode) else content)
+
+
+class Shelf:
+    """Each look that holds something back gets a folder, and beside it a manifest with a line for each path."""
+
+    def __init__(self, root: Root) -> None:
+        self._root, self._room = root, _ROOM
+        self._label = ""
+        self._paths: set[str] = set()
+
+    def begin(self) -> None:
+        self._label = ""
+
+    def _entry(self, path: str, mode: int | None, reason: str, base: bytes | None = None) -> Held:
+        if not self._label or not self._paths.isdisjoint(operations.ancestors(f"{path}/")):
+            self._label, self._paths = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}", set()
+        self._paths.add(path)
+        return Held(self._label, self._root.path, path, mode, reason, base)
+
+    def _list(self, held: Held) -> Held:
+        line: dict[str, Any] = {"version": VERSION, **held._asdict()}
+        line["base"] = None if held.base is None else base64.b64encode(held.base).decode()
+        with open(state_directory("set-aside") / f"{held.label}.jsonl", "a") as manifest:
+            manifest.write(json.dumps(line) + "\n")
+        return held
+
+    def keep(self, path: str, copy: Copy | None, reason: str, base: bytes | None = None) -> Held:
+        """Raises OSError if there is no room."""
+        held = self._entry(path, copy and copy.mode, reason, base)
+        self._spend(len(copy.content or b"") if copy else 0)
+        if copy and copy.content is None:
+            raise OSError(errno.EFBIG, "it is too large or cannot be read")
+        if copy:
+            _write(held.file, copy.mode, copy.content or b"")
+        return self._list(held)
+
+    def keep_directory(self, path: str, directory: str, reason: str) -> Held:
+        """Move a directory of our own here, whole."""
+        held = self._entry(path, stat.S_IFDIR | 0o755, reason)
+        state_directory("set-aside")
+        held.file.parent.mkdir(parents=True, exist_ok=True)
+        os.rename(directory, held.file)
+        return self._list(held)
+
+    def take(self, path: str, reason: str, base: bytes | None = None) -> Held | str:
+        """Take an entry out of the workspace. If it cannot be kept here, returns its harmless name there."""
+        harmless = HARMLESS_PREFIX + os.urandom(6).hex()
+        # First a rename, which is quick and needs no space. If the copy then fails, the entry is harmless and whole.
+        with reached(self._root, path) as location:
+            os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=self._root.fd)
+        with suppress(SandboxError), self._root.locate(harmless, links=False) as location:
+            held = self._entry(
+                path, os.stat(harmless, dir_fd=location.parent, follow_symlinks=False).st_mode, reason, base
+            )
+            for parent, name, below, status in operations.tree(location.parent, harmless, harmless):
+                self._spend(status.st_size)
+                _write(Path(f"{held.file}{below.removeprefix(harmless)}"), status.st_mode, _read(parent, name, status))
+            self._list(held)
+            operations.remove_tree(location)
+            return held
+        return f"{self._root.path}/{harmless}"
+
+    def _spend(self, size: int) -> None:
+        if size + 4096 > self._room:
+            raise OSError(errno.EFBIG, "too much has been set aside")
+        self._room -= size + 4096
+
+
+def _read(parent: int, name: str, status: os.stat_result) -> bytes:
+    if stat.S_ISLNK(status.st_mode):
+        return os.fsencode(os.readlink(name, dir_fd=parent))
+    if not stat.S_ISREG(status.st_mode):
+        return b""
+    with open(os.open(name, READ, dir_fd=parent), "rb") as file:
+        return file.read(status.st_size) or b""
+
+
+def _write(destination: Path, mode: int, content: bytes) -> None:
+    """Nothing that is kept can be run or followed: a link becomes a file that names its target."""
+    state_directory("set-aside")
+    (destination if stat.S_ISDIR(mode) else destination.parent).mkdir(parents=True, exist_ok=True)
+    if not stat.S_ISDIR(mode):
+        destination.write_bytes(b"link to " + content if stat.S_ISLNK(mode) else content)
+
+
+def everything_held() -> list[Held]:
+    """Oldest first."""
+    shelf, found = state_root() / "set-aside", []
+    for each in sorted(shelf.glob("*"), key=lambda each: (each.stat().st_mtime_ns, each.name)):
+        if each.suffix == ".jsonl":
+            found += _listed(each)
+        elif each.is_dir() and not each.with_suffix(".jsonl").exists():
+            files = sorted(str(file.relative_to(each)) for file in each.rglob("*") if file.is_file())
+            found += [Held(each.name, None, file, stat.S_IFREG | 0o644, "written by a command") for file in files]
+    return found
+
+
+def _listed(manifest: Path) -> list[Held]:
+    found = []
+    for line in manifest.read_bytes().splitlines():
+        with suppress(ValueError, TypeError, KeyError, AttributeError):  # a full disk cuts a line short
+            fields = json.loads(line)
+            if (version := fields.pop("version")) > VERSION:
+                raise BackendError(f"{manifest} has format {version}. Upgrade sandbox to read it.")
+            found.append(Held(**fields | {"base": fields["base"] and base64.b64decode(fields["base"])}))
+    return found

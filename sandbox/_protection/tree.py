@@ -1,0 +1,186 @@
+"""Knows where the protected paths, the hidden ones and the repositories of a tree are, as it changes."""
+
+import os
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._places import state_root
+from .._workspace.operations import join
+from .._workspace.resolver import LIST, MAX_DEPTH, Root
+from .._workspace.rules import PathRules
+from .copies import opened_directory, parent_of, unless_absent
+from .watch import Watch
+
+_TELLING_NAMES = {".git", "head", "objects", "refs", "commondir"}
+_Entry = tuple[str, bool, bool]  # a name, whether it is a directory, and whether it is a link
+
+
+class _Directory(NamedTuple):
+    inode: int
+    below: set[str]  # the names of the directories in it that are looked into
+    found: set[str]  # the names in it that are in one of the tree's sets
+
+
+class Tree:
+    def __init__(self, root: Root, rules: PathRules, top: str, *, depth: int | None, use_kernel: bool) -> None:
+        """More than `depth` levels below `top`, only the places that the rules name are looked into."""
+        self._root, self._rules, self.top, self._depth = root, rules, top, depth
+        self._above_state, _, self._state_name = os.path.relpath(state_root(), root.path).rpartition("/")
+        self.watch = Watch(root, content=False, use_kernel=use_kernel)
+        self._directories: dict[str, _Directory] = {}
+        self.protected: set[str] = set()  # outermost only
+        self.hidden: set[str] = set()  # likewise
+        self.dot_gits: set[str] = set()
+        self.heads: set[str] = set()  # each HEAD that makes a git directory of one that the rules do not know
+        self.too_deep: set[str] = set()
+        self.touched: set[str] = set()  # the members of those sets that were looked at; for the caller to clear
+        self.watch.again(top)
+
+    def reconsider(self, *, everywhere: bool) -> None:
+        """The rules have grown."""
+        for directory in self._directories:
+            if everywhere or self._is_near(directory):
+                self.watch.again(directory)
+
+    def update(self, *, poll: bool = True) -> bool:
+        """Returns whether any name may have come or gone."""
+        changes = self.watch.take(poll=poll)
+        try:
+            for directory, names in sorted(changes.items(), key=lambda change: change[0]):
+                if directory in self._directories or directory == self.top:
+                    with unless_absent(), opened_directory(self._root, directory) as fd:
+                        self._visit(fd, directory, names)
+                        continue
+                    self._drop(directory)
+        except BaseException:
+            for directory in (self.top, *self._directories):
+                self.watch.again(directory)
+            raise
+        return bool(changes)
+
+    def _is_near(self, directory: str) -> bool:
+        rules = self._rules
+        return directory == self.top or rules.is_on_the_way(directory) or rules.may_hold_git_control(directory)
+
+    def _visit(self, fd: int, directory: str, names: set[str] | None) -> None:
+        status = os.fstat(fd)
+        known = self._directories.get(directory)
+        if known is None or known.inode != status.st_ino:
+            if known:
+                self._drop(directory)
+            known, names = _Directory(status.st_ino, set(), set()), None
+            self._directories[directory] = known
+            if directory != self.top:
+                self._directories[parent_of(directory)].below.add(directory.rpartition("/")[2])
+        if names is None:
+            self.watch.add(fd, status, directory)
+            with os.scandir(fd) as listing:
+                entries = [(each.name, each.is_dir(follow_symlinks=False), each.is_symlink()) for each in listing]
+        else:
+            entries = [entry for name in names if (entry := _entry(fd, name))]
+        for name in list(known.found if names is None else known.found & names):
+            self._unmark(directory, name, known)
+        directories = self._classify(fd, directory, entries, known)
+        for name in (known.below if names is None else known.below & names) - directories:
+            self._drop(join(directory, name))
+        for name in directories:
+            # One that an event names may be another by now, even with the same inode number.
+            if names is not None and name in known.below:
+                self._drop(join(directory, name))
+            if name not in known.below or not self._is_same(fd, directory, name):
+                self._enter(fd, name, join(directory, name))
+
+    def _is_same(self, fd: int, directory: str, name: str) -> bool:
+        with suppress(OSError):
+            known = self._directories[join(directory, name)]
+            return known.inode == os.stat(name, dir_fd=fd, follow_symlinks=False).st_ino
+        return False
+
+    def _enter(self, parent: int, name: str, path: str) -> None:
+        with unless_absent():
+            if not os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
+                with opened_directory(self._root, path) as fd:
+                    return self._visit(fd, path, None)
+            fd = os.open(name, LIST, dir_fd=parent)
+            try:
+                self._visit(fd, path, None)
+            finally:
+                os.close(fd)
+
+    def _classify(self, fd: int, directory: str, entries: list[_Entry], known: _Directory) -> set[str]:
+        """Fills the sets, and returns the names of the directories to look into."""
+        rules, prefix = self._rules, join(directory, "")
+        directories = {name for name, is_directory, _ in entries if is_directory}
+
+        def mark(found: set[str], name: str) -> None:
+            found.add(prefix + name)
+            self.touched.add(prefix + name)
+            known.found.add(name)
+
+        if telling := [name for name, _, _ in entries if len(name) < 10 and name.lower() in _TELLING_NAMES]:
+            for name in telling:
+                if name.lower() == ".git":
+                    mark(self.dot_gits, name)
+            if directory and _is_git_directory(fd) and not rules.is_git_control(f"{prefix}config"):
+                mark(self.heads, "HEAD")
+        if telling or self._may_hold_match(directory, entries):
+            in_protected = bool(directory) and rules.is_protected(directory, True)
+            in_hidden = bool(directory) and rules.hides_whole(directory, True)
+            for name, is_directory, is_link in entries:
+                if not in_hidden and rules.hides_whole(prefix + name, is_directory):
+                    mark(self.hidden, name)
+                is_protected = rules.is_protected(prefix + name, is_directory, is_link=is_link)
+                if is_protected and (directory == self.top or not in_protected):
+                    mark(self.protected, name)
+        # No program on the host can name a path of over 4,096 bytes.
+        if directory.count("/") >= MAX_DEPTH - 4 or len(directory) > 3800:
+            for name in directories:
+                mark(self.too_deep, name)
+            return set()
+        if directory == self._above_state:
+            directories.discard(self._state_name)
+        if self._depth is not None and prefix.count("/") - join(self.top, "").count("/") >= self._depth:
+            return {name for name in directories if self._is_near(prefix + name)}
+        return directories
+
+    def _may_hold_match(self, directory: str, entries: list[_Entry]) -> bool:
+        """Asking the rules about each of 100,000 files would take seconds, so most directories are cleared at once."""
+        rules, prefix = self._rules, join(directory, "")
+        if self._is_near(directory) or rules.hidden_aliases:
+            return True
+        if rules.inside_git(directory) is not None and any(is_link for _, _, is_link in entries):
+            return True
+        lines = (
+            f"{prefix}{name}/\n{prefix}{name}/\1" if is_folder else prefix + name for name, is_folder, _ in entries
+        )
+        return rules.has_patterns and rules.patterns_may_match("\n".join(lines))
+
+    def _unmark(self, directory: str, name: str, known: _Directory) -> None:
+        known.found.discard(name)
+        self.touched.add(path := join(directory, name))
+        for found in (self.protected, self.hidden, self.dot_gits, self.heads, self.too_deep):
+            found.discard(path)
+
+    def _drop(self, top: str) -> None:
+        if above := self._directories.get(parent_of(top)):
+            above.below.discard(top.rpartition("/")[2])
+        pending = [top]
+        while pending:
+            if known := self._directories.pop(directory := pending.pop(), None):
+                self.watch.forget(directory)
+                pending += [join(directory, name) for name in known.below]
+                for name in list(known.found):
+                    self._unmark(directory, name, known)
+
+
+def _entry(parent: int, name: str) -> _Entry | None:
+    with unless_absent():
+        mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+        return name, stat.S_ISDIR(mode), stat.S_ISLNK(mode)
+    return None
+
+
+def _is_git_directory(fd: int) -> bool:
+    head = _entry(fd, "HEAD")
+    return bool(head and not head[1] and (_entry(fd, "commondir") or (_entry(fd, "objects") and _entry(fd, "refs"))))
