@@ -33,6 +33,8 @@ ALLOWED = {
     "_guardrails/audit.py": LOOK | {"os.mkdir", "os.truncate"},
     # A command's `cwd` is checked, with one call for each of its names.
     "_commands/runner.py:_directory": LOOK,
+    # After git has found no repository, one call for each directory above the workspace.
+    "_commands/hints.py:_repository_above": {"os.lstat"},
     # /dev/null is opened and closed.
     "_commands/descriptors.py": {"open"},
     # Once for each start, the time of each mount is read.

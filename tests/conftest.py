@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -48,6 +50,25 @@ def workspace(tmp_path):
     """`tmp_path` itself is outside it, and so the place for canaries."""
     (tmp_path / "ws").mkdir()
     return tmp_path / "ws"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home directory, in place of that of whoever runs the tests."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], capture_output=True).returncode:
+        support.missing("the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture(params=support.ALL)

@@ -36,6 +36,13 @@ def command_environment(
     return encode_variables(host) | dict(own) | encode_variables({**policy.env, **added})
 
 
+def git_variables(plan: Plan) -> dict[str, str]:
+    """A granted repository above the workspace is on another mount, where git would not look."""
+    tops = (os.path.dirname(mount.path) for mount in plan.mounts if mount.path.endswith("/.git"))
+    is_above = any(is_within(os.path.dirname(plan.workspace), top) for top in tops)
+    return {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if is_above else {}
+
+
 def encode_variables(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 

@@ -10,9 +10,8 @@ from .._errors import DeniedError, FileError
 from .._places import is_within
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
-from .._workspace.rules import BUILT_IN, is_git_control, is_inside_git
+from .._workspace.rules import BUILT_IN, is_git_control, is_inside_git, is_repository
 from .compare import Difference
-from .scope import is_repository
 from .store import Entry, Store, Tree
 from .types import Flag, FlagKind
 

@@ -18,7 +18,8 @@ from .._errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
 from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
-from .scope import Reach, Scope, is_repository
+from .._workspace.rules import is_repository
+from .scope import Reach, Scope
 from .store import Entry, Listing, Store, Tree
 
 MAX_ENTRIES = 5_000_000

@@ -20,11 +20,6 @@ class Reach(Enum):
     ALL = 4
 
 
-def is_repository(folded_names: set[str]) -> bool:
-    """Whether git would take a directory with these entries for a repository's own."""
-    return "head" in folded_names and ("commondir" in folded_names or {"objects", "refs"} <= folded_names)
-
-
 @dataclass
 class Scope:
     include_ignored: bool

@@ -7,11 +7,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
 from .._errors import SandboxError
-from . import audit, checkpoints, containers, doctor, policy, run, serve, shell, tools
+from .._places import APPLICATION
+from . import audit, checkpoints, containers, doctor, policy, run, serve, set_aside, shell, tools
 from .options import complain
 
 app = typer.Typer(
@@ -37,6 +39,22 @@ tools.register(app)
 serve.register(app)
 app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
+app.add_typer(set_aside.app, name="set-aside")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sandbox {version(APPLICATION)}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 class _Complaints(logging.Handler):

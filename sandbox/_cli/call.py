@@ -22,11 +22,13 @@ from .options import (
     ImageOption,
     JsonOption,
     PolicyOption,
+    RepositoryOption,
     TimeoutOption,
     WorkspaceOption,
     complain,
     effective_policy,
     run_and_exit,
+    with_repository,
 )
 from .terminal import TerminalUI
 from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
@@ -48,6 +50,7 @@ def call(
     image: ImageOption = None,
     timeout: TimeoutOption = None,
     audit_log: AuditOption = None,
+    repository: RepositoryOption = None,
     only: OnlyOption = None,
     paths: PathsOption = None,
     discover: DiscoverOption = False,
@@ -70,7 +73,7 @@ def call(
     """
 
     async def work() -> int:
-        settings = effective_policy(policy, backend, image, timeout, audit_log)
+        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
         ui = TerminalUI.if_present()
         box = sandbox_with_tools(workspace, settings, only, paths, discover)
         box.set_ui(ui)

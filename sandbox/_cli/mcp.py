@@ -15,11 +15,13 @@ from .options import (
     BackendOption,
     ImageOption,
     PolicyOption,
+    RepositoryOption,
     TimeoutOption,
     WorkspaceOption,
     complain,
     effective_policy,
     run_and_exit,
+    with_repository,
 )
 from .terminal import COLOUR_ONLY, Output, read_input
 from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
@@ -34,6 +36,7 @@ def mcp(
     image: ImageOption = None,
     timeout: TimeoutOption = None,
     audit_log: AuditOption = None,
+    repository: RepositoryOption = None,
     only: OnlyOption = None,
     paths: PathsOption = None,
     discover: DiscoverOption = False,
@@ -51,7 +54,7 @@ def mcp(
 
         from .._mcp.server import build_server
 
-        settings = effective_policy(policy, backend, image, timeout, audit_log)
+        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
         # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
         wire: Any = _Wire()
         async with sandbox_with_tools(workspace, settings, only, paths, discover) as box:

@@ -1,5 +1,6 @@
 """The options that commands share, and the way a command runs a sandbox."""
 
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,6 +12,8 @@ import typer
 
 from .._concurrency import owned_tasks
 from .._errors import PolicyError, SandboxError
+from .._git.layout import Layout
+from .._places import is_within
 from .._policy.model import SandboxPolicy, find_policy
 from .._policy.units import parse_duration
 from .._text import printable
@@ -41,6 +44,12 @@ TimeoutOption = Annotated[
 AuditOption = Annotated[
     Path | None, typer.Option("--audit-log", metavar="FILE", help="Record every call in this file.")
 ]
+RepositoryOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--repository", metavar="DIR", help="Grant the repository that this linked worktree or subfolder belongs to."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -66,6 +75,27 @@ def effective_policy(
             raise PolicyError(f"--timeout: {error}") from None
         changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
     return policy.replace(**changes) if changes else policy
+
+
+def with_repository(policy: SandboxPolicy, repository: Path | None, workspace: Path) -> SandboxPolicy:
+    """The operator names it, since the workspace's own `.git` file could name any directory."""
+    if repository is None:
+        return policy
+    layout, given = Layout(), os.path.realpath(repository.expanduser())
+    found = layout.of(given) if layout.is_git_directory(given) else layout.at(given)
+    if found is None or is_within(given, os.path.realpath(workspace)):
+        raise PolicyError(
+            f"--repository: {given} is no repository outside the workspace. Name the top of its checkout."
+        )
+    top = found.work_tree or os.path.dirname(given)
+    # Without the rest of a monorepo, `git commit -a` would record all of it as deleted.
+    is_subfolder = is_within(os.path.realpath(workspace), top) and not os.path.lexists(workspace / ".git")
+    rest = [top] if is_subfolder else []
+    granted = {
+        "readable": [*policy.filesystem.readable, *rest],
+        "writable": [*policy.filesystem.writable, found.common_directory],
+    }
+    return policy.replace(filesystem=granted)
 
 
 def complain(message: str) -> None:

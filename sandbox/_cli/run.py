@@ -24,11 +24,13 @@ from .options import (
     ImageOption,
     JsonOption,
     PolicyOption,
+    RepositoryOption,
     TimeoutOption,
     WorkspaceOption,
     complain,
     effective_policy,
     run_interruptibly,
+    with_repository,
 )
 from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
 
@@ -52,6 +54,7 @@ def run(
     image: ImageOption = None,
     timeout: TimeoutOption = None,
     audit_log: AuditOption = None,
+    repository: RepositoryOption = None,
     review: Annotated[
         bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
     ] = False,
@@ -72,7 +75,8 @@ def run(
     reviews = []
 
     async def work() -> int:
-        box = Sandbox(workspace, effective_policy(policy, backend, image, timeout, audit_log), on_progress=complain)
+        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
+        box = Sandbox(workspace, settings, on_progress=complain)
         box.set_ui(TerminalUI.if_present())
         if review:
             checkpoints.require_reviewer()
@@ -91,7 +95,7 @@ def run(
             return 128 + signal.SIGPIPE
         if as_json:
             print(done.model_dump_json())
-        for note in (*done.notices, *hints(done, box.policy, box.enforcement.mechanism)):
+        for note in (*done.notices, *hints(done, box.policy, box.enforcement.mechanism, str(box.workspace.root))):
             complain(note)
         if done.timed_out:
             complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")

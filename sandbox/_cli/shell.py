@@ -20,10 +20,12 @@ from .options import (
     BackendOption,
     ImageOption,
     PolicyOption,
+    RepositoryOption,
     WorkspaceOption,
     complain,
     effective_policy,
     run_and_exit,
+    with_repository,
 )
 from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
 
@@ -38,13 +40,15 @@ def shell(
     backend: BackendOption = None,
     image: ImageOption = None,
     audit_log: AuditOption = None,
+    repository: RepositoryOption = None,
 ) -> None:
     """Open an interactive shell under the policy, to see what the agent sees."""
 
     async def work() -> int:
         if not (os.isatty(0) and os.isatty(1)):
             raise RequestError("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
-        box = Sandbox(workspace, effective_policy(policy, backend, image, None, audit_log), on_progress=complain)
+        settings = with_repository(effective_policy(policy, backend, image, None, audit_log), repository, workspace)
+        box = Sandbox(workspace, settings, on_progress=complain)
         box.set_ui(TerminalUI.if_present())
         async with box:
             runner, pipeline = box._open.parts.runner, box._open.pipeline

@@ -12,7 +12,7 @@ import anyio.abc
 import anyio.to_thread
 
 from .._backends import backend_for
-from .._backends.environment import command_environment, home_files
+from .._backends.environment import command_environment, git_variables, home_files
 from .._backends.link import Link, Tunnel
 from .._backends.plan import OTHER_FILESYSTEM, Boundary, Plan
 from .._backends.runtime import host_umask
@@ -182,6 +182,7 @@ class Enclosure:
             for name, secret in policy.secrets.items()
             if not (secret.hosts or secret.tools_only)
         }
+        variables |= git_variables(plan)
         if isinstance(policy.network, tuple):
             from .._guardrails.proxy import proxy_environment
 

@@ -1,5 +1,6 @@
 """When a command seems to have run into the policy, say which setting, so that a model stops retrying."""
 
+import os
 import re
 
 from .._policy.model import SandboxPolicy
@@ -19,10 +20,11 @@ _NO_ACCESS = re.compile(r"permission denied|eacces", re.IGNORECASE)
 _METADATA = re.compile(r"chmod|chown|utime|permissions|ownership|times\b", re.IGNORECASE)
 _NAME = re.compile(r"""[^\s'"`:,\u2018\u2019]{1,300}""")
 _MAX_NAMES, _MAX_LEVELS = 100, 8
+_GIT_LEFT_A_FILE = re.compile(r"(?:error|warning): unable to (?:unlink|create file)")
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
 
 
-def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]:
+def hints(result: RunResult, policy: SandboxPolicy, mechanism: str, workspace: str) -> list[str]:
     if mechanism == "process" or (result.exit_code == 0 and not result.stderr):
         return []
     output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
@@ -31,7 +33,7 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
     if any(map(_METADATA.search, refused)):
         if mechanism == "landlock" and policy.read_only:
             found.append("Under Landlock, read_only = true lets no mode, owner or time be changed, even in $TMPDIR.")
-        refused = [line for line in refused if not _METADATA.search(line)]
+        refused = [line for line in refused if not (_METADATA.search(line) or line.endswith("'"))]
     if policy.network == "none":
         if mechanism == "landlock" and (_NO_NETWORK.search(output) or refused):
             found.append(
@@ -55,7 +57,7 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
             "The policy has read_only = true: only $TMPDIR and $HOME can be written."
             if policy.read_only
             else "The policy lets commands write only the workspace, $TMPDIR and $HOME (filesystem.writable, "
-            "filesystem.readable), and not protected paths such as git's hooks and configuration "
+            "filesystem.readable), and not the protected paths that are mounted read-only "
             "(filesystem.protected, filesystem.unprotect). If that is the cause, retrying will not help."
         )
     elif cannot_read and hides:
@@ -63,9 +65,25 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str) -> list[str]
     if worktree := _WORKTREE.search(output):
         found.append(
             f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
-            "filesystem.writable, after checking that it is the right one."
+            f"filesystem.writable (or pass --repository {worktree[1]}), after checking that it is the right one."
+        )
+    elif "not a git repository (or any" in output and (top := _repository_above(workspace)):
+        found.append(
+            f"The workspace is a subfolder of a repository. The operator can pass --repository {top}, or add that to "
+            "filesystem.readable and its .git to filesystem.writable."
+        )
+    elif _GIT_LEFT_A_FILE.search(output):
+        found.append(
+            "git could not change a file that is read-only here, so the tree is not as git says. See `git status`."
         )
     return found
+
+
+def _repository_above(directory: str) -> str | None:
+    while directory != "/":
+        if os.path.lexists(f"{(directory := os.path.dirname(directory))}/.git"):
+            return directory
+    return None
 
 
 def _lines(output: str, complaint: re.Pattern[str]) -> list[str]:

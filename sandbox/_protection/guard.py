@@ -45,7 +45,7 @@ class Guard:
         self.tree = Tree(root, rules, top, depth=depth, use_kernel=not self.ignores_case)
         self._bulky = set(own_code)  # protected, but only a mount can do so
         self.survey = Survey(root, rules, self.tree, self._bulky)
-        self.shelf, self.cover = Shelf(root), Cover(root)
+        self.shelf, self.cover = Shelf(root, judge.workspace), Cover(root)
         self.originals = Originals(root, rules, judge, self.shelf, use_kernel=not self.ignores_case)
         self.repositories = Repositories(root, rules, judge, self.originals, self.shelf, self.cover)
         judge.places.append(Place(root.path, self.top, rules, self.originals.copies))

@@ -74,6 +74,8 @@ def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place:
         old, new = config.by_key(config.parse(before or b"")), config.by_key(config.parse(now))
     except ValueError:
         return before
+    if _FORMAT.key in old and _FORMAT.key not in new:  # overwritten, which git never does
+        return before
     changed = [key for key in (*new, *(old.keys() - new.keys())) if old.get(key) != new.get(key)]
     inert = {
         key: new.get(key, [])

@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 class Judge:
     def __init__(self, workspace: str, writable: list[str]) -> None:
-        self._workspace, self._writable = workspace, writable
+        self.workspace, self._writable = workspace, writable
         self.ledger = Ledger()
         self.places: list[Place] = []
         self.authorships: dict[str, Authorship] = {}  # by common directory
@@ -56,7 +56,9 @@ class Judge:
 
     def meet(self, repositories: list[Repository]) -> list[Authorship]:
         """Returns the repositories whose history now matters, and did not before. Tell them their references."""
-        self._work_trees = {each.work_tree: each for each in repositories if each.work_tree}
+        self._work_trees = {
+            each.work_tree: each for each in repositories if each.work_tree and os.path.isdir(each.git_directory)
+        }
         fresh, paths = [], self._obeyed_paths()
         for top, repository in self._work_trees.items():
             common = repository.common_directory
@@ -183,7 +185,7 @@ class Judge:
             return not (rules.is_protected(name, True) or rules.inside_git(name) is not None or name.startswith("."))
         # Every repository in the workspace is guarded, but not every one in a granted path.
         target = os.path.realpath(posixpath.join(posixpath.dirname(git_directory), value))
-        if is_within(target, self._workspace) or not any(is_within(target, each) for each in self._writable):
+        if is_within(target, self.workspace) or not any(is_within(target, each) for each in self._writable):
             return True
         return os.path.isdir(target) and (self.guards(target) or os.path.isdir(f"{target}/.git"))
 
@@ -191,7 +193,7 @@ class Judge:
         """A `.git` file must name a directory whose own configuration is guarded."""
         if any(each and each.text is None for each in (before, now)):
             return False
-        if posixpath.dirname(path) == self._workspace and before:
+        if posixpath.dirname(path) == self.workspace and before:
             return False
         if now is None or not now.text:
             return True

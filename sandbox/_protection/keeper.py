@@ -177,7 +177,11 @@ class Keeper:
                         f"Another sandbox on {guard.top} runs a command and has stopped checking protected paths. "
                         "Resume or end the program that owns it."
                     )
-        return bool(waiting) or not look.is_boundary
+        shadows = [shadow for guard in self.guards for shadow in guard.cover.shadows.values()]
+        if is_locked_out := any(shadow.is_locked_out for shadow in shadows):
+            time.sleep(_WAIT_SECONDS / 50)
+        # What was adopted is looked at as the command's, since it may have made a repository.
+        return bool(waiting) or not look.is_boundary or is_locked_out or any(each.has_adopted for each in shadows)
 
     def _survey(self, look: Look) -> bool:
         """Returns whether the rules have grown."""

@@ -133,7 +133,7 @@ class Session:
                 time.sleep(0.002)
             yield
 
-    def close(self, *, is_finished: bool) -> None:
+    def close(self, *, is_finished: bool = True) -> None:
         if is_finished:
             remove(self.directory)
         os.close(self._pulse)

@@ -29,6 +29,7 @@ class Held(NamedTuple):
     path: str
     mode: int | None  # None for a deletion
     reason: str
+    workspace: str | None = None  # of the sandbox; `root` differs for a granted path
     base: bytes | None = None  # for git's configuration, what it was a change to
 
     @property
@@ -45,8 +46,8 @@ class Held(NamedTuple):
 class Shelf:
     """Each look that holds something back gets a folder, and beside it a manifest with a line for each path."""
 
-    def __init__(self, root: Root) -> None:
-        self._root, self._room = root, _ROOM
+    def __init__(self, root: Root, workspace: str) -> None:
+        self._root, self._workspace, self._room = root, workspace, _ROOM
         self._label = ""
         self._paths: set[str] = set()
 
@@ -57,7 +58,7 @@ class Shelf:
         if not self._label or not self._paths.isdisjoint(operations.ancestors(f"{path}/")):
             self._label, self._paths = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}", set()
         self._paths.add(path)
-        return Held(self._label, self._root.path, path, mode, reason, base)
+        return Held(self._label, self._root.path, path, mode, reason, self._workspace, base)
 
     def _list(self, held: Held) -> Held:
         line: dict[str, Any] = {"version": VERSION, **held._asdict()}
@@ -133,7 +134,7 @@ def everything_held() -> list[Held]:
             found += _listed(each)
         elif each.is_dir() and not each.with_suffix(".jsonl").exists():
             files = sorted(str(file.relative_to(each)) for file in each.rglob("*") if file.is_file())
-            found += [Held(each.name, None, file, stat.S_IFREG | 0o644, "written by a command") for file in files]
+            found += [Held(each.name, None, file, stat.S_IFREG | 0o644, "from an earlier release") for file in files]
     return found
 
 

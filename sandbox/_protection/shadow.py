@@ -30,8 +30,9 @@ SPARE_PREFIX = "sandbox-spare-"
 _GITS_OWN_AFFAIR = re.compile(rf".*\.lock|(.*/)?objects/(.*/)?(tmp_|\.tmp-).*|gc\.pid|{SPARE_PREFIX}.*", re.DOTALL)
 _NOT_WORTH_A_WORD = re.compile(r"(.*/)?(logs/.*|ORIG_HEAD|FETCH_HEAD|AUTO_MERGE|COMMIT_EDITMSG|info/refs)")
 _CONFIGURATION = re.compile(r"((modules|worktrees)/(?!.*/(refs|logs|hooks)/).*/)?config(\.worktree)?")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _IN_THE_WAY = {errno.ENOENT, errno.EEXIST, errno.EBUSY, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
-_IN_THE_WAY |= {errno.EACCES, errno.ENXIO, errno.ENAMETOOLONG}
+_IN_THE_WAY |= {errno.EACCES, errno.ENXIO, errno.ENAMETOOLONG, *_NO_ROOM}
 _ROUNDS = 4
 
 
@@ -59,7 +60,9 @@ class Shadow:
         self._told: dict[str, Version | None] = {}  # what has been held back and set aside
         self._foreign: set[str] = set()  # the entries of work trees that commands cannot see
         self._indexes: dict[str, Copy] = {}  # as both sides last had them
-        self.is_waiting = False
+        self.is_waiting = False  # something is neither adopted nor told of
+        self.is_locked_out = False  # a git was at work on a file, the last time
+        self.has_adopted = False  # the last time
         self.host = Tracker(root.below(path), self._skips, use_kernel=True)
         try:
             directory.mkdir()
@@ -117,7 +120,9 @@ class Shadow:
         self.reconcile(Look())
 
     def reconcile(self, look: Look) -> None:
+        self.has_adopted = False
         for _ in range(_ROUNDS):
+            self.is_locked_out = False
             self._tell_of_history()
             for path in sorted(self._pending, key=self._order):
                 try:
@@ -127,7 +132,7 @@ class Shadow:
                 except (OSError, FileError) as error:
                     if error.errno not in _IN_THE_WAY:
                         raise
-                    self._blocked(path, look)
+                    self._blocked(path, error.errno, look)
             if not self.read(poll=False) or self.is_wrecked:
                 break
         self.is_waiting = any(self._told.get(path, ...) != self.private.versions.get(path) for path in self._pending)
@@ -219,6 +224,7 @@ class Shadow:
             if now is None or now.is_directory or stat.S_ISREG(now.mode) or stat.S_ISLNK(now.mode):
                 self._judge.ledger.write()
                 self._carried(path, now, carry(self.private, self.host, path, now, lock=self.is_git))
+                self.has_adopted = True
             return True
         if now is None and self.is_git and not look.is_boundary:
             return False  # it may be the start of `rm -rf .git`
@@ -230,6 +236,7 @@ class Shadow:
             self._originals.give_way(name, look)
             version = carry(self.private, self.host, path, admitted, lock=self.is_git)
             self._carried(path, admitted, version)
+            self.has_adopted = True
             self._originals.accept(
                 name, read_copy(self.host.root, path) if admitted and admitted.is_directory else admitted
             )
@@ -268,7 +275,10 @@ class Shadow:
         message = f"{PROTECTED}, so {what} waits for review. Until then only this sandbox's commands see it"
         self._hold(path, now, "held", message, look, base)
 
-    def _blocked(self, path: str, look: Look) -> None:
+    def _blocked(self, path: str, cause: int | None, look: Look) -> None:
+        self.is_locked_out |= cause in (errno.EEXIST, errno.EBUSY)
+        if cause in _NO_ROOM and look.is_boundary and self._told.get(path) != self.private.versions.get(path):
+            self._hold(path, read_copy(self.private.root, path), "held", "waits for room on the disk", look)
         self.host.again(path)
         self.private.again(path)
         if look.is_idle and self.is_git:  # no command is left to own a lock

@@ -48,7 +48,9 @@ class Survey:
         layout, top = Layout(), self._root.path
         found = [layout.at(os.path.normpath(f"{top}/{parent_of(path)}")) for path in sorted(self._tree.dot_gits)]
         found += [layout.around(top), *(layout.of(f"{top}/{path}") for path in self.bare)]
-        found += [layout.of(f"{top}/.git", top)]  # the user's own settings apply to one that is yet to be made
+        found += [
+            layout.at(top) or layout.of(f"{top}/.git", top)
+        ]  # the user's own settings apply to one that is yet to be made
         return layout.family(filter(None, found))
 
     def grow(self, repositories: list[Repository], trusted: Container[Repository]) -> dict[str, bool]:

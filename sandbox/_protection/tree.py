@@ -8,11 +8,11 @@ from typing import NamedTuple
 from .._places import state_root
 from .._workspace.operations import join
 from .._workspace.resolver import LIST, MAX_DEPTH, Root
-from .._workspace.rules import PathRules
+from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository
 from .copies import opened_directory, parent_of, unless_absent
 from .watch import Watch
 
-_TELLING_NAMES = {".git", "head", "objects", "refs", "commondir"}
+_TELLING_NAMES = {".git", *REPOSITORY_NAMES}
 _Entry = tuple[str, bool, bool]  # a name, whether it is a directory, and whether it is a link
 
 
@@ -182,5 +182,4 @@ def _entry(parent: int, name: str) -> _Entry | None:
 
 
 def _is_git_directory(fd: int) -> bool:
-    head = _entry(fd, "HEAD")
-    return bool(head and not head[1] and (_entry(fd, "commondir") or (_entry(fd, "objects") and _entry(fd, "refs"))))
+    return is_repository({name for name, spelling in REPOSITORY_NAMES.items() if _entry(fd, spelling)})

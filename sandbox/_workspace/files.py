@@ -14,7 +14,7 @@ from .._errors import DeniedError, FileError, RequestError
 from .._text import decode, text_encoding
 from . import operations
 from .resolver import Location, Root
-from .rules import PathRules
+from .rules import REPOSITORY_NAMES, PathRules, is_repository
 from .writing import exclusive
 
 AnyPath = str | os.PathLike[str]
@@ -91,8 +91,19 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
-        if self.rules.is_history(path):
+        if self.rules.is_history(path) or any(map(self._completes_a_repository, operations.ancestors(f"{path}/"))):
             raise DeniedError(f"{path!r} is git's own. Change it with a git command.", code="protected")
+
+    def _completes_a_repository(self, path: str) -> bool:
+        """One that appears while no command runs is taken for the person's, hooks and all."""
+        directory, _, name = path.rpartition("/")
+        if name.lower() not in REPOSITORY_NAMES or not self.rules.is_protected(f"{directory}/.git/config", False):
+            return False
+        paths = {each: operations.join(directory, spelling) for each, spelling in REPOSITORY_NAMES.items()}
+        present = {
+            each for each, at in paths.items() if os.access(at, os.F_OK, dir_fd=self.root.fd, follow_symlinks=False)
+        }
+        return is_repository(present | {name.lower()}) and not is_repository(present)
 
     @contextmanager
     def replacing(self, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:

@@ -37,6 +37,7 @@ BUILT_IN = (
     ".jj/workspace-config.toml",
     ".sl/config",
 )
+REPOSITORY_NAMES = {name.lower(): name for name in ("HEAD", "objects", "refs", "commondir")}
 # From a git directory. A submodule's name may hold slashes and any word, so every depth counts there.
 _CONTROL = r"(?:(?:modules|worktrees)/(?:[^/]+/)+)?(?:(?:config|config\.worktree|commondir)\Z|hooks(?:/|\Z))"
 _GIT_CONTROL = re.compile(rf"(?:^|/)\.git/{_CONTROL}")
@@ -51,6 +52,11 @@ def is_git_control(path: str) -> bool:
 
 def is_inside_git(path: str) -> bool:
     return bool(_INSIDE_GIT.search(path.lower()))
+
+
+def is_repository(folded_names: set[str]) -> bool:
+    """Whether git would take a directory with these entries for a repository's own."""
+    return "head" in folded_names and ("commondir" in folded_names or {"objects", "refs"} <= folded_names)
 
 
 def names_commits(path: str) -> bool:

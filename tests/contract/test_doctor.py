@@ -40,6 +40,7 @@ async def test_without_confinement(backend, workspace, monkeypatch):
         "write outside the workspace",
         "read a host process's environment",
         "change git's configuration",
+        "change a git hook",
         "read a hidden file",
         "connect directly to the network",
     }

@@ -5,13 +5,7 @@ import pytest
 from sandbox import SandboxPolicy, SyncSandbox
 from tests.support import git, repository, write_files
 
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"):
-        monkeypatch.delenv(name, raising=False)
-    return tmp_path / "home"
+pytestmark = pytest.mark.usefixtures("home")
 
 
 @pytest.fixture
@@ -172,7 +166,7 @@ def test_what_git_tracks_is_searched_wherever_it_is(tools, workspace):
     assert found(tools, "run.py") == found(tools, "run.py", path="src") == ["src/cli/build/run.py"]
     assert "Not searched, as build output: build/." in tools.call("grep", {"pattern": "needle"}).text
     git(workspace, "add", "build")
-    assert found(tools, "made") == ["build/made"]
+    assert found(tools, "mad?") == ["build/made"]
 
 
 @pytest.mark.parametrize("users_file", [".config/git/ignore", "named"])

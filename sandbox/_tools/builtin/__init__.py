@@ -55,7 +55,7 @@ def built_in_tools(
         file_tool(editing.edit_file, editing.EditFile, "Edit"),
         file_tool(searching.glob, searching.Glob, "Find files", read_only=True),
         file_tool(searching.grep, searching.Grep, "Search", read_only=True),
-        *Shell(policy, mechanism, runner, jobs, journal).tools(),
+        *Shell(policy, mechanism, access.root.path, runner, jobs, journal).tools(),
         resolve_tool(api),
     ]
     return [replace(tool, **renderers.BUILT_IN[tool.name]) for tool in tools]

@@ -37,14 +37,11 @@ class JobAction(Parameters):
 
 
 class Shell:
-    def __init__(self, policy: SandboxPolicy, mechanism: str, runner: Runner, jobs: Jobs, journal: Journal) -> None:
-        self._policy, self._mechanism, self._runner, self._jobs, self._journal = (
-            policy,
-            mechanism,
-            runner,
-            jobs,
-            journal,
-        )
+    def __init__(
+        self, policy: SandboxPolicy, mechanism: str, workspace: str, runner: Runner, jobs: Jobs, journal: Journal
+    ) -> None:
+        self._policy, self._mechanism, self._workspace = policy, mechanism, workspace
+        self._runner, self._jobs, self._journal = runner, jobs, journal
         self._cursors: dict[str, int] = {}
 
     def tools(self) -> list[Tool]:
@@ -85,7 +82,10 @@ class Shell:
             )
         elif done.exit_code or not (stdout or stderr):
             parts.append(f"[exit code {done.exit_code}]")
-        parts += [f"[sandbox: {note}]" for note in (*done.notices, *hints(done, self._policy, self._mechanism))]
+        parts += [
+            f"[sandbox: {note}]"
+            for note in (*done.notices, *hints(done, self._policy, self._mechanism, self._workspace))
+        ]
         *leading, last = filter(None, parts)
         return "".join(part if part.endswith("\n") else part + "\n" for part in leading) + last
 
