@@ -101,6 +101,13 @@ class Repositories:
                 git.close()
                 raise
             self._spares[path].update(poll=True)
+            self._remember_controls(path)
+
+    def _remember_controls(self, path: str) -> None:
+        """A look in the middle of `rm -rf` may let them go before the loss is plain."""
+        if path not in self._cover.shadows:
+            copies = self._originals.copies
+            self._spares[path].controls |= {name: copy for name, copy in copies.items() if is_below(name, path)}
 
     def move(self, old: str, new: str) -> None:
         if old in self._spares:
@@ -114,6 +121,7 @@ class Repositories:
             spare.is_suspect |= look.may_have_run and (spare.is_needed or bool(shadow and shadow.is_wrecked))
             if not spare.is_suspect:
                 spare.update(poll=poll)
+                self._remember_controls(path)
                 if look.is_idle and not spare.is_needed:
                     spare.let_go()
             elif not look.is_boundary:
@@ -130,9 +138,8 @@ class Repositories:
         """Without a shadow it may have been the person, and another repository may be in its place."""
         with suppress(OSError, FileError):
             kept = Root(spare.directory)
-            for name, copy in sorted(self._originals.copies.items()):
-                if is_below(name, path):
-                    put(kept, name[len(path) + 1 :], copy)
+            for name, copy in sorted(spare.controls.items()):
+                put(kept, name[len(path) + 1 :], copy)
             kept.close()
         held = self._shelf.keep_directory(path, str(spare.directory), "yours, deleted while a command ran")
         look.findings.append(Finding(path, "kept", "was deleted while a command ran, and its history is kept", held))

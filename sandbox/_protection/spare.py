@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._workspace.operations import join
 from .._workspace.resolver import PASS, Root
-from .copies import opened_directory, reached, unless_absent
+from .copies import Copy, opened_directory, reached, unless_absent
 from .session import remove
 from .watch import Watch
 
@@ -23,6 +23,7 @@ class Spare:
         self.watch = Watch(git, content=False, use_kernel=use_kernel)
         self._gone: set[str] = set()
         self._sentinel = -1
+        self.controls: dict[str, Copy] = {}  # for the caller: the hooks and configuration, which get no link
         self.is_suspect = False  # for the caller: a command may have deleted the repository
         directory.mkdir()
         self.watch.again("")

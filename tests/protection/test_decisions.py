@@ -1,0 +1,149 @@
+"""The parts of protection that need no sandbox."""
+
+import json
+import os
+import shutil
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from sandbox._git.disk import Disk
+from sandbox._git.objects import Objects
+from sandbox._policy.sections import Filesystem
+from sandbox._protection.copies import Copy
+from sandbox._protection.inert import harmless_part
+from sandbox._protection.judge import Judge, Place
+from sandbox._protection.ledger import EVERYWHERE, Ledger
+from sandbox._protection.mounts import Mount, pinned
+from sandbox._protection.session import Record
+from sandbox._protection.set_aside import everything_held
+from sandbox._workspace.rules import PathRules
+from tests.checkouts import commit, numbered
+from tests.support import SAMPLES, cli, git, repository, write_files
+
+
+def anywhere(setting, path):
+    return setting.name != "worktree"
+
+
+def test_what_git_clone_writes_is_inert(tmp_path):
+    git(tmp_path, "clone", "-q", repository(tmp_path / "origin"), "copy")
+    config = (tmp_path / "copy/.git/config").read_bytes()
+    assert harmless_part(None, config, True, anywhere) == config
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "[core]\nfsmonitor = x",
+        "[CORE]\r\n\tHooksPath = x",
+        "[core] pager = x",
+        "[core]\nworktree = /",
+        "[core]\nbare = true",
+        "[include]\npath = x",
+        '[remote "o"]\nurl = ext::sh -c x',
+        '[remote "o"]\nurl = ext:"":sh',
+        '[remote "o"]\nurl = helper://x',
+        '[remote "o"]\nurl = ssh://-oProxyCommand=x',
+        '[remote "o"]\nuploadpack = x',
+        '[remote "o"]\nvcs = x',
+        '[branch "b"]\nremote = ext::x',
+        '[submodule "s"]\nupdate = !x',
+        "[user]\nname = a\x1b[2J",
+        "[user]\nname = a\0\n",
+    ],
+)
+def test_configuration_that_could_do_harm(config):
+    assert harmless_part(b"# mine\n", config.encode(), False, anywhere) == b"# mine\n"
+
+
+def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
+    before = b"[core]\n\thooksPath = h\n[user]\n\tname = A\n"
+    assert harmless_part(before, b"[user]\nname = B\n", False, anywhere) == before.replace(b"= A", b"= B")
+
+
+@pytest.mark.parametrize(
+    ("content", "inert"),
+    [
+        ("gitdir: /ws/.git/worktrees/a\n", True),
+        ("gitdir: ../.git/modules/a\n", True),
+        ("gitdir: ../plain\n", False),
+        ("gitdir: ../.git/objects\n", False),
+        ("gitdir: /elsewhere/.git\n", False),
+        ("gitdir: ../link/../.git\n", False),
+    ],
+)
+def test_a_new_git_file_must_name_a_guarded_directory(content, inert):
+    judge, pointer = Judge("/ws", ["/ws"]), Copy(stat.S_IFREG | 0o644, content.encode())
+    judge.places.append(Place("/ws", "/ws", PathRules(Filesystem()), {}))
+    assert judge.admit("/ws/sub/.git", None, pointer) == (pointer if inert else None)
+
+
+def test_parents_are_pinned_but_never_made_writable():
+    mounts = [Mount("a/b/c", "read_only"), Mount("p", "read_only"), Mount("p/q/secret", "masked_file")]
+    mounts += [Mount("s", "writable", "/shadow"), Mount("s/t/objects", "writable")]
+    expected = [Mount("a", "writable"), Mount("a/b", "writable"), *mounts]
+    assert pinned({mount.path: mount for mount in mounts}) == expected
+
+
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+@pytest.mark.parametrize("packing", [None, "true", "false"], ids=["loose", "by-offset", "by-name"])
+def test_objects_read_as_git_reads_them(workspace, algorithm, packing):
+    git(workspace, "init", "-q", f"--object-format={algorithm}")
+    for number in range(20):
+        commit(workspace, {"a/file": numbered(**{f"line{number}": "changed"}) * 20})
+    git(workspace, "tag", "-am", "tag", "tag")
+    if packing:
+        git(workspace, "-c", f"repack.useDeltaBaseOffset={packing}", "repack", "-adq")
+    objects = Objects(Disk(), f"{workspace}/.git/objects", 20 if algorithm == "sha1" else 32)
+    for name, kind, size in map(
+        str.split, git(workspace, "cat-file", "--batch-all-objects", "--batch-check").splitlines()
+    ):
+        found = objects.read(bytes.fromhex(name))
+        assert (found[0].decode(), len(found[1])) == (kind, int(size))
+    tagged = objects.commit(bytes.fromhex(git(workspace, "rev-parse", "tag").strip()))
+    assert [each.hex() for each in (tagged.id, *tagged.parents)] == git(workspace, "rev-parse", "@", "@~").split()
+
+
+def test_a_damaged_pack_gives_the_right_object_or_none(workspace):
+    repository(workspace)
+    for number in range(3):
+        commit(workspace, {"file": numbered(**{f"line{number}": "changed"})})
+    git(workspace, "repack", "-adq")
+    names = [bytes.fromhex(line.split()[0]) for line in git(workspace, "rev-list", "--objects", "@").splitlines()]
+    right = {name: Objects(Disk(), f"{workspace}/.git/objects", 20).read(name) for name in names}
+    for file in (workspace / ".git/objects/pack").iterdir():
+        whole = file.read_bytes()
+        file.chmod(0o644)
+        for position in range(0, len(whole), 3):
+            file.write_bytes(whole[:position] + bytes([whole[position] ^ 0xC5]) + whole[position + 1 :])
+            objects = Objects(Disk(), f"{workspace}/.git/objects", 20)
+            assert all(objects.read(name) in (None, right[name]) for name in names)
+        file.write_bytes(whole)
+
+
+def test_the_stored_samples_open(workspace):
+    state = Path(os.environ["SANDBOX_STATE_DIR"])
+    write_files(state, {"authorship/ledger.sqlite": (SAMPLES / "authorship-1.sqlite").read_bytes()})
+    with closing(Ledger()) as ledger:
+        assert ledger.has(EVERYWHERE, "commit", bytes(range(20)))
+        assert not ledger.has("1", "commit", bytes(range(20)))
+    record = Record.read(SAMPLES / "session-1.json")
+    assert record.originals == {".envrc": Copy(stat.S_IFREG | 0o644, b"mine\n")}
+    assert record.tips == {"/ws/.git": [bytes(range(20))]}
+    write_files(state, {"set-aside/one/.git/config": "[core]\npager = x\n"})
+    shutil.copy(SAMPLES / "set-aside-1.jsonl", state / "set-aside/one.jsonl")
+    config, deletion = everything_held()
+    assert (config.base, config.read().content, deletion.read()) == (b"[core]\n", b"[core]\npager = x\n", None)
+
+
+def test_what_was_set_aside_without_a_manifest_is_listed_and_restored(workspace):
+    write_files(Path(os.environ["SANDBOX_STATE_DIR"]), {"set-aside/old/.envrc": "\x1b[2Jkept\n"})
+    assert "+\\x1b[2Jkept" in cli("set-aside", "list", cwd=workspace).stdout
+    assert json.loads(cli("set-aside", "list", "--json", cwd=workspace).stdout)[0]["id"] == "old"
+    refused = cli("set-aside", "restore", "other", cwd=workspace)
+    assert (refused.returncode, "Nothing is set aside as 'other'" in refused.stderr) == (1, True)
+    cli("set-aside", "restore", "old", cwd=workspace)
+    assert (workspace / ".envrc").read_text() == "\x1b[2Jkept\n"

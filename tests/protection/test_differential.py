@@ -1,0 +1,33 @@
+"""Random sequences of git commands, beside the host and beside a person. `.ci/slow sequences` runs thousands."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.checkouts import among
+from tests.protection import sequences
+
+FIRST, _, LAST = os.environ.get("SANDBOX_TEST_SEEDS", "0-12").partition("-")
+pytestmark = [pytest.mark.parametrize("seed", range(int(FIRST), int(LAST))), among("bubblewrap", "docker")]
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return sequences.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def log(tmp_path, home):
+    yield (steps := [])
+    print("\n".join(steps))
+    for directory in (tmp_path, os.environ["SANDBOX_STATE_DIR"]):
+        shutil.rmtree(directory)
+
+
+def test_git_in_a_sandbox_agrees_with_git_on_the_host(backend, model, tmp_path, seed, log):
+    sequences.compare_with_the_host(backend, model, tmp_path, seed + 10_000 * (backend == "docker"), log)
+
+
+def test_none_of_the_persons_bytes_is_lost(backend, model, tmp_path, seed, log):
+    sequences.interleave_with_a_person(backend, model, tmp_path, seed + 10_000 * (backend == "docker"), log)
