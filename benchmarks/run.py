@@ -25,7 +25,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(latency.warm, latency.first, latency.read, latency.cli, search.search),
-        *(scale.output, scale.concurrency, scale.files, behaviour.behaviour),
+        *(scale.output, scale.concurrency, scale.files, scale.pause, behaviour.behaviour),
     )
 }
 

@@ -1,6 +1,8 @@
 """Ten times the files, output or concurrent calls: the time, and the memory that the host process adds."""
 
+import random
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +11,7 @@ from measure import summarise
 from report import mebibytes, ratio, table
 from workers import BARE, BUBBLEWRAP, DOCKER, SDK, Reply, Worker, in_turn, launched, repository
 
-ROUNDS = 3
+ROUNDS, PAUSES = 3, 60
 COLUMNS = ["", "Small", "Ten times that", "Growth", "Peak memory added, small", "Ten times that"]
 
 
@@ -49,13 +51,13 @@ def concurrency(image: str) -> None:
     table("50 and 500 calls at once", COLUMNS, rows)
 
 
-def _tree(root: Path, files: int) -> Path:
+def _fill(root: Path, files: int) -> Path:
     for index in range(files):
         directory = root / f"package{index // 1000}" / f"module{index // 20}"
         if index % 20 == 0:
             directory.mkdir(parents=True)
         (directory / f"file{index}.py").write_text(f"value = {index}\n")
-    return repository(root)
+    return root
 
 
 def files(image: str) -> None:
@@ -74,6 +76,36 @@ def files(image: str) -> None:
         "glob": ([BUBBLEWRAP], asking("search", "glob", "file7777.*", expect="file7777.py")),
     }
     with tempfile.TemporaryDirectory() as scratch:
-        trees = {size: _tree(Path(scratch, str(size)), size) for size in (10_000, 100_000)}
+        trees = {size: repository(_fill(Path(scratch, str(size)), size)) for size in (10_000, 100_000)}
         rows = [row for label, (names, work) in works.items() for row in _rows(f"{label}: ", names, image, trees, work)]
     table("10,000 and 100,000 files", COLUMNS, rows)
+
+
+def pause(image: str) -> None:
+    """What an agent does: one command, after thinking for a while, in a checkout with a large ignored folder."""
+    sizes, names = (100, 500_000), [BUBBLEWRAP, "ours, Landlock", DOCKER]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        groups, openings, commands = {}, {}, {}
+        for size in sizes:
+            workspace = Path(scratch, str(size))
+            workspace.mkdir()
+            (workspace / ".gitignore").write_text("node_modules/\n")
+            repository(workspace)
+            _fill(workspace / "node_modules", size)
+            groups[size] = stack.enter_context(launched(names, image, workspace))
+        for size, workers in groups.items():
+            openings[size] = in_turn(workers, lambda worker: (worker.start(), worker.ask("close"))[0], ROUNDS)
+            in_turn(workers, Worker.start)
+        for _ in range(PAUSES):
+            time.sleep(1.1)
+            for size in random.sample(sizes, 2):
+                for name, replies in in_turn(
+                    groups[size], lambda each: each.ask("run", "echo hi", expect="hi\n")
+                ).items():
+                    commands.setdefault((name, size), []).append(replies[0].seconds)
+    rows = []
+    for name in openings[sizes[0]]:
+        small, large = (summarise(commands[name, size]) for size in sizes)
+        rows.append([name, small, large, ratio(large, small), *(summarise(openings[size][name]) for size in sizes)])
+    columns = ["", "100 files", "500,000 files", "Growth", "Open and first command, 100", "500,000"]
+    table("`echo hi` after a pause of a second", columns, rows)

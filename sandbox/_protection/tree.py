@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,8 +13,23 @@ from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository
 from .copies import opened_directory, parent_of, unless_absent
 from .watch import Watch
 
-_TELLING_NAMES = {".git", *REPOSITORY_NAMES}
-_Entry = tuple[str, bool, bool]  # a name, whether it is a directory, and whether it is a link
+_TELLING_NAMES = frozenset((".git", *REPOSITORY_NAMES))
+
+
+class _Named(NamedTuple):
+    """An entry that an event has named, as `os.scandir` would give it."""
+
+    name: str
+    mode: int
+
+    def is_dir(self, *, follow_symlinks: bool) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+
+_Entry = os.DirEntry[str] | _Named
 
 
 class _Directory(NamedTuple):
@@ -75,8 +91,7 @@ class Tree:
                 self._directories[parent_of(directory)].below.add(directory.rpartition("/")[2])
         if names is None:
             self.watch.add(fd, status, directory)
-            with os.scandir(fd) as listing:
-                entries = [(each.name, each.is_dir(follow_symlinks=False), each.is_symlink()) for each in listing]
+            entries: Sequence[_Entry] = list(os.scandir(fd))
         else:
             entries = [entry for name in names if (entry := _entry(fd, name))]
         for name in list(known.found if names is None else known.found & names):
@@ -108,18 +123,19 @@ class Tree:
             finally:
                 os.close(fd)
 
-    def _classify(self, fd: int, directory: str, entries: list[_Entry], known: _Directory) -> set[str]:
+    def _classify(self, fd: int, directory: str, entries: Sequence[_Entry], known: _Directory) -> set[str]:
         """Fills the sets, and returns the names of the directories to look into."""
         rules, prefix = self._rules, join(directory, "")
-        directories = {name for name, is_directory, _ in entries if is_directory}
+        directories = {each.name for each in entries if each.is_dir(follow_symlinks=False)}
 
         def mark(found: set[str], name: str) -> None:
             found.add(prefix + name)
             self.touched.add(prefix + name)
             known.found.add(name)
 
-        if telling := [name for name, _, _ in entries if len(name) < 10 and name.lower() in _TELLING_NAMES]:
-            for name in telling:
+        names = [each.name for each in entries]
+        if telling := not _TELLING_NAMES.isdisjoint("/".join(names).lower().split("/")):
+            for name in names:
                 if name.lower() == ".git":
                     mark(self.dot_gits, name)
             if directory and _is_git_directory(fd) and not rules.is_git_control(f"{prefix}config"):
@@ -127,7 +143,8 @@ class Tree:
         if telling or self._may_hold_match(directory, entries):
             in_protected = bool(directory) and rules.is_protected(directory, True)
             in_hidden = bool(directory) and rules.hides_whole(directory, True)
-            for name, is_directory, is_link in entries:
+            for entry in entries:
+                name, is_directory, is_link = entry.name, entry.name in directories, entry.is_symlink()
                 if not in_hidden and rules.hides_whole(prefix + name, is_directory):
                     mark(self.hidden, name)
                 is_protected = rules.is_protected(prefix + name, is_directory, is_link=is_link)
@@ -144,17 +161,18 @@ class Tree:
             return {name for name in directories if self._is_near(prefix + name)}
         return directories
 
-    def _may_hold_match(self, directory: str, entries: list[_Entry]) -> bool:
+    def _may_hold_match(self, directory: str, entries: Sequence[_Entry]) -> bool:
         """Asking the rules about each of 100,000 files would take seconds, so most directories are cleared at once."""
         rules, prefix = self._rules, join(directory, "")
         if self._is_near(directory) or rules.hidden_aliases:
             return True
-        if rules.inside_git(directory) is not None and any(is_link for _, _, is_link in entries):
+        if rules.inside_git(directory) is not None and any(each.is_symlink() for each in entries):
             return True
-        lines = (
-            f"{prefix}{name}/\n{prefix}{name}/\1" if is_folder else prefix + name for name, is_folder, _ in entries
-        )
-        return rules.has_patterns and rules.patterns_may_match("\n".join(lines))
+        if not rules.has_patterns:
+            return False
+        folders = [f"{prefix}{each.name}/" for each in entries if each.is_dir(follow_symlinks=False)]
+        lines = (*(prefix + each.name for each in entries), *folders, *(f"{folder}\1" for folder in folders))
+        return rules.patterns_may_match("\n".join(lines))
 
     def _unmark(self, directory: str, name: str, known: _Directory) -> None:
         known.found.discard(name)
@@ -176,8 +194,7 @@ class Tree:
 
 def _entry(parent: int, name: str) -> _Entry | None:
     with unless_absent():
-        mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
-        return name, stat.S_ISDIR(mode), stat.S_ISLNK(mode)
+        return _Named(name, os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode)
     return None
 
 

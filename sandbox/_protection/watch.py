@@ -84,7 +84,7 @@ class _Inotify:
     def close_if_unused(self) -> None:
         if self._fd >= 0 and not self._listeners:
             fd, self._fd = self._fd, -1
-            os.close(fd)
+            threading.Thread(target=os.close, args=(fd,), daemon=True).start()  # the kernel takes 15 ms over it
 
     def deliver(self) -> None:
         for _ in range(_MAX_READS if self._fd >= 0 else 0):
