@@ -33,7 +33,9 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
     gaps = [] if mechanism == "none" else [*backend_for(mechanism).gaps(policy), *further_gaps]
     if confined and not policy.read_only:
         which = "changes or creates" if restores else "creates"
-        gaps.append(f"a protected path that a command {which} is put right only after the command")
+        gaps.append(f"a protected path that a command {which} is put right only after the write")
+        if mechanism in ("bubblewrap", "docker") and policy.filesystem.protection != "prevent":
+            gaps.append("so is a change to a tracked one outside a shadow, such as .pre-commit-config.yaml")
     return Enforcement(
         **choice._asdict(),
         enforced=tuple(claim for claim, holds in claims.items() if holds),
