@@ -252,11 +252,12 @@ class Offline(unittest.TestCase):
         self.assertNotIn("https_proxy", os.environ)
 """
     files = {
-        "requirements.txt": "greeting\n",
-        "test_offline.py": offline,
-        "ci/test.toml": (EXAMPLE / "test.toml").read_text(),
+        "code/requirements.txt": "greeting\n",
+        "code/test_offline.py": offline,
+        **dict.fromkeys(["code/ci/install.toml", "code/ci/test.toml"], 'extends = "trusted"'),  # a pull request's
+        "trusted/ci/test.toml": (EXAMPLE / "test.toml").read_text(),
     }
-    files["ci/install.toml"] = install.replace("python:3.13-slim", support.DEBIAN).replace("PIP_INDEX_URL", lent)
+    files["trusted/ci/install.toml"] = install.replace("python:3.13-slim", support.DEBIAN).replace("PIP_INDEX_URL", lent)
     support.write_files(project, {name: text.replace("~/", f"{tmp_path}/") for name, text in files.items()})
     steps = re.findall(r"run: sandbox (.*)", (EXAMPLE / "workflow.yml").read_text().replace("~/", f"{tmp_path}/"))
     installed, tested, verified = done = [support.cli(*shlex.split(step), cwd=project) for step in steps]
