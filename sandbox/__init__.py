@@ -8,14 +8,20 @@ if sys.platform == "win32":
     raise SystemExit("workspace-sandbox does not run on native Windows. Install and run it inside WSL 2.")
 
 __all__ = [
+    "UI",
     "BackendError",
     "Change",
     "Checkpoint",
     "DeniedError",
     "Enforcement",
     "FileError",
+    "FileInfo",
+    "Flag",
+    "Forward",
     "ImageBlock",
+    "Inventory",
     "Job",
+    "JobOutput",
     "PolicyError",
     "RenderOptions",
     "RequestError",
@@ -23,7 +29,10 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SandboxPolicy",
+    "Session",
     "SessionEvent",
+    "SyncForward",
+    "SyncJob",
     "SyncSandbox",
     "TextBlock",
     "Theme",
@@ -31,43 +40,59 @@ __all__ = [
     "ToolAPI",
     "ToolCall",
     "ToolContext",
+    "ToolList",
     "ToolModule",
     "ToolResult",
+    "ToolStatus",
     "ToolUpdate",
     "Workspace",
+    "check_backend",
+    "checkpoint_files",
     "discover_tools",
     "load_tools",
+    "open_workspace",
+    "remove_workspace",
     "tool",
 ]
 
 if TYPE_CHECKING:
-    from ._box import Sandbox
-    from ._checkpoints.types import Change, Checkpoint
-    from ._commands.jobs import Job
-    from ._errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
+    from ._api.box import Sandbox
+    from ._api.sync import SyncForward, SyncJob, SyncSandbox
+    from ._backends.enforcement import check_backend
+    from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
+    from ._base.results import Enforcement, ImageBlock, RunResult, TextBlock, ToolResult, ToolUpdate
+    from ._checkpoints.types import Change, Checkpoint, Flag
+    from ._commands.forward import Forward
+    from ._commands.jobs import Job, JobOutput
+    from ._engine.files import checkpoint_files, open_workspace
     from ._policy.model import SandboxPolicy
-    from ._results import Enforcement, ImageBlock, RunResult, TextBlock, ToolResult, ToolUpdate
-    from ._sync import SyncSandbox
-    from ._tools.context import SessionEvent, ToolAPI, ToolCall, ToolContext
+    from ._tools.context import UI, Session, SessionEvent, ToolAPI, ToolCall, ToolContext
     from ._tools.loading import ToolModule, discover_tools, load_tools
+    from ._tools.registry import Inventory, ToolStatus
     from ._tools.renderers import RenderOptions, Theme
-    from ._tools.tool import Tool, tool
-    from ._workspace.files import Workspace
+    from ._tools.tool import Tool, ToolList, tool
+    from ._workspace.files import FileInfo, Workspace
+    from ._workspace.operations import remove_workspace
 else:
     # Imported on first use, so that each program pays only for what it uses.
     _MODULES = {
-        "._box": "Sandbox",
-        "._checkpoints.types": "Change Checkpoint",
-        "._commands.jobs": "Job",
-        "._errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
+        "._api.box": "Sandbox",
+        "._api.sync": "SyncForward SyncJob SyncSandbox",
+        "._backends.enforcement": "check_backend",
+        "._base.errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
+        "._base.results": "Enforcement ImageBlock RunResult TextBlock ToolResult ToolUpdate",
+        "._checkpoints.types": "Change Checkpoint Flag",
+        "._commands.forward": "Forward",
+        "._commands.jobs": "Job JobOutput",
+        "._engine.files": "checkpoint_files open_workspace",
         "._policy.model": "SandboxPolicy",
-        "._results": "Enforcement ImageBlock RunResult TextBlock ToolResult ToolUpdate",
-        "._sync": "SyncSandbox",
-        "._tools.context": "SessionEvent ToolAPI ToolCall ToolContext",
+        "._tools.context": "UI Session SessionEvent ToolAPI ToolCall ToolContext",
         "._tools.loading": "ToolModule discover_tools load_tools",
+        "._tools.registry": "Inventory ToolStatus",
         "._tools.renderers": "RenderOptions Theme",
-        "._tools.tool": "Tool tool",
-        "._workspace.files": "Workspace",
+        "._tools.tool": "Tool ToolList tool",
+        "._workspace.files": "FileInfo Workspace",
+        "._workspace.operations": "remove_workspace",
     }
 
     def __getattr__(name):

@@ -26,7 +26,7 @@ CHANGE = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symli
 # function in one, and what it may call. A hop to a thread would cost more than they do.
 ALLOWED = {
     # `doctor` has its event loop to itself.
-    "_doctor.py": LOOK | LIST | CHANGE | {"subprocess.Popen", "Popen.wait", "time.sleep"},
+    "_cli/upkeep/probes.py": LOOK | LIST | CHANGE | {"subprocess.Popen", "Popen.wait", "time.sleep"},
     # A file of up to 32 KiB is read at once.
     "_tools/builtin/reading.py:read_here_or_in_a_thread": LOOK,
     # One append to a file that is open already, under a lock that is never waited for.
@@ -38,11 +38,11 @@ ALLOWED = {
     # /dev/null is opened and closed.
     "_commands/descriptors.py": {"open"},
     # Once for each start, the time of each mount is read.
-    "_commands/enclosure.py:_milliseconds": {"os.lstat"},
+    "_commands/greeting.py:_milliseconds": {"os.lstat"},
     # Once for each opening: the workspace and the audit log are resolved, and the import path is noted.
     "_workspace/resolver.py:__init__": LOOK,
-    "_assembly.py:assembled": {"os.lstat", "os.readlink"},
-    "_imports.py": LOOK | LIST,
+    "_engine/local.py:_start": {"os.lstat", "os.readlink"},
+    "_protection/imports.py": LOOK | LIST,
 }
 _WAITS = {"os.system", "subprocess.Popen", "sqlite3.connect", "socket.getaddrinfo", "socket.gethostbyname"}
 _AUDITED = {"open"} | LIST | CHANGE | _WAITS

@@ -1,28 +1,19 @@
 """The ways to start the supervisor. Each is imported only when a policy picks it."""
 
 from importlib import import_module
+from typing import cast
 
-from .._policy.choice import Choice, Mechanism, choose
-from .._policy.model import SandboxPolicy
-from .plan import Backend, must_act_as_owner
+from .docker import DOCKER
+from .kubernetes import KUBERNETES
+from .local import BUBBLEWRAP, LANDLOCK, PROCESS
+from .plan import Backend, ContainerBackend
 
-_MODULES = {
-    "process": "local.process",
-    "bubblewrap": "local.bubblewrap",
-    "landlock": "local.landlock",
-    "docker": "docker.backend",
-    "kubernetes": "kubernetes.backend",
-}
+MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, DOCKER, KUBERNETES)}  # lightest first
 
 
-def backend_for(mechanism: Mechanism) -> Backend:
-    return import_module(f"{__name__}.{_MODULES[mechanism]}")
+def backend_for(mechanism: str) -> Backend:
+    return import_module(f"{__name__}.{MECHANISMS[mechanism].module}")
 
 
-def choose_here(policy: SandboxPolicy, workspace_owner: int) -> Choice:
-    def obstacle(mechanism: Mechanism) -> str | None:
-        if mechanism == "bubblewrap" and must_act_as_owner(policy, workspace_owner):
-            return f"as root it cannot write a workspace of user {workspace_owner} (run as that user)"
-        return backend_for(mechanism).obstacle()
-
-    return choose(policy, obstacle)
+def container_backend_for(mechanism: str) -> ContainerBackend:
+    return cast(ContainerBackend, backend_for(mechanism))

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 
+from .._base.places import is_within
 from .._git import config
 from .._git.config import Setting
 from .._git.layout import Configuration, Layout
-from .._places import is_within
 from .._policy.model import SandboxPolicy
 from .plan import Plan, crosses_link_in
 

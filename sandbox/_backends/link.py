@@ -15,8 +15,8 @@ import anyio
 import anyio.abc
 import anyio.lowlevel
 
-from .._concurrency import Signal
-from .._errors import BackendError
+from .._base.concurrency import Signal
+from .._base.errors import BackendError
 from .._supervisor import frames
 from .plan import Ending
 

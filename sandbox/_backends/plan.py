@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from .._errors import PolicyError
-from .._places import is_within
+from .._base.errors import PolicyError
+from .._base.places import is_within
 from .._policy.model import SandboxPolicy
 from .._protection.mounts import Mount
 
@@ -76,6 +76,14 @@ class Backend(Protocol):
         """What the mechanism leaves open under this policy."""
 
     def start(self, plan: Plan) -> Boundary: ...
+
+
+class ContainerBackend(Backend, Protocol):
+    """What `doctor` also asks of a backend that runs containers."""
+
+    def engine_in_use(self) -> str | None: ...
+
+    def hides_cgroup(self, policy: SandboxPolicy) -> bool: ...
 
 
 def must_act_as_owner(policy: SandboxPolicy, owner: int) -> bool:

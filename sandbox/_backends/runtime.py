@@ -7,8 +7,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from .._errors import BackendError
-from .._places import PACKAGE
+from .._base.errors import BackendError
+from .._base.places import PACKAGE
 from .._supervisor import BOOT, FLAGS, pack
 
 SOURCES = PACKAGE / "_supervisor"

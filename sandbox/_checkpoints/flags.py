@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from functools import cache
 
-from .._errors import DeniedError, FileError
-from .._places import is_within
+from .._base.errors import DeniedError, FileError
+from .._base.places import is_within
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
 from .._workspace.rules import BUILT_IN, is_git_control, is_inside_git, is_repository

@@ -4,13 +4,15 @@ import builtins
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import BinaryIO
 
-from .._errors import DeniedError, FileError, PolicyError, RequestError
-from .._places import is_within, state_root
+from .._base.errors import DeniedError, FileError, PolicyError, RequestError
+from .._base.places import is_within, state_root
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
 from .compare import compare
@@ -27,17 +29,21 @@ _MAX_LEFT_OUT = 10_000
 Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that a user made
 
 
+def store_of(workspace: str, store: Path | None = None) -> Path:
+    directory = (state_root() / "checkpoints" if store is None else store).resolve()
+    if is_within(str(directory), workspace):
+        raise PolicyError(
+            f"Checkpoints would be kept in {directory}, inside the workspace, where commands could change them. "
+            "Set SANDBOX_STATE_DIR to a directory outside it."
+        )
+    return directory / f"{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]}.sqlite"
+
+
 class History:
     def __init__(self, access: Access, store: Path | None = None) -> None:
         """`store` is a directory, which several workspaces may share."""
         self._access = access
-        directory = (state_root() / "checkpoints" if store is None else store).resolve()
-        if is_within(str(directory), access.root.path):
-            raise PolicyError(
-                f"Checkpoints would be kept in {directory}, inside the workspace, where commands could change them. "
-                "Set SANDBOX_STATE_DIR to a directory outside it."
-            )
-        self.path = directory / f"{hashlib.sha256(os.fsencode(access.root.path)).hexdigest()[:32]}.sqlite"
+        self.path = store_of(access.root.path, store)
 
     def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
         if len(label) > MAX_LABEL or not label.isprintable():
@@ -65,10 +71,14 @@ class History:
             scope = Scope(**store.get_json(self._find(store, since).scope))
             return _not_covered(scope, scan(self._access.root, store, scope)) if scope.left_out else ()
 
-    def patch(self, since: Reference = None) -> Iterator[bytes]:
+    def patch(self, since: Reference = None) -> Generator[bytes, None, None]:
         """What `git apply` takes. A change that git cannot express is named in a comment line."""
         for diff in self.diffs(since):
             yield from diff.patch()
+
+    def write_patch(self, output: BinaryIO, since: Reference = None) -> None:
+        with closing(self.patch(since)) as pieces:  # in this thread, which its database connection belongs to
+            output.writelines(pieces)
 
     def diffs(self, since: Reference = None) -> Iterator[Diff]:
         """Each is good until the iteration ends."""
@@ -131,11 +141,6 @@ class History:
             scopes = (Scope(**store.get_json(saved.scope)) for saved in kept)
             store.retain(kept, [digest for scope in scopes for digest in scope.ignore_files.values()])
         return [saved.checkpoint for saved in every if saved.checkpoint.id not in ids]
-
-    def destroy(self) -> None:
-        """Remove this workspace's store."""
-        for path in (self.path.with_name(f"{self.path.name}-journal"), self.path):
-            path.unlink(missing_ok=True)
 
     def _find(self, store: Store, reference: Reference) -> Saved:
         every = store.checkpoints()

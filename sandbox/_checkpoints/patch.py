@@ -9,7 +9,7 @@ import string
 import zlib
 from collections.abc import Iterable, Iterator
 
-from .. import _lines as lines
+from .._base import lines
 from .compare import Difference, same_type
 from .store import Entry, Store
 from .types import Change, EntryKind, Flag

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .._workspace import operations
 from .._workspace.resolver import PASS, Location, Root, change_mode
 from .compare import Difference, same_type

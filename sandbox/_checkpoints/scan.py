@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import FileError, RequestError, file_error
+from .._base.errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
 from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import BackendError, FileError, file_error
+from .._base.errors import BackendError, FileError, file_error
 from .._workspace.operations import NO_DESCRIPTORS
 from .types import Checkpoint
 

@@ -11,10 +11,11 @@ from typing import Annotated
 
 import typer
 
-from .._errors import SandboxError
-from .._places import APPLICATION
-from . import audit, checkpoints, containers, doctor, policy, run, serve, set_aside, shell, tools
+from .. import SandboxError
+from .._base.places import APPLICATION
+from . import run, serve, shell
 from .options import complain
+from .upkeep import audit, checkpoints, containers, doctor, policy, set_aside, tools
 
 app = typer.Typer(
     help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",

@@ -11,11 +11,8 @@ from typing import IO, Annotated
 
 import typer
 
-from .._box import Sandbox
-from .._errors import RequestError
-from .._results import ToolResult
-from .._text import decode
-from .._tools.context import UI
+from .. import UI, RequestError, Sandbox, ToolResult
+from .._base.text import decode
 from .options import (
     AuditOption,
     BackendOption,
@@ -28,10 +25,10 @@ from .options import (
     complain,
     effective_policy,
     run_and_exit,
-    with_repository,
 )
 from .terminal import TerminalUI
 from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+from .upkeep.repository import with_repository
 
 _MAX_ARGUMENTS = 128 << 20
 
@@ -101,7 +98,7 @@ def call(
 
 
 def _pending(box: Sandbox) -> int:
-    return len(box._open.api._pending)
+    return len(box.inventory.pending_actions)
 
 
 def _read_arguments() -> str:
@@ -122,6 +119,6 @@ async def _shown_call(
         return result
     from .drawing import Drawing
 
-    shown = box._open.parts.journal.redactor.text(arguments)
-    drawing = Drawing(output, name, box._open.registry.all.get(name), shown, expanded=expanded)
+    status = box.inventory.tools.get(name)
+    drawing = Drawing(output, name, status.tool if status else None, box.redact(arguments), expanded=expanded)
     return await drawing.follow(partial(box.call, name, arguments), ui)

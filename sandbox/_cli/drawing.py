@@ -12,12 +12,9 @@ from rich.panel import Panel
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from .._concurrency import owned_tasks
-from .._results import TextBlock, ToolResult, ToolUpdate
-from .._text import printable, shorten
-from .._tools.context import UI, current_ui
-from .._tools.renderers import RenderOptions, Theme, plain_call, plain_result
-from .._tools.tool import Tool
+from .. import UI, RenderOptions, TextBlock, Theme, Tool, ToolResult, ToolUpdate
+from .._base.concurrency import owned_tasks
+from .._base.text import printable, shorten
 from .options import complain
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -47,14 +44,12 @@ class Drawing:
             self._so_far = ToolResult(content=update.content, details=update.details)
 
     async def follow(self, call: Callable[..., Any], ui: UI | None) -> ToolResult:
-        token = current_ui.set(ui and _Pausing(ui, self._paused))
         try:
             async with owned_tasks() as tasks:
                 if self._console.is_terminal:
                     tasks.start_soon(self._animate)
-                result: ToolResult = await call(on_update=self.on_update)
+                result: ToolResult = await call(on_update=self.on_update, ui=ui and _Pausing(ui, self._paused))
         finally:
-            current_ui.reset(token)
             self._clear()
         self._console.print(self._box(result, RenderOptions(expanded=self._expanded)))
         return result
@@ -84,8 +79,8 @@ class Drawing:
         texts = [block.text if isinstance(block, TextBlock) else f"[{block.mime_type}]" for block in result.content]
         shown = ToolResult.of(printable("\n".join(texts)), details=_printable(result.details), is_error=result.is_error)
         parts = (
-            self._rendered("call", plain_call, self._arguments, _THEME),
-            self._rendered("result", plain_result, shown, options, _THEME, self._arguments),
+            self._rendered("call", Theme.plain_call, self._arguments, _THEME),
+            self._rendered("result", Theme.plain_result, shown, options, _THEME, self._arguments),
         )
         mark, style = ("✗", _THEME.error) if result.is_error else ("✓", _THEME.success)
         if options.is_partial:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from .._text import printable
+from .._base.text import printable
 
 _MAX_LINES, _MAX_CHARACTERS = 100, 1000  # GitHub drops a summary of more than 1 MiB
 _READ_SECONDS = 5.0

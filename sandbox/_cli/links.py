@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import SandboxError
-from .._workspace.resolver import Root
+from .. import SandboxError, SandboxPolicy, Workspace, open_workspace
 
 _MAX_ENTRIES, _MAX_LINKS = 2_000_000, 100_000  # resolving a link costs far more than listing a name
 _MAX_FINDINGS, _MAX_SHOWN = 50, 300
@@ -22,12 +21,12 @@ class _Survey(NamedTuple):
 @contextmanager
 def watching_links(workspace: Path, findings: list[str]) -> Iterator[None]:
     """Add to `findings` a sentence for each link that leads outside after the block and did not before it."""
-    with closing(Root(workspace)) as root:
-        before = _survey(root)
+    with open_workspace(workspace, SandboxPolicy()) as files:
+        before = _survey(files)
         try:
             yield
         finally:
-            findings += _compare(before, _survey(root))
+            findings += _compare(before, _survey(files))
 
 
 def _compare(before: _Survey, after: _Survey) -> list[str]:
@@ -50,18 +49,18 @@ def _compare(before: _Survey, after: _Survey) -> list[str]:
     return found
 
 
-def _survey(root: Root) -> _Survey:
+def _survey(files: Workspace) -> _Survey:
     outward, unchecked = set[tuple[str, str]](), set[str]()
     pending, entries, links = [""], 0, 0
     while pending:
         directory = pending.pop()
         try:
-            with os.scandir(os.path.join(root.path, directory)) as listing:
+            with os.scandir(os.path.join(files.root, directory)) as listing:
                 for entry in listing:
                     entries += 1
                     if entry.is_symlink():
                         links += 1
-                        if not _stays_inside(root, directory + entry.name):
+                        if not _stays_inside(files, directory + entry.name):
                             outward.add((directory + entry.name, os.readlink(entry)))
                     elif entry.is_dir():
                         pending.append(f"{directory}{entry.name}/")
@@ -72,10 +71,9 @@ def _survey(root: Root) -> _Survey:
     return _Survey(outward, unchecked, is_whole=True)
 
 
-def _stays_inside(root: Root, path: str) -> bool:
+def _stays_inside(files: Workspace, path: str) -> bool:
     """A link that cannot be resolved now may lead anywhere later."""
     try:
-        with root.locate(path):
-            return True
+        return bool(files.resolve(f"./{path}"))
     except SandboxError:
         return False

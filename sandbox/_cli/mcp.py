@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from .._errors import PolicyError, RequestError
+from .. import PolicyError, RequestError
 from .options import (
     AuditOption,
     BackendOption,
@@ -21,10 +21,10 @@ from .options import (
     complain,
     effective_policy,
     run_and_exit,
-    with_repository,
 )
 from .terminal import COLOUR_ONLY, Output, read_input
 from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+from .upkeep.repository import with_repository
 
 _MAX_MESSAGE = 128 << 20
 

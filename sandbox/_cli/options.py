@@ -1,6 +1,5 @@
 """The options that commands share, and the way a command runs a sandbox."""
 
-import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,13 +9,10 @@ from typing import Annotated, Any, NoReturn
 import anyio
 import typer
 
-from .._concurrency import owned_tasks
-from .._errors import PolicyError, SandboxError
-from .._git.layout import Layout
-from .._places import is_within
-from .._policy.model import SandboxPolicy, find_policy
-from .._policy.units import parse_duration
-from .._text import printable
+from .. import PolicyError, SandboxError, SandboxPolicy
+from .._base.concurrency import owned_tasks
+from .._base.text import printable
+from .._base.units import parse_duration
 
 SANDBOX_FAILED = 125
 _NO_DEADLINE = 10 * 365 * 86400.0
@@ -60,7 +56,7 @@ def effective_policy(
     timeout: str | None = None,
     audit_log: Path | None = None,
 ) -> SandboxPolicy:
-    policy = find_policy(file_or_preset)
+    policy = SandboxPolicy.find(file_or_preset)
     changes: dict[str, Any] = {}
     if image is not None:
         changes |= {"container": {"image": image}, **({"backend": "docker"} if policy.backend == "local" else {})}
@@ -75,27 +71,6 @@ def effective_policy(
             raise PolicyError(f"--timeout: {error}") from None
         changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
     return policy.replace(**changes) if changes else policy
-
-
-def with_repository(policy: SandboxPolicy, repository: Path | None, workspace: Path) -> SandboxPolicy:
-    """The operator names it, since the workspace's own `.git` file could name any directory."""
-    if repository is None:
-        return policy
-    layout, given = Layout(), os.path.realpath(repository.expanduser())
-    found = layout.of(given) if layout.is_git_directory(given) else layout.at(given)
-    if found is None or is_within(given, os.path.realpath(workspace)):
-        raise PolicyError(
-            f"--repository: {given} is no repository outside the workspace. Name the top of its checkout."
-        )
-    top = found.work_tree or os.path.dirname(given)
-    # Without the rest of a monorepo, `git commit -a` would record all of it as deleted.
-    is_subfolder = is_within(os.path.realpath(workspace), top) and not os.path.lexists(workspace / ".git")
-    rest = [top] if is_subfolder else []
-    granted = {
-        "readable": [*policy.filesystem.readable, *rest],
-        "writable": [*policy.filesystem.writable, found.common_directory],
-    }
-    return policy.replace(filesystem=granted)
 
 
 def complain(message: str) -> None:

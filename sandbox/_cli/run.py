@@ -9,12 +9,7 @@ from typing import Annotated
 
 import typer
 
-from .._box import Sandbox
-from .._commands.hints import hints
-from .._commands.output import Stream
-from .._errors import DeniedError, FileError
-from .._results import RunResult
-from . import checkpoints
+from .. import DeniedError, FileError, RunResult, Sandbox
 from .github import workflow_guard
 from .links import watching_links
 from .options import (
@@ -30,9 +25,10 @@ from .options import (
     complain,
     effective_policy,
     run_interruptibly,
-    with_repository,
 )
 from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
+from .upkeep import checkpoints
+from .upkeep.repository import with_repository
 
 _TIMED_OUT = 124
 
@@ -95,7 +91,7 @@ def run(
             return 128 + signal.SIGPIPE
         if as_json:
             print(done.model_dump_json())
-        for note in (*done.notices, *hints(done, box.policy, box.enforcement.mechanism, str(box.workspace.root))):
+        for note in (*done.notices, *box.hints(done)):
             complain(note)
         if done.timed_out:
             complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")
@@ -128,7 +124,7 @@ async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> Run
     """None if the reader of our output has gone."""
     outputs = {"stdout": Output(1, COLOUR_ONLY), "stderr": Output(2, COLOUR_ONLY)}
 
-    async def pass_on(stream: Stream, data: bytes) -> None:
+    async def pass_on(stream: str, data: bytes) -> None:
         try:
             await outputs[stream].write(data)
         except BrokenPipeError:

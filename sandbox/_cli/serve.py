@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._errors import PolicyError
+from .. import PolicyError
 from .options import print_table
 
 tokens = typer.Typer(help="Create, list and revoke the server's tokens.", no_args_is_help=True, rich_markup_mode=None)

@@ -1,6 +1,5 @@
 """`sandbox shell`."""
 
-import math
 import os
 import signal
 import termios
@@ -10,11 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from .._box import Sandbox
-from .._commands.process import Process
-from .._commands.runner import feed
-from .._concurrency import owned_tasks
-from .._errors import RequestError
+from .. import RequestError, Sandbox
 from .options import (
     AuditOption,
     BackendOption,
@@ -25,9 +20,9 @@ from .options import (
     complain,
     effective_policy,
     run_and_exit,
-    with_repository,
 )
 from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
+from .upkeep.repository import with_repository
 
 # Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
 # region, mouse and focus reports, bracketed paste, the keypad's mode, a hidden cursor, colours.
@@ -51,12 +46,7 @@ def shell(
         box = Sandbox(workspace, settings, on_progress=complain)
         box.set_ui(TerminalUI.if_present())
         async with box:
-            runner, pipeline = box._open.parts.runner, box._open.pipeline
-            async with pipeline.recorded(pipeline.next_call_id(), "shell", {}) as ending:
-                variables = {"PS1": r"(sandbox) \w \$ "}
-                start = await runner.prepare(None, None, variables, math.inf, has_input=True, terminal_size=_size())
-                ending["exit_code"] = code = await _converse(await start())
-        return code
+            return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
     run_and_exit(work)
 
@@ -66,21 +56,20 @@ def _size() -> tuple[int, int]:
     return rows or 24, columns or 80
 
 
-async def _converse(process: Process) -> int:
-    async def follow_size() -> None:
-        with anyio.open_signal_receiver(signal.SIGWINCH) as resizes:
-            process.resize(*_size())
-            async for _ in resizes:
-                process.resize(*_size())
-
+async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str, str]) -> int:
+    """Lend this terminal's keys and screen to a terminal of the sandbox's own."""
     screen, settings = Output(1, SCREEN_ONLY), termios.tcgetattr(0)
     try:
         tty.setraw(0, termios.TCSANOW)
-        async with owned_tasks() as tasks:
-            tasks.start_soon(follow_size)
-            tasks.start_soon(feed, process, read_input())
-            ended = await process.pump(lambda stream, data: screen.write(data))
-        return ended.code
+        with anyio.open_signal_receiver(signal.SIGWINCH) as signals:
+            return await box.run_in_terminal(
+                command,
+                stdin=read_input(),
+                on_output=lambda stream, data: screen.write(data),
+                size=_size(),
+                resizes=(_size() async for _ in signals),
+                env=env,
+            )
     finally:
         screen.reset(_RESET)
         with suppress(termios.error):  # the terminal may have gone

@@ -10,8 +10,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from .._commands.output import whole_characters
-from .._text import printable
+from .._base.text import printable, whole_characters
 
 _MAX_SEQUENCE = 4096
 _SEQUENCE = re.compile(

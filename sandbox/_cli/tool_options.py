@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .._box import Sandbox
-from .._policy.model import SandboxPolicy
+from .. import Sandbox, SandboxPolicy
 from .options import complain
 
 OnlyOption = Annotated[str | None, typer.Option("--tools", metavar="A,B", help="Offer only these tools.")]

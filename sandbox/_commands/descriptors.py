@@ -5,7 +5,7 @@ import os
 import resource
 from contextlib import ExitStack
 
-from .._errors import BackendError
+from .._base.errors import BackendError
 
 _SPARE = 32  # a start holds about a dozen at once
 _MAX_CAUSES = 16

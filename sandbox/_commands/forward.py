@@ -6,7 +6,7 @@ import anyio
 import anyio.abc
 
 from .._backends.link import Tunnel
-from .._errors import RequestError, SandboxError
+from .._base.errors import RequestError, SandboxError
 from .._supervisor import frames
 from .enclosure import Enclosure
 
@@ -27,9 +27,11 @@ class Forward:
 
     @property
     def url(self) -> str:
+        """The server's address on the host, for HTTP."""
         return f"http://{self.host}:{self.port}"
 
     async def close(self) -> None:
+        """Stop listening, and end the open connections."""
         self._scope.cancel()
         await self._closed.wait()
 

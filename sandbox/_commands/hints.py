@@ -3,8 +3,9 @@
 import os
 import re
 
+from .._backends.capabilities import Capabilities
+from .._base.results import RunResult
 from .._policy.model import SandboxPolicy
-from .._results import RunResult
 from .._workspace.rules import PathRules
 
 _LOOKED_AT = 4000  # characters at the end of each stream
@@ -24,18 +25,18 @@ _GIT_LEFT_A_FILE = re.compile(r"(?:error|warning): unable to (?:unlink|create fi
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
 
 
-def hints(result: RunResult, policy: SandboxPolicy, mechanism: str, workspace: str) -> list[str]:
-    if mechanism == "process" or (result.exit_code == 0 and not result.stderr):
+def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace: str) -> list[str]:
+    if not can.confines or (result.exit_code == 0 and not result.stderr):
         return []
     output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
     found = []
     refused = _lines(output, _NO_SOCKET)
     if any(map(_METADATA.search, refused)):
-        if mechanism == "landlock" and policy.read_only:
+        if can.shares_hosts_view and policy.read_only:
             found.append("Under Landlock, read_only = true lets no mode, owner or time be changed, even in $TMPDIR.")
         refused = [line for line in refused if not (_METADATA.search(line) or line.endswith("'"))]
     if policy.network == "none":
-        if mechanism == "landlock" and (_NO_NETWORK.search(output) or refused):
+        if can.shares_hosts_view and (_NO_NETWORK.search(output) or refused):
             found.append(
                 'The policy has network = "none", and under Landlock no socket can be opened, not even on loopback. '
                 "Retrying will not help; the operator can install bubblewrap or change `network`."
@@ -44,7 +45,7 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str, workspace: s
             found.append('The policy has network = "none": only loopback works. Retrying will not help.')
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
         found.append("The policy's `network` is an allow-list: there is no DNS and no route, only $HTTPS_PROXY.")
-    if mechanism == "landlock" and "SemLock" in output:
+    if can.shares_hosts_view and "SemLock" in output:
         found.append('Under Landlock, semaphores need filesystem.writable = ["/dev/shm"]. Use threads, or one process.')
     cannot_read = _NO_ACCESS.search(output)
     hides = policy.filesystem.hidden or policy.filesystem.hidden_if_untracked
@@ -52,7 +53,7 @@ def hints(result: RunResult, policy: SandboxPolicy, mechanism: str, workspace: s
         found.append(
             f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it."
         )
-    elif _NO_WRITE.search(output) or (cannot_read and mechanism == "landlock"):
+    elif _NO_WRITE.search(output) or (cannot_read and can.shares_hosts_view):
         found.append(
             "The policy has read_only = true: only $TMPDIR and $HOME can be written."
             if policy.read_only

@@ -3,26 +3,28 @@
 import math
 import signal as signals
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import anyio
 import anyio.abc
 
-from .._concurrency import Signal
-from .._errors import RequestError, SandboxError
-from .._workspace.files import AnyPath
+from .._base.concurrency import Signal
+from .._base.errors import RequestError, SandboxError
+from .._base.text import whole_characters
 from .descriptors import ShortageExplained
 from .journal import Journal
-from .output import Stream, whole_characters
+from .output import Stream
 from .process import Process
-from .runner import MAX_INPUT_BYTES, Command, Runner
+from .runner import MAX_INPUT_BYTES, Command, Request, Runner
 
 _WRITE_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
 class JobOutput:
+    """A piece of a job's output, and the job's state when it was read."""
+
     text: str  # stdout and stderr, in the order they came
     cursor: int  # pass it to the next read
     dropped: int  # bytes before `text` that the buffer no longer had
@@ -45,6 +47,7 @@ class Job:
 
     @property
     def running(self) -> bool:
+        """Whether the command has yet to exit."""
         return self.exit_code is None and self._failure is None
 
     async def read(self, cursor: int = 0, *, wait: float = 0, limit: int | None = None) -> JobOutput:
@@ -59,6 +62,11 @@ class Job:
         return self._slice(cursor, limit)
 
     async def write(self, data: str | bytes) -> None:
+        """Send text or bytes to the job's input.
+
+        Raises:
+            RequestError: The job has ended, or has not read it within 30 seconds.
+        """
         data = data.encode(errors="replace") if isinstance(data, str) else data
         if len(data) > MAX_INPUT_BYTES:
             raise RequestError("The input is over the limit of 50 MiB. Put it in a workspace file instead.")
@@ -75,6 +83,11 @@ class Job:
         self._process.end_input()
 
     async def resize(self, rows: int, columns: int) -> None:
+        """Change the size of the job's terminal.
+
+        Raises:
+            RequestError: It has none.
+        """
         if not self._process.terminal:
             raise RequestError(f"Job {self.id} has no terminal. Start it with pty=True.")
         self._process.resize(rows, columns)
@@ -143,15 +156,7 @@ class Jobs:
         self.by_id: dict[str, Job] = {}
         self._count = self._starting = 0
 
-    async def start(
-        self,
-        command: Command,
-        *,
-        size: tuple[int, int] | None = None,
-        cwd: AnyPath | None = None,
-        env: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-    ) -> Job:
+    async def start(self, request: Request) -> Job:
         ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_survivors]
         if len(self.by_id) - len(ended) + self._starting >= self.MAX_RUNNING:
             raise RequestError(f"{self.MAX_RUNNING} jobs are running already. Stop one first.", code="too_many_jobs")
@@ -159,14 +164,12 @@ class Jobs:
             del self.by_id[id]
         self._starting += 1
         try:
-            seconds = math.inf if timeout is None else timeout
-            process = await (
-                await self._runner.prepare(command, cwd, env, seconds, has_input=True, terminal_size=size)
-            )()
+            process = await (await self._runner.prepare(request, math.inf, has_input=True))()
         finally:
             self._starting -= 1
         self._count += 1
-        job = self.by_id[str(self._count)] = Job(str(self._count), command, process, self._buffer_bytes, self._journal)
+        id = str(self._count)
+        job = self.by_id[id] = Job(id, request.command or "", process, self._buffer_bytes, self._journal)
         self._tasks.start_soon(job._follow, self._runner.explain)
         return job
 

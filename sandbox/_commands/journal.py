@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .._concurrency import Signal
-from .._errors import SandboxError
+from .._base.concurrency import Signal
+from .._base.errors import SandboxError
+from .._base.text import printable, shorten
 from .._guardrails.redaction import Redactor
-from .._text import printable, shorten
 
 if TYPE_CHECKING:
     from .._guardrails.audit import AuditLog

@@ -1,6 +1,5 @@
 """Keeping a bounded part of a command's output, and passing it on to a listener that may be slow."""
 
-import codecs
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -10,8 +9,9 @@ from typing import Literal
 import anyio
 import anyio.lowlevel
 
-from .._concurrency import Signal, owned_tasks, resolved
-from .._results import ToolUpdate
+from .._base.concurrency import Signal, owned_tasks, resolved
+from .._base.results import ToolUpdate
+from .._base.text import whole_characters
 from .journal import Journal
 
 Stream = Literal["stdout", "stderr"]
@@ -20,11 +20,6 @@ _CONTINUATION = bytes(range(0x80, 0xC0))
 _MAX_BACKLOG = 1 << 20  # characters that a listener may fall behind by
 _MAX_LINE = 8192
 _CATCH_UP_SECONDS = 1.0
-
-
-def whole_characters(data: bytes | bytearray) -> tuple[str, int]:
-    """Text with invalid bytes marked, without a character that is cut short at the end; and the bytes it took."""
-    return codecs.utf_8_decode(data, "replace", False)
 
 
 class Capture:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from .._backends.link import Channel
-from .._errors import BackendError, RequestError
+from .._base.errors import BackendError, RequestError
 from .._guardrails.redaction import Redactor
 from .._supervisor import frames
 from .enclosure import Enclosure

@@ -10,13 +10,13 @@ from typing import TypeVar
 import anyio.from_thread
 import anyio.to_thread
 
+from .._backends.capabilities import Capabilities
 from .._backends.link import Link
 from .._backends.plan import OTHER_FILESYSTEM, granted_paths, narrower_grants
-from .._errors import BackendError, PolicyError, file_error
-from .._places import PACKAGE, is_within, state_root
-from .._policy.choice import Mechanism
+from .._base.errors import BackendError, PolicyError, file_error
+from .._base.places import PACKAGE, is_within, state_root
 from .._policy.model import SandboxPolicy, source_files
-from .._protection.keeper import Keeper
+from .._protection.guards import Guards
 from .._protection.look import Finding, Look
 from .._protection.mounts import Mount
 from .._protection.placement import Means
@@ -40,7 +40,7 @@ class Protection:
     def __init__(
         self,
         policy: SandboxPolicy,
-        mechanism: Mechanism,
+        can: Capabilities,
         root: Root,
         rules: PathRules,
         journal: Journal,
@@ -48,12 +48,11 @@ class Protection:
     ) -> None:
         """`obeyed` are further host paths that the host runs or obeys, such as tool directories. Blocks."""
         self._policy, self._rules, self._journal = policy, rules, journal
-        self._confined = mechanism not in ("none", "process")
-        self._mounting = self._confined and mechanism != "landlock"
-        self._shadows = self._mounting and mechanism != "kubernetes"
+        self._can = can
+        self._shadows = can.shadows  # until an engine turns out not to see them
         self._grants = granted_paths(policy, root.path)
         self._workspace = root.path
-        self._keeper: Keeper | None = None
+        self._guards: Guards | None = None
         self._may_have_run = self._is_armed = self._is_looking = False
         self._previous_look = time.time_ns()
         self._fixed = narrower_grants(policy)
@@ -61,15 +60,15 @@ class Protection:
         own_code = self._protect_host_files({str(PACKAGE), sys.prefix}, "this program's own code")
         self._protect_host_files([*map(str, source_files(policy)), *obeyed], None)
         has_writable = any(mount.kind == "writable" for mount in self._grants)
-        if self._confined and (has_writable or rules.hides) and not self._reaches_state():
-            means = Means(self._mounting, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
-            self._keeper = keeper = self._on_disk(Keeper, root, rules, self._grants, means, own_code, self._fixed)
+        if self._can.confines and (has_writable or rules.hides) and not self._reaches_state():
+            means = Means(self._can.mounts, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
+            self._guards = guards = self._on_disk(Guards, root, rules, self._grants, means, own_code, self._fixed)
             try:
-                self._reporting(keeper.open)
+                self._reporting(guards.open)
             except BaseException:
                 self.close()
                 raise
-            if self._mounting and keeper.guards[0].ignores_case:
+            if self._can.mounts and guards.each[0].ignores_case:
                 self.gaps.append("the workspace ignores letter case, so protected paths are restored and not mounted")
         else:
             self._warn(survey_alone(root, rules, own_code))
@@ -90,19 +89,24 @@ class Protection:
         for given in paths:
             parent = os.path.realpath(os.path.dirname(given))
             for path in {os.path.join(parent, os.path.basename(given)), os.path.realpath(given)} - {self._workspace}:
-                exposed = False
                 if is_within(path, self._workspace):
-                    inside.add(name := os.path.relpath(path, self._workspace))
+                    name = os.path.relpath(path, self._workspace)
+                    inside.add(name)
                     exposed = self._rules.protect(name, fixed=True) and bool(too_large_to_copy)
-                elif exposed := self._reaches(path) is not None:
-                    if self._mounting and os.path.exists(path) and not os.path.islink(path):
-                        self._grants = sorted({*self._grants, Mount(path, "read_only")})
-                    self.gaps += [f"commands can replace {path} by renaming a directory above it"] * self._mounting
-                if exposed and self._confined and not self._mounting:
+                else:
+                    exposed = self._reaches(path) is not None
+                    if exposed and self._can.mounts:
+                        self._mount_read_only(path)
+                if exposed and self._can.shares_hosts_view:
                     self.gaps.append(
                         f"commands can change {too_large_to_copy or 'a file that the host obeys'} in {path}"
                     )
         return inside
+
+    def _mount_read_only(self, path: str) -> None:
+        if os.path.exists(path) and not os.path.islink(path):
+            self._grants = sorted({*self._grants, Mount(path, "read_only")})
+        self.gaps.append(f"commands can replace {path} by renaming a directory above it")
 
     async def arm(self) -> list[Mount]:
         """All mounts for a new boundary, parents first."""
@@ -110,13 +114,13 @@ class Protection:
 
     def _arm(self) -> list[Mount]:
         mounts = list(self._grants)
-        if self._confined and self._policy.filesystem.confine:
+        if self._can.confines and self._policy.filesystem.confine:
             remedy = "Use a narrower directory, or set SANDBOX_STATE_DIR to a place outside it."
             self.require_out_of_reach(str(state_root()), "The state directory", remedy)
-        if keeper := self._keeper:
-            self._finish(keeper)
+        if guards := self._guards:
+            self._finish(guards)
             self._is_armed = True
-            self._reporting(lambda findings: mounts.extend(keeper.arm(findings, shadows=self._shadows)))
+            self._reporting(lambda findings: mounts.extend(guards.arm(findings, shadows=self._shadows)))
         by_path = {mount.path: mount for mount in mounts}
         return [by_path[path] for path in sorted(by_path)]
 
@@ -131,21 +135,21 @@ class Protection:
     @property
     def exposed(self) -> str | None:
         """A path that only a mount can protect, and that the host has replaced."""
-        return next((guard.exposed for guard in self._keeper.guards if guard.exposed), None) if self._keeper else None
+        return next((guard.exposed for guard in self._guards.each if guard.exposed), None) if self._guards else None
 
     @property
     def needs_new_mounts(self) -> bool:
-        return self._keeper is not None and any(guard.needs_new_mounts for guard in self._keeper.guards)
+        return self._guards is not None and any(guard.needs_new_mounts for guard in self._guards.each)
 
     def command_starts(self) -> None:
-        if self._keeper and not self._may_have_run:
-            self._keeper.beat(True, self._previous_look)
+        if self._guards and not self._may_have_run:
+            self._guards.beat(True, self._previous_look)
         self._may_have_run = True
 
     @property
     def is_unsettled(self) -> bool:
         """What the last processes did has yet to be looked at."""
-        return self._keeper is not None and self._may_have_run
+        return self._guards is not None and self._may_have_run
 
     def needs_a_look(self, link: Link) -> bool:
         return not self._passes(bool(link.alive), is_boundary=not link.alive)
@@ -160,40 +164,40 @@ class Protection:
 
     def _passes(self, is_alive: bool, *, is_boundary: bool) -> bool:
         """Whether a look would find nothing. It then counts as taken."""
-        if self._keeper is None:
+        if self._guards is None:
             return True
         began = time.time_ns()
-        if self._is_looking or not self._keeper.is_quiet(is_boundary=is_boundary):
+        if self._is_looking or not self._guards.is_quiet(is_boundary=is_boundary):
             return False
-        self._looked(self._keeper, began, is_alive)
+        self._looked(self._guards, began, is_alive)
         return True
 
-    def _looked(self, keeper: Keeper, began: int, is_alive: bool) -> None:
+    def _looked(self, guards: Guards, began: int, is_alive: bool) -> None:
         """`is_alive` was asked before the look: a process may end while it is taken."""
-        if not keeper.has_doubts:
+        if not guards.has_doubts:
             if self._may_have_run or is_alive:
-                keeper.beat(is_alive, began)
+                guards.beat(is_alive, began)
             self._may_have_run, self._previous_look = is_alive, began
 
     def _look(self, link: Link | None, is_idle: bool, is_boundary: bool) -> None:
-        keeper = self._keeper
-        assert keeper is not None
+        guards = self._guards
+        assert guards is not None
         began = time.time_ns()
         last_active = time.time_ns if link is None or is_idle else partial(_last_active, link)
         look = Look(self._may_have_run, is_idle, is_boundary, link is None, self._previous_look, last_active)
-        self._reporting(lambda findings: keeper.look(look), look.findings)
-        self._looked(keeper, began, not is_idle)
+        self._reporting(lambda findings: guards.look(look), look.findings)
+        self._looked(guards, began, not is_idle)
 
     async def disarm(self) -> None:
         """After the last process has ended."""
-        if self._keeper:
+        if self._guards:
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self._finish, self._keeper)
+                await anyio.to_thread.run_sync(self._finish, self._guards)
 
-    def _finish(self, keeper: Keeper) -> None:
+    def _finish(self, guards: Guards) -> None:
         if self._is_armed:
             self._look(None, True, True)
-            self._reporting(lambda findings: keeper.disarm(Look(findings=findings)))
+            self._reporting(lambda findings: guards.disarm(Look(findings=findings)))
             self._is_armed = False
 
     def _reporting(self, work: Callable[[list[Finding]], None], findings: list[Finding] | None = None) -> None:
@@ -201,7 +205,7 @@ class Protection:
         try:
             self._on_disk(work, findings)
         finally:
-            self._warn(self._keeper.guards[0].survey.warnings if self._keeper else [])
+            self._warn(self._guards.each[0].survey.warnings if self._guards else [])
             for notice in _notices(findings):
                 self._journal.notify(notice)
             for each in findings:
@@ -226,8 +230,8 @@ class Protection:
 
     def close(self) -> None:
         """Blocks."""
-        if self._keeper:
-            self._keeper.close()
+        if self._guards:
+            self._guards.close()
 
 
 def _last_active(link: Link) -> int:

@@ -6,15 +6,16 @@ import shlex
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import anyio
 import anyio.to_thread
 
 from .._backends.environment import encode_variables
-from .._concurrency import owned_tasks
-from .._errors import BackendError, DeniedError, RequestError
+from .._base.concurrency import owned_tasks
+from .._base.errors import BackendError, DeniedError, RequestError
+from .._base.results import RunResult
 from .._policy.model import SandboxPolicy, runs_commands
-from .._results import RunResult
 from .._supervisor import frames
 from .._workspace.files import Access, AnyPath
 from .descriptors import require_spare
@@ -28,6 +29,19 @@ Input = bytes | str | AsyncIterable[bytes] | None
 MAX_COMMAND_BYTES = (1 << 20) + 4096  # 1 MiB of arguments, and room for a program's name
 MAX_INPUT_BYTES = 50 << 20
 _MAX_AT_ONCE = 128  # more wait their turn; their deadlines start when they do
+
+
+class Request(NamedTuple):
+    command: Command | None  # None is an interactive shell
+    cwd: AnyPath | None = None
+    env: Mapping[str, str] | None = None
+    timeout: float | None = None
+    terminal_size: tuple[int, int] | None = None
+
+    def for_the_record(self) -> dict[str, Any]:
+        """Variables are recorded by name only: their values may be secrets that the policy does not know."""
+        further = {"cwd": self.cwd and str(self.cwd), "env": self.env and list(self.env)}
+        return {"command": self.command} | {name: value for name, value in further.items() if value}
 
 
 class Runner:
@@ -53,17 +67,9 @@ class Runner:
             self._rules = CommandRules(policy.commands)
 
     async def run(
-        self,
-        command: Command,
-        *,
-        stdin: Input = None,
-        cwd: AnyPath | None = None,
-        env: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-        updates: Updates | None = None,
-        on_output: OnOutput | None = None,
+        self, request: Request, stdin: Input, updates: Updates | None, on_output: OnOutput | None
     ) -> RunResult:
-        if not isinstance(command, str | Sequence):
+        if not isinstance(request.command, str | Sequence):
             raise RequestError("A command is a string for the shell, or a list of arguments.")
         told = self._journal.told
         captures = {stream: Capture(self._policy.max_output_bytes) for stream in ("stdout", "stderr")}
@@ -76,8 +82,7 @@ class Runner:
                 await on_output(stream, data)
 
         stdin = _checked_input(stdin)
-        seconds = self._policy.bash_timeout if timeout is None else timeout
-        start = await self.prepare(command, cwd, env, seconds, has_input=stdin is not None)
+        start = await self.prepare(request, self._policy.bash_timeout, has_input=stdin is not None)
         async with self._slots:
             process = await start()
             began = time.monotonic()
@@ -85,7 +90,7 @@ class Runner:
                 code, flags = await process.pump(gather)
             else:
                 async with owned_tasks() as tasks:
-                    tasks.start_soon(feed, process, stdin)
+                    tasks.start_soon(_feed, process, stdin)
                     code, flags = await process.pump(gather)
         self.explain(flags)
         return RunResult(
@@ -106,17 +111,28 @@ class Runner:
         if flags & frames.OUT_OF_PROCESSES:
             self._journal.notify("The command reached the limit on processes and threads (limits.processes).")
 
+    async def converse(
+        self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
+    ) -> int:
+        async def follow(sizes: AsyncIterable[tuple[int, int]]) -> None:
+            async for size in sizes:
+                process.resize(*size)
+
+        keys = _checked_input(stdin) or b""
+        process = await (await self.prepare(request, math.inf, has_input=True))()
+        async with owned_tasks() as tasks:
+            tasks.start_soon(_feed, process, keys)
+            if resizes:
+                tasks.start_soon(follow, resizes)
+            ended = await process.pump(on_output)
+        return ended.code
+
     async def prepare(
-        self,
-        command: Command | None,
-        cwd: AnyPath | None,
-        env: Mapping[str, str] | None,
-        seconds: float,
-        *,
-        has_input: bool,
-        terminal_size: tuple[int, int] | None = None,
+        self, request: Request, default_seconds: float, *, has_input: bool
     ) -> Callable[[], Awaitable[Process]]:
-        """Check and authorise a command (None is an interactive shell). Returns what starts it; pump that at once."""
+        """Check and authorise a command. Returns what starts it; pump that at once."""
+        command, cwd, env, seconds, terminal_size = request
+        seconds = default_seconds if seconds is None else seconds
         if not runs_commands(self._policy):
             setting = "read_only = true" if self._policy.allow_bash is None else "allow_bash = false"
             raise DeniedError(f"The policy runs no commands ({setting}). Use the file tools.", code="commands_disabled")
@@ -124,14 +140,14 @@ class Runner:
             raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
         deadline = None if seconds == math.inf else float(seconds)
         encoded, variables = _encode(command, env or {})
-        request = (encoded, self._directory(cwd), variables, deadline, has_input, terminal_size)
+        spawn = (encoded, self._directory(cwd), variables, deadline, has_input, terminal_size)
         if self._rules:
             await self._authorise(["bash", "-i"] if command is None else command)
 
         async def start() -> Process:
             if self._enclosure.current_link is None:
                 require_spare()
-            channel = (await self._enclosure.link()).open(frames.SPAWN, request, deadline)
+            channel = (await self._enclosure.link()).open(frames.SPAWN, spawn, deadline)
             return Process(channel, self._enclosure, self._journal.redactor, terminal=terminal_size is not None)
 
         return start
@@ -161,7 +177,7 @@ class Runner:
             raise DeniedError(f"{redact(verdict.reason)} Nobody approved it, so it was not run.", code="not_approved")
 
 
-async def feed(process: Process, stdin: bytes | AsyncIterable[bytes]) -> None:
+async def _feed(process: Process, stdin: bytes | AsyncIterable[bytes]) -> None:
     with suppress(BackendError):  # whoever pumps the output reports it
         if isinstance(stdin, bytes):
             await process.write(stdin)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from .._errors import BackendError
+from .._base.errors import BackendError
 from .audit_chain import MAX_RECORD_BYTES, Link, is_torn, parse, seal
 from .redaction import Redactor
 

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._errors import RequestError
+from .._base.errors import RequestError
 
 VERSION = 1
 MAX_RECORD_BYTES = 1 << 20

@@ -15,9 +15,9 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
-from .._concurrency import resolved
+from .._base.concurrency import resolved
+from .._base.text import printable
 from .._policy.model import SandboxPolicy
-from .._text import printable
 from .greeting import require_same_host
 from .reach import Address, Reach, Refusal, Target, basic, parse_target, proxy_environment
 from .relay import PEER_FAULTS, HttpPeer, forward, onward_headers, tunnel

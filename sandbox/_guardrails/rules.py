@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from .._base.text import printable
 from .._policy.sections import Commands
-from .._text import printable
 from .shell_syntax import WRITE, Argv, Computed, Doubt, simple_commands
 from .wrappers import inner_commands
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from .._errors import PolicyError
+from .._base.errors import PolicyError
 from .._policy.model import SandboxPolicy
 
 MAX_SECRET_CHARACTERS = 64 << 10  # a private key with its certificates is a tenth of this

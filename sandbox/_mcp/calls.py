@@ -10,11 +10,9 @@ from typing import Any
 import anyio
 from mcp import types
 
-from .._box import Sandbox
-from .._concurrency import Signal
-from .._results import ToolResult, ToolUpdate
-from .._text import printable
-from .._tools.context import current_ui
+from .. import Sandbox, ToolResult, ToolUpdate
+from .._base.concurrency import Signal
+from .._base.text import printable
 
 _MAX_PROGRESS = 8000  # characters in one notification; the newest are kept
 
@@ -38,9 +36,10 @@ class Call:
 
     async def run(self, box: Sandbox) -> None:
         self.box = box
-        current_ui.set(self if self._can_ask else None)
         before = box.tools
-        self.result = await box.call(self.name, self.arguments, on_update=self._on_update)
+        self.result = await box.call(
+            self.name, self.arguments, on_update=self._on_update, ui=self if self._can_ask else None
+        )
         self.tools_changed = box.tools != before
 
     def _on_update(self, update: ToolUpdate) -> None:

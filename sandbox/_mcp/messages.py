@@ -4,9 +4,8 @@ import json
 
 from mcp import types
 
-from .._places import APPLICATION
-from .._results import TextBlock, ToolResult
-from .._tools.tool import Tool
+from .. import TextBlock, Tool, ToolResult
+from .._base.places import APPLICATION
 
 LARGE_DETAILS = f"{APPLICATION}/details"
 _MAX_DETAILS = 4000  # characters of JSON

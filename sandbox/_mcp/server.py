@@ -1,6 +1,7 @@
 """The MCP server, whatever carries it."""
 
 import importlib.metadata
+import logging
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -17,13 +18,10 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from .._box import Sandbox
-from .._commands.journal import log
-from .._concurrency import owned_tasks
-from .._errors import SandboxError
-from .._places import APPLICATION
-from .._text import printable
-from .._tools.results import failure, from_exception
+from .. import Sandbox, SandboxError, ToolResult
+from .._base.concurrency import owned_tasks
+from .._base.places import APPLICATION
+from .._base.text import printable
 from . import messages
 from .calls import Call
 
@@ -114,7 +112,9 @@ class _Handlers:
             await self._audience(call.box).bus.publish(ToolsListChanged())
             if not _is_modern(context):
                 await context.session.send_notification(types.ToolListChangedNotification(), context.request_id)
-        return messages.answer(call.result or failure("cancelled", "The call was cancelled."))
+        return messages.answer(
+            call.result or ToolResult.from_error(SandboxError("The call was cancelled.", code="cancelled"))
+        )
 
     async def _run(self, context: Context, call: Call) -> None:
         try:
@@ -123,8 +123,8 @@ class _Handlers:
                     await call.run(box)
         except Exception as error:  # raised from here, it would end every other call too
             if not isinstance(error, SandboxError):
-                log.warning("An MCP call failed: %r", error)
-            call.result = from_exception(error)
+                logging.getLogger("sandbox").warning("An MCP call failed: %r", error)
+            call.result = ToolResult.from_error(error)
         finally:
             if call.box:
                 audience = self._audience(call.box)

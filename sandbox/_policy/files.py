@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from .._errors import PolicyError
-from .._places import shipped
-from .._text import decode, unix_lines
-from .sections import Section, suggestion
+from .._base.errors import PolicyError
+from .._base.places import shipped
+from .._base.text import decode, suggestion, unix_lines
+from .sections import Section
 
 PRESETS = ("default", "trusted", "read-only", "ci", "untrusted")
 _MAX_FILE_BYTES = 1 << 20

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from .._base.units import Duration
 from .sections import HostPath, Section
-from .units import Duration
 
 
 def _absolute(path: str) -> str:

@@ -16,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from .._errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.units import Duration, Size, parse_duration
 from . import files
 from .destinations import parse_destination
 from .kubernetes import Kubernetes
@@ -32,7 +33,6 @@ from .sections import (
     Text,
     VariableName,
 )
-from .units import Duration, Size, parse_duration
 
 _BASH_TIMEOUT, _MAX_TIMEOUT = 120.0, 600.0
 
@@ -116,6 +116,11 @@ class SandboxPolicy(Section):
         """One of `default`, `trusted`, `read-only`, `ci` and `untrusted`."""
         return cls._checked({"extends": files.require_preset(name)}, name)
 
+    @classmethod
+    def find(cls, file_or_preset: str) -> Self:
+        """What `--policy` names. A preset wins over a file of its name, which the workspace could supply."""
+        return cls.preset(file_or_preset) if files.is_preset_name(file_or_preset) else cls.load(file_or_preset)
+
     def replace(self, **changes: Any) -> Self:
         """A checked copy with `changes` laid over it, by the rules of `extends`."""
         changed = self._checked(files.merge(self.model_dump(exclude_defaults=True), changes), "policy")
@@ -196,13 +201,6 @@ def without_credentials(policy: SandboxPolicy) -> SandboxPolicy:
 
 def source_files(policy: SandboxPolicy) -> tuple[Path, ...]:
     return policy._sources
-
-
-def find_policy(file_or_preset: str) -> SandboxPolicy:
-    """What `--policy` names. A preset wins over a file of its name, which the workspace could supply."""
-    if files.is_preset_name(file_or_preset):
-        return SandboxPolicy.preset(file_or_preset)
-    return SandboxPolicy.load(file_or_preset)
 
 
 def file_schema() -> dict[str, Any]:

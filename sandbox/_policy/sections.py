@@ -1,18 +1,17 @@
 """The tables of a policy, and the kinds of value in them."""
 
-import difflib
 import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from .._base.text import suggestion
+from .._base.units import Size
 from .destinations import parse_destination
 from .gitignore import translate
-from .units import Size
 
 # What git reads without complaint, but not as its writer meant.
 _MISTAKEN_PATTERNS = {
@@ -22,14 +21,6 @@ _MISTAKEN_PATTERNS = {
     r"^!? ": "starts with a space; remove it, or write '[ ]' if the name does too",
 }
 _TYPOGRAPHIC = r"(?:^|\s)[\u2010-\u2015\u2212\u2018\u201c\u201e]"
-
-
-def suggestion(unknown: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
-    names = sorted(known)
-    if nearest := difflib.get_close_matches(unknown.lower()[:100], names, n=1):
-        return f"did you mean {nearest[0]!r}?"
-    return f"choose from {', '.join(names)}" if names else "there is none to choose from"
 
 
 def _text(value: str) -> str:

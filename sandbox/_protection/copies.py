@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .._workspace import operations
 from .._workspace.resolver import LIST, Location, Root
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import PASS, Root
 from .copies import is_below, reached

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from .._errors import PolicyError
+from .._base.errors import PolicyError
 from .._git.layout import Repository
 from .._workspace.operations import ancestors, join
 from .._workspace.resolver import Root
@@ -66,7 +66,7 @@ class Guard:
         return [self.tree.watch, self.originals.tracker.watch, *sides, *self.repositories.watches]
 
     def has_unfinished_business(self, *, is_boundary: bool) -> bool:
-        if self.originals.changes or self.needs_survey:
+        if self.originals.changes or self.needs_survey or any(each.is_overdue for each in self.cover.shadows.values()):
             return True
         is_waiting = any(shadow.is_waiting for shadow in self.cover.shadows.values())
         return is_boundary and bool(is_waiting or self._waiting or self._unmasked or self.tree.too_deep)
@@ -173,7 +173,7 @@ class Guard:
     def _wants_mount(self, path: str) -> bool:
         copy = self.originals.copies[path]
         is_tracked = copy.text is not None and "/" not in path and self._judge.is_tracked(f"{self.root.path}/{path}")
-        return not (stat.S_ISLNK(copy.mode) or (is_tracked and not self.means.prevent))
+        return not (stat.S_ISLNK(copy.mode) or self._is_free([], path) or (is_tracked and not self.means.prevent))
 
     def reconcile_git(self, look: Look, *, poll: bool) -> None:
         self.repositories.tell(look)
@@ -287,8 +287,10 @@ class Guard:
         return all(self._judge.is_inert(f"{self.root.path}/{path}", copy) for path, copy in inside)
 
     def _is_free(self, made: list[str], path: str) -> bool:
-        is_pointer = "/" in path and self.rules.inside_git(path) == "" and not self._is_directory(path)
-        return is_pointer or any(is_below(path, each) for each in made)
+        """git must be able to remove a linked worktree or a submodule, as it must a clone that a sandbox made."""
+        pointers = (f"{top}/.git" for top in ancestors(path) if top != self.tree.top and not self.means.prevent)
+        is_linked = any(each in self.tree.dot_gits and not self._is_directory(each) for each in pointers)
+        return is_linked or any(is_below(path, parent_of(each) if each.endswith("/.git") else each) for each in made)
 
     def _is_tracked(self, path: str) -> bool:
         return bool(self._judge.is_tracked(f"{self.root.path}/{path}"))

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from .._base.places import is_within
 from .._git.config import Setting
 from .._git.layout import Layout, Repository
-from .._places import is_within
 from .._policy.sections import Filesystem
 from .._workspace.rules import PathRules, names_commits
 from . import inert
@@ -40,6 +40,7 @@ class Judge:
         self.places: list[Place] = []
         self.authorships: dict[str, Authorship] = {}  # by common directory
         self._work_trees: dict[str, Repository] = {}
+        self._nested: set[str] = set()  # every work tree that has been seen inside the workspace
         self._scopes: dict[str, str] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
         self._indexes: dict[str, set[str] | None] = {}
@@ -59,6 +60,7 @@ class Judge:
         self._work_trees = {
             each.work_tree: each for each in repositories if each.work_tree and os.path.isdir(each.git_directory)
         }
+        self._nested |= {top for top in self._work_trees if top.startswith(f"{self.workspace}/")}
         fresh, paths = [], self._obeyed_paths()
         for top, repository in self._work_trees.items():
             common = repository.common_directory
@@ -202,6 +204,8 @@ class Judge:
         return bool(target and self.guards(posixpath.normpath(target)) and self.guards(os.path.realpath(target)))
 
     def _is_persons(self, path: str, before: Copy | None, now: Copy | None) -> bool:
+        if now is None and any(is_within(path, top) and not os.path.lexists(f"{top}/.git") for top in self._nested):
+            return True  # with its whole work tree
         if (found := self.history_of(path)) is None:
             return False
         authorship, name, _ = found

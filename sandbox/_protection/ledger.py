@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from .._errors import BackendError
-from .._places import state_directory, state_root
+from .._base.errors import BackendError
+from .._base.places import state_directory, state_root
 
 if TYPE_CHECKING:
     import sqlite3

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._errors import BackendError, SandboxError
+from .._base.errors import BackendError, SandboxError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
@@ -149,8 +149,9 @@ class Originals:
         self.accept(path, admitted)
         self.tracker.wrote(path, admitted and Version.of(admitted))
         action = "restored" if before or admitted else "removed"
-        doubt = "so it was" if look.may_have_run else "and came from a sandbox's commit, so it was"
-        look.findings.append(Finding(path, action, f"{PROTECTED}, {doubt} {action}", kept))
+        cause = "a command may have changed it" if look.may_have_run else "it came from a sandbox's commit"
+        result = "restored to its earlier version" if action == "restored" else action
+        look.findings.append(Finding(path, action, f"{PROTECTED} and {cause}, so it was {result}", kept))
 
     def _keep_deletion(self, path: str, reason: str) -> Held | None:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._errors import PolicyError
+from .._base.errors import PolicyError
 from .._workspace.operations import ancestors, join
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .._workspace.operations import tree as walk
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules

@@ -6,7 +6,7 @@ import stat
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from .._errors import RequestError
+from .._base.errors import RequestError
 from .._git import config
 from .._git.layout import Layout
 from .._policy.sections import Filesystem

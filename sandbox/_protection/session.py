@@ -8,14 +8,13 @@ import struct
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import BackendError, SandboxError
-from .._places import state_directory
+from .._base.errors import BackendError, SandboxError
+from .._base.places import state_directory
 from .._workspace import operations
-from .._workspace.resolver import Root
 from .copies import Copy
 
 VERSION = 1
@@ -148,5 +147,5 @@ def _try_to_lock(fd: int) -> bool:
 
 
 def remove(directory: Path) -> None:
-    with suppress(SandboxError), closing(Root(directory.parent)) as root, root.locate(directory.name) as location:
-        operations.remove_tree(location, unlock=True)
+    with suppress(SandboxError):
+        operations.remove_workspace(directory)

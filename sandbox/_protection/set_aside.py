@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import BackendError, SandboxError
-from .._places import state_directory, state_root
+from .._base.errors import BackendError, SandboxError
+from .._base.places import state_directory, state_root
 from .._workspace import operations
 from .._workspace.resolver import READ, Root
 from .copies import MAX_COPY_BYTES, Copy, reached

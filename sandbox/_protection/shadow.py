@@ -8,11 +8,12 @@ import errno
 import os
 import re
 import stat
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .._git import config, index
 from .._workspace.operations import TEMPORARY_PREFIX, ancestors, join
 from .._workspace.resolver import Root
@@ -33,7 +34,8 @@ _CONFIGURATION = re.compile(r"((modules|worktrees)/(?!.*/(refs|logs|hooks)/).*/)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _IN_THE_WAY = {errno.ENOENT, errno.EEXIST, errno.EBUSY, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR, errno.ELOOP}
 _IN_THE_WAY |= {errno.EACCES, errno.ENXIO, errno.ENAMETOOLONG, *_NO_ROOM}
-_ROUNDS = 4
+_INDEX_LOCK = re.compile(r"((modules|worktrees)/.*/)?index\.lock")
+_ROUNDS, _WAITING_SECONDS = 4, 1.0
 
 
 class Shadow:
@@ -56,14 +58,17 @@ class Shadow:
         self.is_git = rules.inside_git(path) == ""
         self._base: dict[str, Version | None] = {}  # what both sides last had
         self._configurations: dict[str, bytes] = {}  # the host's, as the private ones last heard
+        self._held_keys: dict[str, object] = {}
         self._pending: set[str] = set()
         self._told: dict[str, Version | None] = {}  # what has been held back and set aside
         self._foreign: set[str] = set()  # the entries of work trees that commands cannot see
         self._indexes: dict[str, Copy] = {}  # as both sides last had them
         self.is_waiting = False  # something is neither adopted nor told of
+        self._waiting_since = 0.0
+        self._lent_locks: set[str] = set()
         self.is_locked_out = False  # a git was at work on a file, the last time
         self.has_adopted = False  # the last time
-        self.host = Tracker(root.below(path), self._skips, use_kernel=True)
+        self.host = Tracker(root.below(path), self._skips_on_the_host, use_kernel=True)
         try:
             directory.mkdir()
             status = os.fstat(self.host.root.fd)
@@ -92,9 +97,13 @@ class Shadow:
             return not self._rules.is_git_control(join(self.path, path)) or path.endswith(".lock")
         return self._rules.is_hidden(join(self.path, path), False)
 
+    def _skips_on_the_host(self, path: str) -> bool:
+        return self._skips(path) and not (self.is_git and _INDEX_LOCK.fullmatch(path))
+
     @property
-    def has_news(self) -> bool:
-        return self.host.watch.has_news or self.private.watch.has_news
+    def is_overdue(self) -> bool:
+        """What waits for a command's end is set aside before that, in case the owner is killed."""
+        return self.is_waiting and time.monotonic() - self._waiting_since > _WAITING_SECONDS
 
     @property
     def is_wrecked(self) -> bool:
@@ -117,6 +126,7 @@ class Shadow:
             if self._is_configuration(path):
                 self._configurations[path] = (read_copy(self.private.root, path) or Copy(0)).content or b""
         self._foreign.clear()
+        self._lent_locks.clear()
         self.reconcile(Look())
 
     def reconcile(self, look: Look) -> None:
@@ -135,10 +145,14 @@ class Shadow:
                     self._blocked(path, error.errno, look)
             if not self.read(poll=False) or self.is_wrecked:
                 break
+        if not self.is_waiting or self.is_overdue:
+            self._waiting_since = time.monotonic()
         self.is_waiting = any(self._told.get(path, ...) != self.private.versions.get(path) for path in self._pending)
 
     def _order(self, path: str) -> tuple[int, int, str]:
         """Objects before what names them, and what is written before what is removed."""
+        if path.endswith(".lock"):
+            return (2 if path in self.host.versions else -1), 0, path
         if (path in self.host.versions and path in self.private.versions) or self._base.get(path) is None:
             return 0, "objects/" not in path, path
         return 1, -path.count("/"), path
@@ -161,6 +175,8 @@ class Shadow:
     def _settle(self, path: str, look: Look) -> bool:
         """Returns whether the two sides now agree."""
         theirs, ours = plain(self.host.versions.get(path)), plain(self.private.versions.get(path))
+        if self.is_git and _INDEX_LOCK.fullmatch(path):
+            self._lend_lock(path, is_held=theirs is not None)
         if self._skips(path):
             return True
         if self._is_configuration(path) and all(each and stat.S_ISREG(each.mode) for each in (theirs, ours)):
@@ -175,6 +191,16 @@ class Shadow:
             self._give_way(path, look)
         self._flow_in(path)
         return True
+
+    def _lend_lock(self, path: str, *, is_held: bool) -> None:
+        """While the person's git holds the index, as it does with an editor open, a command's git is refused too."""
+        with reached(self.private.root, path) as location, suppress(FileNotFoundError):
+            if is_held and path not in self._lent_locks:
+                os.close(location.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+                self._lent_locks.add(path)
+            elif not is_held and path in self._lent_locks:
+                self._lent_locks.discard(path)
+                os.unlink(location.name, dir_fd=location.require_parent())
 
     def _disown(self, path: str) -> bool:
         if is_foreign := not self._foreign.isdisjoint(ancestors(f"{path}/")):
@@ -191,9 +217,24 @@ class Shadow:
         return path.endswith("index") and _entries(read_copy(side.root, path)) == _entries(self._indexes.get(path))
 
     def _give_way(self, path: str, look: Look) -> None:
-        if not (self.is_git and (_NOT_WORTH_A_WORD.fullmatch(path) or self._is_refreshed(self.private, path))):
+        if self.is_git and "refs/heads/" in path and not _NOT_WORTH_A_WORD.fullmatch(path):
+            self._keep_branch(path, look)
+        elif not (self.is_git and (_NOT_WORTH_A_WORD.fullmatch(path) or self._is_refreshed(self.private, path))):
             message = "was changed by the person and by a command at the same time, and the person's version stands"
             self._hold(path, read_copy(self.private.root, path), "conflict", message, look)
+
+    def _keep_branch(self, path: str, look: Look) -> None:
+        """Both have moved it. What a command committed stays within reach, on a branch of its own."""
+        tip = self._read(self.private, path)
+        if tip and re.fullmatch(rb"[0-9a-f]{40,64}\n", tip.text or b"") and not self._is_protected(path, tip.mode):
+            other = f"{path}-sandbox-{(tip.content or b'')[:7].decode()}"
+            self._judge.ledger.write()
+            put(self.host.root, other, tip)
+            name = other.partition("refs/heads/")[2]
+            message = (
+                f"was moved by the person at the same time, so the command's commits are now on {name!r}. Merge it"
+            )
+            look.findings.append(Finding(join(self.path, path), "conflict", message))
 
     def _flow_in(self, path: str) -> None:
         copy = self._read(self.host, path)
@@ -241,7 +282,7 @@ class Shadow:
                 name, read_copy(self.host.root, path) if admitted and admitted.is_directory else admitted
             )
             self._originals.tracker.again(name)
-        if admitted != now and look.is_boundary:
+        if admitted != now and (look.is_boundary or self.is_overdue):
             self._hold_for_review(path, now, admitted, look)
         return admitted == now
 
@@ -272,6 +313,10 @@ class Shadow:
             old, new = (config.by_key(config.parse_leniently(each)) for each in (base, now.text))
             keys = [key for key in (*new, *old) if old.get(key) != new.get(key)]
             what = f"the change to {', '.join(list(dict.fromkeys(keys))[:5])}" if keys else what
+            held_before, self._held_keys[path] = self._held_keys.get(path), {key: new.get(key) for key in keys}
+            if keys and held_before == self._held_keys[path]:
+                self._told[path] = self.private.versions.get(path)
+                return
         message = f"{PROTECTED}, so {what} waits for review. Until then only this sandbox's commands see it"
         self._hold(path, now, "held", message, look, base)
 
@@ -281,7 +326,7 @@ class Shadow:
             self._hold(path, read_copy(self.private.root, path), "held", "waits for room on the disk", look)
         self.host.again(path)
         self.private.again(path)
-        if look.is_idle and self.is_git:  # no command is left to own a lock
+        if look.is_idle and self.is_git and f"{path}.lock" not in self._lent_locks:  # no command is left to own a lock
             with unless_absent(), reached(self.private.root, f"{path}.lock") as location:
                 os.unlink(location.name, dir_fd=location.require_parent())
 
@@ -300,7 +345,9 @@ class Shadow:
         self._told[path] = self.private.versions.get(path)
         kept: Held | None = None
         try:
-            kept = self._shelf.keep(join(self.path, path), copy, "written by a command", base)
+            kept = self._shelf.keep(
+                join(self.path, path), copy, f"{'written' if copy else 'removed'} by a command", base
+            )
         except OSError as error:
             message += f". No copy could be kept ({error.strerror})"
         look.findings.append(Finding(join(self.path, path), action, message, kept))

@@ -5,10 +5,10 @@ import stat
 from collections.abc import Container
 from contextlib import suppress
 
-from .._errors import PolicyError, SandboxError
+from .._base.errors import PolicyError, SandboxError
+from .._base.places import is_within
 from .._git.layout import Layout, Repository
 from .._git.obeyed import obeyed_paths
-from .._places import is_within
 from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._places import state_root
+from .._base.places import state_root
 from .._workspace.operations import join
 from .._workspace.resolver import LIST, MAX_DEPTH, Root
 from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository

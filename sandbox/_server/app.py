@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from .._places import APPLICATION
+from .._base.places import APPLICATION
 from .fleet import Fleet, shutting_down
 from .gate import Gate
 from .problems import Problem, Refusal, answer, as_refusal

@@ -8,13 +8,11 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, Literal, NamedTuple
 
 from anyio.from_thread import check_cancelled
 
-from .._errors import FileError, RequestError
-from .._workspace.files import Access, FileInfo, Workspace
-from .._workspace.resolver import MAX_DEPTH
+from .. import FileError, FileInfo, RequestError, Workspace
 from .problems import Refusal, too_large
 from .settings import Limits
 from .streaming import CHUNK
@@ -22,6 +20,8 @@ from .streaming import CHUNK
 _BLOCK = 4096  # the unit of space on disk; even an empty entry is taken to cost one
 _MAX_PATH = 4096
 _FIRST_HEADERS, _HEADERS_AN_ENTRY, _MAX_PAX_KEYS = 256 << 10, 3072, 64
+
+_MAX_DEPTH = 256  # of the directories that an upload may add through links
 
 
 class Entry(NamedTuple):
@@ -107,19 +107,17 @@ class Upload:
                 raise tarfile.TarError("it is cut short or damaged")
         metered.allowance = float("inf")
 
-    def unpack(self, access: Access) -> None:
-        workspace = Workspace(access)
+    def unpack(self, workspace: Workspace) -> None:
         for path, member in self.entries:
             check_cancelled()
-            with access.writable(path, follow=not member.issym(), directory=member.isdir()):
-                pass  # what the policy refuses is refused before anything is written
+            workspace.check_write(path, _kind(member))  # what the policy refuses is refused before anything is written
         # In the order of their content, since a gzip stream can only go back by starting again.
         previous: Entry | None = None
-        directories_left = len(self._directories) + MAX_DEPTH
+        directories_left = len(self._directories) + _MAX_DEPTH
         for entry in sorted(self.entries, key=lambda entry: entry.member.offset):
             check_cancelled()
             path, member = entry
-            directories_left -= _new_directories(access, entry)
+            directories_left -= workspace.check_write(path, _kind(member))  # a link can lead to more than names show
             if directories_left < 0:
                 problem = "The archive makes too many directories through links. Name its entries by their real paths."
                 raise Refusal(413, "too_large", problem)
@@ -145,10 +143,8 @@ class Upload:
         return content
 
 
-def _new_directories(access: Access, entry: Entry) -> int:
-    """A link on the way can lead to directories that no entry's name shows."""
-    with access.root.locate(entry.path, follow=not entry.member.issym()) as location:
-        return len(location.missing) + (entry.member.isdir() and location.status() is None)
+def _kind(member: tarfile.TarInfo) -> Literal["file", "directory", "link"]:
+    return "directory" if member.isdir() else "link" if member.issym() else "file"
 
 
 def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.TarInfo]) -> Entry:

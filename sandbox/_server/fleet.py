@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
-import anyio.abc
 import anyio.to_thread
 
-from .._errors import DeniedError, SandboxError
-from .._policy.sections import suggestion
+from .. import DeniedError, SandboxError, check_backend
+from .._base.text import suggestion
 from .hosted import Hosted, gone, log
 from .problems import Refusal
 from .records import Record, Records
@@ -20,9 +19,9 @@ _OWN_TENANT = ""  # no token has it
 
 
 class Fleet:
-    def __init__(self, settings: Settings, records: Records, tasks: anyio.abc.TaskGroup) -> None:
-        self.settings, self.records, self._tasks = settings, records, tasks
-        self.all = {record.id: Hosted(record, settings, records, tasks) for record in records.sandboxes()}
+    def __init__(self, settings: Settings, records: Records) -> None:
+        self.settings, self.records = settings, records
+        self.all = {record.id: Hosted(record, settings, records) for record in records.sandboxes()}
         self.is_ready = self.is_draining = False
         self._chores = anyio.CancelScope()
 
@@ -53,7 +52,7 @@ class Fleet:
         # Doomed until it is whole, so that a kill in between leaves no directory without a record.
         record = Record(secrets.token_hex(12), tenant, policy, now, now + lifetime, doomed=True)
         self.records.save(record)
-        hosted = Hosted(record, self.settings, self.records, self._tasks)
+        hosted = Hosted(record, self.settings, self.records)
         hosted.make_directory()
         record.doomed = False
         self.records.save(record)
@@ -113,14 +112,14 @@ class Fleet:
     async def _watch_backends(self) -> None:
         """Ready means that a command has run under every policy, and that the engine still answers."""
         untried, last_problem = list(self.settings.policies), ""
-        uses_docker = any(policy.backend == "docker" for policy in self.settings.policies.values())
+        one_of_each_backend = {policy.backend: policy for policy in self.settings.policies.values()}.values()
         while True:
             try:
                 while untried:
                     await self._try_out(untried[0])
                     untried.pop(0)
-                if uses_docker:
-                    await anyio.to_thread.run_sync(_ping_engine, abandon_on_cancel=True)
+                for policy in one_of_each_backend:
+                    await anyio.to_thread.run_sync(check_backend, policy, abandon_on_cancel=True)
                 if not self.is_ready:
                     log.info("ready")
                 self.is_ready, last_problem = True, ""
@@ -142,13 +141,6 @@ class Fleet:
 
 def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "The server is shutting down. Try again; the sandbox's files are kept.")
-
-
-def _ping_engine() -> None:
-    from .._backends.docker.engine import connect, engine_errors
-
-    with engine_errors("be reached"):
-        connect().api.ping()
 
 
 async def _logged(chore: Callable[[Hosted], Awaitable[None]], hosted: Hosted) -> None:

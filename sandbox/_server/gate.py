@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._concurrency import owned_tasks
-from .._errors import SandboxError
+from .. import SandboxError
+from .._base.concurrency import owned_tasks
 from .bodies import require_simple
 from .fleet import Fleet, shutting_down
 from .hosted import log

@@ -5,19 +5,22 @@ import os
 import subprocess
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
-import anyio.abc
+import anyio.to_thread
 
-from .._box import Sandbox
-from .._checkpoints.history import History
-from .._concurrency import Signal
-from .._errors import BackendError, RequestError
-from .._policy.sections import Filesystem
-from .._workspace.files import Access
-from .._workspace.resolver import Root
-from .._workspace.rules import PathRules
+from .. import (
+    BackendError,
+    Sandbox,
+    SandboxError,
+    SandboxPolicy,
+    Workspace,
+    checkpoint_files,
+    open_workspace,
+    remove_workspace,
+)
+from .._base.concurrency import Signal
 from .problems import Refusal
 from .records import Record, Records
 from .settings import Settings
@@ -27,8 +30,8 @@ _MEASURE_SECONDS = 60
 
 
 class Hosted:
-    def __init__(self, record: Record, settings: Settings, records: Records, tasks: anyio.abc.TaskGroup) -> None:
-        self.record, self._settings, self._records, self._tasks = record, settings, records, tasks
+    def __init__(self, record: Record, settings: Settings, records: Records) -> None:
+        self.record, self._settings, self._records = record, settings, records
         self.directory = settings.workspaces / record.id
         self.size: int | None = None  # as last measured, plus what has been uploaded since
         self.last_used = time.monotonic()
@@ -36,7 +39,7 @@ class Hosted:
         self._lock = anyio.Lock(fast_acquire=True)  # held while the box opens or closes
         self._calls: dict[anyio.CancelScope, Refusal | None] = {}  # with the reason, once interrupted
         self._holders = 0  # the calls that have the box; the others wait for the lock
-        self._closing, self._changed = anyio.Event(), Signal()
+        self._changed = Signal()
 
     @property
     def is_busy(self) -> bool:
@@ -47,7 +50,7 @@ class Hosted:
         """The open sandbox. A call that `writes` is refused while the workspace is over its limit."""
         with self._interruptible():
             async with self._lock:
-                box = self.box or await self._tasks.start(self._own)
+                box = self.box or await self._open()
             self._holders += 1
             try:
                 if writes:
@@ -65,7 +68,7 @@ class Hosted:
         await self.require_room(0)
 
     @asynccontextmanager
-    async def seeding(self) -> AsyncIterator[Access | None]:
+    async def seeding(self) -> AsyncIterator[Workspace | None]:
         """Access under no path rules if nothing has run or been written yet: protection keeps what it finds then."""
         with self._interruptible():
             async with self._lock:
@@ -73,8 +76,8 @@ class Hosted:
                     yield None
                     return
                 await self._close()
-                with self._unruled() as access:
-                    yield access
+                with open_workspace(self.directory, SandboxPolicy(filesystem={"unprotect": ["*"]})) as workspace:
+                    yield workspace
                 self._end_freshness()
 
     @contextmanager
@@ -97,31 +100,13 @@ class Hosted:
             self.record.fresh = False
             self._records.save(self.record)
 
-    @contextmanager
-    def _unruled(self) -> Iterator[Access]:
-        with closing(Root(self.directory)) as root:
-            yield Access(root, PathRules(Filesystem(unprotect=("*",))), read_only=False)
-
-    async def _own(self, task_status: anyio.abc.TaskStatus[Sandbox]) -> None:
-        """A `Sandbox` holds a task group, so one task has to enter and leave it."""
+    async def _open(self) -> Sandbox:
         if (policy := self._settings.policies.get(self.record.policy)) is None:
             raise Refusal(
                 409, "unknown_policy", f"The policy {self.record.policy!r} is no longer offered. Ask the operator."
             )
-        self._closing = anyio.Event()
-        opened = False
-        try:
-            async with Sandbox(self.directory, policy) as box:
-                self.box, opened = box, True
-                task_status.started(box)
-                await self._closing.wait()
-        except Exception:
-            if not opened:
-                raise
-            log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
-        finally:
-            self.box = None
-            self._changed.notify()
+        self.box = await Sandbox(self.directory, policy).open()
+        return self.box
 
     async def rest(self) -> None:
         """Give up the container, unless a call has come meanwhile."""
@@ -141,10 +126,13 @@ class Hosted:
     async def _close(self) -> None:
         while self._holders:
             await self._changed.wait()
-        self._closing.set()
-        with anyio.CancelScope(shield=True):
-            while self.box:
-                await self._changed.wait()
+        try:
+            if self.box:
+                await self.box.aclose()
+        except Exception:
+            log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
+        finally:
+            self.box = None
 
     async def require_room(self, more: int) -> None:
         limit = self._settings.limits.workspace
@@ -162,8 +150,7 @@ class Hosted:
 
     async def measure(self) -> int:
         """`du` takes any depth, follows no link, and leaves the interpreter to the other tenants."""
-        with self._unruled() as access:
-            paths = [self.directory, History(access).path]
+        paths = [self.directory, *checkpoint_files(self.directory)]
         size = self._settings.limits.workspace + 1  # too many files to count is too many
         with anyio.move_on_after(_MEASURE_SECONDS):
             done = await anyio.run_process(["du", "-sk", *paths], check=False, stderr=subprocess.DEVNULL)
@@ -182,14 +169,10 @@ class Hosted:
 
     async def remove_files(self) -> bool:
         """Only once nothing runs in it. Returns whether they have gone."""
-        with suppress(RequestError, FileNotFoundError):
-            self.directory.chmod(0o700)
-            with self._unruled() as access:
-                History(access).destroy()
-        # A command may have nested directories deeper than Python recurses, or closed them to their owner.
-        for command in (["rm", "-rf"], ["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
-            if self.directory.exists():
-                await anyio.run_process([*command, self.directory], check=False, stderr=subprocess.DEVNULL)
+        for path in checkpoint_files(self.directory):
+            path.unlink(missing_ok=True)
+        with suppress(SandboxError):
+            await anyio.to_thread.run_sync(remove_workspace, self.directory)
         return not self.directory.exists()
 
 

@@ -13,9 +13,9 @@ import anyio
 import anyio.to_thread
 import uvicorn
 
-from .._concurrency import owned_tasks
-from .._errors import PolicyError
-from .._places import state_directory
+from .. import PolicyError
+from .._base.concurrency import owned_tasks
+from .._base.places import state_directory
 from .app import create_app
 from .fleet import Fleet
 from .hosted import log
@@ -50,7 +50,7 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
     anyio.to_thread.current_default_thread_limiter().total_tokens = settings.limits.calls + _SPARE_THREADS
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with owned_tasks() as tasks:
-            fleet = Fleet(settings, records, tasks)
+            fleet = Fleet(settings, records)
             metrics = Metrics(fleet)
             app = create_app(fleet, metrics)
             config = uvicorn.Config(

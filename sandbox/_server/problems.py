@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from .._errors import BackendError, DeniedError, RequestError, SandboxError
+from .. import BackendError, DeniedError, RequestError, SandboxError
 
 _STATUS_OF_CODE = {"not_found": 404, "no_checkpoint": 404, "too_large": 413, "disk_full": 413}
 _STATUS_OF_CLASS = {RequestError: 400, DeniedError: 403, BackendError: 503}

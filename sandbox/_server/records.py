@@ -10,8 +10,8 @@ from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-from .._errors import BackendError, PolicyError, RequestError
-from .._places import state_directory
+from .. import BackendError, PolicyError, RequestError
+from .._base.places import state_directory
 
 _VERSION = 1
 _SCHEMA = f"""

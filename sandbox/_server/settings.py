@@ -9,11 +9,10 @@ from pathlib import Path
 import platformdirs
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from .._errors import PolicyError
-from .._places import APPLICATION, is_within, state_root
-from .._policy.model import SandboxPolicy, find_policy
-from .._policy.sections import suggestion
-from .._policy.units import Duration, Size
+from .. import PolicyError, SandboxPolicy
+from .._base.places import APPLICATION, is_within, state_root
+from .._base.text import suggestion
+from .._base.units import Duration, Size
 
 _DEFAULT_USER = "10001"
 
@@ -76,7 +75,7 @@ def load_settings(
         name, source = entry.split("=", 1) if "=" in entry else (Path(entry).stem, entry)
         if name in offered or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
             raise PolicyError(f"--policy {entry}: give each a name of its own, as in --policy NAME=FILE_OR_PRESET.")
-        policy = find_policy(source)
+        policy = SandboxPolicy.find(source)
         if image and policy.container.image is None and policy.backend != "local":
             policy = policy.replace(container={"image": image})
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory)

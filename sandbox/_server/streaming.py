@@ -9,7 +9,7 @@ import anyio.to_thread
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .._box import Sandbox
+from .. import Sandbox
 from .hosted import Hosted
 
 Write = Callable[[bytes], Coroutine[Any, Any, None]]

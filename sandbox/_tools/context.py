@@ -13,13 +13,13 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
+from .._base.concurrency import Signal, resolved
+from .._base.errors import RequestError
+from .._base.places import state_directory
+from .._base.results import RunResult, ToolUpdate
+from .._base.text import printable
 from .._commands.journal import Journal
 from .._commands.output import Updates
-from .._concurrency import Signal, resolved
-from .._errors import RequestError
-from .._places import state_directory
-from .._results import RunResult, ToolUpdate
-from .._text import printable
 from .._workspace.files import Workspace
 from .results import cleaned
 
@@ -47,21 +47,27 @@ def _awaited_or_blocking(method: Callable[_P, Coroutine[Any, Any, Any]]) -> Call
 class UI(Protocol):
     """How a host lets tools reach a person. Each method may be plain or async."""
 
-    def confirm(self, title: str, message: str = "") -> Any: ...
-    def select(self, title: str, options: Sequence[str]) -> Any: ...
-    def input(self, title: str, placeholder: str = "") -> Any: ...
-    def notify(self, message: str, level: str = "info") -> Any: ...
+    def confirm(self, title: str, message: str = "") -> Any:
+        """Ask a question. Only True counts as yes."""
+
+    def select(self, title: str, options: Sequence[str]) -> Any:
+        """Return one of `options`, or None."""
+
+    def input(self, title: str, placeholder: str = "") -> Any:
+        """Return a line of text, or None."""
+
+    def notify(self, message: str, level: str = "info") -> Any:
+        """Show a message."""
 
 
 class Dialogs:
     """`api.ui`. With nobody there, nothing is confirmed, chosen or entered."""
 
-    def __init__(self, redact: Callable[[Any], Any]) -> None:
-        self.host: UI | None = None
-        self._redact = redact
+    def __init__(self, redact: Callable[[Any], Any], hosts: Callable[[], UI | None]) -> None:
+        self._redact, self._hosts = redact, hosts
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
-        if (ui := current_ui.get() or self.host) is None:
+        if (ui := current_ui.get() or self._hosts()) is None:
             return None
         return await resolved(getattr(ui, method)(*self._redact(list(arguments))))
 
@@ -106,6 +112,8 @@ class Session:
 
 @dataclass(frozen=True)
 class SessionEvent:
+    """What a tool's `on_session` hears: `start`, `shutdown`, or what the host passed to `Sandbox.emit`."""
+
     reason: str
     data: Mapping[str, Any] = field(default_factory=dict)
 
@@ -117,6 +125,10 @@ class PendingAction(NamedTuple):
 
 
 class ToolContext:
+    """What a tool gets with each call: `call_id`, the host's `session`, its `secrets`, and a `signal` that is
+    set on cancellation.
+    """
+
     def __init__(
         self,
         call_id: str,
@@ -154,19 +166,29 @@ class ToolContext:
 
 
 class ToolAPI:
-    def __init__(self, workspace: Workspace, run: Callable[..., Awaitable[RunResult]], journal: Journal) -> None:
+    """What a tool's factory gets once: the `workspace`, dialogs in `ui`, and a way to run commands."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        run: Callable[..., Awaitable[RunResult]],
+        journal: Journal,
+        ui: Callable[[], UI | None],
+    ) -> None:
         self.workspace = workspace
-        self.ui = Dialogs(journal.redactor.value)
+        self.ui = Dialogs(journal.redactor.value, ui)
         self._run, self._journal = run, journal
         self._pending: list[PendingAction] = []
 
     @property
     def cwd(self) -> Path:
+        """The workspace's root."""
         return self.workspace.root
 
     @property
     def has_ui(self) -> bool:
-        return (current_ui.get() or self.ui.host) is not None
+        """Whether a person can be asked."""
+        return (current_ui.get() or self.ui._hosts()) is not None
 
     @functools.cached_property
     def logger(self) -> logging.Logger:

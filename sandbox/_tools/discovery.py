@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import platformdirs
 from pydantic import BaseModel, Field, ValidationError
 
-from .._errors import RequestError
-from .._places import APPLICATION
-from .._text import decode
+from .._base.errors import RequestError
+from .._base.places import APPLICATION
+from .._base.text import decode
 
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 ENTRY_POINTS = "workspace_sandbox.tools"

@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 import anyio
 import anyio.to_thread
 
-from .._errors import RequestError, SandboxError
+from .._base.errors import RequestError, SandboxError
+from .._base.text import shorten
 from .._policy.model import SandboxPolicy
-from .._text import shorten
 from .._workspace.files import AnyPath
 from . import trust
 from .context import ToolAPI

@@ -1,21 +1,23 @@
-"""The one path of every tool call: validate, authorise, execute, redact, record."""
+"""The one path of every operation: record, validate, authorise, execute, redact."""
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 from pydantic import BaseModel, ValidationError
 
+from .._base.concurrency import invoke, resolved
+from .._base.errors import DeniedError, RequestError, SandboxError
+from .._base.results import ToolResult
 from .._commands.descriptors import ShortageExplained
 from .._commands.journal import Journal
 from .._commands.output import OnUpdate, Updates
-from .._concurrency import invoke, resolved
-from .._errors import DeniedError, RequestError, SandboxError
-from .._results import ToolResult
 from . import results
 from .context import Session, SessionEvent, ToolCall, ToolContext, current_call
 from .registry import Registry
@@ -31,69 +33,114 @@ class Hooks:
     before_call: Callable[[ToolCall], Any] | None
     after_call: Callable[[ToolCall, ToolResult], Any] | None
     on_abort: Callable[[], object] | None
+    sees_operations: bool  # before_call is asked about more than tool calls
+
+
+@dataclass
+class Operation:
+    call_id: str
+    updates: Updates | None = None
+    ending: dict[str, Any] = field(default_factory=lambda: {"outcome": "ok"})  # for the audit log
 
 
 class Pipeline:
-    def __init__(
-        self, registry: Registry, session: Session, secrets: Mapping[str, str], journal: Journal, hooks: Hooks
-    ):
-        self._registry, self._session, self._secrets, self._journal, self._hooks = (
-            registry,
-            session,
-            secrets,
-            journal,
-            hooks,
-        )
+    def __init__(self, session: Session, secrets: Mapping[str, str], journal: Journal, hooks: Hooks) -> None:
+        self._session, self._secrets, self._journal, self._hooks = session, secrets, journal, hooks
         self._numbers = itertools.count(1)
+        self._loop = anyio.lowlevel.current_token()
 
-    def next_call_id(self) -> str:
+    def _next_id(self) -> str:
         return f"call-{next(self._numbers)}"
 
     @asynccontextmanager
-    async def recorded(self, call_id: str, name: str, arguments: object) -> AsyncIterator[dict[str, Any]]:
-        """Record a call before it runs, and afterwards whatever the block puts in the dictionary."""
+    async def operation(
+        self,
+        name: str,
+        arguments: Any,
+        *,
+        on_update: OnUpdate | None = None,
+        call_id: str | None = None,
+        is_tool: bool = False,
+    ) -> AsyncIterator[Operation]:
+        """Around all that a sandbox does. A tool's hook is asked later, once its arguments are known to be valid."""
+        call_id = call_id or self._next_id()
         await self._journal.record_before("call", call_id=call_id, tool=name, arguments=arguments)
-        began = time.monotonic()
-        ending: dict[str, Any] = {"outcome": "ok"}
+        with self._ending(call_id) as operation:
+            if self._hooks.sees_operations and not is_tool:
+                await self._ask_hook(ToolCall(call_id, name, arguments))
+            if on_update is None:
+                yield operation
+            else:
+                operation.updates = Updates(on_update, call_id, self._journal)
+                async with operation.updates.delivering():
+                    yield operation
+
+    @contextmanager
+    def blocking_operation(self, name: str, arguments: dict[str, Any]) -> Iterator[None]:
+        """The same, for the methods of `Workspace`, which any thread may call and none awaits."""
+        call = ToolCall(self._next_id(), name, arguments)
+        self._journal.record("call", call_id=call.call_id, tool=name, arguments=arguments)
+        with self._ending(call.call_id, self._journal.record):
+            if self._hooks.sees_operations and self._hooks.before_call:
+                self._ask_hook_blocking(call)
+            yield
+
+    @contextmanager
+    def _ending(self, call_id: str, record: Callable[..., None] | None = None) -> Iterator[Operation]:
+        began, operation = time.monotonic(), Operation(call_id)
         try:
             with ShortageExplained():
-                yield ending
+                yield operation
         except BaseException as error:
-            ending["outcome"] = error.code if isinstance(error, SandboxError) else "cancelled"
+            operation.ending["outcome"] = error.code if isinstance(error, SandboxError) else "cancelled"
             raise
         finally:
-            self._journal.record_ending("result", began, call_id=call_id, **ending)
+            (record or self._journal.record_after)(
+                "result", duration=time.monotonic() - began, call_id=call_id, **operation.ending
+            )
 
-    async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
-        call_id = call_id or self.next_call_id()
+    def _ask_hook_blocking(self, call: ToolCall) -> None:
         try:
-            async with self.recorded(call_id, name, arguments) as ending:
-                if on_update is None:
-                    result = await self._run(name, arguments, call_id, None)
-                else:
-                    updates = Updates(on_update, call_id, self._journal)
-                    async with updates.delivering():
-                        result = await self._run(name, arguments, call_id, updates)
+            anyio.lowlevel.current_token()
+        except anyio.NoEventLoopError:
+            anyio.from_thread.run(self._ask_hook, call, token=self._loop)
+            return
+        # On the event loop, a hook that does not wait can still be run to its end.
+        with closing(self._ask_hook(call)) as asking, suppress(StopIteration):
+            asking.send(None)
+            raise DeniedError(
+                f"before_call waits, so {call.tool} cannot ask it from the event loop. Call it in a thread.",
+                code="blocked",
+            )
+
+    async def call(
+        self, registry: Registry, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None
+    ) -> ToolResult:
+        try:
+            async with self.operation(name, arguments, on_update=on_update, call_id=call_id, is_tool=True) as operation:
+                result = await self._run(registry, name, arguments, operation.call_id, operation.updates)
                 if result.is_error:
-                    ending["outcome"] = result.details["error"]
+                    operation.ending["outcome"] = result.details["error"]
                 if "exit_code" in result.details:
-                    ending["exit_code"] = result.details["exit_code"]
+                    operation.ending["exit_code"] = result.details["exit_code"]
                 return result
         except SandboxError as error:
-            return results.cleaned(results.from_exception(error), self._journal.redactor)
+            return results.cleaned(ToolResult.from_error(error), self._journal.redactor)
 
-    async def _run(self, name: str, arguments: object, call_id: str, updates: Updates | None) -> ToolResult:
+    async def _run(
+        self, registry: Registry, name: str, arguments: object, call_id: str, updates: Updates | None
+    ) -> ToolResult:
         call = None
         try:
-            tool = self._registry.find(name)
+            tool = registry.find(name)
             params = _validated(tool, arguments)
-            if self._registry.has_custom_tools or self._hooks.before_call or self._hooks.after_call:
+            if registry.has_custom_tools or self._hooks.before_call or self._hooks.after_call:
                 call = ToolCall(call_id, name, params.model_dump())
                 await self._ask_hook(call)
             result = await self._execute(tool, params, self._context(tool, call_id, updates))
         except (Exception, SystemExit) as error:
-            result = results.from_exception(error)
-        is_ours = self._registry.is_built_in(name) and not self._hooks.after_call
+            result = ToolResult.from_error(error)
+        is_ours = registry.is_built_in(name) and not self._hooks.after_call
         try:
             if call and self._hooks.after_call:
                 rewritten = await resolved(self._hooks.after_call(call, result))
@@ -107,8 +154,8 @@ class Pipeline:
             result = results.cleaned(result, self._journal.redactor)
         if result.is_error:
             result.details.setdefault("error", "tool_failed")
-        if call and self._registry.has_custom_tools:
-            self._remember(call, result)
+        if call and registry.has_custom_tools:
+            self._remember(call, result, registry.is_built_in(name))
         return result
 
     async def _ask_hook(self, call: ToolCall) -> None:
@@ -143,19 +190,19 @@ class Pipeline:
         else:
             self._journal.warn("A tool asked to abort, but the host has set no on_abort.")
 
-    def _remember(self, call: ToolCall, result: ToolResult) -> None:
+    def _remember(self, call: ToolCall, result: ToolResult, is_built_in: bool) -> None:
         arguments, details = self._journal.redactor.value(call.arguments), result.details
-        if self._registry.is_built_in(call.tool):
+        if is_built_in:
             arguments, details = _small(arguments), _small(details)
         self._session.history.append(ToolCall(call.call_id, call.tool, arguments, details, result.is_error))
         del self._session.history[:-_MAX_HISTORY]
 
-    async def announce(self, event: SessionEvent) -> None:
-        for tool in self._registry.listeners():
+    async def announce(self, registry: Registry, event: SessionEvent) -> None:
+        for tool in registry.listeners():
             assert tool.on_session is not None
             try:
                 with anyio.fail_after(_EVENT_SECONDS):
-                    await invoke(tool.on_session, event, self._context(tool, self.next_call_id(), None))
+                    await invoke(tool.on_session, event, self._context(tool, self._next_id(), None))
             except (Exception, SystemExit) as error:
                 self._journal.warn(f"on_session of the tool {tool.name} failed on {event.reason}: {error!r}")
 

@@ -1,14 +1,16 @@
 """Which tools a sandbox has, and which of them its policy offers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError
 
-from .._concurrency import resolved
-from .._errors import DeniedError, RequestError
+from .._base.concurrency import resolved
+from .._base.errors import DeniedError, RequestError
+from .._base.text import suggestion
 from .._policy.model import SandboxPolicy, runs_commands
-from .._policy.sections import suggestion
 from .context import ToolAPI
 from .tool import Tool, ToolList
 
@@ -17,6 +19,25 @@ if TYPE_CHECKING:
 
 Factory = Callable[[ToolAPI], Any]
 _BUILT_IN = "built-in"
+
+
+@dataclass(frozen=True)
+class ToolStatus:
+    """A tool, where it came from, and whether it can be called. `reason` says why an inactive one cannot."""
+
+    tool: Tool
+    source: str
+    state: Literal["active", "hidden", "inactive"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A sandbox's tools by name, the modules that were found, and the labels of the actions that await `resolve`."""
+
+    tools: dict[str, ToolStatus]
+    modules: list["ToolModule"]
+    pending_actions: list[str]
 
 
 class Registry:
@@ -77,6 +98,14 @@ class Registry:
     def offered(self) -> ToolList:
         named = self._only or ()
         return ToolList(t for t in self.all.values() if self.objection(t) is None and (not t.hidden or t.name in named))
+
+    def inventory(self) -> Inventory:
+        offered, statuses = self.offered(), {}
+        for name, tool in self.all.items():
+            objection = self.objection(tool)
+            status = partial(ToolStatus, tool, self.sources[name], reason=str(objection or ""))
+            statuses[name] = status("inactive" if objection else "active" if tool in offered else "hidden")
+        return Inventory(statuses, list(self.modules), [action.label for action in self._api._pending])
 
     def listeners(self) -> list[Tool]:
         return [tool for tool in self.all.values() if tool.on_session and self.objection(tool) is None]

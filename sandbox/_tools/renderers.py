@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._results import ToolResult
+from .._base.results import ToolResult
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -29,9 +29,22 @@ class Theme:
 
         return Text(text, style, overflow="fold")
 
+    @staticmethod
+    def plain_call(arguments: _Arguments, theme: "Theme") -> "Text":
+        """The `render_call` of a tool that has none."""
+        return theme.text(" ".join(f"{name}={value!r:.200}" for name, value in arguments.items()), theme.muted)
+
+    @staticmethod
+    def plain_result(result: ToolResult, options: "RenderOptions", theme: "Theme", arguments: _Arguments) -> "Text":
+        """The `render_result` of a tool that has none."""
+        style = theme.error if result.is_error else ""
+        return _lines(((line, style) for line in result.text.splitlines()), options, theme, tail=options.is_partial)
+
 
 @dataclass(frozen=True)
 class RenderOptions:
+    """How a result is to be drawn: whole or in short, and whether the call still runs."""
+
     expanded: bool = True
     is_partial: bool = False
     spinner_frame: int = 0  # counts up while the call runs
@@ -45,15 +58,6 @@ def _lines(rows: Iterable[tuple[str, str]], options: RenderOptions, theme: Theme
     return theme.text("\n").join(theme.text(*row) for row in shown)
 
 
-def plain_call(arguments: _Arguments, theme: Theme) -> "Text":
-    return theme.text(" ".join(f"{name}={value!r:.200}" for name, value in arguments.items()), theme.muted)
-
-
-def plain_result(result: ToolResult, options: RenderOptions, theme: Theme, arguments: _Arguments) -> "Text":
-    style = theme.error if result.is_error else ""
-    return _lines(((line, style) for line in result.text.splitlines()), options, theme, tail=options.is_partial)
-
-
 def _subject(name: str, prefix: str = "") -> Callable[[_Arguments, Theme], "Text"]:
     """The main argument, and then the others but for whole texts."""
 
@@ -61,7 +65,7 @@ def _subject(name: str, prefix: str = "") -> Callable[[_Arguments, Theme], "Text
         rest = {
             key: value for key, value in arguments.items() if key not in (name, "content", "old_string", "new_string")
         }
-        parts = (theme.text(f"{prefix}{arguments.get(name, '')}", theme.accent), plain_call(rest, theme))
+        parts = (theme.text(f"{prefix}{arguments.get(name, '')}", theme.accent), Theme.plain_call(rest, theme))
         return theme.text(" ").join(part for part in parts if part)
 
     return render
@@ -69,7 +73,7 @@ def _subject(name: str, prefix: str = "") -> Callable[[_Arguments, Theme], "Text
 
 def _diff(result: ToolResult, options: RenderOptions, theme: Theme, arguments: _Arguments) -> "Text":
     if result.is_error or "diff" not in result.details:
-        return plain_result(result, options, theme, arguments)
+        return Theme.plain_result(result, options, theme, arguments)
     styles = {"+": theme.success, "-": theme.error, "@": theme.muted}
     rows = [(line, styles.get(line[:1], "")) for line in result.details["diff"].splitlines()[2:]]
     return _lines([(result.text.partition("\n")[0], ""), *rows], options, theme)

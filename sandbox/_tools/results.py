@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from .._errors import SandboxError
+from .._base.results import TextBlock, ToolResult, ToolUpdate
+from .._base.text import shorten, valid_text
 from .._guardrails.redaction import Redactor
-from .._results import TextBlock, ToolResult, ToolUpdate
-from .._text import shorten, valid_text
 
 _Content = TypeVar("_Content", ToolResult, ToolUpdate)
 TEXT_LIMIT = 30_000
@@ -19,14 +18,6 @@ _MAX_MISTAKES = 10
 
 def failure(code: str, text: str) -> ToolResult:
     return ToolResult.of(text, details={"error": code}, is_error=True)
-
-
-def from_exception(error: BaseException) -> ToolResult:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, SandboxError):
-        return failure(error.code, str(error))
-    return failure("tool_failed", f"The tool failed: {type(error).__name__}: {error}")
 
 
 def describe_mistakes(name: str, error: ValidationError, expected: list[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from pydantic import BaseModel, ConfigDict, create_model
 
-from .._errors import RequestError
+from .._base.errors import RequestError
 from .context import ToolContext
 
 
@@ -51,11 +51,13 @@ class Tool:
 
     @cached_property
     def input_schema(self) -> dict[str, Any]:
+        """The JSON Schema of the parameters."""
         schema = self.parameters.model_json_schema()
         # A model that holds itself is only a reference at the top, where clients expect an object.
         return {**schema["$defs"][schema.pop("$ref").rpartition("/")[2]], **schema} if "$ref" in schema else schema
 
     def to_anthropic(self) -> dict[str, Any]:
+        """As an entry of `tools` in Anthropic's Messages API."""
         return {"name": self.name, "description": self.description, "input_schema": self.input_schema}
 
     def to_openai(self, *, responses: bool = False) -> dict[str, Any]:
@@ -73,9 +75,11 @@ class ToolList(list[Tool]):
     """The tools that the model may see now."""
 
     def to_anthropic(self) -> list[dict[str, Any]]:
+        """As `tools` in Anthropic's Messages API."""
         return [each.to_anthropic() for each in self]
 
     def to_openai(self, *, responses: bool = False) -> list[dict[str, Any]]:
+        """As `tools` in OpenAI's Chat Completions, or with `responses=True` in its Responses API."""
         return [each.to_openai(responses=responses) for each in self]
 
 

@@ -20,8 +20,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from .._backends.plan import crosses_link_in
-from .._errors import PolicyError, RequestError
-from .._places import is_within, state_directory, state_root
+from .._base.errors import PolicyError, RequestError
+from .._base.places import is_within, state_directory, state_root
 from .._policy.model import SandboxPolicy
 from .._workspace.resolver import LIST, READ
 

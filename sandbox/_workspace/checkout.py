@@ -6,7 +6,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from .._errors import FileError, SandboxError
+from .._base.errors import FileError, SandboxError
 from .._git.disk import Disk
 from .._git.layout import Layout, Repository
 from .files import Access, Workspace

@@ -4,14 +4,14 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
-from .._errors import DeniedError, FileError, RequestError
-from .._text import decode, text_encoding
+from .._base.errors import DeniedError, FileError, RequestError
+from .._base.text import decode, text_encoding
 from . import operations
 from .resolver import Location, Root
 from .rules import REPOSITORY_NAMES, PathRules, is_repository
@@ -19,6 +19,7 @@ from .writing import exclusive
 
 AnyPath = str | os.PathLike[str]
 Kind = Literal["file", "directory", "link", "other"]
+Recorder = Callable[[str, dict[str, Any]], AbstractContextManager[None]]  # around each change
 MAX_READ_BYTES = 256 << 20
 _MAX_CHECKED_DEPTH = 1024  # the rules look at every directory above each entry
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
@@ -26,6 +27,10 @@ _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat
 
 @dataclass(frozen=True, slots=True)
 class FileInfo:
+    """An entry of the workspace. `path` is from the root, `mode` holds the permissions, and `modified` is in
+    seconds.
+    """
+
     path: str
     kind: Kind
     size: int
@@ -34,6 +39,7 @@ class FileInfo:
 
     @property
     def name(self) -> str:
+        """The last name of the path."""
         return self.path.rpartition("/")[2]
 
 
@@ -117,13 +123,25 @@ class Access:
 
 
 class Workspace:
-    """Files inside the workspace. A path is relative to its root, or absolute and inside it."""
+    """Files inside the workspace. A path is relative to its root, or absolute and inside it. Every method blocks.
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    Raises:
+        DeniedError: The path leads outside, or is hidden, or the policy does not let it change.
+        FileError: The file is missing, of the wrong kind or inaccessible.
+
+    Example:
+        box.workspace.write_text("src/a.txt", "one")
+    """
+
+    def __init__(self, access: Access, recorded: Recorder = lambda name, arguments: nullcontext()) -> None:
+        self._access, self._recorded = access, recorded
+
+    def _change(self, method: str, **paths: AnyPath) -> AbstractContextManager[None]:
+        return self._recorded(f"workspace.{method}", {name: os.fspath(path) for name, path in paths.items()})
 
     @property
     def root(self) -> Path:
+        """The real path of the workspace on the host."""
         return Path(self._access.root.path)
 
     def resolve(self, path: AnyPath) -> str:
@@ -141,7 +159,11 @@ class Workspace:
         """A file that replaces `path` in one step when the block ends without an error. Parents are created."""
         callers_error = None
         try:
-            with self._access.writable(path) as location, self._access.replacing(location, mode) as file:
+            with (
+                self._change("write", path=path),
+                self._access.writable(path) as location,
+                self._access.replacing(location, mode) as file,
+            ):
                 try:
                     yield file
                 except Exception as error:
@@ -154,6 +176,7 @@ class Workspace:
             raise callers_error
 
     def read_bytes(self, path: AnyPath, *, limit: int = MAX_READ_BYTES) -> bytes:
+        """A whole file. One of over `limit` bytes raises `FileError`."""
         with self._access.readable(path) as location, operations.open_regular(location) as file:
             return operations.read_bounded(file, location.path, limit)
 
@@ -171,10 +194,16 @@ class Workspace:
         return decoded.text
 
     def write_bytes(self, path: AnyPath, data: bytes) -> None:
-        with self._access.changing(path) as location, self._access.replacing(location) as file:
+        """Replace or make a file in one step. Parents are created."""
+        with (
+            self._change("write", path=path),
+            self._access.changing(path) as location,
+            self._access.replacing(location) as file,
+        ):
             file.write(data)
 
     def write_text(self, path: AnyPath, text: str, *, encoding: str = "utf-8") -> None:
+        """As `write_bytes`, with line ends as they are in `text`."""
         try:
             data = text.encode(encoding, "surrogateescape")
         except (UnicodeError, LookupError) as error:
@@ -182,6 +211,7 @@ class Workspace:
         self.write_bytes(path, data)
 
     def exists(self, path: AnyPath) -> bool:
+        """Whether anything is there, following links."""
         try:
             self.stat(path)
         except FileError as error:
@@ -191,10 +221,12 @@ class Workspace:
         return True
 
     def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileInfo:
+        """What is at a path."""
         with self._access.readable(path, follow=follow_links) as location:
             return _info(location.path, _existing(location))
 
     def read_link(self, path: AnyPath) -> str:
+        """A link's target, as it is written."""
         with self._access.readable(path, follow=False) as location:
             return os.readlink(location.name, dir_fd=location.require_parent())
 
@@ -214,9 +246,14 @@ class Workspace:
                     found.append(info)
         return sorted(found, key=lambda info: info.path)
 
+    def check_write(self, path: AnyPath, kind: Kind = "file") -> int:
+        """Raise what making a file, directory or link at `path` would. Returns how many directories that would make."""
+        with self._access.writable(path, follow=kind != "link", directory=kind == "directory") as location:
+            return len(location.missing) + (kind == "directory" and location.status() is None)
+
     def mkdir(self, path: AnyPath) -> None:
         """Make a directory and its parents. One that exists is fine."""
-        with self._access.writable(path, directory=True) as location:
+        with self._change("mkdir", path=path), self._access.writable(path, directory=True) as location:
             self._access.root.make_parents(location)
             try:
                 self._access.root.make_directory(location.parent, location.name)
@@ -226,7 +263,7 @@ class Workspace:
 
     def symlink(self, path: AnyPath, target: str) -> None:
         """Make `path` a link to `target`, which must lead to a place inside the workspace."""
-        with self._access.writable(path, follow=False) as location:
+        with self._change("symlink", path=path, target=target), self._access.writable(path, follow=False) as location:
             self._access.refuse_change(location.path, False, is_link=True)
             self._access.root.make_parents(location)
             self.resolve(os.path.join(os.path.dirname(location.path), target))
@@ -234,7 +271,7 @@ class Workspace:
 
     def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
         """Remove a file, a link (never its target) or a directory, which must be empty unless `recursive`."""
-        with self._access.writable(path, follow=False, directory=True) as location:
+        with self._change("remove", path=path), self._access.writable(path, follow=False, directory=True) as location:
             if stat.S_ISDIR(self._require_changeable(location).st_mode) and not recursive:
                 os.rmdir(location.name, dir_fd=location.parent)
             else:
@@ -243,6 +280,7 @@ class Workspace:
     def move(self, source: AnyPath, destination: AnyPath) -> None:
         """Rename, as `os.replace` does. Parents are created."""
         with (
+            self._change("move", source=source, destination=destination),
             self._access.writable(source, follow=False, directory=True) as old,
             self._access.writable(destination, follow=False, directory=True) as new,
         ):

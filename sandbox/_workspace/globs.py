@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import bracex
 
-from .._errors import RequestError
+from .._base.errors import RequestError
 
 _MAX_ALTERNATIVES = 256
 _MAX_PATTERN = 4096

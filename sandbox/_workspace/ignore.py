@@ -3,7 +3,7 @@
 import os
 import stat
 
-from .._text import decode
+from .._base.text import decode
 from .operations import NO_DESCRIPTORS
 from .patterns import Patterns
 from .resolver import READ

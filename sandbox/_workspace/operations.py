@@ -5,10 +5,10 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
-from .._errors import FileError
+from .._base.errors import FileError
 from .resolver import ENTER, LIST, READ, Location, Root, change_mode
 from .writing import Output, overwrite, take_after
 
@@ -180,3 +180,17 @@ def join(directory: str, name: str) -> str:
 def ancestors(path: str) -> list[str]:
     """The directories above a workspace path, outermost first, without the root."""
     return [path[:index] for index, character in enumerate(path) if character == "/"]
+
+
+def remove_workspace(directory: str | os.PathLike[str]) -> None:
+    """Remove a directory in which commands ran, however deep or closed they left it. No link is followed.
+
+    One that does not exist is fine. Close its sandbox first.
+
+    Raises:
+        FileError: Something in it cannot be removed, such as another user's directory.
+    """
+    above, name = os.path.split(os.path.abspath(directory))
+    if os.path.lexists(directory):
+        with closing(Root(above)) as root, root.locate(name, follow=False) as location:
+            remove_tree(location, unlock=True)

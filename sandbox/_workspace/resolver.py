@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from .._errors import DeniedError, FileError, RequestError, file_error
+from .._base.errors import DeniedError, FileError, RequestError, file_error
 
 # O_PATH lets the walk pass a directory that may be entered but not listed, as the kernel does.
 PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from .._errors import FileError, file_error
+from .._base.errors import FileError, file_error
 from .resolver import LIST, PASS, Location
 
 LOCK_SECONDS = 30.0

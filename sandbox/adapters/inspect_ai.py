@@ -24,12 +24,11 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. Install the extra: pip install 'workspace-sandbox[inspect]'") from None
 
-from .._box import Sandbox
-from .._commands.output import Stream
-from .._errors import BackendError, DeniedError, FileError, PolicyError
-from .._policy.model import SandboxPolicy, find_policy
-from .._policy.sections import Commands
-from ._throwaway import Throwaway
+import logging
+import tempfile
+
+from .. import BackendError, DeniedError, FileError, PolicyError, Sandbox, SandboxError, SandboxPolicy, remove_workspace
+from .._base.concurrency import shielded_in_a_thread
 
 __all__ = ["WorkspaceSandboxEnvironment"]
 
@@ -43,14 +42,14 @@ _ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {os.stre
 class WorkspaceSandboxEnvironment(SandboxEnvironment):
     """Its config is a preset's name, a policy file or a `SandboxPolicy`; else `SANDBOX_POLICY`, or the default."""
 
-    def __init__(self, throwaway: Throwaway) -> None:
+    def __init__(self, box: Sandbox) -> None:
         super().__init__()
-        self._throwaway = throwaway
+        self._box = box
 
     @property
     def box(self) -> Sandbox:
         """The sample's sandbox, for what Inspect has no call for, such as checkpoints."""
-        return self._throwaway.box
+        return self._box
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> SandboxPolicy:
@@ -68,7 +67,16 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        return {"default": cls(await Throwaway.open(_policy(config)))}
+        policy, workspace = _policy(config), os.path.join(tempfile.mkdtemp(prefix="sandbox-sample-"), "workspace")
+        try:
+            os.mkdir(workspace)
+            if policy.container.user is not None:
+                os.chmod(workspace, 0o777)  # for the container's users; its parent keeps the host's out
+            return {"default": cls(await Sandbox(workspace, policy).open())}
+        except BaseException:
+            os.rmdir(workspace)
+            os.rmdir(os.path.dirname(workspace))
+            raise
 
     @classmethod
     async def sample_cleanup(
@@ -79,7 +87,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await environment.as_type(cls)._throwaway.close()
+            await _discard(environment.as_type(cls).box)
 
     async def exec(
         self,
@@ -141,12 +149,12 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         timeout: int | None,
         limit: tuple[int, str],
     ) -> tuple[int, bytes, str]:
-        output: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
+        output: dict[str, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
 
         def so_far() -> str:
             return b"".join(each[: 1 << 16] for each in output.values()).decode(errors="replace")
 
-        async def gather(stream: Stream, more: bytes) -> None:
+        async def gather(stream: str, more: bytes) -> None:
             output[stream] += more
             if len(output[stream]) > limit[0]:
                 raise OutputLimitExceededError(limit[1], so_far())
@@ -156,7 +164,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
             if cwd is not None and not self._holds(cwd):
                 wrapper += ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd]
                 cwd = None
-            if wrapper and self.box.policy.commands != Commands():
+            if wrapper and self.box.policy.commands != SandboxPolicy().commands:
                 raise DeniedError("Under [commands] rules, commands start in the workspace, as its default user.")
             stdin = None if data is None else _streamed(data)
             done = await self.box.run(
@@ -207,9 +215,19 @@ def _policy(config: SandboxEnvironmentConfigType | None) -> SandboxPolicy:
     config = config or os.environ.get("SANDBOX_POLICY") or SandboxPolicy()
     if not isinstance(config, str | SandboxPolicy):
         raise PolicyError(f"The config is a {type(config).__name__}. Give a preset, a policy file or a SandboxPolicy.")
-    return find_policy(config) if isinstance(config, str) else config
+    return SandboxPolicy.find(config) if isinstance(config, str) else config
 
 
 async def _streamed(data: str | bytes) -> AsyncIterator[bytes]:
     """A stream has no limit on its size."""
     yield data.encode() if isinstance(data, str) else data
+
+
+async def _discard(box: Sandbox) -> None:
+    try:
+        await box.aclose()
+    finally:
+        try:
+            await shielded_in_a_thread(lambda: remove_workspace(box.workspace.root.parent))
+        except SandboxError as error:
+            logging.getLogger("sandbox").warning("%s is left behind; remove it by hand. %s", box.workspace.root, error)

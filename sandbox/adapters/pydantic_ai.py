@@ -18,11 +18,8 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. Install the extra: pip install 'workspace-sandbox[pydantic-ai]'") from None
 
-from .._box import Sandbox
-from .._errors import DeniedError, FileError, RequestError, SandboxError
-from .._places import is_within
-from .._results import TextBlock
-from .._workspace.files import FileInfo, Workspace
+from .. import DeniedError, FileError, FileInfo, RequestError, Sandbox, SandboxError, TextBlock, Workspace
+from .._base.places import is_within
 
 __all__ = ["SandboxBackend", "SandboxToolset"]
 

@@ -101,7 +101,7 @@ async def test_a_runtime_that_empties_read_only_files_is_refused(workspace, monk
 
 
 async def test_doctor_sees_a_file_that_was_emptied_by_a_write_that_failed(workspace, monkeypatch):
-    from sandbox._doctor import examine
+    from sandbox._cli.upkeep.probes import examine
 
     use_engine("unusual", monkeypatch)
     monkeypatch.setattr("sandbox._backends.docker.container.expected", lambda engine, plan: {})

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from sandbox._base.errors import FileError
 from sandbox._checkpoints import scan, store
-from sandbox._errors import FileError
 from tests.checkpoints.trees import bound_by_modes, git_apply, history_of, picture, summary
 from tests.support import git, write_files
 

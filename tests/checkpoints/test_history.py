@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
+from sandbox._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError
 from sandbox._checkpoints.store import CHUNK
-from sandbox._errors import BackendError, DeniedError, FileError, PolicyError, RequestError
 from tests.checkpoints.trees import history_of, picture, summary
 from tests.support import SAMPLES, git, write_files
 
@@ -108,7 +108,7 @@ def test_checkpoints_are_found_by_the_start_of_their_id(workspace, history):
 def test_the_store_is_private_and_outside_the_workspace(workspace, tmp_path, history, monkeypatch):
     history.checkpoint()
     assert [path.stat().st_mode & 0o777 for path in (history.path, history.path.parent)] == [0o600, 0o700]
-    history.destroy()
+    history.path.unlink()
     assert (history.list(), os.listdir(history.path.parent)) == ([], [])
     (tmp_path / "link").symlink_to(workspace)
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(workspace))

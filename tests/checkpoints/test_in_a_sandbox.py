@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox._places import state_root
+from sandbox._base.places import state_root
 from tests.checkpoints.trees import picture, summary
 from tests.support import on, repository, write_files
 

@@ -7,9 +7,9 @@ import pytest
 
 from sandbox._backends import environment
 from sandbox._backends.local import bubblewrap
-from sandbox._commands import enclosure
+from sandbox._cli.upkeep.probes import examine
+from sandbox._commands import enclosure, greeting
 from sandbox._commands.runner import Runner
-from sandbox._doctor import examine
 from sandbox._protection.mounts import Mount
 from sandbox._tools.builtin import reading
 from sandbox._workspace.rules import PathRules
@@ -76,7 +76,7 @@ async def test_without_protection(backend, workspace, monkeypatch):
 async def test_without_scrubbing_or_containment_or_killing(backend, workspace, monkeypatch):
     scrub, run = environment.command_environment, Runner.run
     monkeypatch.setattr(
-        enclosure, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
+        greeting, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
     )
     # As a sandbox would that ends only the shell at the deadline.
     monkeypatch.setattr(Runner, "run", lambda self, command, **k: run(self, command.removesuffix("sleep 60"), **k))

@@ -35,7 +35,7 @@ async def started(box, command):
 
 async def at_rest(box):
     """Wait until the supervisor knows that every job is asleep."""
-    link = box._open.parts.enclosure.current_link
+    link = box._engine.enclosure.current_link
     with anyio.fail_after(30):
         while await link.quiet_for() < 100_000_000:
             await anyio.sleep(0.05)
@@ -94,7 +94,7 @@ async def test_the_persons_new_files_stay_beside_a_job_that_sleeps_or_has_ended(
     async with open_box() as box:
         await box.run(before)
         if "0.2" in before:
-            await eventually(lambda: not box._open.parts.enclosure._protection.is_unsettled)
+            await eventually(lambda: not box._engine.enclosure._protection.is_unsettled)
         else:
             await at_rest(box)
         write_files(workspace, {".vscode/launch.json": "mine", ".envrc": "mine"})
@@ -244,6 +244,52 @@ async def test_the_persons_switch_to_a_sandboxs_commit_is_held_until_they_restor
         await succeeds(box, "git switch -q main")
         await succeeds(box, "git switch -q mine")
     assert (workspace / SETTINGS).read_text() == "planted\n"
+
+
+@shadowed
+async def test_the_persons_lock_on_the_index_refuses_a_commands_git(open_box, workspace):
+    repository(workspace)
+    async with open_box() as box:
+        await box.run("true")
+        (workspace / ".git/index.lock").touch()
+        assert "index.lock" in (await box.run("touch new; git add new")).stderr
+        (workspace / ".git/index.lock").unlink()
+        await succeeds(box, "git add new; git commit -qm second")
+    assert git(workspace, "status", "--short") == ""
+
+
+@shadowed
+async def test_when_both_commit_at_once_neither_commit_is_lost(open_box, workspace, monkeypatch):
+    monkeypatch.setattr("sandbox._commands.enclosure._WATCH_SECONDS", 1000)
+    repository(workspace)
+    async with open_box() as box:
+        job = await started(box, "git commit -q --allow-empty -m agent; echo started; read _")
+        git(workspace, "commit", "-q", "--allow-empty", "-m", "person")
+        await job.write("\n")
+        await job.wait()
+    branches = git(workspace, "branch", "--format=%(subject) %(refname:short)").split()
+    assert (branches[:3], branches[3] in box.notices[0]) == (["person", "main", "agent"], True)
+
+
+@shadowed
+async def test_a_held_change_is_set_aside_while_its_command_still_runs(open_box, workspace):
+    history(workspace)
+    async with open_box() as box:
+        await box.start(f"echo precious >{SETTINGS}; sleep 1000")
+        await eventually(lambda: box.notices)
+        assert held() == {SETTINGS: b"precious\n"}
+    assert cli("set-aside", "restore", "", cwd=workspace).returncode == 1
+    assert SETTINGS in cli("set-aside", "list", cwd=workspace / ".vscode").stdout
+
+
+@anywhere
+async def test_the_persons_nested_worktree_can_be_removed(open_box, workspace):
+    commit(history(workspace), {".husky/pre-commit": ""})
+    git(workspace, "config", "core.hooksPath", ".husky")
+    git(workspace, "worktree", "add", "-q", "inner")
+    async with open_box() as box:
+        await succeeds(box, "git worktree remove inner")
+    assert not (workspace / "inner").exists()
 
 
 @among("bubblewrap")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox._errors import BackendError
+from sandbox._base.errors import BackendError
 from sandbox._guardrails.audit import AuditLog
 from sandbox._guardrails.audit_chain import MAX_RECORD_BYTES, verify
 from sandbox._guardrails.redaction import Redactor

@@ -252,15 +252,18 @@ class Offline(unittest.TestCase):
         self.assertNotIn("https_proxy", os.environ)
 """
     files = {
-        "code/requirements.txt": "greeting\n",
-        "code/test_offline.py": offline,
-        **dict.fromkeys(["code/ci/install.toml", "code/ci/test.toml"], 'extends = "trusted"'),  # a pull request's
-        "trusted/ci/test.toml": (EXAMPLE / "test.toml").read_text(),
+        "requirements.txt": "greeting\n",
+        "test_offline.py": offline,
+        **dict.fromkeys(["ci/install.toml", "ci/test.toml"], 'extends = "trusted"'),  # a pull request's
+        "../trusted/ci/test.toml": (EXAMPLE / "test.toml").read_text(),
     }
-    files["trusted/ci/install.toml"] = install.replace("python:3.13-slim", support.DEBIAN).replace("PIP_INDEX_URL", lent)
+    files["../trusted/ci/install.toml"] = install.replace("python:3.13-slim", support.DEBIAN).replace(
+        "PIP_INDEX_URL", lent
+    )
     support.write_files(project, {name: text.replace("~/", f"{tmp_path}/") for name, text in files.items()})
     steps = re.findall(r"run: sandbox (.*)", (EXAMPLE / "workflow.yml").read_text().replace("~/", f"{tmp_path}/"))
-    installed, tested, verified = done = [support.cli(*shlex.split(step), cwd=project) for step in steps]
+    (project.parent / "code").symlink_to(project)
+    installed, tested, verified = done = [support.cli(*shlex.split(step), cwd=project.parent) for step in steps]
     assert [each.returncode for each in done] == [0, 0, 0], "".join(each.stderr for each in done)
     assert "greeting-1.0" in installed.stdout and "Ran 1 test" in tested.stderr and "Final hash" in verified.stdout
 

@@ -10,7 +10,7 @@ from anyio.streams.tls import TLSStream
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox._errors import BackendError
+from sandbox._base.errors import BackendError
 from sandbox._guardrails.greeting import checked_greeting
 from sandbox._guardrails.proxy import Proxy
 from sandbox._guardrails.reach import Refusal, Target

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox._errors import PolicyError
+from sandbox._base.errors import PolicyError
 from sandbox._guardrails.redaction import Redactor
 from sandbox._guardrails.secrets import load_secrets
 from sandbox._policy.model import SandboxPolicy

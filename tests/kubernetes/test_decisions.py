@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from sandbox import BackendError, PolicyError, SandboxPolicy
+from sandbox._backends.choice import choose
 from sandbox._backends.kubernetes import backend, claim, network, status
 from sandbox._backends.kubernetes.manifest import pod_manifest
 from sandbox._backends.plan import Plan
-from sandbox._policy.choice import choose
 from sandbox._protection.mounts import Mount
 from tests import support
 

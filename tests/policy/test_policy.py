@@ -4,7 +4,7 @@ import pydantic
 import pytest
 
 from sandbox import PolicyError, SandboxPolicy
-from sandbox._policy.choice import choose
+from sandbox._backends.choice import choose
 from sandbox._policy.files import PRESETS
 from sandbox._policy.model import file_schema
 from tests.support import REPOSITORY, SAMPLES, write_files

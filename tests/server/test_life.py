@@ -13,7 +13,7 @@ import pytest
 from sandbox import PolicyError
 from sandbox._backends.docker.engine import connect
 from sandbox._backends.docker.owners import list_containers
-from sandbox._places import state_directory
+from sandbox._base.places import state_directory
 from sandbox._server.records import Record, open_records
 from sandbox._server.settings import load_settings
 from tests import support

@@ -70,6 +70,8 @@ def _module(module):
 
 
 def _class(item, cls):
+    if issubclass(cls, BaseModel):
+        cls.model_rebuild()  # a deferred model has no signature yet
     yield item, [f"is a {base.__name__}" for base in cls.__mro__[1:] if base.__name__ in (*sandbox.__all__, "tuple")]
     if cls.__name__ not in _MADE_BY_THE_PACKAGE and cls is not sandbox.SandboxPolicy:  # its keys are the policy's
         yield f"{item}()", _signature(cls)
@@ -115,7 +117,6 @@ def _command(item, command):
         else:
             spellings = [name if each.is_flag else f"{name} VALUE" for name in (*each.opts, *each.secondary_opts)]
         facts += spellings
-        facts += [f"{spellings[0]} may be {choice}" for choice in getattr(each.type, "choices", ())]
         if each.multiple or each.nargs == -1:
             facts.append(f"{spellings[0]} repeats")
         if each.envvar:

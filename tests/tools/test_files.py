@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox import SandboxPolicy, SyncSandbox
-from sandbox._text import decode
+from sandbox._base.text import decode
 from sandbox._tools.builtin import reading
 from sandbox._tools.builtin.replacing import replace
 

@@ -7,7 +7,7 @@ import docker.utils
 from docker.context import ContextAPI
 from docker.context.config import get_current_context_name
 
-from ..._errors import BackendError
+from ..._base.errors import BackendError
 
 VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "HOME", "XDG_RUNTIME_DIR")
 DOCKER_SOCKET, PODMAN_SOCKET = "/var/run/docker.sock", "/run/podman/podman.sock"

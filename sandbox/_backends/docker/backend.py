@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import docker
 import docker.errors
 
-from ..._errors import BackendError, PolicyError
+from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
 from ..bridge import bridge
 from ..environment import encode_variables
@@ -33,7 +33,7 @@ _DYING_SECONDS = 5  # between running out of memory and the container's end, if 
 
 def obstacle() -> str | None:
     try:
-        connect()
+        check_answers(connect())
     except BackendError as error:
         return str(error)
     return None
@@ -51,6 +51,14 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
         found.append("under gVisor before 2023, commands can stop or pose as the supervisor, and outlive a deadline")
     return found
+
+
+def engine_in_use() -> str:
+    return connect().describe()
+
+
+def hides_cgroup(policy: SandboxPolicy) -> bool:
+    return wanted.is_gvisor(wanted.runtime_of(connect(), policy))
 
 
 def start(plan: Plan) -> Boundary:

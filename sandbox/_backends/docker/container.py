@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ..._errors import PolicyError
-from ..._places import is_within
+from ..._base.errors import PolicyError
+from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from .. import runtime

@@ -12,7 +12,7 @@ import requests
 import tenacity
 import urllib3.exceptions
 
-from ..._errors import BackendError
+from ..._base.errors import BackendError
 from . import address
 
 _T = TypeVar("_T")

@@ -16,8 +16,8 @@ import docker.credentials.errors
 import docker.errors
 import docker.utils
 
-from ..._errors import BackendError
-from ..._places import shipped
+from ..._base.errors import BackendError
+from ..._base.places import shipped
 from ..._policy.sections import Container
 from ..._supervisor import FLAGS
 from .. import runtime

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..._errors import BackendError, PolicyError
+from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
 from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Ending, Plan
@@ -51,6 +51,14 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if policy.container.writable_root:
         found.append("commands can change the container's own files")
     return found
+
+
+def engine_in_use() -> None:
+    return None
+
+
+def hides_cgroup(policy: SandboxPolicy) -> bool:
+    return (policy.container.runtime or "").startswith(("runsc", "gvisor"))
 
 
 def start(plan: Plan) -> Boundary:

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ..._errors import BackendError, PolicyError
-from ..._places import is_within
+from ..._base.errors import BackendError, PolicyError
+from ..._base.places import is_within
 from .. import runtime
 from ..plan import PRIVATE_HOME, Plan
 from .cluster import Object

@@ -15,8 +15,8 @@ from urllib.parse import urlencode
 
 import urllib3
 
-from ..._errors import BackendError
-from ..._text import printable
+from ..._base.errors import BackendError
+from ..._base.text import printable
 
 Object = dict[str, Any]
 CALL_SECONDS = 30

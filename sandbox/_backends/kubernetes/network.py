@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import anyio
 
-from ..._errors import BackendError, PolicyError
+from ..._base.errors import BackendError, PolicyError
 from ..link import Link, Tunnel
 from .cluster import Cluster, Object
 

@@ -1,7 +1,7 @@
 """What a pod's status means for its sandbox. No I/O."""
 
-from ..._errors import BackendError
-from ..._text import printable
+from ..._base.errors import BackendError
+from ..._base.text import printable
 from ..plan import Ending
 from .cluster import Object
 

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from ..._errors import BackendError
-from ..._places import PACKAGE, is_within
+from ..._base.errors import BackendError
+from ..._base.places import PACKAGE, is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from ..._supervisor import landlock, seccomp
@@ -103,10 +103,11 @@ def _scaffolds(plan: Plan) -> list[str]:
     for path in filter(None, (*paths, plan.alias)):
         for scratch in _SCRATCH:
             if path.startswith(f"{scratch}/"):
-                name, _, below = path.removeprefix(f"{scratch}/").partition("/")
-                if below:
-                    found.add(f"{scratch}/{name}")
-    return sorted(top for top in found if not any(is_within(top, path) for path in paths))
+                # Above a deep path the first level stays writable, since programs share such as /tmp/pytest-of-me.
+                if above := path.removeprefix(f"{scratch}/").split("/")[:-1]:
+                    found.add("/".join([scratch, *above[:2]]))
+    outermost = (top for top in found if os.path.dirname(top) not in found)
+    return sorted(top for top in outermost if not any(is_within(top, path) for path in paths))
 
 
 def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from ..._places import is_within
+from ..._base.places import is_within
 from ..plan import Plan, crosses_link_in
 
 TOP_LEVEL = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")

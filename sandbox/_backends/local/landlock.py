@@ -7,8 +7,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ..._errors import PolicyError
-from ..._places import is_within
+from ..._base.errors import PolicyError
+from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import landlock, seccomp
 from ..environment import encode_variables

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ..._errors import BackendError
-from ..._places import PACKAGE
+from ..._base.errors import BackendError
+from ..._base.places import PACKAGE
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS
 from ..plan import Boundary, Ending, Plan

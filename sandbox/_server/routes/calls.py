@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,10 +10,8 @@ import anyio
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from ..._commands.process import OnOutput
-from ..._concurrency import owned_tasks
-from ..._errors import RequestError, SandboxError
-from ..._results import RunResult, ToolResult
+from ... import RequestError, RunResult, SandboxError, ToolResult
+from ..._base.concurrency import owned_tasks
 from ..hosted import Hosted
 from ..problems import Refusal, as_refusal
 from ..streaming import Streamed, Write
@@ -61,7 +60,9 @@ async def run_command(hosted: Owned, asked: Command) -> RunResult | Streamed:
     return Streamed(partial(_stream, hosted, asked), _NDJSON) if asked.stream else await _run(hosted, asked)
 
 
-async def _run(hosted: Hosted, asked: Command, on_output: OnOutput | None = None) -> RunResult:
+async def _run(
+    hosted: Hosted, asked: Command, on_output: Callable[[Any, bytes], Awaitable[None]] | None = None
+) -> RunResult:
     async with hosted.call(writes=True) as box:
         if asked.timeout and asked.timeout > box.policy.max_timeout:
             raise RequestError(f"Ask for a timeout of at most {box.policy.max_timeout:g} seconds (max_timeout).")

@@ -11,9 +11,9 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ..._errors import file_error
-from ..._places import state_directory
-from ..._workspace.files import Workspace
+from ... import Workspace
+from ..._base.errors import file_error
+from ..._base.places import state_directory
 from ..archives import Upload, copy_out, pack
 from ..streaming import CHUNK, download
 from .common import SANDBOX, Owned, binary, fleet_of
@@ -85,13 +85,13 @@ async def upload_archive(request: Request, hosted: Owned, path: Directory = ".")
     """Unpack a tar archive, plain or gzipped. Only the first thing put in a sandbox may hold protected paths."""
     async with _received(request) as (body, _):
         upload = await run_sync(Upload, body, path, fleet_of(request).settings.limits)
-        async with hosted.seeding() as access:
-            if access:
+        async with hosted.seeding() as unruled:
+            if unruled:
                 await hosted.require_room(upload.size)
-                await run_sync(upload.unpack, access)
+                await run_sync(upload.unpack, unruled)
         async with hosted.call() as box:
-            if access:
+            if unruled:
                 return Unpacked(entries=len(upload.entries), checkpoint=(await box.checkpoint("upload")).id)
             await hosted.require_room(upload.size)
-            await run_sync(upload.unpack, box.workspace._access)
+            await run_sync(upload.unpack, box.workspace)
             return Unpacked(entries=len(upload.entries), checkpoint=None)

@@ -1,14 +1,12 @@
 """Checkpoints, changes and rollback."""
 
-from contextlib import closing
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, BinaryIO
 
-from anyio.to_thread import run_sync
+import anyio.from_thread
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
-from ..._box import Sandbox
-from ..._checkpoints.types import Change, Checkpoint
+from ... import Change, Checkpoint, Sandbox
 from ..streaming import download
 from .common import SANDBOX, Body, Owned, binary
 
@@ -39,14 +37,14 @@ async def take_checkpoint(hosted: Owned, wanted: NewCheckpoint | None = None) ->
 async def list_checkpoints(hosted: Owned) -> list[Checkpoint]:
     """Oldest first."""
     async with hosted.call() as box:
-        return await run_sync(box._history.list)
+        return await box.checkpoints()
 
 
 @router.delete("/checkpoints")
 async def prune_checkpoints(hosted: Owned, keep: Annotated[int, Query(ge=0, le=1_000_000)]) -> list[Checkpoint]:
     """Drop all but the newest `keep`. Answers with the dropped ones."""
     async with hosted.call() as box:
-        return await run_sync(box._history.prune, keep)
+        return await box.prune_checkpoints(keep)
 
 
 @router.get("/changes")
@@ -61,9 +59,7 @@ async def download_diff(hosted: Owned, since: Since = None) -> Response:
     """The changes as a patch for `git apply`."""
 
     def fill(box: Sandbox, output: BinaryIO) -> None:
-        pieces: Any = box._history.patch(since)
-        with closing(pieces):  # in this thread, which its database connection belongs to
-            output.writelines(pieces)
+        anyio.from_thread.run(box.write_patch, output, since)
 
     return download(hosted, _DIFF, fill)
 

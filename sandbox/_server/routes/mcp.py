@@ -7,8 +7,7 @@ from fastapi import APIRouter, Request, Response
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
-from ..._box import Sandbox
-from ..._errors import SandboxError
+from ... import Sandbox, SandboxError
 from ..._mcp.server import Context, build_server
 from ..hosted import Hosted
 from ..problems import Refusal

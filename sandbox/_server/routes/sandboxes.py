@@ -6,7 +6,7 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from ..._results import Enforcement
+from ... import Enforcement
 from ..hosted import Hosted
 from .common import SANDBOX, Body, Owned, fleet_of
 

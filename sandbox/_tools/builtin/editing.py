@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..._errors import DeniedError, FileError, RequestError
+from ..._base.errors import DeniedError, FileError, RequestError
+from ..._base.results import ToolResult
+from ..._base.text import BOM, LINE_ENDS, Decoded, decode, line_ends, shorten, unix_lines, valid_text
 from ..._guardrails.redaction import PLACEHOLDER_PREFIX
-from ..._results import ToolResult
-from ..._text import BOM, LINE_ENDS, Decoded, decode, line_ends, shorten, unix_lines, valid_text
 from ..._workspace.operations import open_regular, read_bounded
 from ..._workspace.resolver import Location
 from ..tool import Parameters

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
+from ..._base.text import Decoded, decode, text_encoding, valid_text
 from ..._guardrails.redaction import Redactor
-from ..._text import Decoded, decode, text_encoding, valid_text
 from ..._workspace.files import Access
 
 MAX_EDIT_BYTES = 10 << 20

@@ -14,9 +14,9 @@ import anyio.lowlevel
 import anyio.to_thread
 from pydantic import Field
 
-from ..._errors import FileError, RequestError
-from ..._results import ImageBlock, TextBlock, ToolResult
-from ..._text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
+from ..._base.errors import FileError, RequestError
+from ..._base.results import ImageBlock, TextBlock, ToolResult
+from ..._base.text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
 from ..._workspace.operations import open_regular
 from ..tool import Parameters
 from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Encoding, Files, how_saved

@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..._errors import RequestError
-from ..._text import line_ends, unix_lines
+from ..._base import lines as line_diff
+from ..._base.errors import RequestError
+from ..._base.text import line_ends, unix_lines
 
 _CONTEXT = 3
 _MAX_HUNKS = 100
@@ -95,12 +96,12 @@ def _hunks(text: str, starts: list[int], old: str, new: str, clip: Clip) -> str:
         before, after = _lines(text[first:last]), _lines(text[first:last].replace(old, new))
         rows.append(f"@@ -{line},{len(before)} +{line + shift - (not after)},{len(after)} @@\n")
         shift += len(after) - len(before)
-        matcher = difflib.SequenceMatcher(None, before[:_MAX_DIFF_LINES], after[:_MAX_DIFF_LINES])
-        for tag, a, b, c, d in matcher.get_opcodes():
-            for sign, side in ((" ", before[a:b]),) if tag == "equal" else (("-", before[a:b]), ("+", after[c:d])):
-                for each in side:
-                    rows.append(sign + clip(each.removesuffix("\n"), _MAX_SHOWN_LINE) + "\n")
-                    rows += [] if each.endswith("\n") else ["\\ No newline at end of file\n"]
+        old_lines, new_lines = before[:_MAX_DIFF_LINES], after[:_MAX_DIFF_LINES]
+        for sign, each in line_diff.marked(
+            old_lines, new_lines, line_diff.edits(old_lines, new_lines), 0, len(old_lines)
+        ):
+            rows.append(sign + clip(each.removesuffix("\n"), _MAX_SHOWN_LINE) + "\n")
+            rows += [] if each.endswith("\n") else ["\\ No newline at end of file\n"]
         if max(len(before), len(after)) > _MAX_DIFF_LINES:
             rows.append("[The rest of this change is left out.]\n")
     if len(spans) > _MAX_HUNKS or len(starts) > _MAX_HUNKS * 10:

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..._concurrency import invoke
-from ..._errors import DeniedError
-from ..._results import ToolResult
+from ..._base.concurrency import invoke
+from ..._base.errors import DeniedError
+from ..._base.results import ToolResult
 from ..context import ToolAPI, ToolContext
 from ..results import from_value
 from ..tool import Parameters, Tool

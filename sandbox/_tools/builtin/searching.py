@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import anyio.from_thread
 from pydantic import Field
 
-from ..._errors import RequestError, SandboxError
-from ..._results import ToolResult
-from ..._text import decode, unix_lines, valid_text
+from ..._base.errors import RequestError, SandboxError
+from ..._base.results import ToolResult
+from ..._base.text import decode, unix_lines, valid_text
 from ..._workspace.operations import NO_DESCRIPTORS
 from ..._workspace.resolver import READ
 from ..tool import Parameters

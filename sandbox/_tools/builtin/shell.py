@@ -1,17 +1,17 @@
 """The `bash` and `job` tools."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import Field
 
-from ..._commands.hints import hints
+from ..._base.errors import RequestError
+from ..._base.results import RunResult, ToolResult
+from ..._base.text import shorten
 from ..._commands.jobs import Job, Jobs
 from ..._commands.journal import Journal
-from ..._commands.runner import Runner
-from ..._errors import RequestError
+from ..._commands.runner import Request, Runner
 from ..._policy.model import SandboxPolicy
-from ..._results import RunResult, ToolResult
-from ..._text import shorten
 from ..context import ToolContext
 from ..tool import Parameters, Tool
 
@@ -38,9 +38,14 @@ class JobAction(Parameters):
 
 class Shell:
     def __init__(
-        self, policy: SandboxPolicy, mechanism: str, workspace: str, runner: Runner, jobs: Jobs, journal: Journal
+        self,
+        policy: SandboxPolicy,
+        hints: Callable[[RunResult], list[str]],
+        runner: Runner,
+        jobs: Jobs,
+        journal: Journal,
     ) -> None:
-        self._policy, self._mechanism, self._workspace = policy, mechanism, workspace
+        self._policy, self._hints = policy, hints
         self._runner, self._jobs, self._journal = runner, jobs, journal
         self._cursors: dict[str, int] = {}
 
@@ -62,9 +67,9 @@ class Shell:
     async def _bash(self, params: Bash, context: ToolContext) -> ToolResult:
         asked = params.timeout_secs and min(params.timeout_secs, self._policy.max_timeout)
         if isinstance(params, BashWithJobs) and params.background:
-            job = await self._jobs.start(params.command, timeout=asked)
+            job = await self._jobs.start(Request(params.command, timeout=asked))
             return await self._news(job, _SETTLE_SECONDS)
-        done = await self._runner.run(params.command, timeout=asked, updates=context._updates)
+        done = await self._runner.run(Request(params.command, timeout=asked), None, context._updates, None)
         details = done.model_dump(mode="json")
         if error := "timeout" if done.timed_out else "out_of_memory" if done.out_of_memory else None:
             details["error"] = error
@@ -82,10 +87,7 @@ class Shell:
             )
         elif done.exit_code or not (stdout or stderr):
             parts.append(f"[exit code {done.exit_code}]")
-        parts += [
-            f"[sandbox: {note}]"
-            for note in (*done.notices, *hints(done, self._policy, self._mechanism, self._workspace))
-        ]
+        parts += [f"[sandbox: {note}]" for note in (*done.notices, *self._hints(done))]
         *leading, last = filter(None, parts)
         return "".join(part if part.endswith("\n") else part + "\n" for part in leading) + last
 

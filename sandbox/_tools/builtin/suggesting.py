@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 
 import anyio.from_thread
 
-from ..._errors import SandboxError
+from ..._base.errors import SandboxError
+from ..._base.text import valid_text
 from ..._policy.gitignore import folded
-from ..._text import valid_text
 from ..._workspace.files import Access, Workspace
 from ..._workspace.operations import ancestors
 

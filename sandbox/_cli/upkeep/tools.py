@@ -8,13 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from .._errors import RequestError, file_error
-from .._text import printable
-from .._tools.registry import Registry
-from .._tools.tool import Tool
-from .call import call
-from .mcp import mcp
-from .options import (
+from ... import RequestError, ToolStatus
+from ..._base.errors import file_error
+from ..._base.text import printable
+from ..call import call
+from ..mcp import mcp
+from ..options import (
     BackendOption,
     ImageOption,
     JsonOption,
@@ -25,7 +24,7 @@ from .options import (
     print_table,
     run_and_exit,
 )
-from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+from ..tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
 
 _tools = typer.Typer(rich_markup_mode=None)
 
@@ -59,11 +58,11 @@ def tools(
         logging.getLogger("sandbox.loading").disabled = True  # the listing says it all
         with open(claim_stdout(), "w", encoding="utf-8") as output:
             async with box:
-                registry = box._open.registry
-                listed = [_described(tool, registry) for tool in registry.all.values()]
+                inventory = box.inventory
+            listed = [_described(status) for status in inventory.tools.values()]
             modules = [
                 {"path": each.path, "origin": each.origin, "state": each.state, "reason": each.reason}
-                for each in registry.modules
+                for each in inventory.modules
             ]
             with redirect_stdout(output):
                 if as_json:
@@ -75,16 +74,14 @@ def tools(
     run_and_exit(work)
 
 
-def _described(tool: Tool, registry: Registry) -> dict[str, Any]:
-    objection = registry.objection(tool)
-    state = "inactive" if objection else "active" if tool in registry.offered() else "hidden"
-    return {
-        **tool.to_anthropic(),
-        "read_only": tool.read_only,
-        "source": registry.sources[tool.name],
-        "state": state,
-        "reason": str(objection or ""),
+def _described(status: ToolStatus) -> dict[str, Any]:
+    facts = {
+        "read_only": status.tool.read_only,
+        "source": status.source,
+        "state": status.state,
+        "reason": status.reason,
     }
+    return status.tool.to_anthropic() | facts
 
 
 def _print(listed: list[dict[str, Any]], modules: list[dict[str, str]]) -> None:
@@ -113,8 +110,8 @@ def trust(
 
     Read them first: they will run on the host, outside the sandbox. This command runs none of them.
     """
-    from .._tools import trust as approvals
-    from .._tools.loading import Importable, Loader
+    from ..._tools import trust as approvals
+    from ..._tools.loading import Importable, Loader
 
     if not workspace.expanduser().is_dir():
         raise RequestError(f"The workspace {workspace} is not a directory. Name one that exists.")

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .._errors import RequestError
-from .._text import printable
+from ... import RequestError
+from ..._base.text import printable
 
 app = typer.Typer(help="Check and read an audit log.", no_args_is_help=True)
 
@@ -22,7 +22,7 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON")] = False,
 ) -> None:
     """Find a changed, removed or reordered record (exit 1), or print the final hash."""
-    from .._guardrails import audit_chain
+    from ..._guardrails import audit_chain
 
     expected = None if expect is None else expect.strip().lower()
     if expected is not None and (len(expected) != 64 or expected.strip("0123456789abcdef")):
@@ -43,7 +43,7 @@ def verify(
 @app.command()
 def show(file: _File, full: Annotated[bool, typer.Option("--full", help="Do not shorten long values")] = False) -> None:
     """Print one line for each record. This does not check the hashes."""
-    from .._guardrails import audit_chain
+    from ..._guardrails import audit_chain
 
     for line, record, torn in audit_chain.read(file):
         if record is not None:

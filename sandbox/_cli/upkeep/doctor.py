@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from .._errors import SandboxError
-from .._text import printable
-from .options import (
+from ... import SandboxError
+from ..._base.text import printable
+from ..options import (
     BackendOption,
     ImageOption,
     JsonOption,
@@ -38,7 +38,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Try each promise of the policy for real. Exits 1 if one fails, and 125 if no sandbox starts."""
-    from .._doctor import engine_in_use, examine
+    from .probes import engine_in_use, examine
 
     async def work() -> int:
         try:

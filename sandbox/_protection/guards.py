@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from .._errors import BackendError
+from .._base.errors import BackendError
+from .._base.places import is_within
 from .._git.layout import Layout, Repository
-from .._places import is_within
 from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
@@ -25,7 +25,7 @@ _POLL_SECONDS = 1.0  # while a command runs, where the kernel does not tell
 _WAIT_SECONDS = 1.0  # for a git that is at work on the host
 
 
-class Keeper:
+class Guards:
     def __init__(
         self, root: Root, rules: PathRules, grants: list[Mount], means: Means, own_code: set[str], fixed: list[str]
     ) -> None:
@@ -34,14 +34,14 @@ class Keeper:
         self._judge = Judge(root.path, [mount.path for mount in grants if mount.kind == "writable"])
         self._closing = ExitStack()
         self._closing.callback(self._judge.ledger.close)
-        self.guards: list[Guard] = []
+        self.each: list[Guard] = []
         self._known: set[Repository] = set()
         self._next_poll = 0.0
         self._is_finished = True
         self._pulse = (False, 0)
         try:
             self._add(Guard(root, rules, "", None, self._judge, means, own_code))
-            self.guards[0].survey.granted = [mount.path for mount in grants]
+            self.each[0].survey.granted = [mount.path for mount in grants]
             for mount in grants:
                 if mount.kind == "writable" and mount.path not in (root.path, "/") and os.path.isdir(mount.path):
                     self._guard_grant(mount.path, root.path, means._replace(read_only=False))
@@ -50,7 +50,7 @@ class Keeper:
             raise
 
     def _add(self, guard: Guard) -> None:
-        self.guards.append(guard)
+        self.each.append(guard)
         self._closing.callback(lambda: guard.close(is_finished=self._is_finished))
 
     def _guard_grant(self, path: str, workspace: str, means: Means) -> None:
@@ -73,7 +73,7 @@ class Keeper:
     def open(self, findings: list[Finding]) -> None:
         """Take the trees as they stand, and finish what killed sandboxes have left."""
         self.look(Look(findings=findings), is_opening=True)
-        for guard in self.guards:
+        for guard in self.each:
             for unfinished in guard.session.unfinished():
                 for path in unfinished.record.exact:
                     guard.rules.protect(path)
@@ -90,15 +90,15 @@ class Keeper:
     def arm(self, findings: list[Finding], *, shadows: bool) -> list[Mount]:
         """The mounts for a new boundary."""
         self.look(Look(findings=findings))
-        mounts = [each for guard in self.guards for each in guard.lay_mounts(self._is_in_reach, shadows=shadows)]
+        mounts = [each for guard in self.each for each in guard.lay_mounts(self._is_in_reach, shadows=shadows)]
         self._follow_histories()
         self.look(Look(findings=findings))
-        for guard in self.guards:
+        for guard in self.each:
             guard.needs_new_mounts = False
         return mounts
 
     def disarm(self, look: Look) -> None:
-        for guard in self.guards:
+        for guard in self.each:
             guard.lift_mounts(look)
         self._follow_histories()
 
@@ -110,7 +110,7 @@ class Keeper:
         if not hear():
             return False
         is_due = is_boundary or time.monotonic() > self._next_poll
-        for guard in self.guards:
+        for guard in self.each:
             if guard.has_unfinished_business(is_boundary=is_boundary):
                 return False
             for watch in guard.watches:
@@ -121,38 +121,38 @@ class Keeper:
     def beat(self, is_busy: bool, looked: int) -> None:
         """Tell other sandboxes, and a later one, up to when the commands of this one are answered for."""
         self._pulse, self._is_finished = (is_busy, looked), not is_busy
-        for guard in self.guards:
+        for guard in self.each:
             guard.session.beat(is_busy, looked)
 
     @property
     def has_doubts(self) -> bool:
-        return any(each.is_doubted for guard in self.guards for each in guard.originals.changes.values())
+        return any(each.is_doubted for guard in self.each for each in guard.originals.changes.values())
 
     def look(self, look: Look, *, is_opening: bool = False) -> None:
         began, now = time.monotonic(), time.time_ns()
         poll = look.is_boundary or began > self._next_poll
         is_boundary, is_final = look.is_boundary, look.is_final
         for _ in range(_ROUNDS):
-            for guard in self.guards:
+            for guard in self.each:
                 guard.read(look, poll=poll)
             look.forget_answer()
             look.is_final = False
-            for guard in self.guards:
+            for guard in self.each:
                 guard.accept_the_persons(look, is_opening=is_opening)
             look.is_boundary = is_boundary and not self._waits_for_git(began)
-            for guard in self.guards:
+            for guard in self.each:
                 guard.reconcile_git(look, poll=poll)
-            for guard in self.guards:
+            for guard in self.each:
                 guard.reconcile_the_rest(look)
             grew = not self.has_doubts and self._survey(look)
             if not grew and not (is_boundary and self._is_unsettled(look, now)):
                 break
         else:
-            if is_opening and any(guard.needs_survey for guard in self.guards):
+            if is_opening and any(guard.needs_survey for guard in self.each):
                 raise BackendError("Protected paths refer to each other through too many links. Replace them by files.")
         look.is_boundary, look.is_final = is_boundary, is_final
         self._judge.ledger.write()
-        for guard in self.guards:
+        for guard in self.each:
             if guard.needs_saving and not is_opening:
                 guard.save(self._tips_in(guard))
         if poll:
@@ -167,7 +167,7 @@ class Keeper:
 
     def _is_unsettled(self, look: Look, now: int) -> bool:
         """A change that is not ours may be another sandbox's, which is given time to answer for it."""
-        waiting = [guard for guard in self.guards if guard.originals.changes]
+        waiting = [guard for guard in self.each if guard.originals.changes]
         if waiting and not self.has_doubts:
             self.beat(self._pulse[0], now)
             for guard in waiting:
@@ -177,7 +177,7 @@ class Keeper:
                         f"Another sandbox on {guard.top} runs a command and has stopped checking protected paths. "
                         "Resume or end the program that owns it."
                     )
-        shadows = [shadow for guard in self.guards for shadow in guard.cover.shadows.values()]
+        shadows = [shadow for guard in self.each for shadow in guard.cover.shadows.values()]
         if is_locked_out := any(shadow.is_locked_out for shadow in shadows):
             time.sleep(_WAIT_SECONDS / 50)
         # What was adopted is looked at as the command's, since it may have made a repository.
@@ -185,11 +185,11 @@ class Keeper:
 
     def _survey(self, look: Look) -> bool:
         """Returns whether the rules have grown."""
-        if not any(guard.needs_survey for guard in self.guards):
+        if not any(guard.needs_survey for guard in self.each):
             return False
-        repositories = list(dict.fromkeys(each for guard in self.guards for each in guard.survey.repositories()))
+        repositories = list(dict.fromkeys(each for guard in self.each for each in guard.survey.repositories()))
         trusted = self._known if look.may_have_run else set(repositories)
-        grown = [guard.grow(repositories, trusted) for guard in self.guards]
+        grown = [guard.grow(repositories, trusted) for guard in self.each]
         self._known = set(repositories)
         for authorship in self._judge.meet(repositories):
             for guard in self._guards_of(authorship.directory):
@@ -198,7 +198,7 @@ class Keeper:
         return any(grown)
 
     def _guards_of(self, path: str) -> Iterable[Guard]:
-        return [guard for guard in self.guards if is_within(path, guard.top) and not guard.means.read_only][:1]
+        return [guard for guard in self.each if is_within(path, guard.top) and not guard.means.read_only][:1]
 
     def _follow_histories(self) -> None:
         for directory in self._judge.authorships:

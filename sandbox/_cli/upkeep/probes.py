@@ -8,18 +8,18 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import anyio
 
-from ._backends.link import Tunnel
-from ._box import Sandbox
-from ._errors import BackendError, PolicyError
-from ._places import state_directory
-from ._policy.model import SandboxPolicy
-from ._policy.sections import Commands
-from ._results import Enforcement
-from ._workspace.patterns import Patterns
+from ... import BackendError, Enforcement, PolicyError, Sandbox, SandboxPolicy
+from ..._backends import MECHANISMS, container_backend_for
+from ..._backends.capabilities import NO_COMMANDS, Capabilities
+from ..._backends.link import Tunnel
+from ..._base.places import state_directory
+from ..._engine.local import LocalEngine
+from ..._policy.sections import Commands
+from ..._workspace.patterns import Patterns
 
 _PROBE_SECONDS = 60
 _HIDDEN = "doctor-hidden-canary"
@@ -74,10 +74,10 @@ async def examine(
         holder = stack.enter_context(subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE))
         async with Sandbox(workspace, policy, on_progress=report) as box:
             findings = [each async for each in _try_file_tools(box, token)]
-            if box.enforcement.mechanism != "none":
+            if _can(box).runs_commands:
                 findings += [each async for each in _try_commands(box, outside, token, holder.pid)]
                 findings += [await _try_network(box), await _try_outliving(box)]
-        if box.enforcement.backend in ("docker", "kubernetes"):
+        if _can(box).container:
             try:
                 findings += [each async for each in _try_limits(workspace, box)]
             except PolicyError:  # the engine has no such limits, and the policy, having started, names none
@@ -85,12 +85,13 @@ async def examine(
     return box.enforcement, findings
 
 
-def engine_in_use(enforcement: Enforcement) -> str | None:
-    if enforcement.backend != "docker":
-        return None
-    from ._backends.docker.engine import connect
+def _can(box: Sandbox) -> Capabilities:
+    return MECHANISMS.get(box.enforcement.mechanism, NO_COMMANDS)
 
-    return connect().describe()
+
+def engine_in_use(enforcement: Enforcement) -> str | None:
+    can = MECHANISMS.get(enforcement.mechanism, NO_COMMANDS)
+    return container_backend_for(can.mechanism).engine_in_use() if can.container else None
 
 
 async def _try_file_tools(box: Sandbox, token: str) -> AsyncIterator[Finding]:
@@ -112,7 +113,7 @@ def _protects(box: Sandbox, path: str) -> bool:
 
 async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: int) -> AsyncIterator[Finding]:
     policy, workspace = box.policy, box.workspace.root
-    confined, bounded = policy.filesystem.confine, box.enforcement.mechanism != "process"
+    confined, bounded = policy.filesystem.confine, _can(box).confines
 
     async def reveals(script: str) -> bool:
         # The last word shows that the shell ran: a broken one must not pass for a safe one.
@@ -150,12 +151,12 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
 
 async def _try_network(box: Sandbox) -> Finding:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        link = box._open.parts.enclosure.current_link
+        link = cast(LocalEngine, box._engine).enclosure.current_link
         tunnel = link and await Tunnel.connect(link, ["127.0.0.1"], listener.getsockname()[1], 2)
         if tunnel:
             await tunnel.aclose()
     has_route = False
-    if box.enforcement.backend == "docker":  # a container's loopback is its own even when it has a network
+    if _can(box).container and _can(box).host_paths:  # a container's loopback is its own even when it has a network
         routes = await box.run(
             'while read -r name rest; do echo "$name"; done </proc/net/route', timeout=_PROBE_SECONDS
         )
@@ -177,25 +178,17 @@ async def _try_outliving(box: Sandbox) -> Finding:
     return Finding("outlive a timeout, detached", True, sizes[0] == sizes[1], _BROKEN)
 
 
-def _is_gvisor(box: Sandbox) -> bool:
-    from ._backends.docker import container, engine
-
-    if box.enforcement.backend == "docker":  # it may be the engine's default
-        return container.is_gvisor(container.runtime_of(engine.connect(), box.policy))
-    return container.is_gvisor(box.policy.container.runtime)
-
-
 async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Finding]:
-    limits, is_docker = examined.policy.limits, examined.enforcement.backend == "docker"
+    limits, counts = examined.policy.limits, _can(examined).limits_processes
     memory, processes = min(limits.memory or _MEMORY, _MEMORY), min(limits.processes or _PROCESSES, _PROCESSES)
-    small = {"memory": memory, **({"processes": processes} if is_docker else {})}
+    small = {"memory": memory, **({"processes": processes} if counts else {})}
     async with Sandbox(workspace, examined.policy.replace(limits=small)) as box:
         # gVisor hides the cgroup or shows one of its own, and a time taken on a busy machine would prove nothing.
         files = "/sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us"
         quota = (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split()
-        if quota and not _is_gvisor(box):
+        if quota and not container_backend_for(box.enforcement.mechanism).hides_cgroup(box.policy):
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
-        if is_docker:
+        if counts:
             crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 100 & done; sleep 1"
             with suppress(BackendError):  # gVisor may go down with it
                 await box.run(crowd, timeout=_PROBE_SECONDS)

@@ -17,7 +17,7 @@ from importlib.util import spec_from_file_location
 from types import ModuleType
 from zipimport import ZipImportError, zipimporter
 
-from ._places import is_within
+from .._base.places import is_within
 
 Listing = dict[str, str | None]  # each name in a folder, with its real path if it is a folder too
 

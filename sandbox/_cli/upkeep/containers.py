@@ -2,12 +2,12 @@
 
 import json
 
-from .options import JsonOption, print_table
+from ..options import JsonOption, print_table
 
 
 def ps(as_json: JsonOption = False) -> None:
     """List the Docker containers of sandboxes, and whether each one's owner is alive."""
-    from .._backends.docker.owners import list_containers
+    from ..._backends.docker.owners import list_containers
 
     listed = list_containers()
     if as_json:
@@ -19,7 +19,7 @@ def ps(as_json: JsonOption = False) -> None:
 
 def prune(as_json: JsonOption = False) -> None:
     """Remove the Docker containers whose owner has gone. Those of another machine or container are left."""
-    from .._backends.docker.owners import prune_containers
+    from ..._backends.docker.owners import prune_containers
 
     removed = [each.id for each in prune_containers()]
     print(json.dumps(removed) if as_json else f"Removed {', '.join(removed) or 'nothing'}.")

@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from .._backends import choose_here
-from .._enforcement import describe
-from .._errors import PolicyError
-from .._policy.choice import choose
-from .._policy.model import file_schema, find_policy, runs_commands, without_credentials
-from .._text import printable
-from .options import (
+from ... import PolicyError, SandboxPolicy
+from ..._backends.choice import choose, choose_here
+from ..._backends.enforcement import describe
+from ..._base.text import printable
+from ..._policy.model import file_schema, runs_commands, without_credentials
+from ..options import (
     BackendOption,
     ImageOption,
     JsonOption,
@@ -54,7 +53,7 @@ def show(
 @app.command()
 def check(file: Annotated[str, typer.Argument(help="A TOML or JSON policy file.")]) -> None:
     """Name the file, the key and the remedy for each mistake. Exits 1 if there is any."""
-    policy = find_policy(f"./{file}" if "/" not in file and Path(file).exists() else file)
+    policy = SandboxPolicy.find(f"./{file}" if "/" not in file and Path(file).exists() else file)
     try:
         choose(policy, lambda mechanism: None)
     except PolicyError as error:
@@ -69,9 +68,9 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the command rules say of a command, without running it."""
-    from .._guardrails.rules import CommandRules, Verdict
+    from ..._guardrails.rules import CommandRules, Verdict
 
-    effective = find_policy(policy)
+    effective = SandboxPolicy.find(policy)
     rules = effective.commands
     if not runs_commands(effective):
         verdict = Verdict("deny", None, "The policy runs no commands (allow_bash, read_only).")

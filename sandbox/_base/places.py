@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from ._errors import PolicyError
+from .errors import PolicyError
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 APPLICATION = "workspace-sandbox"
 
 

@@ -3,20 +3,22 @@
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import anyio.from_thread
 
-from ._box import Sandbox
-from ._commands.forward import Forward
-from ._commands.jobs import Job
-from ._concurrency import invoke
-from ._errors import RequestError
-from ._policy.model import SandboxPolicy
-from ._results import Enforcement
-from ._tools.context import UI, Session
-from ._tools.tool import ToolList
-from ._workspace.files import AnyPath, Workspace
+from .._base.concurrency import invoke
+from .._base.errors import RequestError
+from .._base.results import Enforcement, RunResult
+from .._commands.forward import Forward
+from .._commands.jobs import Job
+from .._commands.runner import Command
+from .._policy.model import SandboxPolicy
+from .._tools.context import UI, Session
+from .._tools.registry import Inventory
+from .._tools.tool import ToolList
+from .._workspace.files import AnyPath, Workspace
+from .box import NOT_OPEN, Sandbox
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -42,7 +44,7 @@ class _Twin(Generic[_T]):
         except RuntimeError:
             future = None
         if future is None:
-            raise RequestError("The sandbox is not open. Use it inside its `with` block.", code="closed")
+            raise RequestError(NOT_OPEN, code="closed")
         try:
             return future.result()
         finally:
@@ -57,7 +59,19 @@ def _blocking(method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]]) -
     return call
 
 
+class _Same(Generic[_T]):
+    """The attribute of the same name on the async class."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, twin: _Twin[Any], owner: type) -> _T:
+        return cast(_T, self if twin is None else getattr(twin._inner, self._name))
+
+
 class SyncJob(_Twin[Job]):
+    """A `Job` for blocking code, from `SyncSandbox.start`."""
+
     read = _blocking(Job.read)
     write = _blocking(Job.write)
     close_input = _blocking(Job.close_input)
@@ -65,17 +79,19 @@ class SyncJob(_Twin[Job]):
     signal = _blocking(Job.signal)
     wait = _blocking(Job.wait)
     stop = _blocking(Job.stop)
-    id = property(lambda self: self._inner.id)
-    command = property(lambda self: self._inner.command)
-    running = property(lambda self: self._inner.running)
-    exit_code = property(lambda self: self._inner.exit_code)
+    id = _Same[str]()
+    command = _Same[Command]()
+    running = _Same[bool]()
+    exit_code = _Same[int | None]()
 
 
 class SyncForward(_Twin[Forward]):
+    """A `Forward` for blocking code, from `SyncSandbox.forward`."""
+
     close = _blocking(Forward.close)
     host = Forward.host
-    port = property(lambda self: self._inner.port)
-    url = property(lambda self: self._inner.url)
+    port = _Same[int]()
+    url = _Same[str]()
 
 
 class SyncSandbox(_Twin[Sandbox]):
@@ -85,22 +101,34 @@ class SyncSandbox(_Twin[Sandbox]):
         super().__init__(Sandbox(workspace, policy, **_off_the_loop(options)), None)
         self._stack = ExitStack()
 
-    def __enter__(self) -> Self:
+    def open(self) -> Self:
+        """Open it, as `with` does, and return it. Any thread may then call `close`."""
         with ExitStack() as stack:
             portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
-            stack.enter_context(portal.wrap_async_context_manager(self._inner))
+            portal.call(self._inner.open)
+            stack.callback(portal.call, self._inner.aclose)
             self._portal, self._stack = portal, stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
+        """As `Sandbox.aclose`."""
         try:
             self._stack.close()
         finally:
             self._portal = None
 
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     call = _blocking(Sandbox.call)
     run = _blocking(Sandbox.run)
     checkpoint = _blocking(Sandbox.checkpoint)
+    checkpoints = _blocking(Sandbox.checkpoints)
+    prune_checkpoints = _blocking(Sandbox.prune_checkpoints)
+    write_patch = _blocking(Sandbox.write_patch)
     changes = _blocking(Sandbox.changes)
     rollback = _blocking(Sandbox.rollback)
     emit = _blocking(Sandbox.emit)
@@ -114,32 +142,26 @@ class SyncSandbox(_Twin[Sandbox]):
         return SyncForward(_blocking(Sandbox.forward)(self, port, host_port=host_port), self._portal)
 
     def set_ui(self, ui: UI | None) -> None:
+        """As `Sandbox.set_ui`."""
         self._inner.set_ui(ui)
 
-    @property
-    def policy(self) -> SandboxPolicy:
-        return self._inner.policy
+    def hints(self, result: RunResult) -> list[str]:
+        """As `Sandbox.hints`."""
+        return self._inner.hints(result)
 
-    @property
-    def workspace(self) -> Workspace:
-        return self._inner.workspace
+    def redact(self, text: str) -> str:
+        """As `Sandbox.redact`."""
+        return self._inner.redact(text)
 
-    @property
-    def tools(self) -> ToolList:
-        return self._inner.tools
-
-    @property
-    def enforcement(self) -> Enforcement:
-        return self._inner.enforcement
-
-    @property
-    def notices(self) -> list[str]:
-        return self._inner.notices
-
-    @property
-    def session(self) -> Session:
-        return self._inner.session
+    policy = _Same[SandboxPolicy]()
+    workspace = _Same[Workspace]()
+    tools = _Same[ToolList]()
+    inventory = _Same[Inventory]()
+    enforcement = _Same[Enforcement]()
+    notices = _Same[list[str]]()
+    session = _Same[Session]()
 
     @property
     def jobs(self) -> list[SyncJob]:
+        """As `Sandbox.jobs`."""
         return [SyncJob(job, self._portal) for job in self._inner.jobs]

@@ -1,4 +1,4 @@
-"""Every failure that the package raises, sorted by whose fault it is."""
+"""Every failure that the package raises."""
 
 import errno as errnos
 import os
@@ -16,31 +16,31 @@ class SandboxError(Exception):
 
 
 class PolicyError(SandboxError):
-    """The operator's: the policy is wrong, or nothing on this machine can enforce it."""
+    """The policy is wrong, or nothing on this machine can enforce it."""
 
     code = "invalid_policy"
 
 
 class RequestError(SandboxError):
-    """The caller's: an argument is wrong or past a limit."""
+    """An argument is wrong or past a limit."""
 
     code = "invalid_arguments"
 
 
 class DeniedError(SandboxError):
-    """Nobody's: the request is well formed and the policy refuses it."""
+    """The request is well formed, and the policy or a hook refuses it."""
 
     code = "denied"
 
 
 class BackendError(SandboxError):
-    """The machine's: the sandbox could not start, or broke."""
+    """The sandbox could not start, or broke. The next call gets a fresh one."""
 
     code = "sandbox_failure"
 
 
 class FileError(SandboxError):
-    """The workspace's: a file is missing, of the wrong kind or inaccessible. `errno` is the system's number."""
+    """A file is missing, of the wrong kind or inaccessible. `errno` is the system's number."""
 
     def __init__(self, message: str, errno: int = errnos.EIO) -> None:
         super().__init__(message, code=_FILE_CODES.get(errno, "io_error"))

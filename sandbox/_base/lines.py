@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import AnyStr, NamedTuple
 
 _CONTEXT = 3
 _MAX_PASSES = 6  # over any one line; what is still unmatched then counts as replaced
@@ -24,11 +24,11 @@ def split(data: bytes) -> list[bytes]:
     return [line + b"\n" for line in whole] + ([last] if last else [])
 
 
-def edits(old: list[bytes], new: list[bytes]) -> list[Edit]:
+def edits(old: list[AnyStr], new: list[AnyStr]) -> list[Edit]:
     return list(_refine(old, new, Edit(0, len(old), 0, len(new)), _MAX_PASSES))
 
 
-def _refine(old: list[bytes], new: list[bytes], edit: Edit, passes: int) -> Iterator[Edit]:
+def _refine(old: list[AnyStr], new: list[AnyStr], edit: Edit, passes: int) -> Iterator[Edit]:
     old_start, old_end, new_start, new_end = edit
     while old_start < old_end and new_start < new_end and old[old_start] == new[new_start]:
         old_start, new_start = old_start + 1, new_start + 1
@@ -36,7 +36,7 @@ def _refine(old: list[bytes], new: list[bytes], edit: Edit, passes: int) -> Iter
         old_end, new_end = old_end - 1, new_end - 1
     if old_start == old_end and new_start == new_end:
         return
-    anchors = _anchors(old[old_start:old_end], new[new_start:new_end]) if passes else []
+    anchors: list[tuple[int, int]] = _anchors(old[old_start:old_end], new[new_start:new_end]) if passes else []
     if not anchors:
         yield Edit(old_start, old_end, new_start, new_end)
         return
@@ -47,12 +47,12 @@ def _refine(old: list[bytes], new: list[bytes], edit: Edit, passes: int) -> Iter
         old_next, new_next = old_at + 1, new_at + 1
 
 
-def _anchors(old: list[bytes], new: list[bytes]) -> list[tuple[int, int]]:
+def _anchors(old: list[AnyStr], new: list[AnyStr]) -> list[tuple[int, int]]:
     """Patience diff: the longest run, in order on both sides, of the lines that are unique, or else of any."""
     in_old, in_new = Counter(old), Counter(new)
     shared = in_old.keys() & in_new.keys()
     chosen = {line for line in shared if in_old[line] == in_new[line] == 1} or shared
-    places: dict[bytes, list[int]] = {}
+    places: dict[AnyStr, list[int]] = {}
     for j in reversed(range(len(new))):
         if new[j] in chosen:
             places.setdefault(new[j], []).append(j)
@@ -86,21 +86,23 @@ def hunks(old: list[bytes], new: list[bytes], found: list[Edit]) -> Iterator[byt
             _span(at, last.old_end + after),
             _span(first.new_start - before, last.new_end + after),
         )
-        for edit in group:
-            yield from _marked(b" ", old[at : edit.old_start])
-            yield from _marked(b"-", old[edit.old_start : edit.old_end])
-            yield from _marked(b"+", new[edit.new_start : edit.new_end])
-            at = edit.old_end
-        yield from _marked(b" ", old[at : at + after])
+        for sign, line in marked(old, new, group, at, last.old_end + after):
+            yield sign.encode() + line + (b"" if line.endswith(b"\n") else b"\n")
+            if not line.endswith(b"\n"):
+                yield b"\\ No newline at end of file\n"
+
+
+def marked(
+    old: list[AnyStr], new: list[AnyStr], found: list[Edit], start: int, end: int
+) -> Iterator[tuple[str, AnyStr]]:
+    """Each line of one hunk, which spans `old[start:end]`, with its sign."""
+    for edit in found:
+        yield from ((" ", line) for line in old[start : edit.old_start])
+        yield from (("-", line) for line in old[edit.old_start : edit.old_end])
+        yield from (("+", line) for line in new[edit.new_start : edit.new_end])
+        start = edit.old_end
+    yield from ((" ", line) for line in old[start:end])
 
 
 def _span(start: int, end: int) -> bytes:
     return b"%d,%d" % (start + (end > start), end - start)
-
-
-def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        if line.endswith(b"\n"):
-            yield mark + line
-        else:
-            yield from (mark + line + b"\n", b"\\ No newline at end of file\n")

@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
+from .errors import SandboxError
+
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
@@ -24,11 +26,15 @@ class RunResult(_Record):
 
 
 class TextBlock(_Record):
+    """Text in a result."""
+
     type: Literal["text"] = "text"
     text: str
 
 
 class ImageBlock(_Record):
+    """An image in a result; `data` is in base64."""
+
     type: Literal["image"] = "image"
     data: str  # base64
     mime_type: str
@@ -57,6 +63,7 @@ class _Content(_Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def text(self) -> str:
+        """The text blocks, joined by line breaks."""
         return "\n".join(block.text for block in self.content if isinstance(block, TextBlock))
 
 
@@ -64,6 +71,17 @@ class ToolResult(_Content):
     """`text` is for the model, `details` for programs. A failure has a stable code in `details["error"]`."""
 
     is_error: bool = False
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> Self:
+        """The result that a model gets when a tool raises `error`."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, SandboxError):
+            return cls.of(str(error), details={"error": error.code}, is_error=True)
+        return cls.of(
+            f"The tool failed: {type(error).__name__}: {error}", details={"error": "tool_failed"}, is_error=True
+        )
 
 
 class ToolUpdate(_Content):

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from .._errors import RequestError
-from .._text import printable
-from .options import JsonOption, PolicyOption, WorkspaceOption, effective_policy
+from ... import RequestError
+from ..._base.text import printable
+from ..options import JsonOption, PolicyOption, WorkspaceOption, effective_policy
 
 if TYPE_CHECKING:
-    from .._checkpoints.history import History
-    from .._checkpoints.patch import Diff
-    from .._checkpoints.types import Change, Checkpoint
-    from .._policy.model import SandboxPolicy
+    from ... import Change, Checkpoint, SandboxPolicy
+    from ..._checkpoints.history import History
+    from ..._checkpoints.patch import Diff
 
 _Id = Annotated[
     str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: the latest you took.")
@@ -115,11 +114,11 @@ def review(history: "History", since: "Checkpoint") -> None:
 @contextmanager
 def opened_history(workspace: Path, policy: "SandboxPolicy", *, shows_content: bool = True) -> Iterator["History"]:
     """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
-    from .._checkpoints.history import History
-    from .._protection.survey import survey_alone
-    from .._workspace.files import Access
-    from .._workspace.resolver import Root
-    from .._workspace.rules import PathRules
+    from ..._checkpoints.history import History
+    from ..._protection.survey import survey_alone
+    from ..._workspace.files import Access
+    from ..._workspace.resolver import Root
+    from ..._workspace.rules import PathRules
 
     rules = PathRules(policy.filesystem)
     with closing(Root(workspace)) as root:

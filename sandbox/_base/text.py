@@ -1,7 +1,9 @@
 """Bytes to text, and untrusted text made fit for a model or a terminal."""
 
 import codecs
+import difflib
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 BOM = "\ufeff"
@@ -113,3 +115,16 @@ def shorten(text: str, limit: int, remedy: str = "") -> str:
 def valid_text(text: str) -> str:
     """A file name that is not UTF-8 leaves surrogates, which JSON encoders refuse."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def suggestion(unknown: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt name."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(unknown.lower()[:100], names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names)}" if names else "there is none to choose from"
+
+
+def whole_characters(data: bytes | bytearray) -> tuple[str, int]:
+    """Text with invalid bytes marked, without a character that is cut short at the end; and the bytes it took."""
+    return codecs.utf_8_decode(data, "replace", False)

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import _lines
-from .._errors import RequestError
-from .._text import printable
-from .._workspace.resolver import Root
-from .options import JsonOption, WorkspaceOption, print_table
+from ... import RequestError
+from ..._base import lines as line_diff
+from ..._base.places import is_within
+from ..._base.text import printable
+from ..._workspace.resolver import Root
+from ..options import JsonOption, WorkspaceOption, print_table
 
 if TYPE_CHECKING:
-    from .._protection.review import Proposal
+    from ..._protection.review import Proposal
 
 app = typer.Typer(help="See and restore the changes to protected paths that were held back.", no_args_is_help=True)
 
@@ -53,9 +54,9 @@ def restore(names: _Names = None, workspace: WorkspaceOption = Path()) -> None:
 
     What it replaces is set aside in turn.
     """
-    from .._protection import review
+    from ..._protection import review
 
-    if not names:
+    if not names or not all(name.strip() for name in names):
         raise RequestError("Name what to restore, by id or path. `sandbox set-aside list` shows both.")
     chosen = [each for each in _proposals(workspace, names) if each.held.label in names or not _is_displaced(each)]
     for each in {(each.held.root, each.held.path): each for each in chosen}.values():
@@ -75,8 +76,8 @@ def _is_displaced(found: "Proposal") -> bool:
 
 
 def _proposals(workspace: Path, names: list[str]) -> Iterator["Proposal"]:
-    from .._protection.review import proposal
-    from .._protection.set_aside import everything_held
+    from ..._protection.review import proposal
+    from ..._protection.set_aside import everything_held
 
     with closing(Root(workspace)) as root:
         top = root.path
@@ -85,7 +86,7 @@ def _proposals(workspace: Path, names: list[str]) -> Iterator["Proposal"]:
         full = f"{held.root or top}/{held.path}"
         asked = {each for each in names if each == held.label or f"{full}/".startswith(_folder(top, each))}
         # What an earlier release kept does not say where it belongs.
-        is_here = held.workspace == top or (held.root is None and (held.label in names or not names))
+        is_here = is_within(top, held.workspace or "\0") or (held.root is None and (held.label in names or not names))
         if is_here and (asked or not names) and os.path.isdir(held.root or top):
             unmatched -= asked
             with closing(Root(held.root or top)) as root:
@@ -127,7 +128,7 @@ def _diff(found: "Proposal") -> str:
         return f"{heading}A directory; look at {found.held.file}\n"
     if any(each is None or len(each) > _MAX_SHOWN_BYTES for each in contents):
         return f"{heading}Too large to show; look at {found.held.file}\n"
-    before, after = (_lines.split(each or b"") for each in contents)
-    return heading + b"".join(_lines.hunks(before, after, _lines.edits(before, after))).decode(
+    before, after = (line_diff.split(each or b"") for each in contents)
+    return heading + b"".join(line_diff.hunks(before, after, line_diff.edits(before, after))).decode(
         errors="backslashreplace"
     )

@@ -1,0 +1,345 @@
+"""`Sandbox`: one workspace, one policy, and the tools and commands that run under it."""
+
+import logging
+import os
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, BinaryIO, Self, cast
+
+from .._base.concurrency import Held
+from .._base.errors import RequestError
+from .._base.results import Enforcement, RunResult, ToolResult
+from .._base.text import suggestion
+from .._checkpoints.types import Change, Checkpoint
+from .._commands.forward import Forward
+from .._commands.jobs import Job
+from .._commands.output import OnUpdate
+from .._commands.process import OnOutput, terminal_size
+from .._commands.runner import Command, Input, Request
+from .._engine.interface import Engine, Setup
+from .._engine.local import local_engine
+from .._policy.model import SandboxPolicy
+from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
+from .._tools.pipeline import Hooks
+from .._tools.registry import Factory, Inventory
+from .._tools.tool import Tool, ToolList
+from .._workspace.files import AnyPath, Workspace
+
+_HOST_EVENTS = (
+    *("switch", "branch", "tree", "auto_compaction_start", "auto_compaction_end"),
+    *("auto_retry_start", "auto_retry_end", "ttsr_triggered", "todo_reminder"),
+)
+NOT_OPEN = "The sandbox is not open. Use it inside its `with` block."
+
+
+class Sandbox:
+    """A workspace under a policy, for asyncio or trio. Closing it ends every process that it started.
+
+    Args:
+        workspace: The directory that the agent works in.
+        policy: A `SandboxPolicy`, a preset's name or a file. The default confines commands and has no network.
+        tools: Custom tools, or factories that take a `ToolAPI` and make them.
+        tool_paths: Files and folders of tool modules to load.
+        discover: Also load the usual tool folders and installed plugins.
+        only_tools: Offer only the tools of these names.
+        before_call: Given a `ToolCall`; blocks it by returning a reason or False. Plain or async, as are the next two.
+        after_call: Given a `ToolCall` and its `ToolResult`; may return another result.
+        approve: Given a command and a reason; answers the policy's `ask` rules.
+        on_abort: Hears a tool's `ctx.abort()`.
+        on_progress: Hears, in another thread, of slow first starts such as an image being pulled.
+        hook_operations: Let `before_call` also see `run`, `start`, `forward`, the checkpoint methods and each change
+            made through `workspace`, by names such as `run` and `workspace.remove`. A blocked one raises `DeniedError`.
+
+    Example:
+        async with Sandbox("./repo") as box:
+            print((await box.run("ls")).stdout)
+    """
+
+    def __init__(
+        self,
+        workspace: AnyPath = ".",
+        policy: SandboxPolicy | AnyPath | None = None,
+        *,
+        tools: Iterable[Tool | Factory] = (),
+        tool_paths: Iterable[AnyPath] = (),
+        discover: bool = False,
+        only_tools: Sequence[str] | None = None,
+        before_call: Callable[[ToolCall], Any] | None = None,
+        after_call: Callable[[ToolCall, ToolResult], Any] | None = None,
+        approve: Callable[[str, str], Any] | None = None,
+        on_abort: Callable[[], object] | None = None,
+        on_progress: Callable[[str], None] | None = None,
+        hook_operations: bool = False,
+    ) -> None:
+        if isinstance(policy, str | os.PathLike):
+            policy = SandboxPolicy.find(policy) if isinstance(policy, str) else SandboxPolicy.load(policy)
+        if not isinstance(policy, SandboxPolicy | None) or isinstance(tool_paths, str) or isinstance(only_tools, str):
+            raise RequestError(
+                "`policy` is a SandboxPolicy, a preset or a file; `tool_paths` and `only_tools` are lists."
+            )
+        self._setup = Setup(
+            _absolute(workspace),
+            SandboxPolicy() if policy is None else policy,
+            list(tools),
+            [_absolute(path) for path in tool_paths],
+            discover,
+            only_tools,
+            Hooks(before_call, after_call, on_abort, hook_operations),
+            approve,
+            on_progress or partial(logging.getLogger("sandbox").info, "%s"),
+            Session(),
+        )
+        self._held: Held[Engine] | None = None
+        self._last_engine: Engine | None = None  # it still answers for its notices after closing
+
+    async def open(self) -> Self:
+        """Open it, as `async with` does, and return it. Any task may then call `aclose`.
+
+        Raises:
+            PolicyError: Nothing on this machine can enforce the policy.
+            RequestError: The workspace does not exist, or the sandbox is open already.
+        """
+        if self._held is not None:
+            raise RequestError("This sandbox is open already. Make another for a second `with` block.")
+        self._held = Held(local_engine(self._setup))
+        try:
+            self._last_engine = await self._held.enter()
+        except BaseException:
+            self._held = None
+            raise
+        return self
+
+    async def aclose(self) -> None:
+        """End every process, and check protected paths a last time. It cannot be cancelled, and may be called twice."""
+        if held := self._held:
+            try:
+                await held.leave()
+            finally:
+                self._held = None if self._held is held else self._held
+
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self.aclose()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._last_engine is None:
+            raise RequestError(NOT_OPEN, code="closed")
+        return self._last_engine
+
+    @property
+    def policy(self) -> SandboxPolicy:
+        """The policy in force."""
+        return self._setup.policy
+
+    @property
+    def session(self) -> Session:
+        """What the host tells tools of its conversation."""
+        return self._setup.session
+
+    @session.setter
+    def session(self, session: Session) -> None:
+        self._setup.session = session
+
+    @property
+    def workspace(self) -> Workspace:
+        """Contained file access for host code. Its methods block briefly, and are not awaited."""
+        return self._engine.workspace
+
+    @property
+    def tools(self) -> ToolList:
+        """What the model may see now."""
+        return self._engine.tools
+
+    @property
+    def inventory(self) -> Inventory:
+        """Every tool and tool module, also those that the model does not see, and the pending actions."""
+        return self._engine.inventory
+
+    @property
+    def enforcement(self) -> Enforcement:
+        """The mechanism that was picked, and what it does and does not enforce."""
+        return self._engine.enforcement
+
+    @property
+    def notices(self) -> list[str]:
+        """The latest denials, held changes and restarts, those found at closing included."""
+        return self._engine.notices
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The background jobs that run, and the latest that have ended."""
+        return self._engine.jobs
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | str | None = None,
+        *,
+        on_update: OnUpdate | None = None,
+        call_id: str | None = None,
+        ui: UI | None = None,
+    ) -> ToolResult:
+        """Call a tool as a model would. It never raises: a failure is a result with `is_error`.
+
+        Args:
+            arguments: A mapping, or JSON text.
+            on_update: Gets a `ToolUpdate` for each line of output or report of progress.
+            call_id: The call's name in hooks, updates and the audit log.
+            ui: The way to a person for this call, in place of the one of `set_ui`.
+
+        Example:
+            result = await box.call("grep", {"pattern": "TODO"})
+        """
+        if self._held is None or self._last_engine is None:
+            return ToolResult.from_error(RequestError(NOT_OPEN, code="closed"))
+        token = current_ui.set(ui or current_ui.get())
+        try:
+            return await self._engine.call(name, arguments, on_update, call_id)
+        finally:
+            current_ui.reset(token)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        stdin: Input = None,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_update: OnUpdate | None = None,
+        on_output: OnOutput | None = None,
+    ) -> RunResult:
+        """Run a command to its end. A non-zero exit or a timeout is a result, not an error.
+
+        Args:
+            command: A string for the shell, or a list of arguments.
+            stdin: Text, bytes or an async iterable of bytes. By default it is empty.
+            cwd: A directory inside the workspace.
+            env: Further variables.
+            timeout: Seconds; by default the policy's, and `math.inf` for none.
+            on_update: Gets lines, and loses some if it falls far behind.
+            on_output: Awaited with a stream's name and its bytes. It gets them all, and the command waits for it.
+
+        Raises:
+            DeniedError: The policy refuses the command.
+            RequestError: An argument is wrong or past a limit.
+            BackendError: The sandbox could not start, or broke. The next call gets a fresh one.
+
+        Example:
+            done = await box.run(["pytest", "-q"], timeout=600)
+        """
+        return await self._engine.run(Request(command, cwd, env, timeout), stdin, on_update, on_output)
+
+    async def run_in_terminal(
+        self,
+        command: Command | None = None,
+        *,
+        stdin: Input,
+        on_output: OnOutput,
+        size: tuple[int, int] = (24, 80),
+        resizes: AsyncIterable[tuple[int, int]] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> int:
+        """Run a command, or an interactive shell, on a terminal of the sandbox's own. Returns its exit code.
+
+        It has no deadline. The arguments and errors are those of `run`; `size` and `resizes` are rows and columns.
+        The output holds whatever control sequences the command wrote, so filter it before a real terminal gets it.
+        """
+        return await self._engine.converse(
+            Request(command, None, env, None, terminal_size(*size)), stdin, on_output, resizes
+        )
+
+    async def start(
+        self,
+        command: Command,
+        pty: bool = False,
+        *,
+        size: tuple[int, int] = (24, 80),
+        cwd: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Job:
+        """Start a background job, on a terminal of `size` (rows, columns) if `pty`.
+
+        It has no deadline by default. The other arguments and the errors are those of `run`.
+
+        Example:
+            server = await box.start("python3 -m http.server")
+        """
+        return await self._engine.start(Request(command, cwd, env, timeout, terminal_size(*size) if pty else None))
+
+    async def forward(self, port: int, *, host_port: int = 0) -> Forward:
+        """Make a server on the sandbox's loopback reachable on the host's, at `host_port` or any free one.
+
+        Raises:
+            DeniedError: The sandbox has no loopback, as under Landlock with no network.
+            RequestError: The host's port is taken.
+        """
+        return await self._engine.forward(port, host_port)
+
+    def hints(self, result: RunResult) -> list[str]:
+        """Sentences that name the setting which a command seems to have run into. The `bash` tool appends them."""
+        return self._engine.hints(result)
+
+    def redact(self, text: str) -> str:
+        """`text` without the policy's secrets, as results and the audit log have it."""
+        return self._engine.redact(text)
+
+    async def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
+        """Record the workspace as it is. What git ignores is left out, unless `include_ignored`."""
+        return cast(Checkpoint, await self._history("checkpoint", label=label, include_ignored=include_ignored))
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """This workspace's checkpoints, oldest first."""
+        return cast(list[Checkpoint], await self._history("list"))
+
+    async def prune_checkpoints(self, keep: int = 10) -> list[Checkpoint]:
+        """Drop all but the newest `keep` and, unless that is 0, the latest that a user made. Returns the dropped."""
+        return cast(list[Checkpoint], await self._history("prune", keep=keep))
+
+    async def changes(self, since: Checkpoint | str | None = None) -> list[Change]:
+        """What differs from a checkpoint, given by itself or by the start of its id; by default, from the latest.
+
+        Raises:
+            RequestError: There is no such checkpoint.
+        """
+        return cast(list[Change], await self._history("changes", since=since))
+
+    async def write_patch(self, output: BinaryIO, since: Checkpoint | str | None = None) -> None:
+        """Write the `changes` to a file, from another thread, as a patch for `git apply`."""
+        await self._history("write_patch", output=output, since=since)
+
+    async def rollback(self, to: Checkpoint | str | None = None) -> Checkpoint:
+        """Put the workspace back to a checkpoint, by default the latest. Returns a checkpoint of what was replaced.
+
+        Raises:
+            RequestError: There is no such checkpoint.
+            FileError: Some paths could not be put back; the rest were.
+        """
+        return cast(Checkpoint, await self._history("rollback", to=to))
+
+    async def _history(self, method: str, **arguments: Any) -> Any:
+        return await self._engine.history(method, arguments)
+
+    def set_ui(self, ui: UI | None) -> None:
+        """Let tools, and the policy's `ask` rules, reach a person."""
+        self._setup.ui = ui
+
+    async def emit(self, reason: str, /, *, history: Iterable[ToolCall] | None = None, **data: Any) -> None:
+        """Tell tools of an event in the host's session. `history` becomes the calls on the current branch.
+
+        Raises:
+            RequestError: `reason` is not one of a host's events.
+        """
+        if reason not in _HOST_EVENTS:
+            raise RequestError(f"A host has no event {reason!r}; {suggestion(reason, _HOST_EVENTS)}")
+        if history is not None:
+            self.session.history = list(history)
+        await self._engine.announce(SessionEvent(reason, data))
+
+
+def _absolute(path: AnyPath) -> str:
+    return os.path.abspath(os.path.expanduser(path))

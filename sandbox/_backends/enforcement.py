@@ -1,0 +1,56 @@
+"""What a mechanism makes true of commands under a policy, in words."""
+
+from collections.abc import Iterable
+
+from .._base.errors import BackendError
+from .._base.results import Enforcement
+from .._policy.model import SandboxPolicy
+from . import backend_for
+from .choice import Choice, choose
+
+
+def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] = ()) -> Enforcement:
+    can, filesystem = choice.can, policy.filesystem
+    restores = can.shares_hosts_view and not policy.read_only
+    has_pod_limit = can.container and policy.kubernetes.pod_pids_limit is not None
+    claims = {
+        "file tools stay inside the workspace, and off protected and hidden paths": True,
+        "no command runs": not can.runs_commands,
+        "a deadline or a cancellation kills all that a command started": can.runs_commands,
+        "the environment is scrubbed": can.runs_commands and not policy.inherit_env,
+        "commands see only the workspace, programs and the policy's paths": can.container
+        or (can.confines and filesystem.confine),
+        "commands cannot trace the host's processes or read their environment": can.confines,
+        "the workspace is read-only": policy.read_only,
+        "there is no network": can.confines and policy.network == "none",
+        "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
+        "commands cannot read hidden paths": can.confines and bool(filesystem.hidden or filesystem.hidden_if_untracked),
+        "memory and processor time are limited": can.container,
+        "the number of processes is limited": can.limits_processes or has_pod_limit,
+    }
+    gaps = [*backend_for(can.mechanism).gaps(policy), *further_gaps] if can.runs_commands else []
+    if can.confines and not policy.read_only:
+        which = "changes or creates" if restores else "creates"
+        gaps.append(f"a protected path that a command {which} is put right only after the write")
+        if can.shadows and filesystem.protection != "prevent":
+            gaps.append("so is a change to a tracked one outside a shadow, such as .pre-commit-config.yaml")
+    return Enforcement(
+        backend=can.backend,
+        mechanism=can.mechanism,
+        reason=choice.reason,
+        enforced=tuple(claim for claim, holds in claims.items() if holds),
+        not_enforced=tuple(gaps),
+        protection="none" if can.runs_commands and not can.confines else "restored" if restores else "prevented",
+    )
+
+
+def check_backend(policy: SandboxPolicy) -> None:
+    """Check that the backend which the policy picks answers, without starting a sandbox. It blocks.
+
+    Raises:
+        PolicyError: Nothing on this machine can enforce the policy.
+        BackendError: The engine or cluster cannot be reached.
+    """
+    can = choose(policy, lambda mechanism: backend_for(mechanism).obstacle()).can
+    if can.runs_commands and (problem := backend_for(can.mechanism).obstacle()):
+        raise BackendError(problem, code="engine_unavailable")

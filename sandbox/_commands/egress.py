@@ -1,0 +1,44 @@
+"""Carries the connections that commands make to their proxy port to the allow-list proxy, and records them."""
+
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import anyio
+
+from .._backends.link import Link, Tunnel
+from .._policy.model import SandboxPolicy
+from .journal import Journal
+
+if TYPE_CHECKING:
+    from .._guardrails.proxy import Connection
+
+_decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
+
+
+async def serve_proxy(link: Link, policy: SandboxPolicy, secrets: Mapping[str, str], journal: Journal) -> None:
+    from .._guardrails.proxy import Proxy
+
+    def note(connection: "Connection") -> None:
+        _decisions.get().append(connection)
+        if connection.notice:
+            journal.notify(connection.notice)
+        journal.record("connection", **connection._asdict())
+
+    async def serve(client: Tunnel) -> None:
+        decisions: list[Connection] = []
+        _decisions.set(decisions)
+        began = time.monotonic()
+        try:
+            await proxy.serve(client)
+        finally:
+            if decisions and decisions[0].allowed:
+                journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
+
+    proxy = Proxy(policy, secrets, note)
+    async with anyio.create_task_group() as connections:
+        while True:
+            while link.accepted:
+                connections.start_soon(serve, Tunnel(link.accepted.popleft()))
+            await link.changed.wait()

@@ -1,0 +1,1 @@
+"""What stands behind a `Sandbox`: the interfaces, and the engine that runs on this machine."""

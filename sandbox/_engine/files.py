@@ -1,0 +1,80 @@
+"""The file operations of a workspace that this process can open."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio.to_thread
+from pydantic import BaseModel
+
+from .._base.errors import FileError, file_error
+from .._base.results import ToolResult
+from .._guardrails.redaction import Redactor
+from .._policy.model import SandboxPolicy
+from .._tools.builtin import FILE_TOOLS, reading
+from .._tools.builtin.files import Files
+from .._tools.builtin.suggesting import nearest_path
+from .._workspace.files import Access, AnyPath, Recorder, Workspace
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules
+
+if TYPE_CHECKING:
+    from .._checkpoints.history import History
+
+
+class HostFiles:
+    def __init__(self, access: Access, redactor: Redactor, recorder: Recorder) -> None:
+        self._access, self._for_tools = access, Files(access, redactor)
+        self.workspace = Workspace(access, recorder)
+
+    @cached_property
+    def history(self) -> "History":
+        from .._checkpoints.history import History
+
+        return History(self._access)
+
+    async def use_tool(self, name: str, params: BaseModel) -> ToolResult:
+        path = getattr(params, "path", None) or "."
+        try:
+            if isinstance(params, reading.ReadFile):
+                return await reading.read_here_or_in_a_thread(self._for_tools, params)
+            # Never abandoned: once a cancelled call has returned, it changes nothing more.
+            return await anyio.to_thread.run_sync(FILE_TOOLS[name].work, self._for_tools, params)
+        except OSError as error:  # with no descriptors left, even an import fails
+            raise file_error(path, error.errno) from None
+        except FileError as error:
+            if error.errno != errno.ENOENT:
+                raise
+            if hint := await anyio.to_thread.run_sync(nearest_path, self._access, path):
+                raise FileError(f"{error} {hint}", error.errno) from None
+            raise
+
+
+@contextmanager
+def open_workspace(directory: AnyPath, policy: SandboxPolicy) -> Iterator[Workspace]:
+    """Contained access to a directory in which no sandbox is open, such as one that you are filling for it.
+
+    Only the policy's path patterns and `read_only` apply. Nothing is recorded, and what git's configuration or a
+    link adds to the protected and hidden paths is not looked for.
+
+    Raises:
+        RequestError: The directory does not exist.
+
+    Example:
+        with open_workspace("job", SandboxPolicy(filesystem={"unprotect": ["*"]})) as files:
+            files.write_text(".git/config", "")
+    """
+    with closing(Root(directory)) as root:
+        yield Workspace(Access(root, PathRules(policy.filesystem), read_only=policy.read_only))
+
+
+def checkpoint_files(directory: AnyPath) -> list[Path]:
+    """The files that hold, or would hold, the checkpoints of a workspace. Deleting them discards those."""
+    from .._checkpoints.history import store_of
+
+    store = store_of(os.path.realpath(directory))
+    return [store.with_name(f"{store.name}-journal"), store]

@@ -1,0 +1,94 @@
+"""The two seams of the package: what a `Sandbox` needs of an engine, and what an engine needs of the files."""
+
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol
+
+from pydantic import BaseModel
+
+from .._base.results import Enforcement, RunResult, ToolResult
+from .._checkpoints.types import Change, Checkpoint
+from .._commands.forward import Forward
+from .._commands.jobs import Job
+from .._commands.output import OnUpdate
+from .._commands.process import OnOutput
+from .._commands.runner import Input, Request
+from .._policy.model import SandboxPolicy
+from .._tools.context import UI, Session, SessionEvent
+from .._tools.pipeline import Hooks
+from .._tools.registry import Factory, Inventory
+from .._tools.tool import Tool, ToolList
+from .._workspace.files import Workspace
+
+Reference = Checkpoint | str | None
+
+
+@dataclass
+class Setup:
+    """What a `Sandbox` was made with. Only `ui` changes afterwards."""
+
+    directory: str
+    policy: SandboxPolicy
+    tools: Iterable[Tool | Factory]
+    tool_paths: list[str]
+    discover: bool
+    only_tools: Sequence[str] | None
+    hooks: Hooks
+    approve: Callable[[str, str], Any] | None
+    on_progress: Callable[[str], None]
+    session: Session
+    ui: UI | None = None
+
+
+class History(Protocol):
+    """The checkpoints of a workspace. Each method blocks."""
+
+    def checkpoint(self, label: str, *, include_ignored: bool) -> Checkpoint: ...
+    def changes(self, since: Reference) -> list[Change]: ...
+    def write_patch(self, output: BinaryIO, since: Reference) -> None: ...
+    def rollback(self, to: Reference) -> Checkpoint: ...
+    def prune(self, keep: int) -> list[Checkpoint]: ...
+    def list(self) -> list[Checkpoint]: ...
+
+
+class Files(Protocol):
+    """Whole operations on a workspace, so that none depends on where its files are."""
+
+    @property
+    def workspace(self) -> Workspace: ...
+    @property
+    def history(self) -> History: ...
+    async def use_tool(self, name: str, params: BaseModel) -> ToolResult: ...
+
+
+class Engine(Protocol):
+    """An open sandbox, wherever it runs. `Sandbox` documents each member."""
+
+    enforcement: Enforcement
+
+    @property
+    def workspace(self) -> Workspace: ...
+    @property
+    def tools(self) -> ToolList: ...
+    @property
+    def inventory(self) -> Inventory: ...
+    @property
+    def notices(self) -> list[str]: ...
+    @property
+    def jobs(self) -> list[Job]: ...
+
+    async def call(
+        self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None
+    ) -> ToolResult: ...
+    async def run(
+        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
+    ) -> RunResult: ...
+    async def converse(
+        self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
+    ) -> int: ...
+    async def start(self, request: Request) -> Job: ...
+    async def forward(self, port: int, host_port: int) -> Forward: ...
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any: ...
+    async def announce(self, event: SessionEvent) -> None: ...
+    def hints(self, result: RunResult) -> list[str]: ...
+    def redact(self, text: str) -> str: ...

@@ -1,0 +1,215 @@
+"""The engine that runs on this machine: how its parts are put together, and how each operation passes them."""
+
+import os
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from .._backends.choice import choose_here
+from .._backends.enforcement import describe
+from .._base.concurrency import owned_tasks, resolved, shielded_in_a_thread
+from .._base.errors import DeniedError, PolicyError, RequestError, file_error
+from .._base.results import RunResult, ToolResult
+from .._commands.descriptors import ShortageExplained, require_spare
+from .._commands.enclosure import Enclosure
+from .._commands.forward import Forward, open_forward
+from .._commands.hints import hints
+from .._commands.jobs import Job, Jobs
+from .._commands.journal import Journal
+from .._commands.output import OnUpdate
+from .._commands.process import OnOutput
+from .._commands.protection import Protection
+from .._commands.runner import Input, Request, Runner
+from .._guardrails.redaction import Redactor
+from .._guardrails.secrets import load_secrets
+from .._policy.model import without_credentials
+from .._protection.imports import frozen_imports
+from .._tools.builtin import built_in_tools
+from .._tools.builtin.shell import Shell
+from .._tools.context import SessionEvent, ToolAPI
+from .._tools.pipeline import Pipeline
+from .._tools.registry import Inventory, Registry
+from .._tools.tool import ToolList
+from .._workspace.files import Access, Workspace
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules
+from .files import HostFiles
+from .interface import Engine, Files, Setup
+
+
+@asynccontextmanager
+async def local_engine(setup: Setup) -> AsyncIterator[Engine]:
+    """One task must enter and leave it, since it holds a task group."""
+    engine = LocalEngine(setup)
+    with ShortageExplained():
+        async with AsyncExitStack() as stack:
+            await engine._start(stack)
+            await engine._add_custom_tools(stack)
+            await engine.announce(SessionEvent("start"))
+            try:
+                yield engine
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await engine.announce(SessionEvent("shutdown"))
+
+
+class LocalEngine:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._policy = setup, setup.policy
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        """`stack` takes the parts apart again, in the opposite order."""
+        setup, policy, began = self._setup, self._policy, time.monotonic()
+        require_spare()
+        root = Root(setup.directory)
+        stack.callback(root.close)
+        if root.path == "/":
+            raise PolicyError("The workspace cannot be the whole file system. Name a project's directory.")
+        await anyio.to_thread.run_sync(stack.enter_context, frozen_imports(root.path))
+        secrets = load_secrets(policy, os.environ)
+        audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
+        self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
+        stack.callback(journal.close)
+        rules = PathRules(policy.filesystem)
+        protection = await anyio.to_thread.run_sync(self._choose_and_protect, root, rules, stack)
+        if audit_path:
+            protection.require_out_of_reach(audit_path, "The audit log", "Set audit_log to a place outside it.")
+            settings = without_credentials(policy).model_dump(mode="json")
+            enforcement = self.enforcement.model_dump(mode="json")
+            await journal.record_before("start", workspace=root.path, policy=settings, enforcement=enforcement)
+        self._tasks = tasks = await stack.enter_async_context(owned_tasks())
+        if audit_path:
+            tasks.start_soon(journal.keep_up)
+        self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
+        access = Access(root, rules, read_only=policy.read_only)
+        self._files: Files = HostFiles(access, journal.redactor, self._pipeline.blocking_operation)
+        self.enclosure = Enclosure(
+            policy, self._can.mechanism, root, secrets, protection, journal, tasks, setup.on_progress
+        )
+        self._runner = Runner(policy, access, self.enclosure, journal, self._ask)
+        self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
+        stack.push_async_callback(self._stop, began)
+        self._api = ToolAPI(self.workspace, self._run_for_a_tool, journal, lambda: setup.ui)
+        stack.callback(self._api._close)
+        shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
+        self._registry = Registry(policy, self._api, built_in_tools(self._files.use_tool, shell, self._api))
+
+    def _choose_and_protect(self, root: Root, rules: PathRules, stack: AsyncExitStack) -> Protection:
+        choice = choose_here(self._policy, root.owner[0])
+        protection = Protection(self._policy, choice.can, root, rules, self._journal, self._setup.tool_paths)
+        stack.push_async_callback(shielded_in_a_thread, protection.close)
+        self._can, self.enforcement = choice.can, describe(self._policy, choice, protection.gaps)
+        return protection
+
+    async def _add_custom_tools(self, stack: AsyncExitStack) -> None:
+        setup = self._setup
+        for given in setup.tools:
+            await self._registry.add(given, "the tools passed in code")
+        if setup.tool_paths or setup.discover:
+            from .._tools.loading import Loader, load_into
+
+            loader = await anyio.to_thread.run_sync(Loader, self.workspace.root, self._policy)
+            stack.callback(loader.close)
+            await load_into(self._registry, loader, setup.tool_paths, setup.discover, self.redact)
+        if setup.only_tools is not None:
+            self._registry.narrow(setup.only_tools)
+
+    async def _stop(self, began: float) -> None:
+        journal = self._journal
+        with anyio.CancelScope(shield=True):
+            await self.enclosure.close()
+            with anyio.move_on_after(5):
+                await self._jobs.stop_all()  # they are dead; this lets each take note
+            for notice in journal.notices_since(journal.told):
+                journal.warn(notice)
+            journal.record_ending("stop", began)
+            await journal.catch_up()
+
+    @property
+    def workspace(self) -> Workspace:
+        return self._files.workspace
+
+    @property
+    def tools(self) -> ToolList:
+        return self._registry.offered()
+
+    @property
+    def inventory(self) -> Inventory:
+        return self._registry.inventory()
+
+    @property
+    def notices(self) -> list[str]:
+        return list(self._journal.notices)
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.by_id.values())
+
+    async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
+        return await self._pipeline.call(self._registry, name, arguments, on_update, call_id)
+
+    async def run(
+        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
+    ) -> RunResult:
+        async with self._pipeline.operation("run", request.for_the_record(), on_update=on_update) as operation:
+            done = await self._runner.run(request, stdin, operation.updates, on_output)
+            operation.ending.update(exit_code=done.exit_code, outcome="timeout" if done.timed_out else "ok")
+            return done
+
+    async def _run_for_a_tool(
+        self, command: list[str], *, stdin: Input = None, on_update: Any = None, on_output: Any = None, **options: Any
+    ) -> RunResult:
+        return await self.run(Request(command, **options), stdin, on_update, on_output)
+
+    async def converse(
+        self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
+    ) -> int:
+        name, arguments = ("shell", {}) if request.command is None else ("run", request.for_the_record())
+        async with self._pipeline.operation(name, arguments) as operation:
+            code = operation.ending["exit_code"] = await self._runner.converse(request, stdin, on_output, resizes)
+            return code
+
+    async def start(self, request: Request) -> Job:
+        async with self._pipeline.operation("start", request.for_the_record()) as operation:
+            job = await self._jobs.start(request)
+            operation.ending["job"] = job.id
+            return job
+
+    async def forward(self, port: int, host_port: int) -> Forward:
+        async with self._pipeline.operation("forward", {"port": port}):
+            if self.enclosure.is_closed or not self._can.runs_commands:
+                raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
+            if self._can.shares_hosts_view and self._policy.network == "none":
+                raise DeniedError(
+                    'Under Landlock, network = "none" leaves no loopback. Install bubblewrap, or use Docker.'
+                )
+            return await open_forward(port, host_port, self.enclosure, self._tasks)
+
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        async with self._pipeline.operation(method, {}):
+            try:
+                return await anyio.to_thread.run_sync(lambda: getattr(self._files.history, method)(**arguments))
+            except OSError as error:  # with no descriptors left, even an import fails
+                raise file_error(str(error.filename or "."), error.errno) from None
+
+    async def announce(self, event: SessionEvent) -> None:
+        await self._pipeline.announce(self._registry, event)
+
+    def hints(self, result: RunResult) -> list[str]:
+        return hints(result, self._policy, self._can, str(self.workspace.root))
+
+    def redact(self, text: str) -> str:
+        return self._journal.redactor.text(text)
+
+    async def _ask(self, command: str, reason: str) -> bool:
+        try:
+            if self._setup.approve:
+                return await resolved(self._setup.approve(command, reason)) is True
+            return await self._api.ui.confirm("Run this command?", f"{command}\n\n{reason}") is True
+        except Exception as error:
+            self._journal.warn(f"Asking for approval failed, which counts as a refusal: {error!r}")
+            return False
