@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from typing import AnyStr, NamedTuple
+from typing import NamedTuple, TypeVar
 
+_Line = TypeVar("_Line", bound=str | bytes)
 _CONTEXT = 3
 _MAX_PASSES = 6  # over any one line; what is still unmatched then counts as replaced
 
@@ -24,11 +25,11 @@ def split(data: bytes) -> list[bytes]:
     return [line + b"\n" for line in whole] + ([last] if last else [])
 
 
-def edits(old: list[AnyStr], new: list[AnyStr]) -> list[Edit]:
+def edits(old: list[_Line], new: list[_Line]) -> list[Edit]:
     return list(_refine(old, new, Edit(0, len(old), 0, len(new)), _MAX_PASSES))
 
 
-def _refine(old: list[AnyStr], new: list[AnyStr], edit: Edit, passes: int) -> Iterator[Edit]:
+def _refine(old: list[_Line], new: list[_Line], edit: Edit, passes: int) -> Iterator[Edit]:
     old_start, old_end, new_start, new_end = edit
     while old_start < old_end and new_start < new_end and old[old_start] == new[new_start]:
         old_start, new_start = old_start + 1, new_start + 1
@@ -36,23 +37,24 @@ def _refine(old: list[AnyStr], new: list[AnyStr], edit: Edit, passes: int) -> It
         old_end, new_end = old_end - 1, new_end - 1
     if old_start == old_end and new_start == new_end:
         return
-    anchors: list[tuple[int, int]] = _anchors(old[old_start:old_end], new[new_start:new_end]) if passes else []
+    anchors = _anchors(old[old_start:old_end], new[new_start:new_end]) if passes else []
     if not anchors:
         yield Edit(old_start, old_end, new_start, new_end)
         return
     old_next, new_next = old_start, new_start
-    for old_at, new_at in [*((old_start + i, new_start + j) for i, j in anchors), (old_end, new_end)]:
+    places = [(old_start + i, new_start + j) for i, j in anchors]
+    for old_at, new_at in [*places, (old_end, new_end)]:
         if old_next < old_at or new_next < new_at:
             yield from _refine(old, new, Edit(old_next, old_at, new_next, new_at), passes - 1)
         old_next, new_next = old_at + 1, new_at + 1
 
 
-def _anchors(old: list[AnyStr], new: list[AnyStr]) -> list[tuple[int, int]]:
+def _anchors(old: list[_Line], new: list[_Line]) -> list[tuple[int, int]]:
     """Patience diff: the longest run, in order on both sides, of the lines that are unique, or else of any."""
     in_old, in_new = Counter(old), Counter(new)
     shared = in_old.keys() & in_new.keys()
     chosen = {line for line in shared if in_old[line] == in_new[line] == 1} or shared
-    places: dict[AnyStr, list[int]] = {}
+    places: dict[_Line, list[int]] = {}
     for j in reversed(range(len(new))):
         if new[j] in chosen:
             places.setdefault(new[j], []).append(j)
@@ -92,9 +94,7 @@ def hunks(old: list[bytes], new: list[bytes], found: list[Edit]) -> Iterator[byt
                 yield b"\\ No newline at end of file\n"
 
 
-def marked(
-    old: list[AnyStr], new: list[AnyStr], found: list[Edit], start: int, end: int
-) -> Iterator[tuple[str, AnyStr]]:
+def marked(old: list[_Line], new: list[_Line], found: list[Edit], start: int, end: int) -> Iterator[tuple[str, _Line]]:
     """Each line of one hunk, which spans `old[start:end]`, with its sign."""
     for edit in found:
         yield from ((" ", line) for line in old[start : edit.old_start])

@@ -172,7 +172,7 @@ class Guard:
 
     def _wants_mount(self, path: str) -> bool:
         copy = self.originals.copies[path]
-        is_tracked = copy.text is not None and "/" not in path and self._judge.is_tracked(f"{self.root.path}/{path}")
+        is_tracked = copy.text is not None and "/" not in path and self._is_tracked(path)
         return not (stat.S_ISLNK(copy.mode) or self._is_free([], path) or (is_tracked and not self.means.prevent))
 
     def reconcile_git(self, look: Look, *, poll: bool) -> None:
@@ -293,7 +293,7 @@ class Guard:
         return is_linked or any(is_below(path, parent_of(each) if each.endswith("/.git") else each) for each in made)
 
     def _is_tracked(self, path: str) -> bool:
-        return bool(self._judge.is_tracked(f"{self.root.path}/{path}"))
+        return self._judge.is_gits(f"{self.root.path}/{path}", self.originals.copies.get(path))
 
     def lift_mounts(self, look: Look) -> None:
         for shadow in self.cover.shadows.values():

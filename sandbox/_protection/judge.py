@@ -41,6 +41,7 @@ class Judge:
         self.authorships: dict[str, Authorship] = {}  # by common directory
         self._work_trees: dict[str, Repository] = {}
         self._nested: set[str] = set()  # every work tree that has been seen inside the workspace
+        self._brought: set[str] = set()  # files that the person did not have until a command checked them out
         self._scopes: dict[str, str] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
         self._indexes: dict[str, set[str] | None] = {}
@@ -122,6 +123,13 @@ class Judge:
             with suppress(ValueError):
                 self._indexes[top] = {entry.path for entry in Layout().tracked(self._work_trees[top])}
         return None if (paths := self._indexes[top]) is None else path[len(top) + 1 :] in paths
+
+    def is_gits(self, path: str, copy: Copy | None) -> bool:
+        """Whether git tracks it, or has this very version in a commit of the person's."""
+        if self.is_tracked(path):
+            return True
+        found = self.history_of(path)
+        return bool(found and copy and copy.text and found[0].is_stored(copy) and found[0].trusts(found[1], copy))
 
     def is_tainted(self, path: str, copy: Copy) -> bool:
         found = self.history_of(path) if not copy.is_directory else None
@@ -210,7 +218,7 @@ class Judge:
             return False
         authorship, name, _ = found
         if now is None or now.is_directory:
-            is_dropped = self.is_tracked(path) is False and authorship.comes_and_goes(name)
+            is_dropped = path in self._brought or (self.is_tracked(path) is False and authorship.comes_and_goes(name))
             return before is not None and is_dropped and authorship.is_stored(before)
         if stat.S_ISLNK(now.mode):  # or else the command would have written what it leads to
             target = os.path.realpath(posixpath.join(posixpath.dirname(path), os.fsdecode(now.content or b"")))
@@ -222,6 +230,8 @@ class Judge:
 
     def give_way(self, path: str, before: Copy | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
+        if before is None:
+            self._brought.add(path)
         if before is None or before.is_directory:
             return False
         found = self._locate(path)

@@ -79,7 +79,9 @@ async def test_without_scrubbing_or_containment_or_killing(backend, workspace, m
         greeting, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
     )
     # As a sandbox would that ends only the shell at the deadline.
-    monkeypatch.setattr(Runner, "run", lambda self, command, **k: run(self, command.removesuffix("sleep 60"), **k))
+    monkeypatch.setattr(
+        Runner, "run", lambda self, it, *a: run(self, it._replace(command=it.command.removesuffix("sleep 60")), *a)
+    )
     monkeypatch.setattr("sandbox._workspace.resolver._link_target", lambda parent, name: None)
     monkeypatch.setattr(reading, "open_regular", lambda at: Path(f"/proc/self/fd/{at.parent}/{at.name}").open("rb"))  # noqa: SIM115
     expected = {"inherit a host variable", "outlive a timeout, detached", "file tools: read outside the workspace"}

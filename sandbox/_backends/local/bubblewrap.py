@@ -102,11 +102,11 @@ def _scaffolds(plan: Plan) -> list[str]:
     found = set()
     for path in filter(None, (*paths, plan.alias)):
         for scratch in _SCRATCH:
-            if path.startswith(f"{scratch}/"):
-                # Above a deep path the first level stays writable, since programs share such as /tmp/pytest-of-me.
-                if above := path.removeprefix(f"{scratch}/").split("/")[:-1]:
-                    found.add("/".join([scratch, *above[:2]]))
-    outermost = (top for top in found if os.path.dirname(top) not in found)
+            above = path.removeprefix(f"{scratch}/").split("/")[:-1]
+            if path.startswith(f"{scratch}/") and above:
+                # Two levels of them: further up, programs share such directories as /tmp/pytest-of-me.
+                found.add("/".join([scratch, *(above[:-1] or above)]))
+    outermost = (top for top in found if not any(is_within(os.path.dirname(top), other) for other in found))
     return sorted(top for top in outermost if not any(is_within(top, path) for path in paths))
 
 
