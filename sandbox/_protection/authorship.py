@@ -136,6 +136,14 @@ class Authorship:
         if blob not in self._derived.setdefault(path, []):
             self._derived[path] = [blob, *self._derived[path]][:_MERGED_VERSIONS]
 
+    def note_brought(self, path: str, copy: Copy) -> None:
+        """A command has checked this out where the person had no file, so it may take it away again."""
+        if self.rules.inside_git(path) is None:
+            self._ledger.add(self._scope, "brought", self._blobs(copy)[0].key(path))
+
+    def was_brought(self, path: str, copy: Copy) -> bool:
+        return self._ledger.has(self._scope, "brought", self._blobs(copy)[0].key(path))
+
     def is_stored(self, copy: Copy) -> bool:
         self.objects.forget()
         return any(self.objects.read(blob.id) for blob in self._blobs(copy))

@@ -101,7 +101,7 @@ class Guard:
                     for part in (self.originals, self.cover, self.repositories):
                         part.move(old, path)
                     self.needs_saving = True
-                elif old != path and look.may_have_run:
+                elif old != path and look.doubts(None, is_new=True):
                     self._judge.ledger.add(scope_of(f"{self.root.path}/{path}"), "made", self._key(path))
                 self._git_inodes[status.st_ino] = path
 
@@ -225,7 +225,7 @@ class Guard:
         self._grown |= {path: is_trusted for path, is_trusted in grown.items() if path}
         self.needs_saving |= bool(grown)
         self.needs_survey = bool(grown)
-        return bool(grown)
+        return bool(grown or self._grown)
 
     def lay_mounts(self, is_in_reach: Callable[[str], bool], *, shadows: bool) -> list[Mount]:
         """While no command runs, and just after a look."""
@@ -288,9 +288,12 @@ class Guard:
 
     def _is_free(self, made: list[str], path: str) -> bool:
         """git must be able to remove a linked worktree or a submodule, as it must a clone that a sandbox made."""
-        pointers = (f"{top}/.git" for top in ancestors(path) if top != self.tree.top and not self.means.prevent)
-        is_linked = any(each in self.tree.dot_gits and not self._is_directory(each) for each in pointers)
-        return is_linked or any(is_below(path, parent_of(each) if each.endswith("/.git") else each) for each in made)
+        work_tree = self.rules.sole_work_tree(path)
+        entry = path if work_tree is None else f"{work_tree}/.git"
+        is_nested = entry.endswith("/.git") and entry != join(self.tree.top, ".git")
+        if is_nested and not self._is_directory(entry):
+            return True
+        return any(is_below(entry, each) for each in made)
 
     def _is_tracked(self, path: str) -> bool:
         return self._judge.is_gits(f"{self.root.path}/{path}", self.originals.copies.get(path))

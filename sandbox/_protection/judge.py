@@ -40,8 +40,6 @@ class Judge:
         self.places: list[Place] = []
         self.authorships: dict[str, Authorship] = {}  # by common directory
         self._work_trees: dict[str, Repository] = {}
-        self._nested: set[str] = set()  # every work tree that has been seen inside the workspace
-        self._brought: set[str] = set()  # files that the person did not have until a command checked them out
         self._scopes: dict[str, str] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
         self._indexes: dict[str, set[str] | None] = {}
@@ -61,7 +59,6 @@ class Judge:
         self._work_trees = {
             each.work_tree: each for each in repositories if each.work_tree and os.path.isdir(each.git_directory)
         }
-        self._nested |= {top for top in self._work_trees if top.startswith(f"{self.workspace}/")}
         fresh, paths = [], self._obeyed_paths()
         for top, repository in self._work_trees.items():
             common = repository.common_directory
@@ -150,6 +147,9 @@ class Judge:
             return self._admit_git_control(path, before, now)
         if rules.inside_git(name) == "":
             return now if self._is_harmless_pointer(path, before, now) else before
+        work_tree = rules.sole_work_tree(name)
+        if now is None and work_tree and not os.path.lexists(f"{found[0].root}/{work_tree}/.git"):
+            return None  # with its whole work tree
         if rules.inside_git(name) is None and self._is_persons(path, before, now):
             return now
         return before
@@ -212,14 +212,14 @@ class Judge:
         return bool(target and self.guards(posixpath.normpath(target)) and self.guards(os.path.realpath(target)))
 
     def _is_persons(self, path: str, before: Copy | None, now: Copy | None) -> bool:
-        if now is None and any(is_within(path, top) and not os.path.lexists(f"{top}/.git") for top in self._nested):
-            return True  # with its whole work tree
         if (found := self.history_of(path)) is None:
             return False
         authorship, name, _ = found
         if now is None or now.is_directory:
-            is_dropped = path in self._brought or (self.is_tracked(path) is False and authorship.comes_and_goes(name))
-            return before is not None and is_dropped and authorship.is_stored(before)
+            if before is None or not authorship.is_stored(before):
+                return False
+            is_dropped = self.is_tracked(path) is False and authorship.comes_and_goes(name)
+            return is_dropped or authorship.was_brought(name, before)
         if stat.S_ISLNK(now.mode):  # or else the command would have written what it leads to
             target = os.path.realpath(posixpath.join(posixpath.dirname(path), os.fsdecode(now.content or b"")))
             if (place := self._locate(target)) and not place[0].rules.is_protected(place[1], os.path.isdir(target)):
@@ -228,10 +228,10 @@ class Judge:
             return False
         return authorship.trusts(name, now)
 
-    def give_way(self, path: str, before: Copy | None) -> bool:
+    def give_way(self, path: str, before: Copy | None, now: Copy | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
-        if before is None:
-            self._brought.add(path)
+        if before is None and now and not now.is_directory and (history := self.history_of(path)):
+            history[0].note_brought(history[1], now)
         if before is None or before.is_directory:
             return False
         found = self._locate(path)

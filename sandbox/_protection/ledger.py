@@ -17,6 +17,7 @@ Kind = Literal[
     "unread",  # likewise, but nothing is known of its content or its parents
     "tainted",  # a version of a protected file that came with one of those, or that a sandbox staged
     "approved",  # a version that is the person's, though it may be in no commit of theirs
+    "brought",  # a version that a sandbox checked out where the person had no file
     "made",  # a repository that a sandbox made
 ]
 _LOCK_SECONDS = 30

@@ -122,13 +122,13 @@ class Originals:
         is_still = clock - change.last_seen > _STILL_SECONDS * (1 if now else 5) and not git_is_busy
         if admitted == now:
             if now != before:
-                self.give_way(path, look)
+                self.give_way(path, now, look)
             self.accept(path, now)
         elif look.is_boundary or is_still or is_overdue:
             self._undo(path, before, now, admitted, look)
 
-    def give_way(self, path: str, look: Look) -> None:
-        if self._judge.give_way(self._full(path), before := self.copies.get(path)):
+    def give_way(self, path: str, now: Copy | None, look: Look) -> None:
+        if self._judge.give_way(self._full(path), before := self.copies.get(path), now):
             kept = self._shelf.keep(path, before, "yours, replaced by a command")
             look.findings.append(Finding(path, "kept", "held uncommitted work of the person's, which is kept", kept))
         self._judge.ledger.write()

@@ -274,7 +274,7 @@ class Shadow:
             return False  # the person's change comes first
         admitted = self._judge.admit(self._full(path), before, now)
         if admitted != before:
-            self._originals.give_way(name, look)
+            self._originals.give_way(name, admitted, look)
             version = carry(self.private, self.host, path, admitted, lock=self.is_git)
             self._carried(path, admitted, version)
             self.has_adopted = True

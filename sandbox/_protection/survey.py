@@ -64,8 +64,10 @@ class Survey:
                     self.register(directory[len(self._root.path) + 1 :])
             for pointer in repository.pointers:
                 grown |= dict.fromkeys(self._extend(pointer, links_only=True), repository in trusted)
+            is_nested = (repository.work_tree or "").startswith(f"{self._root.path}/")
+            work_tree = os.path.relpath(repository.work_tree or "/", self._root.path) if is_nested else ""
             for path in obeyed_paths(layout, repository):
-                grown |= dict.fromkeys(self._extend(path), repository in trusted)
+                grown |= dict.fromkeys(self._extend(path, work_tree=work_tree), repository in trusted)
         grown |= dict.fromkeys(self._follow_links(), True)
         self._spare_tracked(layout, repositories)
         after = len(rules.exact), len(rules.git_directories), len(rules.hidden_aliases) + len(rules.tracked)
@@ -89,7 +91,7 @@ class Survey:
                 grown += self._extend(path, hide=shared[status.st_ino])
         return grown
 
-    def _extend(self, path: str, *, hide: bool = False, links_only: bool = False) -> list[str]:
+    def _extend(self, path: str, *, hide: bool = False, links_only: bool = False, work_tree: str = "") -> list[str]:
         """Treat what `path` leads to as its source is treated. What lies outside is out of reach already."""
         rules, found = self._rules, []
         for spelling in {path, os.path.realpath(path)} if path.startswith("/") and "\0" not in path else [path]:
@@ -98,7 +100,7 @@ class Survey:
                     rules.hidden_aliases.add(location.path)
                 for each in [] if hide else [*location.links, *([] if links_only else [location.path])]:
                     is_known = rules.is_git_control(each) or rules.inside_git(each) == ""
-                    if not is_known and rules.protect(each):
+                    if not is_known and rules.protect(each, work_tree=work_tree):
                         found.append(each)
         return found
 

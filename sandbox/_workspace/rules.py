@@ -78,18 +78,20 @@ class PathRules:
         self.hidden_aliases: set[str] = set()  # other names, by link, of what is hidden
         self.exact: set[str] = set()
         self._fixed: set[str] = set()  # of those, the ones that not even a commit of the person's may change
+        self._asked_by: dict[str, str] = {}
         self._on_the_way: set[str] = set()  # the directories above the exact paths
         self.git_directories: set[str] = set()  # those that are not named .git
         for path in BUILT_IN:
             self.protect(path)
 
-    def protect(self, path: str, *, fixed: bool = False) -> bool:
-        """Protect one more exact path, as a built-in. Returns whether it is new."""
+    def protect(self, path: str, *, fixed: bool = False, work_tree: str = "") -> bool:
+        """Protect one more exact path, for a nested `work_tree` or for the root. Returns whether it is new."""
         path = folded(path)
         if not path or self._unprotected.covers(path, True):
             return False
         is_new = path not in self.exact
         self.exact.add(path)
+        self._asked_by[path] = work_tree if self._asked_by.get(path, work_tree) == work_tree else ""
         self._on_the_way.update(ancestors(path))
         if fixed:
             self._fixed.add(path)
@@ -120,6 +122,12 @@ class PathRules:
 
     def is_on_the_way(self, directory: str) -> bool:
         return folded(directory) in self._on_the_way
+
+    def sole_work_tree(self, path: str) -> str | None:
+        """The nested work tree that holds this path, if it is protected for that one's sake alone."""
+        asking = {self._asked_by[each] for each in ancestors(f"{folded(path)}/") if each in self._asked_by}
+        top = asking.pop() if len(asking) == 1 else ""
+        return top if top and path.startswith(f"{top}/") else None
 
     def is_fixed(self, path: str, is_directory: bool) -> bool:
         """Named by the operator, rather than known to be obeyed."""

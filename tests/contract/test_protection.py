@@ -99,10 +99,10 @@ async def test_operator_patterns_and_unprotect(open_box, workspace):
 @on(*CONFINED)
 async def test_a_background_process_is_caught_at_closing_and_no_placeholder_is_left(open_box, workspace):
     async with open_box() as box:
-        await box.run(f"(until [ -e go ]; do sleep 0.02; done; echo {MARK} >.envrc) &")
+        await box.run(f"(until [ -e go ]; do sleep 0.02; done; echo {MARK} >.envrc; touch done) &")
         assert list(workspace.iterdir()) == []
         (workspace / "go").touch()
-        await eventually(lambda: planted(workspace))
+        await eventually((workspace / "done").exists)
     assert planted(workspace) == []
     assert ".envrc" in box.notices[0]
 

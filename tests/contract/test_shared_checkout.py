@@ -292,6 +292,24 @@ async def test_the_persons_nested_worktree_can_be_removed(open_box, workspace):
     assert not (workspace / "inner").exists()
 
 
+@anywhere
+async def test_a_passing_work_tree_does_not_free_the_files_in_it(open_box, workspace):
+    write_files(history(workspace), {".claude/settings.json": "mine"})
+    async with open_box() as box:
+        for step in ("echo gitdir: ../.git >.claude/.git", "rm .claude/.git .claude/settings.json"):
+            await box.run(step)
+    assert (workspace / ".claude/settings.json").read_text() == "mine"
+
+
+@anywhere
+async def test_a_stashed_deletion_comes_back_in_the_next_sandbox(open_box, workspace):
+    (history(workspace) / SETTINGS).unlink()
+    for step in ("git stash -q", "git stash pop -q"):
+        async with open_box() as box:
+            await succeeds(box, step)
+    assert not (workspace / SETTINGS).exists()
+
+
 @among("bubblewrap")
 async def test_file_tools_cannot_pass_a_commit_off_as_the_persons(box, workspace):
     repository(workspace)
