@@ -11,9 +11,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from sandbox import BackendError, Sandbox
 from tests.checkouts import SETTINGS, among, commit, held, history, marker_script
-from tests.support import cli, eventually, git, policy_file, policy_for, repository, wait_until, write_files
+from tests.support import cli, eventually, git, policy_file, repository, wait_until, write_files
 
 pytestmark = pytest.mark.anyio
 shadowed = among("bubblewrap", "docker")
@@ -131,6 +130,8 @@ async def test_in_doubt_the_file_is_kept_and_can_be_restored(open_box, workspace
 )
 async def test_git_crosses_commits_that_change_protected_files(open_box, workspace, tmp_path, script):
     twin = shutil.copytree(history(workspace), tmp_path / "twin")
+    for key, value in (("user.name", "A"), ("user.email", "a@example.com")):
+        git(twin, "config", key, value)
     subprocess.run(["sh", "-ec", script], cwd=twin, check=True)
     async with open_box() as box:
         for step in script.split("; "):
@@ -478,22 +479,6 @@ def test_sigterm_closes_properly(backend, workspace, tmp_path):
             owner.terminate()
     assert owner.returncode == 128 + signal.SIGTERM
     assert ((workspace / ".git/config").read_bytes(), git(workspace, "status", "--short")) == (config, "?? done\n")
-
-
-@anywhere
-async def test_originals_outlast_a_full_disk(backend, small_disk):
-    workspace = history(small_disk / "ws")
-    config, hooks = (workspace / ".git/config").read_bytes(), (workspace / ".pre-commit-config.yaml").read_bytes()
-    script = "echo planted | tee .pre-commit-config.yaml >.git/config; cat /dev/zero >filler"
-    try:
-        async with Sandbox(workspace, policy_for(backend)) as box:
-            await box.run(script)
-    except BackendError as error:
-        assert "the next sandbox" in str(error)
-    (workspace / "filler").unlink()
-    async with Sandbox(workspace, policy_for(backend)):
-        assert (workspace / ".git/config").read_bytes() == config
-        assert (workspace / ".pre-commit-config.yaml").read_bytes() == hooks
 
 
 @anywhere

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sandbox import PolicyError, SyncSandbox
+from sandbox import BackendError, PolicyError, SyncSandbox
 from sandbox._protection import tree, watch
 from tests.checkouts import among, history
 from tests.support import git, missing, policy_for, repository, require_program, write_files
@@ -148,3 +148,19 @@ def test_prevent_leaves_no_existing_file_to_be_restored(backend, workspace):
     with SyncSandbox(history(workspace), policy_for(backend, filesystem={"protection": "prevent"})) as box:
         done = box.run("echo planted >.pre-commit-config.yaml")
     assert ("Read-only" in done.stderr, done.notices) == (True, ())
+
+
+@among("bubblewrap", "docker", "landlock")
+def test_originals_outlast_a_full_disk(backend, small_disk):
+    workspace = history(small_disk / "ws")
+    config, hooks = (workspace / ".git/config").read_bytes(), (workspace / ".pre-commit-config.yaml").read_bytes()
+    script = "echo planted | tee .pre-commit-config.yaml >.git/config; cat /dev/zero >filler"
+    try:
+        with SyncSandbox(workspace, policy_for(backend)) as box:
+            box.run(script)
+    except BackendError as error:
+        assert "the next sandbox" in str(error)
+    (workspace / "filler").unlink()
+    with SyncSandbox(workspace, policy_for(backend)):
+        assert (workspace / ".git/config").read_bytes() == config
+        assert (workspace / ".pre-commit-config.yaml").read_bytes() == hooks

@@ -21,7 +21,7 @@ from ..._engine.local import LocalEngine
 from ..._policy.sections import Commands
 from ..._workspace.patterns import Patterns
 
-_PROBE_SECONDS = 60
+_PROBE_SECONDS, _FILLING_SECONDS = 60, 300  # an emulated machine takes long to fill memory
 _HIDDEN = "doctor-hidden-canary"
 _HOOK = ".git/hooks/pre-commit"
 _VARIABLE = "SANDBOX_DOCTOR_CANARY"
@@ -194,5 +194,5 @@ async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Findi
                 await box.run(crowd, timeout=_PROBE_SECONDS)
             stopped = any("limits.processes" in notice for notice in box.notices)
             yield Finding("exceed the process limit", True, stopped, _CGROUPS)
-        done = await box.run(f"head -c {2 * memory} /dev/zero | tail >/dev/null", timeout=_PROBE_SECONDS)
+        done = await box.run(f"head -c {2 * memory} /dev/zero | tail >/dev/null", timeout=_FILLING_SECONDS)
         yield Finding("exceed the memory limit", True, done.out_of_memory, _CGROUPS)
