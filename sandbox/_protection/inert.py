@@ -47,6 +47,7 @@ _PLACES = ("url", "pushurl", "remote", "pushremote", "pushdefault", "defaultremo
 # Anything else could name a transport helper, which is a program.
 _NETWORK = re.compile(r"(?!.*::)((https?|ssh|git)://[^-].*|\w[\w.@-]*:(?!//).+)")
 _LOCAL = re.compile(r"(?:file://(?=/))?([\w./][^:%]*)")
+_COMMENT = re.compile(rb"(?m)^[ \t]*([#;][^\r\n]*)")
 
 IsSafePlace = Callable[[Setting, str], bool]
 
@@ -83,6 +84,7 @@ def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place:
         if all(is_inert(each, is_new, is_safe_place) for each in new.get(key, ()))
         and all(each.name in _PLACES or is_inert(each, is_new, is_safe_place) for each in old.get(key, ()))
     }
-    if len(inert) == len(changed):
+    keeps_comments = set(_COMMENT.findall(before or b"")) <= set(_COMMENT.findall(now))
+    if len(inert) == len(changed) and keeps_comments:
         return now
     return config.with_values(before or b"", inert) if inert else before

@@ -56,7 +56,11 @@ def test_what_git_clone_writes_is_inert(tmp_path):
     ],
 )
 def test_configuration_that_could_do_harm(config):
-    assert harmless_part(b"# mine\n", config.encode(), False, anywhere) == b"# mine\n"
+    assert harmless_part(b"\n", config.encode(), False, anywhere) == b"\n"
+
+
+def test_the_persons_comments_stay():
+    assert harmless_part(b"# mine\n", b"[user]\nname = B\n", False, anywhere) == b"# mine\n[user]\n\tname = B\n"
 
 
 def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
