@@ -18,7 +18,7 @@ from .._commands.process import OnOutput, terminal_size
 from .._commands.runner import Command, Input, Request
 from .._engine.interface import Engine, Setup
 from .._engine.local import local_engine
-from .._policy.model import SandboxPolicy
+from .._policy.model import SandboxPolicy, policy_from
 from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
 from .._tools.pipeline import Hooks
 from .._tools.registry import Factory, Inventory
@@ -48,7 +48,9 @@ class Sandbox:
         on_abort: Hears a tool's `ctx.abort()`.
         on_progress: Hears, in another thread, of slow first starts such as an image being pulled.
         hook_operations: Let `before_call` also see `run`, `start`, `forward`, the checkpoint methods and each change
-            made through `workspace`, by names such as `run` and `workspace.remove`. A blocked one raises `DeniedError`.
+            made through `workspace`, by their names, such as `run` and `workspace.remove`. Every write is
+            `workspace.write`, and `run_in_terminal` is `run` or `shell`. A blocked one raises `DeniedError`. If the
+            hook waits for anything, call `workspace` from a thread: on the event loop its changes are then refused.
 
     Example:
         async with Sandbox("./repo") as box:
@@ -71,15 +73,11 @@ class Sandbox:
         on_progress: Callable[[str], None] | None = None,
         hook_operations: bool = False,
     ) -> None:
-        if isinstance(policy, str | os.PathLike):
-            policy = SandboxPolicy.find(policy) if isinstance(policy, str) else SandboxPolicy.load(policy)
-        if not isinstance(policy, SandboxPolicy | None) or isinstance(tool_paths, str) or isinstance(only_tools, str):
-            raise RequestError(
-                "`policy` is a SandboxPolicy, a preset or a file; `tool_paths` and `only_tools` are lists."
-            )
+        if isinstance(tool_paths, str) or isinstance(only_tools, str):
+            raise RequestError("`tool_paths` and `only_tools` are lists.")
         self._setup = Setup(
             _absolute(workspace),
-            SandboxPolicy() if policy is None else policy,
+            policy_from(policy),
             list(tools),
             [_absolute(path) for path in tool_paths],
             discover,
@@ -110,7 +108,7 @@ class Sandbox:
         return self
 
     async def aclose(self) -> None:
-        """End every process, and check protected paths a last time. It cannot be cancelled, and may be called twice."""
+        """End every process and check protected paths. A cancellation waits for it. Calling it twice is fine."""
         if held := self._held:
             try:
                 await held.leave()
@@ -245,7 +243,8 @@ class Sandbox:
     ) -> int:
         """Run a command, or an interactive shell, on a terminal of the sandbox's own. Returns its exit code.
 
-        It has no deadline. The arguments and errors are those of `run`; `size` and `resizes` are rows and columns.
+        It has no deadline. The errors are those of `run`. `size` is rows and columns, and `resizes` is an async
+        iterable of later sizes. A terminal has no end of input: send Ctrl-D.
         The output holds whatever control sequences the command wrote, so filter it before a real terminal gets it.
         """
         return await self._engine.converse(
@@ -309,7 +308,9 @@ class Sandbox:
         return cast(list[Change], await self._history("changes", since=since))
 
     async def write_patch(self, output: BinaryIO, since: Checkpoint | str | None = None) -> None:
-        """Write the `changes` to a file, from another thread, as a patch for `git apply`."""
+        """Write the `changes` to an open binary file, from another thread, as a patch for `git apply`."""
+        if not hasattr(output, "writelines"):
+            raise RequestError("write_patch takes an open binary file. Pass open(path, 'wb').")
         await self._history("write_patch", output=output, since=since)
 
     async def rollback(self, to: Checkpoint | str | None = None) -> Checkpoint:

@@ -1,8 +1,11 @@
 """`SyncSandbox`: the same sandbox for blocking code. Its event loop runs in a thread of its own."""
 
+import atexit
 import functools
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import anyio.from_thread
@@ -23,6 +26,7 @@ from .box import NOT_OPEN, Sandbox
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _T = TypeVar("_T")
+_calling: ContextVar[object] = ContextVar("calling", default=None)  # whose method this code runs under
 _CALLBACKS = ("on_update", "on_output", "before_call", "after_call", "approve")
 
 
@@ -39,8 +43,12 @@ class _Twin(Generic[_T]):
         self._inner, self._portal = inner, portal
 
     def _wait(self, work: Callable[[], Awaitable[_R]]) -> _R:
+        async def marked() -> _R:
+            _calling.set(self._inner)
+            return await work()
+
         try:
-            future = self._portal.start_task_soon(work) if self._portal else None
+            future = self._portal.start_task_soon(marked) if self._portal else None
         except RuntimeError:
             future = None
         if future is None:
@@ -95,11 +103,18 @@ class SyncForward(_Twin[Forward]):
 
 
 class SyncSandbox(_Twin[Sandbox]):
-    """Takes the arguments of `Sandbox`, and is used with `with`. Any thread may call it."""
+    """`Sandbox` for blocking code, with its arguments and attributes, and its methods but for `run_in_terminal`.
+
+    Any thread may call it. Nothing is awaited, whatever the examples of the methods show.
+
+    Example:
+        with SyncSandbox("./repo") as box:
+            print(box.run("ls").stdout)
+    """
 
     def __init__(self, workspace: AnyPath = ".", policy: SandboxPolicy | AnyPath | None = None, **options: Any) -> None:
         super().__init__(Sandbox(workspace, policy, **_off_the_loop(options)), None)
-        self._stack = ExitStack()
+        self._stack, self._closing = ExitStack(), threading.Lock()
 
     def open(self) -> Self:
         """Open it, as `with` does, and return it. Any thread may then call `close`."""
@@ -108,14 +123,25 @@ class SyncSandbox(_Twin[Sandbox]):
             portal.call(self._inner.open)
             stack.callback(portal.call, self._inner.aclose)
             self._portal, self._stack = portal, stack.pop_all()
+        atexit.register(self.close)
         return self
 
     def close(self) -> None:
-        """As `Sandbox.aclose`."""
-        try:
-            self._stack.close()
-        finally:
-            self._portal = None
+        """As `Sandbox.aclose`. A program that exits without calling it has that done for it.
+
+        Raises:
+            RequestError: It was called by one of this sandbox's own hooks or callbacks, which closing waits for.
+        """
+        if _calling.get() is self._inner:
+            raise RequestError(
+                "A sandbox cannot be closed by its own hook or callback. Close it after the call returns."
+            )
+        with self._closing:
+            atexit.unregister(self.close)
+            try:
+                self._stack.close()
+            finally:
+                self._portal = None
 
     def __enter__(self) -> Self:
         return self.open()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from .._base.errors import BackendError
 from .._base.results import Enforcement
-from .._policy.model import SandboxPolicy
+from .._policy.model import SandboxPolicy, policy_from
 from . import backend_for
 from .choice import Choice, choose
 
@@ -44,13 +44,13 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
     )
 
 
-def check_backend(policy: SandboxPolicy) -> None:
+def check_backend(policy: SandboxPolicy | str | None = None) -> None:
     """Check that the backend which the policy picks answers, without starting a sandbox. It blocks.
 
     Raises:
         PolicyError: Nothing on this machine can enforce the policy.
         BackendError: The engine or cluster cannot be reached.
     """
-    can = choose(policy, lambda mechanism: backend_for(mechanism).obstacle()).can
+    can = choose(policy_from(policy), lambda mechanism: backend_for(mechanism).obstacle()).can
     if can.runs_commands and (problem := backend_for(can.mechanism).obstacle()):
         raise BackendError(problem, code="engine_unavailable")

@@ -90,8 +90,15 @@ class Held(Generic[_T]):
 
     async def leave(self) -> None:
         self._released.set()
+        interruption = None
         with anyio.CancelScope(shield=True):
-            await self._left.wait()
+            while not self._left.is_set():
+                try:
+                    await self._left.wait()
+                except asyncio.CancelledError as error:  # `Task.cancel` passes any shield
+                    interruption = error
+        if interruption:
+            raise interruption
         failure, self._failure = self._failure, None
         if failure:
             raise failure

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import SandboxError, SandboxPolicy, Workspace, open_workspace
+from .. import SandboxError, Workspace, open_workspace
 
 _MAX_ENTRIES, _MAX_LINKS = 2_000_000, 100_000  # resolving a link costs far more than listing a name
 _MAX_FINDINGS, _MAX_SHOWN = 50, 300
@@ -21,7 +21,7 @@ class _Survey(NamedTuple):
 @contextmanager
 def watching_links(workspace: Path, findings: list[str]) -> Iterator[None]:
     """Add to `findings` a sentence for each link that leads outside after the block and did not before it."""
-    with open_workspace(workspace, SandboxPolicy()) as files:
+    with open_workspace(workspace) as files:
         before = _survey(files)
         try:
             yield

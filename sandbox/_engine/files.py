@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from .._base.errors import FileError, file_error
 from .._base.results import ToolResult
 from .._guardrails.redaction import Redactor
-from .._policy.model import SandboxPolicy
+from .._policy.model import SandboxPolicy, policy_from
 from .._tools.builtin import FILE_TOOLS, reading
 from .._tools.builtin.files import Files
 from .._tools.builtin.suggesting import nearest_path
@@ -55,7 +55,7 @@ class HostFiles:
 
 
 @contextmanager
-def open_workspace(directory: AnyPath, policy: SandboxPolicy) -> Iterator[Workspace]:
+def open_workspace(directory: AnyPath, policy: SandboxPolicy | AnyPath | None = None) -> Iterator[Workspace]:
     """Contained access to a directory in which no sandbox is open, such as one that you are filling for it.
 
     Only the policy's path patterns and `read_only` apply. Nothing is recorded, and what git's configuration or a
@@ -68,6 +68,7 @@ def open_workspace(directory: AnyPath, policy: SandboxPolicy) -> Iterator[Worksp
         with open_workspace("job", SandboxPolicy(filesystem={"unprotect": ["*"]})) as files:
             files.write_text(".git/config", "")
     """
+    policy = policy_from(policy)
     with closing(Root(directory)) as root:
         yield Workspace(Access(root, PathRules(policy.filesystem), read_only=policy.read_only))
 

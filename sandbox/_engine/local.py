@@ -40,6 +40,8 @@ from .._workspace.rules import PathRules
 from .files import HostFiles
 from .interface import Engine, Files, Setup
 
+_HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
+
 
 @asynccontextmanager
 async def local_engine(setup: Setup) -> AsyncIterator[Engine]:
@@ -190,7 +192,7 @@ class LocalEngine:
             return await open_forward(port, host_port, self.enclosure, self._tasks)
 
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        async with self._pipeline.operation(method, {}):
+        async with self._pipeline.operation(_HISTORY_NAMES.get(method, method), _for_the_record(arguments)):
             try:
                 return await anyio.to_thread.run_sync(lambda: getattr(self._files.history, method)(**arguments))
             except OSError as error:  # with no descriptors left, even an import fails
@@ -213,3 +215,9 @@ class LocalEngine:
         except Exception as error:
             self._journal.warn(f"Asking for approval failed, which counts as a refusal: {error!r}")
             return False
+
+
+def _for_the_record(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint by its id, and without a file to write to or what was left at its default."""
+    given = {name: getattr(value, "id", value) for name, value in arguments.items()}
+    return {name: value for name, value in given.items() if name == "keep" or (value and isinstance(value, str | bool))}

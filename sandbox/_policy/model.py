@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from .._base.errors import PolicyError
+from .._base.errors import PolicyError, RequestError
 from .._base.units import Duration, Size, parse_duration
 from . import files
 from .destinations import parse_destination
@@ -201,6 +201,15 @@ def without_credentials(policy: SandboxPolicy) -> SandboxPolicy:
 
 def source_files(policy: SandboxPolicy) -> tuple[Path, ...]:
     return policy._sources
+
+
+def policy_from(given: "SandboxPolicy | str | os.PathLike[str] | None") -> SandboxPolicy:
+    """What the public functions take: a policy, a preset's name, a file, or None for the default."""
+    if given is None or isinstance(given, SandboxPolicy):
+        return SandboxPolicy() if given is None else given
+    if not isinstance(given, str | os.PathLike):
+        raise RequestError("`policy` is a SandboxPolicy, a preset's name or a file.")
+    return SandboxPolicy.find(given) if isinstance(given, str) else SandboxPolicy.load(given)
 
 
 def file_schema() -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Pipeline:
             with ShortageExplained():
                 yield operation
         except BaseException as error:
-            operation.ending["outcome"] = error.code if isinstance(error, SandboxError) else "cancelled"
+            operation.ending["outcome"] = error.code if isinstance(error, SandboxError) else _other_outcome(error)
             raise
         finally:
             (record or self._journal.record_after)(
@@ -205,6 +205,10 @@ class Pipeline:
                     await invoke(tool.on_session, event, self._context(tool, self._next_id(), None))
             except (Exception, SystemExit) as error:
                 self._journal.warn(f"on_session of the tool {tool.name} failed on {event.reason}: {error!r}")
+
+
+def _other_outcome(error: BaseException) -> str:
+    return "failed" if isinstance(error, Exception) else "cancelled"
 
 
 def _validated(tool: Tool, arguments: object) -> BaseModel:

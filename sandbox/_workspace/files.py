@@ -136,8 +136,10 @@ class Workspace:
     def __init__(self, access: Access, recorded: Recorder = lambda name, arguments: nullcontext()) -> None:
         self._access, self._recorded = access, recorded
 
-    def _change(self, method: str, **paths: AnyPath) -> AbstractContextManager[None]:
-        return self._recorded(f"workspace.{method}", {name: os.fspath(path) for name, path in paths.items()})
+    def _change(self, method: str, **arguments: AnyPath | bool) -> AbstractContextManager[None]:
+        self._access.root.require_open()
+        shown = {name: each if isinstance(each, bool) else os.fspath(each) for name, each in arguments.items()}
+        return self._recorded(f"workspace.{method}", shown)
 
     @property
     def root(self) -> Path:
@@ -271,7 +273,10 @@ class Workspace:
 
     def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
         """Remove a file, a link (never its target) or a directory, which must be empty unless `recursive`."""
-        with self._change("remove", path=path), self._access.writable(path, follow=False, directory=True) as location:
+        with (
+            self._change("remove", path=path, recursive=bool(recursive)),
+            self._access.writable(path, follow=False, directory=True) as location,
+        ):
             if stat.S_ISDIR(self._require_changeable(location).st_mode) and not recursive:
                 os.rmdir(location.name, dir_fd=location.parent)
             else:

@@ -93,9 +93,12 @@ class Root:
     def _own_descriptor(self) -> int:
         """A thread may still be at work when the sandbox closes, and the number may then go to another workspace."""
         with self._closing:
-            if self.fd < 0:
-                raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+            self.require_open()
             return os.dup(self.fd)
+
+    def require_open(self) -> None:
+        if self.fd < 0:
+            raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
 
     @contextmanager
     def locate(self, untrusted_path: str, *, follow: bool = True, links: bool = True) -> Iterator[Location]:

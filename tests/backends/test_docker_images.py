@@ -91,7 +91,7 @@ async def test_a_workspace_named_through_a_link(backend, workspace, tmp_path):
     (alias := tmp_path / "alias").symlink_to(workspace)
     async with Sandbox(alias, policy_for(backend, filesystem={"hidden": ["key.pem"]})) as box:
         done = await box.run(f"cd {alias} && cat tracked.txt key.pem; touch made .git/hooks/pre-commit")
-    assert (done.stdout, "Read-only" in done.stderr) == ("one\n", True)
+    assert (done.stdout, "waits for review" in done.notices[0]) == ("one\n", True)
     assert ((workspace / "made").exists(), (workspace / ".git/hooks/pre-commit").exists()) == (True, False)
 
 

@@ -1,7 +1,10 @@
 """Opening and closing from any task, and the one pipeline that every operation passes."""
 
+import asyncio
 import io
 import json
+import subprocess
+import sys
 
 import anyio
 import anyio.to_thread
@@ -54,6 +57,34 @@ def test_the_blocking_twin_opens_and_closes(backend, workspace):
     box.close()
     with pytest.raises(RequestError, match="not open"):
         box.run("true")
+
+
+@among("bubblewrap")
+def test_a_program_that_forgets_to_close_still_exits(backend, workspace):
+    program = "import sandbox; box = sandbox.SyncSandbox('.').open(); box.run('sleep 1000 &'); raise SystemExit(3)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=workspace, timeout=120).returncode == 3
+
+
+@among("trusted")
+def test_a_hook_cannot_close_its_own_blocking_sandbox(backend, workspace):
+    with SyncSandbox(workspace, policy_for(backend), before_call=lambda call: box.close(), hook_operations=True) as box:
+        assert "its own hook" in box.call("glob", {"pattern": "*"}).text
+    with pytest.raises(RequestError, match="closed"):
+        box.workspace.mkdir("late")
+
+
+@among("bubblewrap")
+def test_asyncios_own_cancellation_waits_for_the_closing(backend, workspace):
+    async def main():
+        box = await Sandbox(workspace, policy_for(backend)).open()
+        await box.start(f"sleep {(seconds := unique_seconds())}")
+        closing = asyncio.create_task(box.aclose())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.wait([closing])
+        return closing.cancelled(), host_processes(seconds)
+
+    assert asyncio.run(main()) == (True, [])
 
 
 async def do_everything(box):
