@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 BOM = "\ufeff"
@@ -128,3 +128,9 @@ def suggestion(unknown: str, known: Iterable[str]) -> str:
 def whole_characters(data: bytes | bytearray) -> tuple[str, int]:
     """Text with invalid bytes marked, without a character that is cut short at the end; and the bytes it took."""
     return codecs.utf_8_decode(data, "replace", False)
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How many items they all start with."""
+    differing = (position for position, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
+    return next(differing, min(map(len, sequences), default=0))

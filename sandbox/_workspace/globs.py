@@ -2,13 +2,13 @@
 
 import fnmatch
 import functools
-import os
 import re
 from collections.abc import Callable
 
 import bracex
 
 from .._base.errors import RequestError
+from .._base.text import shared_length
 
 _MAX_ALTERNATIVES = 256
 _MAX_PATTERN = 4096
@@ -30,7 +30,7 @@ class Glob:
             alternatives = [_segments(each) for each in bracex.expand(pattern, limit=_MAX_ALTERNATIVES)]
         except (bracex.ExpansionLimitException, RecursionError):
             raise RequestError(f"The braces give over {_MAX_ALTERNATIVES} patterns. Use a wildcard instead.") from None
-        shared: list[str] = list(os.path.commonprefix([each[:-1] for each in alternatives]))
+        shared = alternatives[0][: shared_length(*(each[:-1] for each in alternatives))] if alternatives else []
         literal = next((index for index, segment in enumerate(shared) if _WILD.search(segment)), len(shared))
         # The leading directories go to the resolver, which follows links that stay inside and refuses the others.
         self.directory = "/".join(shared[:literal]) or ("/" if literal else "")

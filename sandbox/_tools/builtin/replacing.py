@@ -3,14 +3,13 @@
 import bisect
 import difflib
 import heapq
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..._base import lines as line_diff
 from ..._base.errors import RequestError
-from ..._base.text import line_ends, unix_lines
+from ..._base.text import line_ends, shared_length, unix_lines
 
 _CONTEXT = 3
 _MAX_HUNKS = 100
@@ -52,8 +51,8 @@ def replace(original: str, old: str, new: str, every: bool, clip: Clip) -> Edit:
     if len(original) + len(starts) * (len(new) - len(old)) > _MAX_RESULT:
         raise RequestError("The file would grow past 50 MiB. Make this change with a command.")
     # Only what differs is replaced, so lines that were given for context keep their endings.
-    same_start = len(os.path.commonprefix([old, new]))
-    same_end = len(os.path.commonprefix([old[same_start:][::-1], new[same_start:][::-1]]))
+    same_start = shared_length(old, new)
+    same_end = shared_length(old[same_start:][::-1], new[same_start:][::-1])
     inserted = new[same_start : len(new) - same_end]
     removed_returns = [found.start() - index for index, found in enumerate(re.finditer("\r\n", original))]
     pieces, position, line_end = [], 0, -1
