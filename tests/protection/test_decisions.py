@@ -111,6 +111,13 @@ def test_objects_read_as_git_reads_them(workspace, algorithm, packing):
     assert [each.hex() for each in (tagged.id, *tagged.parents)] == git(workspace, "rev-parse", "@", "@~").split()
 
 
+def test_an_object_under_anothers_name_is_not_read(workspace):
+    tree, blob = git(repository(workspace), "rev-parse", "@^{tree}", "@:tracked.txt").split()
+    store = workspace / ".git/objects"
+    (store / blob[:2] / blob[2:]).replace(store / tree[:2] / tree[2:])
+    assert Objects(Disk(), str(store), 20).read(bytes.fromhex(tree)) is None
+
+
 def test_a_damaged_pack_gives_the_right_object_or_none(workspace):
     repository(workspace)
     for number in range(3):
