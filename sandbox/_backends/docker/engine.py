@@ -87,8 +87,21 @@ def connect() -> Engine:
             version = _client(arguments, CALL_SECONDS, "1.24").version(api_version=False)
             api, hasty = (_client(arguments, wait, version["ApiVersion"]) for wait in (CALL_SECONDS, ANSWER_SECONDS))
             podman = any("Podman" in part["Name"] for part in version.get("Components") or ())
-            _engines[key] = Engine(api, hasty, retried(api.info), podman, arguments["base_url"])
+            info = retried(api.info) | (_podmans_limits(api) if podman else {})
+            _engines[key] = Engine(api, hasty, info, podman, arguments["base_url"])
         return _engines[key]
+
+
+def _podmans_limits(api: docker.APIClient) -> dict[str, bool]:
+    """In Docker's terms. Its own answer in those denies a processor quota under cgroup v2."""
+    answer = retried(lambda: api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=CALL_SECONDS))
+    if not answer.ok:
+        return {}
+    controllers = answer.json()["host"].get("cgroupControllers") or ()
+    return {
+        key: name in controllers
+        for key, name in (("MemoryLimit", "memory"), ("CpuCfsQuota", "cpu"), ("PidsLimit", "pids"))
+    }
 
 
 def _client(arguments: dict[str, Any], seconds: int, version: str) -> docker.APIClient:
