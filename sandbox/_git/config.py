@@ -90,6 +90,11 @@ def by_key(settings: Iterable[Setting]) -> dict[str, list[Setting]]:
     return grouped
 
 
+def changes(old: dict[str, list[Setting]], new: dict[str, list[Setting]]) -> dict[str, list[Setting]]:
+    """The new settings of each key that differs, as `with_values` takes them. A removed key has none."""
+    return {key: new.get(key, []) for key in (*new, *old) if old.get(key) != new.get(key)}
+
+
 def _text(content: bytes) -> str:
     return os.fsdecode(content).removeprefix("\ufeff").replace("\r\n", "\n")
 

@@ -17,6 +17,7 @@ from .authorship import scope_of
 from .copies import MAX_COPY_BYTES, is_below, is_larger, parent_of, status_of, statuses
 from .cover import Cover
 from .judge import Judge, Place
+from .ledger import Kind
 from .look import Finding, Look
 from .mounts import Mount
 from .originals import PROTECTED, Originals
@@ -102,11 +103,13 @@ class Guard:
                         part.move(old, path)
                     self.needs_saving = True
                 elif old != path and look.doubts(None, is_new=True):
-                    self._judge.ledger.add(scope_of(f"{self.root.path}/{path}"), "made", self._key(path))
+                    self._judge.ledger.add(*self._made(path))
                 self._git_inodes[status.st_ino] = path
 
-    def _key(self, path: str) -> bytes:
-        return os.fsencode(f"{self.root.path}/{path}")
+    def _made(self, git_directory: str) -> tuple[str, Kind, bytes]:
+        """The ledger's fact that a sandbox made this repository."""
+        path = f"{self.root.path}/{git_directory}"
+        return scope_of(path), "made", os.fsencode(path)
 
     def _notice_lost_mounts(self, look: Look) -> None:
         for mount in self.cover.lost():
@@ -213,7 +216,7 @@ class Guard:
                 self._grown[directory] = not is_doubted
                 self.needs_survey = True
                 if is_doubted:
-                    self._judge.ledger.add(scope_of(f"{self.root.path}/{directory}"), "made", self._key(directory))
+                    self._judge.ledger.add(*self._made(directory))
         elif status_of(self.root, head):
             kept = self.shelf.take(head, "made while a command ran")
             message = f"{PROTECTED}, since it made a repository whose hooks or settings git would obey; it was removed"
@@ -281,7 +284,7 @@ class Guard:
         """And holds nothing that a command could not put there again."""
         if git_directory == join(self.tree.top, ".git"):
             return False
-        if not self._judge.ledger.has(scope_of(f"{self.root.path}/{git_directory}"), "made", self._key(git_directory)):
+        if not self._judge.ledger.has(*self._made(git_directory)):
             return False
         inside = ((path, copy) for path, copy in self.originals.copies.items() if is_below(path, git_directory))
         return all(self._judge.is_inert(f"{self.root.path}/{path}", copy) for path, copy in inside)

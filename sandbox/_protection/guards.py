@@ -37,8 +37,7 @@ class Guards:
         self.each: list[Guard] = []
         self._known: set[Repository] = set()
         self._next_poll = 0.0
-        self._is_finished = True
-        self._pulse = (False, 0)
+        self._is_busy = False
         try:
             self._add(Guard(root, rules, "", None, self._judge, means, own_code))
             self.each[0].survey.granted = [mount.path for mount in grants]
@@ -51,7 +50,7 @@ class Guards:
 
     def _add(self, guard: Guard) -> None:
         self.each.append(guard)
-        self._closing.callback(lambda: guard.close(is_finished=self._is_finished))
+        self._closing.callback(lambda: guard.close(is_finished=not self._is_busy))
 
     def _guard_grant(self, path: str, workspace: str, means: Means) -> None:
         """Names count from the grant, as in a project, and from the folder above it, as in `~/.claude`."""
@@ -120,7 +119,7 @@ class Guards:
 
     def beat(self, is_busy: bool, looked: int) -> None:
         """Tell other sandboxes, and a later one, up to when the commands of this one are answered for."""
-        self._pulse, self._is_finished = (is_busy, looked), not is_busy
+        self._is_busy = is_busy
         for guard in self.each:
             guard.session.beat(is_busy, looked)
 
@@ -169,7 +168,7 @@ class Guards:
         """A change that is not ours may be another sandbox's, which is given time to answer for it."""
         waiting = [guard for guard in self.each if guard.originals.changes]
         if waiting and not self.has_doubts:
-            self.beat(self._pulse[0], now)
+            self.beat(self._is_busy, now)
             for guard in waiting:
                 changes = guard.originals.changes.values()
                 if not guard.session.wait_for_others(max(change.seen_at for change in changes)):

@@ -77,11 +77,11 @@ def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place:
         return before
     if _FORMAT.key in old and _FORMAT.key not in new:  # overwritten, which git never does
         return before
-    changed = [key for key in (*new, *(old.keys() - new.keys())) if old.get(key) != new.get(key)]
+    changed = config.changes(old, new)
     inert = {
-        key: new.get(key, [])
-        for key in changed
-        if all(is_inert(each, is_new, is_safe_place) for each in new.get(key, ()))
+        key: settings
+        for key, settings in changed.items()
+        if all(is_inert(each, is_new, is_safe_place) for each in settings)
         and all(each.name in _PLACES or is_inert(each, is_new, is_safe_place) for each in old.get(key, ()))
     }
     keeps_comments = set(_COMMENT.findall(before or b"")) <= set(_COMMENT.findall(now))

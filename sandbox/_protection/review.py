@@ -35,7 +35,7 @@ def proposal(root: Root, held: Held) -> Proposal:
         with suppress(ValueError):  # only the keys that were held, since others may have changed by now
             old, new = (config.by_key(config.parse(each)) for each in (held.base, restored.content or b""))
             now = config.by_key(config.parse(present.text))
-            changes = {key: new.get(key, []) for key in (*new, *old) if old.get(key) != new.get(key) != now.get(key)}
+            changes = {key: each for key, each in config.changes(old, new).items() if each != now.get(key, [])}
             restored = present._replace(content=config.with_values(present.text, changes) if changes else present.text)
     return Proposal(held, present, restored)
 

@@ -294,7 +294,7 @@ class Shadow:
         if (base := self._configurations.get(path, b"")) != theirs.text:
             with suppress(ValueError):
                 old, new = config.by_key(config.parse(base)), config.by_key(config.parse(theirs.text))
-                changes = {key: new.get(key, []) for key in (*new, *old) if old.get(key) != new.get(key)}
+                changes = config.changes(old, new)
                 merged = theirs.text if ours.text == base else config.with_values(ours.text or b"", changes)
                 theirs = theirs._replace(content=merged)
             carry(self.host, self.private, path, theirs, lock=True)
@@ -311,9 +311,9 @@ class Shadow:
         if now and now.text is not None and self._is_configuration(path):
             base = (admitted and admitted.content) or b""
             old, new = (config.by_key(config.parse_leniently(each)) for each in (base, now.text))
-            keys = [key for key in (*new, *old) if old.get(key) != new.get(key)]
-            what = f"the change to {', '.join(list(dict.fromkeys(keys))[:5])}" if keys else what
-            held_before, self._held_keys[path] = self._held_keys.get(path), {key: new.get(key) for key in keys}
+            keys = config.changes(old, new)
+            what = f"the change to {', '.join(list(keys)[:5])}" if keys else what
+            held_before, self._held_keys[path] = self._held_keys.get(path), keys
             if keys and held_before == self._held_keys[path]:
                 self._told[path] = self.private.versions.get(path)
                 return
