@@ -3,8 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from .._base.errors import FileError
 from .._workspace import operations
@@ -15,12 +15,6 @@ from .store import Entry, Store
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
-@contextmanager
-def reached(root: Root, path: str) -> Iterator[Location]:
-    with root.unlocked(path.rpartition("/")[0]), root.locate(path or ".", links=False) as location:
-        yield location
-
-
 def obstacles(root: Root, differences: list[Difference]) -> list[str]:
     """What stands where something must be put back, and was not recorded in full. It must be saved first."""
     going = {each.path for each in differences if each.old is None}
@@ -28,7 +22,7 @@ def obstacles(root: Root, differences: list[Difference]) -> list[str]:
     for path, old, new in differences:
         if old and new is None and path not in going:
             try:
-                with reached(root, path) as location:
+                with root.reached(path) as location:
                     status = location.status()
             except FileError as error:
                 if error.errno in operations.NO_DESCRIPTORS:
@@ -46,7 +40,7 @@ def restore(root: Root, store: Store, differences: list[Difference]) -> dict[str
     def attempt(path: str, step: Callable[[Location, Entry], None], entry: Entry) -> None:
         if path not in failed:
             try:
-                with reached(root, path) as location:
+                with root.reached(path) as location:
                     step(location, entry)
             except FileError as error:
                 failed[path] = str(error).removeprefix(f"{path[:300]!r}: ")
@@ -87,13 +81,10 @@ def _remove(location: Location, entry: Entry) -> None:
 
 
 def _set_mode(location: Location, entry: Entry) -> None:
-    fd = location.open(PASS)
-    try:
+    with location.opened(PASS) as fd:
         if stat.S_IFMT(os.fstat(fd).st_mode) != stat.S_IFMT(entry.mode):
             raise OSError(errno.EEXIST, "")
         change_mode(fd, stat.S_IMODE(entry.mode))
-    finally:
-        os.close(fd)
 
 
 def _write(root: Root, store: Store, location: Location, entry: Entry) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from .._base.errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
-from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular
+from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular, read_entry
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
 from .._workspace.rules import is_repository
 from .scope import Reach, Scope
@@ -204,7 +204,7 @@ class _Scanner:
 
     def _entry(self, location: Location, status: os.stat_result) -> Entry:
         if stat.S_ISLNK(status.st_mode):
-            target = os.fsencode(os.readlink(location.name, dir_fd=location.parent))
+            target = read_entry(location.parent, location.name, status)
             return Entry(status.st_mode, len(target), self._store.put(target))
         if not stat.S_ISREG(status.st_mode):
             return Entry(status.st_mode)
@@ -243,8 +243,7 @@ def _statuses(entries: list[os.DirEntry[str]]) -> list[tuple[os.DirEntry[str], o
 def _granted(location: Location, permissions: int) -> Iterator[None]:
     """Give the owner permissions for a while: taking them away must not hide a change."""
     with ExitStack() as undo:
-        fd = location.open(PASS)
-        undo.callback(os.close, fd)
+        fd = undo.enter_context(location.opened(PASS))
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
         with suppress(OSError):  # someone else's: whatever it allows others may be enough
             change_mode(fd, mode | permissions)

@@ -6,29 +6,14 @@ import sys
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import IO, Annotated
 
 import typer
 
 from .. import UI, RequestError, Sandbox, ToolResult
 from .._base.text import decode
-from .options import (
-    AuditOption,
-    BackendOption,
-    ImageOption,
-    JsonOption,
-    PolicyOption,
-    RepositoryOption,
-    TimeoutOption,
-    WorkspaceOption,
-    complain,
-    effective_policy,
-    run_and_exit,
-)
-from .terminal import TerminalUI
-from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
-from .upkeep.repository import with_repository
+from .options import SANDBOX, TOOLS, Choices, JsonOption, complain, run_and_exit, takes
+from .terminal import TerminalUI, claim_stdout
 
 _MAX_ARGUMENTS = 128 << 20
 
@@ -38,19 +23,11 @@ class Settlement(StrEnum):
     discard = "discard"
 
 
+@takes(*SANDBOX, "timeout", *TOOLS)
 def call(
+    chosen: Choices,
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="See `sandbox tools`.")],
     arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="Its arguments, or - to read them.")] = "{}",
-    workspace: WorkspaceOption = Path(),
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    timeout: TimeoutOption = None,
-    audit_log: AuditOption = None,
-    repository: RepositoryOption = None,
-    only: OnlyOption = None,
-    paths: PathsOption = None,
-    discover: DiscoverOption = False,
     read_first: Annotated[
         bool, typer.Option("--read-first", help="Read `path` before the call, as edit_file requires.")
     ] = False,
@@ -70,9 +47,8 @@ def call(
     """
 
     async def work() -> int:
-        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
         ui = TerminalUI.if_present()
-        box = sandbox_with_tools(workspace, settings, only, paths, discover)
+        box = chosen.sandbox()
         box.set_ui(ui)
         try:
             with open(claim_stdout(), "w", encoding="utf-8") as output:

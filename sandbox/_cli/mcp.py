@@ -4,42 +4,20 @@ import importlib.util
 import os
 from collections.abc import AsyncIterator
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import anyio
 
 from .. import PolicyError, RequestError
-from .options import (
-    AuditOption,
-    BackendOption,
-    ImageOption,
-    PolicyOption,
-    RepositoryOption,
-    TimeoutOption,
-    WorkspaceOption,
-    complain,
-    effective_policy,
-    run_and_exit,
-)
-from .terminal import COLOUR_ONLY, Output, read_input
-from .tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
-from .upkeep.repository import with_repository
+from .options import SANDBOX, TOOLS, Choices, complain, run_and_exit, takes
+from .terminal import COLOUR_ONLY, Output, claim_stdout, read_input
 
 _MAX_MESSAGE = 128 << 20
 
 
+@takes(*SANDBOX, "timeout", *TOOLS)
 def mcp(
-    workspace: WorkspaceOption = Path(),
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    timeout: TimeoutOption = None,
-    audit_log: AuditOption = None,
-    repository: RepositoryOption = None,
-    only: OnlyOption = None,
-    paths: PathsOption = None,
-    discover: DiscoverOption = False,
+    chosen: Choices,
 ) -> None:
     """Serve the tools to an MCP client over stdin and stdout.
 
@@ -54,10 +32,9 @@ def mcp(
 
         from .._mcp.server import build_server
 
-        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
         # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
         wire: Any = _Wire()
-        async with sandbox_with_tools(workspace, settings, only, paths, discover) as box:
+        async with chosen.sandbox() as box:
             server = build_server(lambda context: nullcontext(box))
             with wire.connected:
                 async with stdio_server(wire, wire) as (incoming, outgoing):

@@ -1,18 +1,21 @@
 """The options that commands share, and the way a command runs a sandbox."""
 
+import inspect
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import anyio
 import typer
 
-from .. import PolicyError, SandboxError, SandboxPolicy
+from .. import PolicyError, Sandbox, SandboxError, SandboxPolicy
 from .._base.concurrency import owned_tasks
 from .._base.text import printable
 from .._base.units import parse_duration
+from .upkeep.repository import with_repository
 
 SANDBOX_FAILED = 125
 _NO_DEADLINE = 10 * 365 * 86400.0
@@ -30,47 +33,89 @@ PolicyOption = Annotated[
         help="A TOML or JSON file, or default, trusted, read-only, ci or untrusted.",
     ),
 ]
-BackendOption = Annotated[
-    str | None, typer.Option("--backend", metavar="NAME", help="auto, local, docker or kubernetes.")
-]
-ImageOption = Annotated[str | None, typer.Option("--image", metavar="IMAGE", help="Run in a container of this image.")]
-TimeoutOption = Annotated[
-    str | None, typer.Option("--timeout", metavar="DURATION", help="A command's deadline, as 90 or 5m; 0 for none.")
-]
-AuditOption = Annotated[
-    Path | None, typer.Option("--audit-log", metavar="FILE", help="Record every call in this file.")
-]
-RepositoryOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--repository", metavar="DIR", help="Grant the repository that this linked worktree or subfolder belongs to."
-    ),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def effective_policy(
-    file_or_preset: str,
-    backend: str | None = None,
-    image: str | None = None,
-    timeout: str | None = None,
-    audit_log: Path | None = None,
-) -> SandboxPolicy:
-    policy = SandboxPolicy.find(file_or_preset)
-    changes: dict[str, Any] = {}
-    if image is not None:
-        changes |= {"container": {"image": image}, **({"backend": "docker"} if policy.backend == "local" else {})}
-    if backend is not None:
-        changes["backend"] = backend.lower()
-    if audit_log is not None:
-        changes["audit_log"] = audit_log
-    if timeout is not None:
-        try:
-            seconds = parse_duration(timeout) or _NO_DEADLINE
-        except ValueError as error:
-            raise PolicyError(f"--timeout: {error}") from None
-        changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
-    return policy.replace(**changes) if changes else policy
+def option(name: str, value: str | None, meaning: str) -> Any:
+    return typer.Option(name, metavar=value, help=meaning)
+
+
+@dataclass
+class Choices:
+    """The options that several commands have. Each names its own with `takes`."""
+
+    workspace: WorkspaceOption = Path()
+    policy: PolicyOption = "default"
+    backend: Annotated[str | None, option("--backend", "NAME", "auto, local, docker or kubernetes.")] = None
+    image: Annotated[str | None, option("--image", "IMAGE", "Run in a container of this image.")] = None
+    timeout: Annotated[
+        str | None, option("--timeout", "DURATION", "A command's deadline, as 90 or 5m; 0 for none.")
+    ] = None
+    audit_log: Annotated[Path | None, option("--audit-log", "FILE", "Record every call in this file.")] = None
+    repository: Annotated[
+        Path | None,
+        option("--repository", "DIR", "Grant the repository that this linked worktree or subfolder belongs to."),
+    ] = None
+    only: Annotated[str | None, option("--tools", "A,B", "Offer only these tools.")] = None
+    paths: Annotated[
+        list[Path] | None, option("--tool-path", "PATH", "A tool module, or a folder of them. Repeats.")
+    ] = None
+    discover: Annotated[
+        bool, option("--discover", None, "Also load tools from the usual folders and from installed plugins.")
+    ] = False
+
+    def effective_policy(self) -> SandboxPolicy:
+        policy = SandboxPolicy.find(self.policy)
+        changes: dict[str, Any] = {}
+        if self.image is not None:
+            changes |= {
+                "container": {"image": self.image},
+                **({"backend": "docker"} if policy.backend == "local" else {}),
+            }
+        if self.backend is not None:
+            changes["backend"] = self.backend.lower()
+        if self.audit_log is not None:
+            changes["audit_log"] = self.audit_log
+        if self.timeout is not None:
+            try:
+                seconds = parse_duration(self.timeout) or _NO_DEADLINE
+            except ValueError as error:
+                raise PolicyError(f"--timeout: {error}") from None
+            changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
+        return with_repository(policy.replace(**changes) if changes else policy, self.repository, self.workspace)
+
+    def sandbox(self) -> Sandbox:
+        return Sandbox(
+            self.workspace,
+            self.effective_policy(),
+            tool_paths=self.paths or (),
+            discover=self.discover,
+            only_tools=None if self.only is None else self.only.replace(",", " ").split(),
+            on_progress=complain,
+        )
+
+
+BACKEND = ("policy", "backend", "image")
+SANDBOX = ("workspace", *BACKEND, "audit_log", "repository")
+TOOLS = ("only", "paths", "discover")
+
+
+def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these options of `Choices`, gathered in its parameter `chosen`."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        def gathering(**given: Any) -> None:
+            command(chosen=Choices(**{name: given.pop(name) for name in names}), **given)
+
+        shared, own = (inspect.signature(each).parameters for each in (Choices, command))
+        parameters = [*(shared[name] for name in names), *(own[name] for name in own if name != "chosen")]
+        signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+        gathering.__name__, gathering.__doc__ = command.__name__, command.__doc__
+        gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+        gathering.__signature__ = signature  # type: ignore[attr-defined]
+        return gathering
+
+    return extend
 
 
 def complain(message: str) -> None:

@@ -4,7 +4,6 @@ import os
 import signal
 from contextlib import nullcontext
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,22 +12,16 @@ from .. import DeniedError, FileError, RunResult, Sandbox
 from .github import workflow_guard
 from .links import watching_links
 from .options import (
+    SANDBOX,
     SANDBOX_FAILED,
-    AuditOption,
-    BackendOption,
-    ImageOption,
+    Choices,
     JsonOption,
-    PolicyOption,
-    RepositoryOption,
-    TimeoutOption,
-    WorkspaceOption,
     complain,
-    effective_policy,
     run_interruptibly,
+    takes,
 )
 from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
 from .upkeep import checkpoints
-from .upkeep.repository import with_repository
 
 _TIMED_OUT = 124
 
@@ -42,15 +35,10 @@ class OutwardLinks(StrEnum):
 _LINKS_HELP = "What to do about new links that lead out of the workspace. The default is report in CI, else ignore."
 
 
+@takes(*SANDBOX, "timeout")
 def run(
+    chosen: Choices,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="One for the shell, or an argv.")],
-    workspace: WorkspaceOption = Path(),
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    timeout: TimeoutOption = None,
-    audit_log: AuditOption = None,
-    repository: RepositoryOption = None,
     review: Annotated[
         bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
     ] = False,
@@ -71,8 +59,7 @@ def run(
     reviews = []
 
     async def work() -> int:
-        settings = with_repository(effective_policy(policy, backend, image, timeout, audit_log), repository, workspace)
-        box = Sandbox(workspace, settings, on_progress=complain)
+        box = chosen.sandbox()
         box.set_ui(TerminalUI.if_present())
         if review:
             checkpoints.require_reviewer()
@@ -98,7 +85,7 @@ def run(
         return _TIMED_OUT if done.timed_out else done.exit_code
 
     async def watched_work() -> int:
-        with watching_links(workspace, links) if _checks_links(outward_links) else nullcontext():
+        with watching_links(chosen.workspace, links) if _checks_links(outward_links) else nullcontext():
             return await work()
 
     with workflow_guard({"Denied by the sandbox": denials, "Links that lead out of the workspace": links}):
@@ -108,7 +95,7 @@ def run(
     if links and outward_links is OutwardLinks.FAIL:
         code = SANDBOX_FAILED
     for used_policy, since in reviews:
-        with checkpoints.opened_history(workspace, used_policy) as history:
+        with checkpoints.opened_history(chosen.workspace, used_policy) as history:
             checkpoints.review(history, since)
     raise typer.Exit(code)
 

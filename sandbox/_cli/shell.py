@@ -5,45 +5,28 @@ import signal
 import termios
 import tty
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 
 from .. import RequestError, Sandbox
-from .options import (
-    AuditOption,
-    BackendOption,
-    ImageOption,
-    PolicyOption,
-    RepositoryOption,
-    WorkspaceOption,
-    complain,
-    effective_policy,
-    run_and_exit,
-)
+from .options import SANDBOX, Choices, run_and_exit, takes
 from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
-from .upkeep.repository import with_repository
 
 # Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
 # region, mouse and focus reports, bracketed paste, the keypad's mode, a hidden cursor, colours.
 _RESET = b"\x1b7\x1b[?1047l\x1b[r\x1b8\x1b[?1000;1002;1003;1004;1006;2004;1l\x1b>\x1b[?7;25h\x1b(B\x1b[0m"
 
 
+@takes(*SANDBOX)
 def shell(
-    workspace: WorkspaceOption = Path(),
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    audit_log: AuditOption = None,
-    repository: RepositoryOption = None,
+    chosen: Choices,
 ) -> None:
     """Open an interactive shell under the policy, to see what the agent sees."""
 
     async def work() -> int:
         if not (os.isatty(0) and os.isatty(1)):
             raise RequestError("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
-        settings = with_repository(effective_policy(policy, backend, image, None, audit_log), repository, workspace)
-        box = Sandbox(workspace, settings, on_progress=complain)
+        box = chosen.sandbox()
         box.set_ui(TerminalUI.if_present())
         async with box:
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})

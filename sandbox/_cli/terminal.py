@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
@@ -126,3 +127,15 @@ class TerminalUI:
     async def notify(self, message: str, level: str = "info") -> None:
         with open("/dev/tty", "wb", buffering=0) as terminal:
             terminal.write(printable(f"{level}: {message}\n").encode())
+
+
+def claim_stdout() -> int:
+    """A descriptor of stdout for our own use. What tools print, and programs that they start, goes to stderr.
+
+    It is never given back: a tool's thread or exit handler may print later.
+    """
+    sys.stdout.flush()
+    ours = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return ours

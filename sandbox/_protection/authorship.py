@@ -20,7 +20,7 @@ from .ledger import EVERYWHERE, Ledger
 _SEARCHED_COMMITS, _MERGED_VERSIONS = 5_000, 16
 _MAX_TREES, _MAX_REFERENCES = 5_000, 200_000
 _LOG_BYTES = 64 << 10  # of the person's reflogs, from the end
-_NOT_REFERENCES = ("objects", "lfs", "modules", "hooks", "rr-cache")
+WITHOUT_REFERENCES = ("objects", "lfs", "annex", "modules", "hooks", "rr-cache")
 
 
 class Blob(NamedTuple):
@@ -70,7 +70,7 @@ class Authorship:
 
     def references(self) -> Iterator[str]:
         """The files of the git directory that name commits."""
-        paths = [name for name in self._disk.names(self.directory) if name not in _NOT_REFERENCES]
+        paths = [name for name in self._disk.names(self.directory) if name not in WITHOUT_REFERENCES]
         for path in itertools.islice(paths, _MAX_REFERENCES):  # it grows as it is read
             if not os.path.islink(full := f"{self.directory}/{path}"):
                 paths += [f"{path}/{name}" for name in self._disk.names(full)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._base.errors import FileError
 from .._workspace import operations
-from .._workspace.resolver import LIST, Location, Root
+from .._workspace.resolver import LIST, Root
 
 MAX_COPY_BYTES = 64 << 20
 _ABSENT = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
@@ -40,37 +40,24 @@ def unless_absent() -> Iterator[None]:
 
 
 @contextmanager
-def reached(root: Root, path: str) -> Iterator[Location]:
-    """Also through directories that a command has closed."""
-    with root.unlocked(parent_of(path)), root.locate(path or ".", links=False) as location:
-        yield location
-
-
-@contextmanager
 def opened_directory(root: Root, path: str) -> Iterator[int]:
     """git needs no listing to find a hook, so a directory that a command has closed is opened all the same."""
-    with root.unlocked(path), root.locate(path or ".", links=False) as location:
-        fd = location.open(LIST)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+    with root.unlocked(path), root.locate(path or ".", links=False) as location, location.opened(LIST) as fd:
+        yield fd
 
 
 def status_of(root: Root, path: str) -> os.stat_result | None:
-    with unless_absent(), reached(root, path) as location:
+    with unless_absent(), root.reached(path) as location:
         return location.status()
     return None
 
 
 def read_copy(root: Root, path: str) -> Copy | None:
-    with unless_absent(), reached(root, path) as location:
+    with unless_absent(), root.reached(path) as location:
         if (status := location.status()) is None:
             return None
-        if stat.S_ISLNK(status.st_mode):
-            return Copy(status.st_mode, os.fsencode(os.readlink(location.name, dir_fd=location.parent)))
         if not stat.S_ISREG(status.st_mode):
-            return Copy(status.st_mode)
+            return Copy(status.st_mode, operations.read_entry(location.parent, location.name, status))
         try:
             with operations.open_regular(location) as file:
                 return Copy(status.st_mode, operations.read_bounded(file, path, MAX_COPY_BYTES))
@@ -98,7 +85,7 @@ def is_larger(root: Root, top: str, entries: int, size: int) -> bool:
 
 def put(root: Root, path: str, copy: Copy) -> None:
     """Where nothing is, or one of the same kind."""
-    with reached(root, path) as location:
+    with root.reached(path) as location:
         if copy.is_directory:
             root.make_parents(location)
             if location.status() is None:

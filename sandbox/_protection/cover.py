@@ -8,7 +8,7 @@ from pathlib import Path
 from .._base.errors import FileError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import PASS, Root
-from .copies import is_below, reached
+from .copies import is_below
 from .mounts import Mount, pinned
 from .placement import Placement
 from .shadow import Shadow
@@ -28,7 +28,7 @@ class Cover:
         """Returns what the backend must mount."""
         self.mounts = dict(placement.mounts)
         for path, mount in placement.mounts.items():
-            with reached(self._root, path) as location:
+            with self._root.reached(path) as location:
                 fd = location.open(PASS | os.O_NONBLOCK)
             self._inodes[path] = os.fstat(fd).st_ino
             # Held open so that the number is not used again: a file replaced twice would get its old one back.

@@ -16,6 +16,7 @@ from .._workspace.rules import PathRules
 from .authorship import scope_of
 from .copies import MAX_COPY_BYTES, is_below, is_larger, parent_of, status_of, statuses
 from .cover import Cover
+from .git_shadow import SPARE_PREFIX, GitShadow
 from .judge import Judge, Place
 from .ledger import Kind
 from .look import Finding, Look
@@ -25,7 +26,7 @@ from .placement import TOO_MUCH, Means, Placement, ignores_case
 from .repositories import Repositories
 from .session import Record, Session
 from .set_aside import Shelf
-from .shadow import SPARE_PREFIX, Shadow
+from .shadow import Shadow
 from .survey import Survey
 from .tree import Tree
 from .watch import Watch, is_local
@@ -197,13 +198,9 @@ class Guard:
             self._meet_bare_repository(head, look)
         for top in self.tree.too_deep if look.may_have_run and look.is_boundary else ():
             self.repositories.disarm_below(top, self._opened_at, look)
-        if accepted := self.originals.accepted:
-            self.needs_saving = True
-            is_link = (stat.S_ISLNK(copy.mode) for path in accepted if (copy := self.originals.copies.get(path)))
-            self.needs_survey |= any(is_link) or any(
-                ".git" in path or "config" in path or "hook" in path for path in accepted
-            )
-            accepted.clear()
+        if self.originals.has_accepted:  # any of them may be a link, or be included by git's configuration
+            self.needs_saving = self.needs_survey = True
+            self.originals.has_accepted = False
 
     def _meet_bare_repository(self, head: str, look: Look) -> None:
         """git obeys one when it is run there or pushes to it, and a remote that names it is harmless otherwise."""
@@ -245,7 +242,8 @@ class Guard:
 
         def make(path: str, directory: Path, mounted: dict[str, bool]) -> Shadow:
             parts = self.rules, self._judge, self.originals, self.shelf
-            return Shadow(self.root, path, directory, mounted, *parts, is_in_reach)
+            kind = GitShadow if self.rules.inside_git(path) == "" else Shadow
+            return kind(self.root, path, directory, mounted, *parts, is_in_reach)
 
         mounts = self.cover.lay(placement, self.session.directory, make, pin=not means.read_only)
         for path in gits if not means.read_only else ():

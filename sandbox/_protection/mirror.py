@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from .._workspace import operations
 from .._workspace.resolver import Location, Root
-from .copies import Copy, reached
+from .copies import Copy
 from .tracker import Tracker, Version
 from .watch import stamp
 
@@ -24,7 +24,7 @@ def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None, *, loc
     Raises OSError or FileError if the target is locked, is not what its tracker knows, or has something in the way.
     """
     version = source.versions.get(path) if copy and copy.content is None else copy and Version.of(copy)
-    with reached(target.root, path) as location:
+    with target.root.reached(path) as location:
         old = location.status()
         if old and not target.is_current(location, path, old):
             raise OSError(errno.EBUSY, "")
@@ -56,7 +56,7 @@ def _write(source: Root, root: Root, location: Location, copy: Copy, old: os.sta
     temporary = f"{name}.lock" if lock else operations.TEMPORARY_PREFIX + os.urandom(8).hex()
     fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
     try:
-        with open(fd, "wb") as file, reached(source, location.path) as origin:
+        with open(fd, "wb") as file, source.reached(location.path) as origin:
             if copy.content is None:
                 with operations.open_regular(origin) as large:
                     shutil.copyfileobj(large, file)

@@ -37,7 +37,7 @@ class Originals:
         self.tracker = Tracker(root, self.is_sample, use_kernel=use_kernel, by_inode=True)
         self.copies: dict[str, Copy] = {}
         self.changes: dict[str, Change] = {}
-        self.accepted: set[str] = set()  # for the caller to clear
+        self.has_accepted = False  # for the caller to clear
 
     def is_sample(self, path: str) -> bool:
         """git never runs these."""
@@ -63,7 +63,7 @@ class Originals:
 
     def accept(self, path: str, copy: Copy | None) -> None:
         self.changes.pop(path, None)
-        self.accepted.add(path)
+        self.has_accepted = True
         if copy:
             self.copies[path] = copy
         else:

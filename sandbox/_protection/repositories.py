@@ -9,20 +9,18 @@ from .._base.errors import FileError
 from .._workspace.operations import tree as walk
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .authorship import Authorship
-from .copies import Copy, is_below, put, reached, read_copy, status_of, statuses, unless_absent
+from .authorship import WITHOUT_REFERENCES, Authorship
+from .copies import Copy, is_below, put, read_copy, status_of, statuses, unless_absent
 from .cover import Cover
+from .git_shadow import SPARE_PREFIX, GitShadow
 from .judge import Judge
 from .look import Finding, Look
 from .originals import PROTECTED, Originals
 from .session import remove
 from .set_aside import HARMLESS_PREFIX, Shelf
-from .shadow import SPARE_PREFIX
 from .spare import Spare
 from .tracker import Tracker
 from .watch import Watch
-
-_WITHOUT_REFERENCES = ("objects", "lfs", "modules", "hooks", "rr-cache", "annex")
 
 
 class Repositories:
@@ -54,7 +52,7 @@ class Repositories:
             if old := self._trackers.pop(path, None):
                 old.watch.close()
         elif path not in self._trackers:
-            skipped = {f"{path}/{name}" for name in _WITHOUT_REFERENCES}
+            skipped = {f"{path}/{name}" for name in WITHOUT_REFERENCES}
             tracker = Tracker(self._root, lambda each: each in skipped or each.endswith(".lock"), use_kernel=True)
             tracker.follow(path)
             self._trackers[path] = tracker
@@ -126,7 +124,7 @@ class Repositories:
                     spare.let_go()
             elif not look.is_boundary:
                 waiting.add(path)
-            elif shadow:
+            elif isinstance(shadow, GitShadow):
                 spare.bring_back()
                 shadow.start_over()
                 look.findings.append(Finding(path, "restored", f"{PROTECTED}, so its history was brought back"))
@@ -158,7 +156,7 @@ class Repositories:
 
     def disarm_below(self, top: str, since: int, look: Look) -> None:
         """Where it is too deep to follow, a new repository gets a name that git does not look for."""
-        with unless_absent(), reached(self._root, top) as location:
+        with unless_absent(), self._root.reached(top) as location:
             for parent, name, _, status in walk(location.require_parent(), location.name, "", unlock=True):
                 if name.lower() in (".git", "head") and status.st_ctime_ns >= since:
                     os.rename(name, HARMLESS_PREFIX + os.urandom(6).hex(), src_dir_fd=parent, dst_dir_fd=parent)

@@ -13,7 +13,7 @@ from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .authorship import Authorship
-from .copies import Copy, put, reached, read_copy
+from .copies import Copy, put, read_copy
 from .ledger import Ledger
 from .session import Session
 from .set_aside import Held, Shelf
@@ -60,7 +60,7 @@ def restore(root: Root, held: Held) -> Held | str | None:
     elif present:
         kept = shelf.take(held.path, "yours, replaced by a restore")
     if restored and restored.is_directory:
-        with reached(root, held.path) as location:
+        with root.reached(held.path) as location:
             root.make_parents(location)
         shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True)
     elif restored:

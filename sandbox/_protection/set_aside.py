@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory, state_root
 from .._workspace import operations
-from .._workspace.resolver import READ, Root
-from .copies import MAX_COPY_BYTES, Copy, reached
+from .._workspace.resolver import Root
+from .copies import MAX_COPY_BYTES, Copy
 
 VERSION = 1
 HARMLESS_PREFIX = ".sandbox-set-aside-"
@@ -89,7 +89,7 @@ class Shelf:
         """Take an entry out of the workspace. If it cannot be kept here, returns its harmless name there."""
         harmless = HARMLESS_PREFIX + os.urandom(6).hex()
         # First a rename, which is quick and needs no space. If the copy then fails, the entry is harmless and whole.
-        with reached(self._root, path) as location:
+        with self._root.reached(path) as location:
             os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=self._root.fd)
         with suppress(SandboxError), self._root.locate(harmless, links=False) as location:
             held = self._entry(
@@ -97,7 +97,8 @@ class Shelf:
             )
             for parent, name, below, status in operations.tree(location.parent, harmless, harmless):
                 self._spend(status.st_size)
-                _write(Path(f"{held.file}{below.removeprefix(harmless)}"), status.st_mode, _read(parent, name, status))
+                content = operations.read_entry(parent, name, status)
+                _write(Path(f"{held.file}{below.removeprefix(harmless)}"), status.st_mode, content)
             self._list(held)
             operations.remove_tree(location)
             return held
@@ -107,15 +108,6 @@ class Shelf:
         if size + 4096 > self._room:
             raise OSError(errno.EFBIG, "too much has been set aside")
         self._room -= size + 4096
-
-
-def _read(parent: int, name: str, status: os.stat_result) -> bytes:
-    if stat.S_ISLNK(status.st_mode):
-        return os.fsencode(os.readlink(name, dir_fd=parent))
-    if not stat.S_ISREG(status.st_mode):
-        return b""
-    with open(os.open(name, READ, dir_fd=parent), "rb") as file:
-        return file.read(status.st_size) or b""
 
 
 def _write(destination: Path, mode: int, content: bytes) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .._workspace.operations import join
-from .._workspace.resolver import PASS, Root
-from .copies import Copy, opened_directory, reached, unless_absent
+from .._workspace.operations import join, tree
+from .._workspace.resolver import LIST, PASS, Root, opened
+from .copies import Copy, opened_directory, unless_absent
 from .session import remove
 from .watch import Watch
 
@@ -32,7 +32,7 @@ class Spare:
     def _hold_sentinel(self) -> None:
         """git never removes this directory, so its loss tells of `rm`, even if `git init` has run since."""
         self._release_sentinel()
-        with unless_absent(), reached(self._git, "objects/pack") as location:
+        with unless_absent(), self._git.reached("objects/pack") as location:
             self._sentinel = location.open(PASS)
 
     @property
@@ -82,14 +82,15 @@ class Spare:
 
     def bring_back(self) -> None:
         """Fill in what is missing. Nothing that is there is touched."""
-        for top, _, files in os.walk(self.directory):
-            directory = os.path.relpath(top, self.directory)
-            for name in files or [""]:
-                with unless_absent(), reached(self._git, f"{directory}/{name or '-'}") as location:
+        with opened(str(self.directory), LIST, None) as top:
+            for parent, name, path, status in tree(top, ".", ""):
+                is_directory = stat.S_ISDIR(status.st_mode)
+                with unless_absent(), self._git.reached(join(path, "-") if is_directory else path) as location:
                     self._git.make_parents(location)
-                    if name and location.status() is None:
-                        os.link(f"{top}/{name}", name, dst_dir_fd=location.parent, follow_symlinks=False)
-            self.watch.again("" if directory == "." else directory)
+                    if is_directory:
+                        self.watch.again(path)
+                    elif location.status() is None:
+                        os.link(name, name, src_dir_fd=parent, dst_dir_fd=location.parent, follow_symlinks=False)
         self._gone.clear()
         self.is_suspect = False
         self._hold_sentinel()

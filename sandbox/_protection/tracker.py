@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._workspace.operations import join
+from .._workspace.operations import join, read_entry
 from .._workspace.resolver import MAX_DEPTH, READ, Location, Root
 from .copies import Copy, opened_directory, parent_of, unless_absent
 from .watch import Stamp, Watch, settled_stamp, stamp
@@ -134,7 +134,7 @@ class Tracker:
         if stat.S_ISDIR(status.st_mode):
             return Version(status.st_mode)
         if stat.S_ISLNK(status.st_mode):
-            return Version.of(Copy(status.st_mode, os.fsencode(os.readlink(name, dir_fd=parent))))
+            return Version.of(Copy(status.st_mode, read_entry(parent, name, status)))
         if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_HASHED_BYTES:
             with unless_absent(), open(os.open(name, READ, dir_fd=parent), "rb", buffering=0) as file:
                 if self._by_inode:

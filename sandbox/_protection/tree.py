@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._base.places import state_root
 from .._workspace.operations import join
-from .._workspace.resolver import LIST, MAX_DEPTH, Root
+from .._workspace.resolver import LIST, MAX_DEPTH, Root, opened
 from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository
 from .copies import opened_directory, parent_of, unless_absent
 from .watch import Watch
@@ -116,12 +116,10 @@ class Tree:
         with unless_absent():
             if not os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
                 with opened_directory(self._root, path) as fd:
-                    return self._visit(fd, path, None)
-            fd = os.open(name, LIST, dir_fd=parent)
-            try:
+                    self._visit(fd, path, None)
+                return
+            with opened(name, LIST, parent) as fd:
                 self._visit(fd, path, None)
-            finally:
-                os.close(fd)
 
     def _classify(self, fd: int, directory: str, entries: Sequence[_Entry], known: _Directory) -> set[str]:
         """Fills the sets, and returns the names of the directories to look into."""

@@ -7,11 +7,8 @@ gets imported. So the folder may change at any moment, and not even a file opene
 import hashlib
 import json
 import os
-import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +20,8 @@ from .._backends.plan import crosses_link_in
 from .._base.errors import PolicyError, RequestError
 from .._base.places import is_within, state_directory, state_root
 from .._policy.model import SandboxPolicy
-from .._workspace.resolver import LIST, READ
+from .._workspace.operations import read_entry, remove_workspace, tree
+from .._workspace.resolver import LIST, opened
 
 _MAX_FILES, _MAX_BYTES, _MAX_DEPTH = 2000, 64 << 20, 32
 _TOO_MUCH = "Keep the tool in a folder of its own."
@@ -72,50 +70,35 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._taken: dict[tuple[str, str | None], Snapshot | OSError | RequestError] = {}
-        self._bytes_left, self._entries_left = _MAX_BYTES, _MAX_FILES
+        self._bytes_left = _MAX_BYTES
 
     def of(self, folder: str, only: str | None) -> Snapshot:
         if (folder, only) not in self._taken:
             self._taken[folder, only] = snapshot = Snapshot(folder, only)
-            self._entries_left = _MAX_FILES
             try:
-                with _opened(folder, LIST, None) as fd:
-                    self._read(snapshot, fd, only or ".", only or "")
+                with opened(folder, LIST, None) as fd:
+                    self._read(snapshot, fd, only or "")
             except (OSError, RequestError) as error:
                 self._taken[folder, only] = error
         if isinstance(taken := self._taken[folder, only], Exception):
             raise taken.with_traceback(None)
         return taken
 
-    def _read(self, snapshot: Snapshot, parent: int, name: str, path: str) -> None:
-        self._entries_left -= 1
-        if self._entries_left < 0 or path.count("/") > _MAX_DEPTH:
-            raise RequestError(f"{snapshot.place} has over {_MAX_FILES:,} files or {_MAX_DEPTH} levels. {_TOO_MUCH}")
-        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-        if stat.S_ISDIR(status.st_mode):
-            with _opened(name, LIST, parent) as fd, os.scandir(fd) as entries:
-                for entry in entries:
-                    if entry.name != "__pycache__":
-                        self._read(snapshot, fd, entry.name, os.path.join(path, entry.name))
-        elif stat.S_ISREG(status.st_mode):
-            if status.st_size > self._bytes_left:
-                raise RequestError(f"With {snapshot.place}, tools hold over {_MAX_BYTES >> 20} MiB. {_TOO_MUCH}")
-            self._bytes_left -= status.st_size
-            with _opened(name, READ, parent) as fd, open(fd, "rb", closefd=False) as file:
-                snapshot.files[path] = file.read(status.st_size) or b""
-        elif stat.S_ISLNK(status.st_mode):
-            snapshot.others[path] = f"link to {os.readlink(name, dir_fd=parent)}"
-        else:
-            snapshot.others[path] = "special file"
-
-
-@contextmanager
-def _opened(name: str, flags: int, parent: int | None) -> Iterator[int]:
-    fd = os.open(name, flags, dir_fd=parent)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+    def _read(self, snapshot: Snapshot, top: int, only: str) -> None:
+        for count, (parent, name, path, status) in enumerate(tree(top, only or ".", only, without="__pycache__")):
+            if count >= _MAX_FILES or path.count("/") > _MAX_DEPTH:
+                raise RequestError(
+                    f"{snapshot.place} has over {_MAX_FILES:,} files or {_MAX_DEPTH} levels. {_TOO_MUCH}"
+                )
+            if stat.S_ISREG(status.st_mode):
+                if status.st_size > self._bytes_left:
+                    raise RequestError(f"With {snapshot.place}, tools hold over {_MAX_BYTES >> 20} MiB. {_TOO_MUCH}")
+                self._bytes_left -= status.st_size
+                snapshot.files[path] = read_entry(parent, name, status)
+            elif stat.S_ISLNK(status.st_mode):
+                snapshot.others[path] = f"link to {os.readlink(name, dir_fd=parent)}"
+            elif not stat.S_ISDIR(status.st_mode):
+                snapshot.others[path] = "special file"
 
 
 class _Approval(BaseModel):
@@ -152,7 +135,7 @@ def approve(snapshot: Snapshot) -> None:
 
 def revoke(place: str) -> bool:
     if existed := (home := _home(place)).exists():
-        shutil.rmtree(home)
+        remove_workspace(home)
     return existed
 
 

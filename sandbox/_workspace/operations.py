@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
 from .._base.errors import FileError
-from .resolver import ENTER, LIST, READ, Location, Root, change_mode
+from .resolver import ENTER, LIST, READ, Location, Root, change_mode, opened
 from .writing import Output, overwrite, take_after
 
 TEMPORARY_PREFIX = ".sandbox-write-"
@@ -34,6 +34,16 @@ def open_regular(location: Location) -> BinaryIO:
         os.close(fd)
         raise
     return open(fd, "rb")
+
+
+def read_entry(parent: int, name: str, status: os.stat_result) -> bytes:
+    """A file's content, no longer than `status` says, or a link's target."""
+    if stat.S_ISLNK(status.st_mode):
+        return os.fsencode(os.readlink(name, dir_fd=parent))
+    if not stat.S_ISREG(status.st_mode):
+        return b""
+    with open(os.open(name, READ, dir_fd=parent), "rb") as file:
+        return file.read(status.st_size) or b""
 
 
 def read_bounded(file: BinaryIO, path: str, limit: int) -> bytes:
@@ -92,27 +102,24 @@ def make_link(root: Root, location: Location, target: str) -> None:
 
 
 def set_directory_mode(location: Location, mode: int) -> None:
-    fd = location.open(ENTER)
-    try:
+    with location.opened(ENTER) as fd:
         change_mode(fd, mode)
-    finally:
-        os.close(fd)
 
 
 @contextmanager
 def listing(parent: int, name: str) -> Iterator[tuple[int, list[os.DirEntry[str]]]]:
     """A directory's descriptor and its entries. The entries are good only inside the block."""
-    fd = os.open(name, LIST, dir_fd=parent)
-    try:
+    with opened(name, LIST, parent) as fd:
         yield fd, list(os.scandir(fd))
-    finally:
-        os.close(fd)
 
 
-def tree(parent: int, name: str, path: str, *, unlock: bool = False) -> Iterator[tuple[int, str, str, os.stat_result]]:
+def tree(
+    parent: int, name: str, path: str, *, unlock: bool = False, without: str = ""
+) -> Iterator[tuple[int, str, str, os.stat_result]]:
     """The parent, name, path and status of an entry and of all below it, each directory after its contents.
 
     One descriptor is held, however deep the tree. `unlock` gives the owner full access to each directory.
+    Entries named `without` are left out.
     """
     entered: list[tuple[str, os.stat_result, list[str]]] = []  # with the names that are left in each
     fd = os.dup(parent)
@@ -122,7 +129,7 @@ def tree(parent: int, name: str, path: str, *, unlock: bool = False) -> Iterator
                 status = os.stat(name, dir_fd=fd, follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
                     inner, names = _enter(fd, name, status, unlock)
-                    entered.append((name, status, names))
+                    entered.append((name, status, [each for each in names if each != without]))
                     os.close(fd)
                     fd = inner
                 else:

@@ -10,7 +10,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from .._base.errors import DeniedError, FileError, RequestError, file_error
@@ -28,6 +28,16 @@ MAX_DEPTH = 256  # a walk holds one descriptor a level
 
 def _names(path: str) -> list[str]:
     return [name for name in path.split("/") if name not in ("", ".")]
+
+
+@contextmanager
+def opened(name: str, flags: int, parent: int | None) -> Iterator[int]:
+    """A descriptor for the length of the block. No link is followed."""
+    fd = os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 @dataclass(slots=True)
@@ -55,6 +65,12 @@ class Location:
 
     def open(self, flags: int) -> int:
         return os.open(self.name, flags | os.O_NOFOLLOW, dir_fd=self.require_parent())
+
+    def opened(self, flags: int) -> AbstractContextManager[int]:
+        return opened(self.name, flags, self.require_parent())
+
+    def unlink(self) -> None:
+        os.unlink(self.name, dir_fd=self.require_parent())
 
 
 class Root:
@@ -210,11 +226,14 @@ class Root:
     def make_directory(self, parent: int, name: str, mode: int = 0o777) -> None:
         os.mkdir(name, mode, dir_fd=parent)
         if os.geteuid() == 0:
-            fd = os.open(name, LIST, dir_fd=parent)
-            try:
+            with opened(name, LIST, parent) as fd:
                 os.fchown(fd, *self.owner)
-            finally:
-                os.close(fd)
+
+    @contextmanager
+    def reached(self, path: str) -> Iterator[Location]:
+        """A path from a listing: by no link, and also through directories that a command has closed."""
+        with self.unlocked(path.rpartition("/")[0]), self.locate(path or ".", links=False) as location:
+            yield location
 
     @contextmanager
     def unlocked(self, path: str) -> Iterator[None]:

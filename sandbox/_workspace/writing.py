@@ -64,11 +64,11 @@ def _lock(fd: int, path: str) -> bool:
 
 def take_after(fd: int, location: Location, old: os.stat_result) -> bool:
     """Give a new file the old one's owner, group, extended attributes, ACL and mode. False if we may not."""
-    original = location.open(PASS)
     try:
-        _require_same(original, old)
-        # An O_PATH descriptor needs no right to read, and its name in /proc stands for that very inode.
-        wanted, present = _attributes(f"/proc/self/fd/{original}"), _attributes(fd)
+        with location.opened(PASS) as original:
+            _require_same(original, old)
+            # An O_PATH descriptor needs no right to read, and its name in /proc stands for that very inode.
+            wanted, present = _attributes(f"/proc/self/fd/{original}"), _attributes(fd)
         if ((new := os.fstat(fd)).st_uid, new.st_gid) != (old.st_uid, old.st_gid):
             os.fchown(fd, old.st_uid, old.st_gid)
         for name in present.keys() - wanted.keys():  # such as the directory's default ACL
@@ -80,8 +80,6 @@ def take_after(fd: int, location: Location, old: os.stat_result) -> bool:
         if error.errno in (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP):
             return False
         raise
-    finally:
-        os.close(original)
     return True
 
 

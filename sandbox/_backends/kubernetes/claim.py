@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import is_within
+from ..._workspace.operations import remove_workspace
 from .. import runtime
 from ..plan import PRIVATE_HOME, Plan
 from .cluster import Object
@@ -62,7 +63,7 @@ def _lend(top: str, name: str, write: Callable[[Path], None]) -> str:
                     if not (target.is_dir() and any(target.iterdir())):
                         raise
                 finally:
-                    shutil.rmtree(scratch, ignore_errors=True)
+                    remove_workspace(scratch)
         except OSError as error:
             raise BackendError(
                 f"Cannot write {target}: {error.strerror}. This user must be able to write the top of the volume claim."

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from ... import RequestError
+from ... import RequestError, SandboxPolicy
 from ..._base.text import printable
-from ..options import JsonOption, PolicyOption, WorkspaceOption, effective_policy
+from ..options import JsonOption, PolicyOption, WorkspaceOption
 
 if TYPE_CHECKING:
-    from ... import Change, Checkpoint, SandboxPolicy
+    from ... import Change, Checkpoint
     from ..._checkpoints.history import History
     from ..._checkpoints.patch import Diff
 
@@ -43,7 +43,7 @@ def checkpoint(
     """Save the workspace as it is now, and print the checkpoint's id."""
     if bool(label or include_ignored) + show + prune > 1 or (keep is not None and not prune):
         raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
-    with opened_history(workspace, effective_policy(policy), shows_content=False) as history:
+    with opened_history(workspace, SandboxPolicy.find(policy), shows_content=False) as history:
         if show or prune:
             found = history.list() if show else history.prune() if keep is None else history.prune(keep)
             if as_json:
@@ -68,7 +68,7 @@ def diff(
     """Show what has changed since a checkpoint. Into a file or a pipe, this writes a patch for `git apply`."""
     if stat and as_json:
         raise RequestError("Give --stat or --json, not both.")
-    with opened_history(workspace, effective_policy(policy)) as history:
+    with opened_history(workspace, SandboxPolicy.find(policy)) as history:
         if as_json:
             print(json.dumps([change.model_dump(mode="json") for change in history.changes(since)]))
             return
@@ -88,7 +88,7 @@ def rollback(
     to: _Id = None, workspace: WorkspaceOption = Path(), policy: PolicyOption = "default", as_json: JsonOption = False
 ) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
-    with opened_history(workspace, effective_policy(policy), shows_content=False) as history:
+    with opened_history(workspace, SandboxPolicy.find(policy), shows_content=False) as history:
         replaced = history.rollback(to)
     print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
 
@@ -112,7 +112,7 @@ def review(history: "History", since: "Checkpoint") -> None:
 
 
 @contextmanager
-def opened_history(workspace: Path, policy: "SandboxPolicy", *, shows_content: bool = True) -> Iterator["History"]:
+def opened_history(workspace: Path, policy: SandboxPolicy, *, shows_content: bool = True) -> Iterator["History"]:
     """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
     from ..._checkpoints.history import History
     from ..._protection.survey import survey_alone

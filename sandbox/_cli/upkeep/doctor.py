@@ -8,16 +8,7 @@ import typer
 
 from ... import SandboxError
 from ..._base.text import printable
-from ..options import (
-    BackendOption,
-    ImageOption,
-    JsonOption,
-    PolicyOption,
-    complain,
-    effective_policy,
-    print_table,
-    run_and_exit,
-)
+from ..options import BACKEND, Choices, JsonOption, complain, print_table, run_and_exit, takes
 
 _SCRATCH = typer.Option(
     "--workspace",
@@ -30,10 +21,9 @@ _SCRATCH = typer.Option(
 )
 
 
+@takes(*BACKEND)
 def doctor(
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
+    chosen: Choices,
     workspace: Annotated[Path | None, _SCRATCH] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -42,7 +32,7 @@ def doctor(
 
     async def work() -> int:
         try:
-            enforcement, findings = await examine(effective_policy(policy, backend, image), workspace, complain)
+            enforcement, findings = await examine(chosen.effective_policy(), workspace, complain)
         except SandboxError as error:
             if as_json:
                 print(json.dumps({"ok": False, "error": error.code, "message": str(error)}))

@@ -11,32 +11,21 @@ from ..._backends.choice import choose, choose_here
 from ..._backends.enforcement import describe
 from ..._base.text import printable
 from ..._policy.model import file_schema, runs_commands, without_credentials
-from ..options import (
-    BackendOption,
-    ImageOption,
-    JsonOption,
-    PolicyOption,
-    TimeoutOption,
-    WorkspaceOption,
-    effective_policy,
-)
+from ..options import BACKEND, Choices, JsonOption, PolicyOption, takes
 
 app = typer.Typer(help="Show, check and explain policies.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
+@takes("workspace", *BACKEND, "timeout")
 def show(
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    timeout: TimeoutOption = None,
+    chosen: Choices,
     as_json: JsonOption = False,
-    workspace: WorkspaceOption = Path(),
 ) -> None:
     """Print the effective policy as a policy file, with the backend that it picks here and why."""
-    effective = without_credentials(effective_policy(policy, backend, image, timeout))
+    effective = without_credentials(chosen.effective_policy())
     try:
-        enforcement = describe(effective, choose_here(effective, workspace.stat().st_uid))
+        enforcement = describe(effective, choose_here(effective, chosen.workspace.stat().st_uid))
     except PolicyError:
         if not as_json:
             print(printable(effective.to_toml()))

@@ -8,23 +8,24 @@ from typing import Annotated, Any
 
 import typer
 
-from ... import RequestError, ToolStatus
+from ... import RequestError, SandboxPolicy, ToolStatus
 from ..._base.errors import file_error
 from ..._base.text import printable
 from ..call import call
 from ..mcp import mcp
 from ..options import (
-    BackendOption,
-    ImageOption,
+    BACKEND,
+    TOOLS,
+    Choices,
     JsonOption,
     PolicyOption,
     WorkspaceOption,
     complain,
-    effective_policy,
     print_table,
     run_and_exit,
+    takes,
 )
-from ..tool_options import DiscoverOption, OnlyOption, PathsOption, claim_stdout, sandbox_with_tools
+from ..terminal import claim_stdout
 
 _tools = typer.Typer(rich_markup_mode=None)
 
@@ -36,15 +37,10 @@ def register(app: typer.Typer) -> None:
 
 
 @_tools.callback(invoke_without_command=True)
+@takes("workspace", *BACKEND, *TOOLS)
 def tools(
+    chosen: Choices,
     context: typer.Context,
-    workspace: WorkspaceOption = Path(),
-    policy: PolicyOption = "default",
-    backend: BackendOption = None,
-    image: ImageOption = None,
-    only: OnlyOption = None,
-    paths: PathsOption = None,
-    discover: DiscoverOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """List each tool's source and state, and the modules that were not loaded."""
@@ -54,7 +50,7 @@ def tools(
         return
 
     async def work() -> int:
-        box = sandbox_with_tools(workspace, effective_policy(policy, backend, image), only, paths, discover)
+        box = chosen.sandbox()
         logging.getLogger("sandbox.loading").disabled = True  # the listing says it all
         with open(claim_stdout(), "w", encoding="utf-8") as output:
             async with box:
@@ -115,7 +111,7 @@ def trust(
 
     if not workspace.expanduser().is_dir():
         raise RequestError(f"The workspace {workspace} is not a directory. Name one that exists.")
-    found = list(Loader(workspace, effective_policy(policy)).survey(paths or (), discover=not paths))
+    found = list(Loader(workspace, SandboxPolicy.find(policy)).survey(paths or (), discover=not paths))
     snapshots = {each.snapshot.place: each.snapshot for each in found if isinstance(each, Importable) and each.snapshot}
     for place, snapshot in snapshots.items():
         try:
