@@ -42,6 +42,7 @@ def program(name: str, takes_image: bool, image: str) -> None:
 FURTHER = {
     "checkpoints": partial(program, "checkpoints", False),
     "guardrails": partial(program, "guardrails", True),
+    "tls": partial(program, "tls", False),
     "server": partial(program, "server", True),
 }
 

@@ -35,6 +35,8 @@ ALLOWED = {
     "_commands/runner.py:_directory": LOOK,
     # After git has found no repository, one call for each directory above the workspace.
     "_commands/hints.py:_repository_above": {"os.lstat"},
+    # After a program was not found, one call for each directory on PATH.
+    "_commands/hints.py:_outside": {"os.stat", "os.lstat", "os.readlink"},
     # /dev/null is opened and closed.
     "_commands/descriptors.py": {"open"},
     # Once for each start, the time of each mount is read.

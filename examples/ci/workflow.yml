@@ -19,11 +19,32 @@ jobs:
         with:
           path: code
           persist-credentials: false   # or the job's token would be in the workspace
-      - run: pipx install "git+${{ vars.SANDBOX_REPOSITORY }}" # the URL of this project's repository, or of your fork
+      - name: Fetch the action, from this project's repository or your fork
+        uses: actions/checkout@v4
+        with:
+          repository: ${{ vars.SANDBOX_REPOSITORY }}
+          path: sandbox
+          persist-credentials: false
+
       - name: Install dependencies through the allow-list
-        run: sandbox run -w code --policy trusted/ci/install.toml -- python3 -m pip install --target .deps -r requirements.txt
+        uses: ./sandbox
+        with:
+          workspace: code
+          policy: trusted/ci/install.toml
+          command: python3 -m pip install --target .deps -r requirements.txt
       - name: Test with no network
-        run: sandbox run -w code --policy trusted/ci/test.toml -- python3 -m unittest
+        id: test
+        uses: ./sandbox
+        with:
+          workspace: code
+          policy: trusted/ci/test.toml
+          command: mkdir -p out && python3 -m unittest 2>out/tests.log
+          results: out
+
+      - if: always() && steps.test.outputs.results
+        uses: actions/upload-artifact@v4
+        with:
+          path: ${{ steps.test.outputs.results }}
       - name: Keep the audit log's final hash in the job's log
         if: always()
-        run: sandbox audit verify ~/sandbox-audit.jsonl
+        run: '"$RUNNER_TEMP/sandbox-action/bin/sandbox" audit verify ~/sandbox-audit.jsonl'

@@ -14,6 +14,7 @@ class Capabilities:
     shadows: bool = False  # can mount a directory of the state directory
     host_paths: bool = True  # can be granted further paths of the host
     container: bool = False  # runs an image, with limits on memory and processor time
+    scopes: bool = False  # can apply the limits that a policy names, where the user has a delegated cgroup
     limits_processes: bool = False  # by itself, for each sandbox
     adds_capabilities: bool = False  # container.capabilities
 

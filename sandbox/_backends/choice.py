@@ -41,12 +41,14 @@ def _demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[tuple[str, bo
         yield 'filesystem.protection = "prevent"', can.mounts
     if filesystem.hidden or filesystem.hidden_if_untracked:
         yield "filesystem.hidden", can.mounts
+    if filesystem.home == "persistent":
+        yield 'filesystem.home = "persistent"', can.host_paths
     for name in ("readable", "writable"):
         if getattr(filesystem, name):
             yield f"filesystem.{name}", can.host_paths
     for name, limit in policy.limits:
         if limit is not None:
-            yield f"limits.{name}", can.container
+            yield f"limits.{name}", can.container or (can.scopes and filesystem.confine)
     for name, value in policy.container:
         if value != Container.model_fields[name].default:
             yield f"container.{name}", can.adds_capabilities if name == "capabilities" else can.container
@@ -56,11 +58,26 @@ def _demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[tuple[str, bo
         yield rule, declared is not None and declared <= most
 
 
+def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
+    problem = backend_for(mechanism).obstacle()
+    if not problem and MECHANISMS[mechanism].scopes and any(limit for _, limit in policy.limits):
+        from .local import scope
+
+        return scope.obstacle(policy.limits)
+    return problem
+
+
 def choose_here(policy: SandboxPolicy, workspace_owner: int) -> Choice:
     def obstacle(mechanism: str) -> str | None:
         if mechanism == "bubblewrap" and must_act_as_owner(policy, workspace_owner):
             return f"as root it cannot write a workspace of user {workspace_owner} (run as that user)"
-        return backend_for(mechanism).obstacle()
+        if (
+            mechanism == "landlock"
+            and must_act_as_owner(policy, workspace_owner)
+            and policy.filesystem.home != "temporary"
+        ):
+            return f"user {workspace_owner} cannot reach a home in root's state directory (run as that user)"
+        return obstacle_to(policy, mechanism)
 
     return choose(policy, obstacle)
 

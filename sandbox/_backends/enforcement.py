@@ -1,12 +1,13 @@
 """What a mechanism makes true of commands under a policy, in words."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from .._base.errors import BackendError
 from .._base.results import Enforcement
 from .._policy.model import SandboxPolicy, policy_from
 from . import backend_for
-from .choice import Choice, choose
+from .choice import Choice, choose, obstacle_to
 
 
 def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] = ()) -> Enforcement:
@@ -26,7 +27,11 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
         "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
         "commands cannot read hidden paths": can.confines and bool(filesystem.hidden or filesystem.hidden_if_untracked),
         "memory and processor time are limited": can.container,
-        "the number of processes is limited": can.limits_processes or has_pod_limit,
+        "memory is limited": can.scopes and bool(policy.limits.memory),
+        "processor time is limited": can.scopes and bool(policy.limits.cpus),
+        "the number of processes is limited": can.limits_processes
+        or has_pod_limit
+        or (can.scopes and bool(policy.limits.processes)),
     }
     gaps = [*backend_for(can.mechanism).gaps(policy), *further_gaps] if can.runs_commands else []
     if can.confines and not policy.read_only:
@@ -51,6 +56,7 @@ def check_backend(policy: SandboxPolicy | str | None = None) -> None:
         PolicyError: Nothing on this machine can enforce the policy.
         BackendError: The engine or cluster cannot be reached.
     """
-    can = choose(policy_from(policy), lambda mechanism: backend_for(mechanism).obstacle()).can
+    policy = policy_from(policy)
+    can = choose(policy, partial(obstacle_to, policy)).can
     if can.runs_commands and (problem := backend_for(can.mechanism).obstacle()):
         raise BackendError(problem, code="engine_unavailable")

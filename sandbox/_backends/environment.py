@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from .._base.places import is_within
 from .._git import config
 from .._git.config import Setting
-from .._git.layout import Configuration, Layout
+from .._git.disk import Disk
+from .._git.layout import Layout
 from .._policy.model import SandboxPolicy
-from .plan import Plan, crosses_link_in
+from .plan import Plan
 
 # The host's values for these name places that do not exist in a container.
 _HOST_ONLY = {"PATH", "HOME", "TMPDIR", "USER", "LOGNAME", "SHELL", "HOSTNAME"}
@@ -23,6 +24,7 @@ _GIT_SETTINGS = (
 )
 # A program, and then only subcommands, switches without values, and the file's name.
 _PLAIN_FILTER = re.compile(r"|[\w./~+-]+( (clean|smudge|filter-process|filter|lfs|--|--skip|--stdin|%f))*")
+_IDENTITY = ("user.name", "user.email", "init.defaultbranch", "pull.rebase", "pull.ff", "push.default")
 _MAX_USERS_FILE = 1 << 20
 
 
@@ -47,30 +49,34 @@ def encode_variables(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
-def home_files(home: str, plan: Plan) -> dict[str, str]:
+def host_zone() -> tuple[str, str] | None:
+    """The host's time zone by name and as a POSIX rule, unless it is UTC. Blocks."""
+    name = os.environ.get("TZ", "").lstrip(":") or os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
+    rule = (Disk().read(f"/usr/share/zoneinfo/{name}") or b"").rstrip(b"\n").rpartition(b"\n")[2]
+    return (name, rule.decode()) if rule.isascii() and rule not in (b"", b"UTC0") else None
+
+
+def granted_links(plan: Plan) -> dict[str, str]:
+    """What is granted under the user's home appears under the sandbox's, by the path from it."""
+    home, filesystem = os.path.expanduser("~"), plan.policy.filesystem
+    given = (os.path.abspath(os.path.expanduser(path)) for path in (*filesystem.readable, *filesystem.writable))
+    return {os.path.relpath(path, home): os.path.realpath(path) for path in given if path.startswith(f"{home}/")}
+
+
+def git_files(plan: Plan) -> dict[str, str]:
     """The weakest level of git's configuration, so that a repository's or the environment's identity wins. Blocks."""
     layout = Layout()
     repository = layout.around(plan.workspace)
     users = layout.configuration(git_directory=repository.git_directory if repository else "")
-    ignores, attributes = (_users_file(layout, users, name, plan) for name in ("ignore", "attributes"))
+    paths = (layout.user_file(users, name) for name in ("ignore", "attributes"))
+    contents = (layout.disk.read(path, _MAX_USERS_FILE) if plan.is_users_own(path) else None for path in paths)
+    ignores, attributes = (os.fsdecode(each) + "\n" if each else "" for each in contents)
     # `git add -A` would stop at a masked file.
     masked = (os.path.relpath(mount.path, plan.workspace) for mount in plan.mounts if mount.kind.startswith("masked"))
     ignores += "".join("/" + re.sub(r"([\[*?\\ ])", r"\\\1", path) + "\n" for path in masked)
-    settings = [*_GIT_SETTINGS, *filter(_shapes_commits, users.settings)]
-    return {
-        f"{home}/.gitconfig": os.fsdecode(config.render(settings)),
-        f"{home}/.gitignore": ignores,
-        f"{home}/.gitattributes": attributes,
-    }
-
-
-def _users_file(layout: Layout, users: Configuration, name: str, plan: Plan) -> str:
-    path = layout.user_file(users, name)
-    # Where commands write, they could make it a link to any file.
-    changeable = [plan.workspace, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
-    if not os.path.isabs(path) or crosses_link_in(path, changeable) or is_within(path, plan.workspace):
-        return ""
-    return os.fsdecode(layout.disk.read(path, _MAX_USERS_FILE) or b"") + "\n"
+    inherited = _IDENTITY if plan.policy.inherit_settings else ()
+    settings = [*_GIT_SETTINGS, *(each for each in users.settings if _shapes_commits(each) or each.kind in inherited)]
+    return {".gitconfig": os.fsdecode(config.render(settings)), ".gitignore": ignores, ".gitattributes": attributes}
 
 
 def _shapes_commits(setting: Setting) -> bool:

@@ -30,11 +30,17 @@ class Plan:
     mounts: list[Mount]
     report: Callable[[str], None] = field(default=lambda message: None)  # progress, for slow first starts
     alias: str | None = None  # the workspace's path as it was given, if that goes through a link
+    home: str | None = None  # the persistent one, on the host
 
     def can_write(self, path: str) -> bool:
         """Whether `path` lies where commands, or the repository's authors, decide what is there."""
         places = [self.workspace, *(mount.path for mount in self.mounts if mount.kind == "writable")]
         return any(is_within(path, place) for place in places)
+
+    def is_users_own(self, path: str) -> bool:
+        """Whether this lies outside the workspace, and no command could have made a link on the way to it. Blocks."""
+        places = [self.workspace, *(mount.path for mount in self.mounts if mount.kind == "writable")]
+        return os.path.isabs(path) and not is_within(path, self.workspace) and not crosses_link_in(path, places)
 
     def container_user(self) -> tuple[int, int]:
         if (user := self.policy.container.user) is None:
@@ -62,6 +68,7 @@ class Boundary:
     multiplexed: bool = False  # the stream carries the Docker engine's own headers
     other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
     verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
+    scratch: str = "/dev/shm"  # a private directory that starts empty
     warning: str | None = None  # for the caller
     passing_fault: str | None = None  # a start that fails with these words is worth another try
 

@@ -15,7 +15,7 @@ from .. import SandboxError
 from .._base.places import APPLICATION
 from . import run, serve, shell
 from .options import complain
-from .upkeep import audit, checkpoints, containers, doctor, policy, set_aside, tools
+from .upkeep import audit, checkpoints, containers, doctor, homes, init, policy, set_aside, tools
 
 app = typer.Typer(
     help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
@@ -28,6 +28,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for command in (
     shell.shell,
+    init.init,
     doctor.doctor,
     checkpoints.checkpoint,
     checkpoints.diff,
@@ -41,6 +42,7 @@ serve.register(app)
 app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
 app.add_typer(set_aside.app, name="set-aside")
+app.add_typer(homes.app, name="home")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """The options that commands share, and the way a command runs a sandbox."""
 
 import inspect
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,7 +31,7 @@ PolicyOption = Annotated[
         "-p",
         envvar="SANDBOX_POLICY",
         metavar="FILE_OR_PRESET",
-        help="A TOML or JSON file, or default, trusted, read-only, ci or untrusted.",
+        help="A TOML or JSON file, or default, trusted, read-only, ci, untrusted, dev, claude or codex.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -56,6 +57,12 @@ class Choices:
         Path | None,
         option("--repository", "DIR", "Grant the repository that this linked worktree or subfolder belongs to."),
     ] = None
+    env: Annotated[list[str] | None, option("--env", "NAME[=VALUE]", "Pass on a variable, or set one. Repeats.")] = None
+    hosts: Annotated[list[str] | None, option("--allow-host", "HOST[:PORT]", "Add to the allow-list. Repeats.")] = None
+    readable: Annotated[list[Path] | None, option("--readable", "PATH", "Let commands read this too. Repeats.")] = None
+    writable: Annotated[list[Path] | None, option("--writable", "PATH", "Let commands change this too. Repeats.")] = (
+        None
+    )
     only: Annotated[str | None, option("--tools", "A,B", "Offer only these tools.")] = None
     paths: Annotated[
         list[Path] | None, option("--tool-path", "PATH", "A tool module, or a folder of them. Repeats.")
@@ -66,7 +73,7 @@ class Choices:
 
     def effective_policy(self) -> SandboxPolicy:
         policy = SandboxPolicy.find(self.policy)
-        changes: dict[str, Any] = {}
+        changes = self._grants(policy)
         if self.image is not None:
             changes |= {
                 "container": {"image": self.image},
@@ -84,6 +91,24 @@ class Choices:
             changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
         return with_repository(policy.replace(**changes) if changes else policy, self.repository, self.workspace)
 
+    def _grants(self, policy: SandboxPolicy) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        for name, is_given, value in (each.partition("=") for each in self.env or ()):
+            if any(name in (secret_name, secret.from_env) for secret_name, secret in policy.secrets.items()):
+                raise PolicyError(f"--env: {name} is a secret of this policy, which delivers it. Leave the flag out.")
+            if is_given:
+                changes.setdefault("env", {})[name] = value
+            elif name in os.environ:  # by name, so that the audit log does not get the value
+                changes.setdefault("env_allowlist", [*policy.env_allowlist]).append(name)
+            else:
+                raise PolicyError(f"--env: the variable {name!r} is not set here. Export it, or write NAME=VALUE.")
+        if self.hosts and policy.network != "open":
+            changes["network"] = [*(() if policy.network == "none" else policy.network), *self.hosts]
+        for key, paths in (("readable", self.readable), ("writable", self.writable)):
+            if paths:
+                changes.setdefault("filesystem", {})[key] = [*getattr(policy.filesystem, key), *paths]
+        return changes
+
     def sandbox(self) -> Sandbox:
         return Sandbox(
             self.workspace,
@@ -96,7 +121,7 @@ class Choices:
 
 
 BACKEND = ("policy", "backend", "image")
-SANDBOX = ("workspace", *BACKEND, "audit_log", "repository")
+SANDBOX = ("workspace", *BACKEND, "audit_log", "repository", "env", "hosts", "readable", "writable")
 TOOLS = ("only", "paths", "discover")
 
 

@@ -1,14 +1,17 @@
 """`sandbox run`."""
 
 import os
+import re
+import shlex
 import signal
 from contextlib import nullcontext
 from enum import StrEnum
 from typing import Annotated
 
+import anyio
 import typer
 
-from .. import DeniedError, FileError, RunResult, Sandbox
+from .. import DeniedError, FileError, RequestError, RunResult, Sandbox
 from .github import workflow_guard
 from .links import watching_links
 from .options import (
@@ -17,13 +20,16 @@ from .options import (
     Choices,
     JsonOption,
     complain,
+    option,
     run_interruptibly,
     takes,
 )
+from .shell import converse, require_terminal
 from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
 from .upkeep import checkpoints
 
 _TIMED_OUT = 124
+_MAX_NAMED = 10
 
 
 class OutwardLinks(StrEnum):
@@ -39,6 +45,13 @@ _LINKS_HELP = "What to do about new links that lead out of the workspace. The de
 def run(
     chosen: Choices,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="One for the shell, or an argv.")],
+    tty: Annotated[
+        bool, typer.Option("--tty", "-t", help="Give it a terminal. Only --timeout then sets a deadline.")
+    ] = False,
+    publish: Annotated[
+        list[str] | None,
+        option("--publish", "[HOST_PORT:]PORT", "Reach a server inside from this machine's loopback. Repeats."),
+    ] = None,
     review: Annotated[
         bool, typer.Option("--review", help="Afterwards, show the changes and ask to keep them.")
     ] = False,
@@ -53,6 +66,7 @@ def run(
     \b
     sandbox run -- pytest -q
     sandbox run --policy ci -- 'make && make test'
+    sandbox run --policy claude --tty -- claude
     """
     denials: list[str] = []
     links: list[str] = []
@@ -61,6 +75,11 @@ def run(
     async def work() -> int:
         box = chosen.sandbox()
         box.set_ui(TerminalUI.if_present())
+        ports = [_ports(each) for each in publish or ()]
+        if tty:
+            require_terminal("--tty needs a terminal on stdin and stdout. In a script, leave it out.")
+        if tty and as_json:
+            raise RequestError("Give --tty or --json, not both.")
         if review:
             checkpoints.require_reviewer()
         async with box:
@@ -68,8 +87,11 @@ def run(
                 reviews.append(
                     (box.policy, await box.checkpoint("before sandbox run --review", include_ignored=ignored))
                 )
+            for host_port, port in ports:
+                await _publish(box, host_port, port)
+            words = command[0] if len(command) == 1 else command
             try:
-                done = await _stream(box, command[0] if len(command) == 1 else command, quiet=as_json)
+                done = await (_on_a_terminal(box, words, chosen.timeout) if tty else _stream(box, words, quiet=as_json))
             except DeniedError as error:
                 denials.append(str(error))
                 raise
@@ -80,6 +102,8 @@ def run(
             print(done.model_dump_json())
         for note in (*done.notices, *box.hints(done)):
             complain(note)
+        if summary := _summary(denials):
+            complain(summary)
         if done.timed_out:
             complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")
         return _TIMED_OUT if done.timed_out else done.exit_code
@@ -105,6 +129,40 @@ def _checks_links(choice: OutwardLinks | None) -> bool:
     if choice is not None:
         return choice is not OutwardLinks.IGNORE
     return any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in ("CI", "GITHUB_ACTIONS"))
+
+
+def _ports(given: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", given)):
+        raise RequestError(f"--publish: {given!r} is no port. Write 3000, or 8080:3000 for port 8080 of this machine.")
+    return int(found[1] or found[2]), int(found[2])
+
+
+async def _publish(box: Sandbox, host_port: int, port: int) -> None:
+    if host_port == port and box.policy.network == "open" and box.enforcement.backend == "local":
+        return  # the loopback is this machine's own
+    try:
+        complain(f"Port {port} is at {(await box.forward(port, host_port=host_port)).url}")
+    except RequestError as error:
+        raise RequestError(
+            str(error).replace("Leave host_port out", f"Pass --publish 0:{port} for any free one")
+        ) from None
+
+
+def _summary(notices: list[str]) -> str | None:
+    """Comes last, where a long output cannot push it off the screen."""
+    if not (hosts := list(dict.fromkeys(re.findall(r"was denied: .* --allow-host (\S+) or", "\n".join(notices))))):
+        return None
+    flags = " ".join(f"--allow-host {shlex.quote(host)}" for host in hosts[:_MAX_NAMED])
+    more = f" (and {len(hosts) - _MAX_NAMED} more)" if hosts[_MAX_NAMED:] else ""
+    return (
+        f"Denied: {len(hosts)} {'destinations' if hosts[1:] else 'destination'}. For one run, allow with: {flags}{more}"
+    )
+
+
+async def _on_a_terminal(box: Sandbox, command: str | list[str], timeout: str | None) -> RunResult:
+    with anyio.move_on_after(box.policy.bash_timeout if timeout else None):
+        return RunResult(exit_code=await converse(box, command, {}))
+    return RunResult(exit_code=128 + signal.SIGKILL, killed=True, timed_out=True)
 
 
 async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> RunResult | None:

@@ -14,7 +14,10 @@ from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
 
 # Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
 # region, mouse and focus reports, bracketed paste, the keypad's mode, a hidden cursor, colours.
-_RESET = b"\x1b7\x1b[?1047l\x1b[r\x1b8\x1b[?1000;1002;1003;1004;1006;2004;1l\x1b>\x1b[?7;25h\x1b(B\x1b[0m"
+# It starts with the two ways of reporting modified keys.
+_RESET = (
+    b"\x1b[<99u\x1b[>4m\x1b7\x1b[?1047l\x1b[r\x1b8\x1b[?1000;1002;1003;1004;1006;2004;1l\x1b>\x1b[?7;25h\x1b(B\x1b[0m"
+)
 
 
 @takes(*SANDBOX)
@@ -24,14 +27,18 @@ def shell(
     """Open an interactive shell under the policy, to see what the agent sees."""
 
     async def work() -> int:
-        if not (os.isatty(0) and os.isatty(1)):
-            raise RequestError("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
+        require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
         box = chosen.sandbox()
         box.set_ui(TerminalUI.if_present())
         async with box:
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
     run_and_exit(work)
+
+
+def require_terminal(otherwise: str) -> None:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise RequestError(otherwise)
 
 
 def _size() -> tuple[int, int]:

@@ -12,12 +12,24 @@ from .._policy.model import SandboxPolicy
 from .journal import Journal
 
 if TYPE_CHECKING:
+    from .._guardrails.authority import Authority
     from .._guardrails.proxy import Connection
 
 _decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
 
 
-async def serve_proxy(link: Link, policy: SandboxPolicy, secrets: Mapping[str, str], journal: Journal) -> None:
+def authority_for(policy: SandboxPolicy) -> "Authority | None":
+    """Blocks."""
+    if not any(secret.https for secret in policy.secrets.values()):
+        return None
+    from .._guardrails.authority import Authority
+
+    return Authority()
+
+
+async def serve_proxy(
+    link: Link, policy: SandboxPolicy, secrets: Mapping[str, str], authority: "Authority | None", journal: Journal
+) -> None:
     from .._guardrails.proxy import Proxy
 
     def note(connection: "Connection") -> None:
@@ -36,7 +48,7 @@ async def serve_proxy(link: Link, policy: SandboxPolicy, secrets: Mapping[str, s
             if decisions and decisions[0].allowed:
                 journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
 
-    proxy = Proxy(policy, secrets, note)
+    proxy = Proxy(policy, secrets, note, authority=authority)
     async with anyio.create_task_group() as connections:
         while True:
             while link.accepted:

@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.abc
@@ -14,13 +16,15 @@ from .._backends.link import Link
 from .._backends.plan import Boundary, Plan
 from .._base.errors import BackendError, RequestError, SandboxError
 from .._base.text import printable
-from .._policy.model import SandboxPolicy
 from .._supervisor import frames
-from .._workspace.resolver import Root
-from .egress import serve_proxy
+from .egress import authority_for, serve_proxy
+from .furnishing import furnish
 from .greeting import greet
 from .journal import Journal
 from .protection import Protection
+
+if TYPE_CHECKING:
+    from .._guardrails.authority import Authority
 
 _START_ATTEMPTS = 5
 _WATCH_SECONDS = 0.05
@@ -31,17 +35,16 @@ _FRESH = "The sandbox's processes and temporary files are gone, and commands sta
 class Enclosure:
     def __init__(
         self,
-        policy: SandboxPolicy,
+        plan: Plan,
         mechanism: str,
-        root: Root,
         secrets: Mapping[str, str],
         protection: Protection,
         journal: Journal,
         tasks: anyio.abc.TaskGroup,
-        report: Callable[[str], None],
     ) -> None:
-        self._policy, self._mechanism, self._root, self._secrets = policy, mechanism, root, secrets
-        self._protection, self._journal, self._tasks, self._report = protection, journal, tasks, report
+        """`plan` has no mounts yet: protection chooses them at each start."""
+        self._plan, self._mechanism, self._secrets = plan, mechanism, secrets
+        self._protection, self._journal, self._tasks = protection, journal, tasks
         self._lock = anyio.Lock(fast_acquire=True)
         self._running: tuple[Boundary, Link] | None = None
         self.is_closed = self._is_looking = False
@@ -131,18 +134,19 @@ class Enclosure:
     async def _start(self, attempts: int = _START_ATTEMPTS) -> Link:
         abandoned = False
 
-        def start(plan: Plan) -> Boundary:
+        def start(plan: Plan) -> "tuple[Boundary, Authority | None]":
+            authority = authority_for(plan.policy)
             boundary = backend_for(self._mechanism).start(plan)
             if abandoned:
                 boundary.stream.close()
                 boundary.stop()
-            return boundary
+            return boundary, authority
 
         mounts = await self._protection.arm()
-        plan = Plan(self._policy, self._root.path, self._root.owner, mounts, self._report, self._root.alias)
+        plan = replace(self._plan, mounts=mounts)
         try:
             # Pulling an image can take minutes, and must not hold up a cancellation.
-            boundary = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)
+            boundary, authority = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)
         except BaseException as error:
             await self._protection.disarm()
             if self._protection.do_without_shadows(error, mounts):
@@ -153,11 +157,12 @@ class Enclosure:
         link = Link(boundary.stream, multiplexed=boundary.multiplexed)
         self._running = boundary, link
         services = [partial(self._watch, link)]
-        if isinstance(self._policy.network, tuple):
-            services.append(partial(serve_proxy, link, self._policy, self._secrets, self._journal))
+        if isinstance(plan.policy.network, tuple):
+            services.append(partial(serve_proxy, link, plan.policy, self._secrets, authority, self._journal))
         self._tasks.start_soon(link.run, services)
         try:
-            await greet(boundary, link, plan, self._secrets)
+            await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
+            await greet(boundary, link, plan)
             if boundary.warning:
                 self._journal.notify(boundary.warning)
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 from .._backends.capabilities import Capabilities
 from .._base.results import RunResult
@@ -12,7 +13,7 @@ _LOOKED_AT = 4000  # characters at the end of each stream
 _NO_NETWORK = re.compile(
     r"could not resolve|name resolution|name or service not known|network is unreachable|bad address|eai_again"
     r"|enotfound|enetunreach|dns error|no such host"
-    r"|failed to connect to (?!localhost|127\.|::1)|temporary failure resolving",
+    r"|failed to connect to (?!localhost|127\.|::1)\S+ port|temporary failure resolving",
     re.IGNORECASE,
 )
 _NO_SOCKET = re.compile(r"operation not permitted|eperm", re.IGNORECASE)
@@ -22,6 +23,8 @@ _METADATA = re.compile(r"chmod|chown|utime|permissions|ownership|times\b", re.IG
 _NAME = re.compile(r"""[^\s'"`:,\u2018\u2019]{1,300}""")
 _MAX_NAMES, _MAX_LEVELS = 100, 8
 _GIT_LEFT_A_FILE = re.compile(r"(?:error|warning): unable to (?:unlink|create file)")
+_NOT_SIGNED = re.compile(r"gpg failed to sign|Couldn't load public key|cannot run (?:gpg|ssh-keygen)")
+_NOT_FOUND = re.compile(r"([^\s:]{1,300}): (?:command not found|not found|No such file or directory|Permission denied)")
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
 
 
@@ -42,9 +45,15 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace
                 "Retrying will not help; the operator can install bubblewrap or change `network`."
             )
         elif _NO_NETWORK.search(output):
-            found.append('The policy has network = "none": only loopback works. Retrying will not help.')
+            found.append(
+                'The policy has network = "none": only loopback works. Retrying will not help; '
+                "the operator can pass --allow-host HOST, or list it in `network`."
+            )
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
-        found.append("The policy's `network` is an allow-list: there is no DNS and no route, only $HTTPS_PROXY.")
+        found.append(
+            "The policy's `network` is an allow-list: only its names resolve, and no address can be dialled "
+            "but through $HTTPS_PROXY. The operator can pass --allow-host HOST."
+        )
     if can.shares_hosts_view and "SemLock" in output:
         found.append('Under Landlock, semaphores need filesystem.writable = ["/dev/shm"]. Use threads, or one process.')
     cannot_read = _NO_ACCESS.search(output)
@@ -59,10 +68,18 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace
             if policy.read_only
             else "The policy lets commands write only the workspace, $TMPDIR and $HOME (filesystem.writable, "
             "filesystem.readable), and not the protected paths that are mounted read-only "
-            "(filesystem.protected, filesystem.unprotect). If that is the cause, retrying will not help."
+            "(filesystem.protected, filesystem.unprotect). If that is the cause, retrying will not help; "
+            "the operator can pass --writable PATH or --readable PATH."
         )
     elif cannot_read and hides:
         found.append("The policy hides some paths (filesystem.hidden), and they cannot be read or written.")
+    if _NOT_SIGNED.search(output):
+        found.append(
+            "git wants to sign, and no key enters the sandbox. "
+            "Use `git -c commit.gpgsign=false commit`, and have the person sign later."
+        )
+    if result.exit_code in (126, 127) and not can.container and (missing := _NOT_FOUND.search(output)):
+        found += _outside(missing[1])
     if worktree := _WORKTREE.search(output):
         found.append(
             f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
@@ -78,6 +95,17 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace
             "git could not change a file that is read-only here, so the tree is not as git says. See `git status`."
         )
     return found
+
+
+def _outside(program: str) -> list[str]:
+    """Only for what is on the host's PATH, so that a command cannot ask whether any other file exists."""
+    if (path := shutil.which(os.path.basename(program))) is None:
+        return []
+    folder = os.path.dirname(os.path.realpath(path))
+    return [
+        f"The host has {path}, but it or a part of it is out of the sandbox's sight. The operator can pass "
+        f"--readable with its installation, such as {folder}, or add that to filesystem.readable."
+    ]
 
 
 def _repository_above(directory: str) -> str | None:

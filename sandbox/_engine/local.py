@@ -11,6 +11,7 @@ import anyio.to_thread
 
 from .._backends.choice import choose_here
 from .._backends.enforcement import describe
+from .._backends.plan import Plan
 from .._base.concurrency import owned_tasks, resolved, shielded_in_a_thread
 from .._base.errors import DeniedError, PolicyError, RequestError, file_error
 from .._base.results import RunResult, ToolResult
@@ -25,7 +26,7 @@ from .._commands.process import OnOutput
 from .._commands.protection import Protection
 from .._commands.runner import Input, Request, Runner
 from .._guardrails.redaction import Redactor
-from .._guardrails.secrets import load_secrets
+from .._guardrails.secrets import load_secrets, settled
 from .._policy.model import without_credentials
 from .._protection.imports import frozen_imports
 from .._tools.builtin import built_in_tools
@@ -61,7 +62,7 @@ async def local_engine(setup: Setup) -> AsyncIterator[Engine]:
 
 class LocalEngine:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._policy = setup, setup.policy
+        self._setup, self._policy = setup, settled(setup.policy, os.environ)
 
     async def _start(self, stack: AsyncExitStack) -> None:
         """`stack` takes the parts apart again, in the opposite order."""
@@ -89,9 +90,9 @@ class LocalEngine:
         self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
         access = Access(root, rules, read_only=policy.read_only)
         self._files: Files = HostFiles(access, journal.redactor, self._pipeline.blocking_operation)
-        self.enclosure = Enclosure(
-            policy, self._can.mechanism, root, secrets, protection, journal, tasks, setup.on_progress
-        )
+        home = await anyio.to_thread.run_sync(self._hold_home, root, stack)
+        plan = Plan(policy, root.path, root.owner, [], setup.on_progress, root.alias, home)
+        self.enclosure = Enclosure(plan, self._can.mechanism, secrets, protection, journal, tasks)
         self._runner = Runner(policy, access, self.enclosure, journal, self._ask)
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop, began)
@@ -106,6 +107,16 @@ class LocalEngine:
         stack.push_async_callback(shielded_in_a_thread, protection.close)
         self._can, self.enforcement = choice.can, describe(self._policy, choice, protection.gaps)
         return protection
+
+    def _hold_home(self, root: Root, stack: AsyncExitStack) -> str | None:
+        if self._policy.filesystem.home == "temporary" or not self._can.runs_commands:
+            return None
+        from .._backends.homes import kept_home
+
+        try:
+            return stack.enter_context(kept_home(root.path))
+        except OSError as error:
+            raise file_error(str(error.filename), error.errno) from None
 
     async def _add_custom_tools(self, stack: AsyncExitStack) -> None:
         setup = self._setup

@@ -9,7 +9,7 @@ from anyio.abc import ByteReceiveStream
 from .reach import Refusal, Target, parse_target
 
 MAX_GREETING_BYTES = 64 << 10
-_TLS_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = b"\x16", 1, b"\0\0"
+TLS_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = b"\x16", 1, b"\0\0"
 _NOT_TEXT = re.compile(rb"[^\t\r -~\x80-\xff]")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
@@ -38,7 +38,7 @@ async def checked_greeting(client: ByteReceiveStream, target: Target) -> bytes:
     recorder = _Recorder(client)
     await recorder.until_length(1)
     try:
-        if recorder.data.startswith(_TLS_HANDSHAKE):
+        if recorder.data.startswith(TLS_HANDSHAKE):
             what, names = "TLS server name", list(_server_names(await _client_hello(recorder)))
             if not names and isinstance(target.host, str):
                 raise Refusal("its TLS greeting names no server. Have the client send the name (SNI).")
@@ -62,7 +62,7 @@ async def _client_hello(recorder: _Recorder) -> bytes:
     message, place = bytearray(), 0
     while len(message) < (length := 4 + int.from_bytes(message[1:4])):
         await recorder.until_length(place + 5)
-        if not recorder.data.startswith(_TLS_HANDSHAKE, place):
+        if not recorder.data.startswith(TLS_HANDSHAKE, place):
             raise _malformed()
         end = place + 5 + int.from_bytes(recorder.data[place + 3 : place + 5])
         await recorder.until_length(end)

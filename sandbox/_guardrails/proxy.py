@@ -3,11 +3,11 @@
 import re
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from http import HTTPStatus
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import anyio
@@ -18,15 +18,18 @@ from anyio.streams.tls import TLSStream
 from .._base.concurrency import resolved
 from .._base.text import printable
 from .._policy.model import SandboxPolicy
-from .greeting import require_same_host
-from .reach import Address, Reach, Refusal, Target, basic, parse_target, proxy_environment
-from .relay import PEER_FAULTS, HttpPeer, forward, onward_headers, tunnel
+from .._supervisor.frames import DIRECT, LOOKUP
+from .greeting import TLS_HANDSHAKE, require_same_host
+from .reach import Address, Reach, Refusal, Target, basic, parse_target
+from .relay import PEER_FAULTS, HttpPeer, converse, forward, onward_headers, tunnel
 
-__all__ = ["Connection", "Proxy", "proxy_environment"]
+if TYPE_CHECKING:
+    from .authority import Authority
 
 MAX_CONNECTIONS = 256  # package managers open about fifty
 _REQUEST_SECONDS, _CONNECT_SECONDS, _MAX_ADDRESSES = 60.0, 30.0, 8
 _NEXT_ADDRESS_SECONDS = 3.0
+_GREETING_SECONDS = 5.0  # a client that is silent for longer waits for its server to speak, and so is not TLS
 _URL = re.compile(rb"(?P<scheme>https?)://(?P<authority>[^/?#]*)(?P<path>[^#]*)", re.IGNORECASE)
 _ECHOING_METHODS = {b"TRACE", b"TRACK"}
 
@@ -58,12 +61,13 @@ class Proxy:
         *,
         resolver: Resolver | None = None,
         tls_context: ssl.SSLContext | None = None,
+        authority: "Authority | None" = None,
     ) -> None:
         self._reach = Reach(policy)
         self._secrets = secrets
         self._on_connection = on_connection
         self._resolver = resolver
-        self._tls_context = tls_context
+        self._tls_context, self._authority = tls_context, authority
         self._upstream = urlsplit(policy.upstream_proxy) if policy.upstream_proxy else None
         self._open_connections = 0
 
@@ -89,12 +93,14 @@ class _Visit:
         self._connection = Connection()
         self._name = "a destination"
         self._cleanup = AsyncExitStack()
+        self._expects_http = True
 
     async def run(self) -> None:
         async with self._cleanup:
             try:
                 if request := await self._request():
-                    await (self._tunnel if request.method == b"CONNECT" else self._forward)(request)
+                    ways = {b"CONNECT": self._tunnel, DIRECT: self._tunnel, LOOKUP: self._looked_up}
+                    await ways.get(request.method, self._forward)(request)
             except Refusal as refusal:
                 await self._refuse(refusal)
 
@@ -109,6 +115,7 @@ class _Visit:
         if not isinstance(request, h11.Request):
             return None
         self._connection = Connection(method=request.method[:20].decode())
+        self._expects_http = request.method not in (DIRECT, LOOKUP)
         if self._proxy._open_connections > MAX_CONNECTIONS:
             raise Refusal(f"{MAX_CONNECTIONS} connections are open already. Use fewer at once.", 503)
         return request
@@ -117,16 +124,64 @@ class _Visit:
         target = self._aim(parse_target(request.target.decode(), 443))
         if not isinstance(await self._client.next_event(), h11.EndOfMessage):
             raise Refusal("a CONNECT has no body.", 400)
-        notice = None
-        if names := self._reach.secrets_for(target):
+        notice, names = None, self._reach.ends_tls_for(target)
+        if others := [name for name in self._reach.secrets_for(target) if name not in names]:
             notice = (
-                f"The https:// connection to {target.authority(443)} carries no secret. To have {', '.join(names)} "
+                f"The https:// connection to {target.authority(443)} carries no secret. To have {', '.join(others)} "
                 f"added, request http://{target.authority(443)}/ instead; the proxy goes on over TLS."
             )
+        self._connection = self._connection._replace(secrets=tuple(names))
         server = await self._connect(target, notice=notice)
-        await self._client.send_events(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
+        if self._expects_http:
+            await self._client.send_events(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
         self._client.switch_to_tunnel()
-        await tunnel(self._client, server, target)
+        first = b""
+        if names:
+            with anyio.move_on_after(_GREETING_SECONDS):
+                first = await self._client.peek()
+        if first.startswith(TLS_HANDSHAKE):
+            await self._end_tls(server, target, names)
+        else:
+            await tunnel(self._client, server, target)
+
+    async def _end_tls(self, server: ByteStream, target: Target, names: list[str]) -> None:
+        assert self._proxy._authority is not None
+        context = await anyio.to_thread.run_sync(self._proxy._authority.context_for, target.host)
+        try:
+            with anyio.fail_after(_CONNECT_SECONDS):
+                client = await TLSStream.wrap(
+                    self._client, server_side=True, ssl_context=context, standard_compatible=False
+                )
+        except ssl.SSLError:
+            remedy = "Have it trust $SSL_CERT_FILE, or take `https` off the secret."
+            raise Refusal(f"the program refused the sandbox's own certificate. {remedy}", 502) from None
+        self._client, self._expects_http = HttpPeer(client, h11.SERVER), True
+        with self._explained(), anyio.fail_after(_CONNECT_SECONDS):
+            server = await self._secured(server, target)
+
+        def checked(request: h11.Request) -> h11.Request:
+            headers = dict(request.headers)
+            if b"host" not in headers or not request.target.startswith(b"/"):
+                raise Refusal("the request must have a path and a Host header.", 400)
+            require_same_host("Host header", headers[b"host"], target)
+            _require_plain_meaning(request)
+            # After a switch to another protocol, such as HTTP/2, no Host would be checked.
+            kept = [
+                (key, value)
+                for key, value in request.headers.raw_items()
+                if key.lower() != b"upgrade" or value.lower() == b"websocket"
+            ]
+            filled = self._reach.filled_in(kept, names, self._proxy._secrets)
+            return h11.Request(method=request.method, target=request.target, headers=filled)
+
+        await converse(self._client, HttpPeer(server, h11.CLIENT), checked)
+
+    async def _looked_up(self, request: h11.Request) -> None:
+        """The supervisor has told a program that this name does not exist."""
+        target = parse_target(request.target.decode(), 443)
+        self._name = str(target.host)
+        self._connection = self._connection._replace(host=self._name)
+        self._reach.require(target)
 
     async def _forward(self, request: h11.Request) -> None:
         if not (url := _URL.fullmatch(request.target)):
@@ -139,10 +194,7 @@ class _Visit:
         headers = dict(request.headers)
         if b"host" in headers:
             require_same_host("Host header", headers[b"host"], asked)
-        if _ECHOING_METHODS & {request.method.upper(), *(v.upper() for n, v in request.headers if b"-method" in n)}:
-            raise Refusal("TRACE would echo the request's headers. Use another method.", 405)
-        if b"content-length" in headers and b"transfer-encoding" in headers:
-            raise Refusal("the request has both Content-Length and Transfer-Encoding. Send one.", 400)
+        _require_plain_meaning(request)
 
         tls = https or bool(names)
         authority = target.authority(443 if tls else 80).encode()
@@ -175,17 +227,21 @@ class _Visit:
         self, target: Target, *, notice: str | None = None, tls: bool = False, tunnelled: bool = True
     ) -> ByteStream:
         self._reach.require(target)
+        with self._explained(), anyio.fail_after(_CONNECT_SECONDS):
+            addresses = self._reach.usable(target, await self._addresses(target))[:_MAX_ADDRESSES]
+            self._connection = self._connection._replace(addresses=tuple(map(str, addresses)))
+            await self._report(allowed=True, notice=notice)
+            if upstream := self._proxy._upstream:
+                server = await self._dial([upstream.hostname or ""], upstream.port or 80)
+                server = await self._through_upstream(server, target) if tunnelled else server
+            else:
+                server = await self._dial(self._connection.addresses, target.port)
+            return await self._secured(server, target) if tls else server
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with anyio.fail_after(_CONNECT_SECONDS):
-                addresses = self._reach.usable(target, await self._addresses(target))[:_MAX_ADDRESSES]
-                self._connection = self._connection._replace(addresses=tuple(map(str, addresses)))
-                await self._report(allowed=True, notice=notice)
-                if upstream := self._proxy._upstream:
-                    server = await self._dial([upstream.hostname or ""], upstream.port or 80)
-                    server = await self._through_upstream(server, target) if tunnelled else server
-                else:
-                    server = await self._dial(self._connection.addresses, target.port)
-                return await self._secured(server, target) if tls else server
+            yield
         except ssl.SSLCertVerificationError as error:
             remedy = "The operator can name a private authority's certificate in SSL_CERT_FILE."
             raise Refusal(f"its certificate is not trusted ({error.verify_message}). {remedy}", 502) from None
@@ -255,7 +311,7 @@ class _Visit:
         notice = printable(f"Network access to {self._name} {'failed' if failed else 'was denied'}: {refusal}")
         with suppress(Refusal):
             await self._report(allowed=failed, notice=notice)
-        if self._client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+        if self._expects_http and self._client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = f"{notice}\n".encode()
             headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
             reason = HTTPStatus(refusal.status).phrase
@@ -263,3 +319,10 @@ class _Visit:
                 await self._client.send_events(h11.Response(status_code=refusal.status, reason=reason, headers=headers))
                 if self._connection.method != "HEAD":
                     await self._client.send_events(h11.Data(body), h11.EndOfMessage())
+
+
+def _require_plain_meaning(request: h11.Request) -> None:
+    if _ECHOING_METHODS & {request.method.upper(), *(v.upper() for n, v in request.headers if b"-method" in n)}:
+        raise Refusal("TRACE would echo the request's headers. Use another method.", 405)
+    if {b"content-length", b"transfer-encoding"} <= dict(request.headers).keys():
+        raise Refusal("the request has both Content-Length and Transfer-Encoding. Send one.", 400)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from .._policy.destinations import DEFAULT_PORTS, Destination, parse_destination
 from .._policy.model import SandboxPolicy
+from .secrets import placeholder
 
 Address = IPv4Address | IPv6Address
+Headers = list[tuple[bytes, bytes]]
 _GLOBAL_UNICAST = ip_network("2000::/3")  # leaves out the mapped and NAT64 spellings of IPv4 addresses
 # What some Python releases call global: protocol assignments, relays, tunnels, examples and Azure's host services.
 _NOT_PUBLIC = [
@@ -96,6 +98,24 @@ class Reach:
     def secrets_for(self, target: Target) -> list[str]:
         return [name for name, hosts in self._secret_hosts.items() if any(_vouches(each, target) for each in hosts)]
 
+    def ends_tls_for(self, target: Target) -> list[str]:
+        return [name for name in self.secrets_for(target) if self._secrets[name].https]
+
+    def filled_in(self, headers: Headers, names: Sequence[str], values: Mapping[str, str]) -> Headers:
+        """With each secret in the place of its placeholder, in the header that the policy names and in no other."""
+        for name in names:
+            secret, stand_in = self._secrets[name], placeholder(name).encode()
+            if secret.header is not None:
+                wanted, value = secret.header.partition(":")[0].lower().encode(), values[name].encode()
+                headers = [
+                    (key, old.replace(stand_in, value) if key.lower() == wanted else old) for key, old in headers
+                ]
+            # git sends no password until it is asked, and would then ask the person.
+            elif all(stand_in in _password(old) for key, old in headers if key.lower() == b"authorization"):
+                headers = [(key, old) for key, old in headers if key.lower() != b"authorization"]
+                headers.append((b"Authorization", basic(f"{secret.basic_user}:{values[name]}")))
+        return headers
+
     def credentials(self, names: Sequence[str], values: Mapping[str, str]) -> dict[bytes, bytes]:
         """The headers that carry these secrets, by lower-case name. Of two for one header, the first is sent."""
         headers: dict[bytes, bytes] = {}
@@ -117,12 +137,20 @@ class Reach:
         ]
 
     def secret_targets(self) -> list[Target]:
-        """The targets that get a secret, as far as the policy spells their names out."""
+        """The targets that get a secret by http:// alone, as far as the policy spells their names out."""
         entries = [*self._allowed, *(each for hosts in self._secret_hosts.values() for each in hosts)]
         hosts = {each.host if isinstance(each.host, str) else each.host.network_address for each in entries}
         ports = {port for each in self._allowed for port in each.ports} - {80}
         targets = (Target(host, port) for host in hosts for port in ports if "*" not in str(host))
-        return sorted((each for each in targets if self.secrets_for(each) and self._allows(each)), key=str)
+        return sorted(
+            (each for each in targets if self.secrets_for(each) != self.ends_tls_for(each) and self._allows(each)),
+            key=str,
+        )
+
+    def by_name(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The names, patterns and loopback addresses that a program may dial by itself, with their ports."""
+        hosts = ((str(each.host).removesuffix("/32"), each) for each in self._allowed)
+        return [(host, each.ports) for host, each in hosts if isinstance(each.host, str) or host == "127.0.0.1"]
 
     def _allows(self, target: Target) -> bool:
         return any(_covers(each, target.host) and target.port in each.ports for each in self._allowed)
@@ -132,11 +160,16 @@ class Reach:
 
     def _remedy(self, target: Target) -> str:
         entry = target.authority(*DEFAULT_PORTS)
-        if len(self._entries) > 20:
-            return f'The operator can allow it by adding "{entry}" to network in the policy.'
-        return (
-            f"The operator can allow it with this line in the policy: network = {json.dumps([*self._entries, entry])}"
-        )
+        line = f"this line in the policy: network = {json.dumps([*self._entries, entry])}"
+        how = f'"{entry}" added to network in the policy' if len(self._entries) > 20 else line
+        return f"The operator can allow it with --allow-host {entry} or with {how}"
+
+
+def _password(authorization: bytes) -> bytes:
+    try:
+        return base64.b64decode(authorization.removeprefix(b"Basic "))
+    except ValueError:
+        return b""
 
 
 def basic(user_and_password: str) -> bytes:

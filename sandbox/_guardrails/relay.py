@@ -9,15 +9,21 @@ import h11
 from anyio.abc import ByteStream
 
 from .greeting import checked_greeting
-from .reach import Refusal, Target
+from .reach import Headers, Refusal, Target
 
 MAX_HEAD_BYTES = 64 << 10
 _CHUNK_BYTES = 256 << 10
 _IDLE_SECONDS, _HALF_CLOSED_IDLE_SECONDS = 3600.0, 60.0
-PEER_FAULTS = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, h11.ProtocolError)
+PEER_FAULTS = (
+    OSError,
+    anyio.BrokenResourceError,
+    anyio.BusyResourceError,
+    anyio.ClosedResourceError,
+    anyio.EndOfStream,
+    h11.ProtocolError,
+)
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te", b"upgrade"}
 _FRAMING = {b"content-length", b"transfer-encoding"}
-Headers = list[tuple[bytes, bytes]]
 
 
 class HttpPeer(ByteStream):
@@ -42,6 +48,11 @@ class HttpPeer(ByteStream):
 
     def switch_to_tunnel(self) -> None:
         self._unread = self.http.trailing_data[0]
+
+    async def peek(self) -> bytes:
+        """What has come first, which `receive` will give again."""
+        self._unread = self._unread or await self._stream.receive(_CHUNK_BYTES)
+        return self._unread
 
     async def receive(self, max_bytes: int = _CHUNK_BYTES) -> bytes:
         data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
@@ -99,19 +110,23 @@ class _Exchange:
             self.scope.cancel()
 
 
-async def tunnel(client: ByteStream, server: ByteStream, target: Target) -> None:
+async def tunnel(client: ByteStream, server: ByteStream, target: Target | None) -> None:
+    """With a `target`, the client's first message must not ask for another host."""
     exchange = _Exchange()
 
     async def copy(source: ByteStream, sink: ByteStream) -> None:
         with suppress(anyio.EndOfStream):
-            if source is client:
+            if source is client and target:
                 await sink.send(await checked_greeting(client, target))
             while True:
                 await sink.send(await source.receive(_CHUNK_BYTES))
                 exchange.moved()
         exchange.half_closed()
         with suppress(OSError):  # the other end has gone, and what it sent before is still to be copied
-            await sink.send_eof()
+            if target:
+                await sink.send_eof()
+            else:  # TLS cannot end one direction alone
+                exchange.scope.cancel()
 
     await exchange.run(lambda: copy(client, server), lambda: copy(server, client))
 
@@ -149,3 +164,37 @@ async def forward(client: HttpPeer, server: HttpPeer, request: h11.Request) -> N
         exchange.scope.cancel()
 
     await exchange.run(upload, download)
+
+
+async def converse(client: HttpPeer, server: HttpPeer, checked: Callable[[h11.Request], h11.Request]) -> None:
+    """Requests and their responses, for as long as both sides keep the connection, and then perhaps a WebSocket."""
+    while await _one_turn(client, server, checked):
+        client.http.start_next_cycle()
+        server.http.start_next_cycle()
+    if client.http.our_state is h11.SWITCHED_PROTOCOL:
+        client.switch_to_tunnel()
+        server.switch_to_tunnel()
+        await tunnel(client, server, None)
+
+
+async def _one_turn(client: HttpPeer, server: HttpPeer, checked: Callable[[h11.Request], h11.Request]) -> bool:
+    """Returns whether another may follow. The server is heard from the start, since it may close an idle connection."""
+    exchange = _Exchange()
+
+    async def carry(source: HttpPeer, sink: HttpPeer) -> None:
+        while source.http.their_state in (h11.IDLE, h11.SEND_RESPONSE, h11.SEND_BODY):
+            if isinstance(event := await source.next_event(), h11.ConnectionClosed):
+                exchange.scope.cancel()
+                return
+            exchange.moved()
+            if source is server:
+                await sink.send_events(event)
+                continue
+            event = checked(event) if isinstance(event, h11.Request) else event
+            with suppress(*PEER_FAULTS):  # a server that stopped reading may have answered
+                await sink.send_events(h11.EndOfMessage() if isinstance(event, h11.EndOfMessage) else event)
+        if source is server and source.http.their_state is h11.MUST_CLOSE:
+            exchange.scope.cancel()
+
+    await exchange.run(lambda: carry(client, server), lambda: carry(server, client))
+    return all(state is h11.DONE for peer in (client, server) for state in peer.http.states.values())

@@ -4,9 +4,44 @@ import re
 from collections.abc import Mapping
 
 from .._base.errors import PolicyError
+from .._policy.destinations import parse_destination
 from .._policy.model import SandboxPolicy
 
 MAX_SECRET_CHARACTERS = 64 << 10  # a private key with its certificates is a tenth of this
+
+
+def placeholder(name: str) -> str:
+    """The same at every start, since an agent remembers which key its user has approved."""
+    return f"sandbox-placeholder-for-{name.lower()}-key"
+
+
+def settled(policy: SandboxPolicy, environ: Mapping[str, str]) -> SandboxPolicy:
+    """The policy without the optional secrets that are unset, and with the addresses that the host's variables name."""
+    secrets, env, network = {}, dict(policy.env), policy.network
+    for name, secret in policy.secrets.items():
+        is_set = bool(environ.get(secret.from_env, "").strip())
+        if secret.url_from_env and (url := environ.get(secret.url_from_env, "").strip()):
+            entry = _destination(secret.url_from_env, url, needs_tls=is_set)
+            env.setdefault(secret.url_from_env, url)
+            network = tuple(dict.fromkeys((*network, entry)))
+            secret = secret.model_copy(update={"hosts": (entry,)})
+        if is_set or not secret.optional:
+            secrets[name] = secret
+    return policy.model_copy(update={"secrets": secrets, "env": env, "network": network})
+
+
+def _destination(variable: str, url: str, *, needs_tls: bool) -> str:
+    found = re.fullmatch(r"(https?)://([^/?#@*]+)(/[^?#]*)?", url)
+    try:
+        parse_destination(found[2] if found else "")
+    except ValueError:
+        found = None
+    if found is None or (needs_tls and found[1] != "https"):
+        raise PolicyError(
+            f"{variable} must be an https:// address with no password or query, since a secret is sent there. "
+            "Correct it, or unset it."
+        )
+    return found[2]
 
 
 def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> dict[str, str]:

@@ -25,7 +25,8 @@ def listed(tool: Tool) -> types.Tool:
 def answer(result: ToolResult) -> types.CallToolResult:
     """Some clients show the model the structured content in place of the blocks.
 
-    So it carries the text too, is kept small, and is left out beside an image. Details that it lacks go in `_meta`.
+    So it carries the text too, is kept small, and is left out beside an image or a command's output, which the model
+    would get twice and escaped. Details that it lacks go in `_meta`.
     """
     content: list[types.ContentBlock] = [
         types.TextContent(text=block.text)
@@ -34,7 +35,8 @@ def answer(result: ToolResult) -> types.CallToolResult:
         for block in result.content
     ]
     structured = None
-    if all(isinstance(block, TextBlock) for block in result.content):
+    has_output = "exit_code" in result.details and not result.details.keys().isdisjoint(("stdout", "output"))
+    if all(isinstance(block, TextBlock) for block in result.content) and not has_output:
         sizes = {key: len(key) + len(json.dumps(value, ensure_ascii=False)) for key, value in result.details.items()}
         structured, room = {"text": result.text}, _MAX_DETAILS
         for key in sorted(sizes.keys() - {"text"}, key=lambda key: (sizes[key], key)):

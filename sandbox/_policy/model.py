@@ -80,8 +80,11 @@ class SandboxPolicy(Section):
         default=1 << 20, description="Per stream: head and tail are kept, the rest is counted"
     )
     inherit_env: bool = Field(default=False, description="Pass on the host's whole environment")
+    inherit_settings: bool = Field(
+        default=False, description="Pass on your git identity and your registries and authorities, without credentials"
+    )
     env_allowlist: tuple[VariableName, ...] = Field(
-        default=("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM", "USER", "SHELL"),
+        default=("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM", "USER", "SHELL", "TZ"),
         description="Host variables to pass on",
     )
     env: dict[VariableName, Text] = Field(default={}, description="Variables to set outright")
@@ -113,7 +116,7 @@ class SandboxPolicy(Section):
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """One of `default`, `trusted`, `read-only`, `ci` and `untrusted`."""
+        """One of `default`, `trusted`, `read-only`, `ci`, `untrusted`, `dev`, `claude` and `codex`."""
         return cls._checked({"extends": files.require_preset(name)}, name)
 
     @classmethod

@@ -81,6 +81,12 @@ def _prefix(prefix: str) -> str:
     return prefix
 
 
+def _home_path(path: str) -> str:
+    if {"", ".", "..", "~"} & set(path.split("/")):
+        raise ValueError(f"{path!r} is no path from the home; write one such as '.config/tool/settings.toml'")
+    return path
+
+
 def _enough_memory(size: int) -> int:
     if size < 32 << 20:
         raise ValueError(f'{size} bytes is too little to start in; write at least "32MiB"')
@@ -132,6 +138,21 @@ class Filesystem(Section):
     hidden_if_untracked: Patterns = Field(
         default=(), description="As hidden, but a file git tracks is skipped with a warning"
     )
+    home: Literal["temporary", "persistent"] = Field(
+        default="temporary", description="'persistent' keeps one home for each workspace, in the state directory"
+    )
+    home_files: dict[Annotated[Text, AfterValidator(_home_path)], Text] = Field(
+        default={}, description="Files to put in the home, by their path from it"
+    )
+
+    def __hash__(self) -> int:
+        return hash((self.confine, self.readable, self.writable, self.protected, self.hidden))
+
+    @model_validator(mode="after")
+    def _check_home(self) -> Self:
+        if not self.confine and (self.home == "persistent" or self.home_files):
+            raise ValueError("without `confine`, commands use your own home; set confine = true, or leave `home` out")
+        return self
 
 
 class Limits(Section):
@@ -180,12 +201,19 @@ class Secret(Section):
     header: str | None = Field(default=None, description="The header to add, such as 'Authorization: Bearer {value}'")
     basic_user: str | None = Field(default=None, description="Send Basic authentication with this user name instead")
     tools_only: bool = Field(default=False, description="Only custom tools that declare the secret get it")
+    https: bool = Field(default=False, description="The proxy ends TLS for `hosts`, and commands see a placeholder")
+    optional: bool = Field(default=False, description="If `from_env` is unset or empty, do without the secret")
+    url_from_env: VariableName | None = Field(
+        default=None, description="A host variable whose URL, if it is set, is allowed and takes the place of `hosts`"
+    )
 
     @model_validator(mode="after")
     def _check_delivery(self) -> Self:
         ways = [way for way in (self.header, self.basic_user) if way is not None]
         if len(ways) != (1 if self.hosts else 0):
             raise ValueError("give `hosts` together with exactly one of `header` and `basic_user`, or none of them")
+        if (self.https and not self.hosts) or (self.url_from_env and not self.https):
+            raise ValueError("`https` needs `hosts`, and `url_from_env` needs `https = true`")
         if self.tools_only and self.hosts:
             raise ValueError("a `tools_only` secret is sent to no host; remove `hosts` or `tools_only`")
         if self.header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+:[ -~]*\{value\}[ -~]*", self.header):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from .._base.errors import BackendError
-from .._base.places import is_within
+from .._base.places import is_within, state_root
 from .._git.layout import Layout, Repository
 from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
@@ -31,7 +31,8 @@ class Guards:
     ) -> None:
         """`fixed` are host paths that must not change, in whichever grant they lie."""
         self._grants, self._fixed = grants, fixed
-        self._judge = Judge(root.path, [mount.path for mount in grants if mount.kind == "writable"])
+        writable = [mount.path for mount in grants if mount.kind == "writable"]
+        self._judge = Judge(root.path, [*writable, str(state_root() / "homes")])
         self._closing = ExitStack()
         self._closing.callback(self._judge.ledger.close)
         self.each: list[Guard] = []

@@ -26,6 +26,10 @@ GONE = 23  # the last process that a command left behind has ended
 ACCEPT = 24  # a connection is open
 QUIET = 25  # for how many nanoseconds no command has used the processor
 
+# Methods of the request that the supervisor puts before a connection which a program made with no word of a proxy.
+DIRECT = b"DIRECT"
+LOOKUP = b"LOOKUP"  # no connection follows: the name is not on the list
+
 HEADER = struct.Struct("!BII")
 NUMBER = struct.Struct("!q")
 PAIR = struct.Struct("!ii")

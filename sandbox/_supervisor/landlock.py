@@ -10,10 +10,11 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
+_CONNECT = 1 << 16  # to a named socket that was made outside. It is granted nowhere
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 
-ABI_RENAME, ABI_TRUNCATE, ABI_SCOPES = 2, 3, 6
+ABI_RENAME, ABI_TRUNCATE, ABI_SCOPES, ABI_SOCKETS = 2, 3, 6, 9
 
 
 def kernel_abi() -> int:
@@ -26,7 +27,8 @@ def kernel_abi() -> int:
 
 def restrict(abi: int, readable: list[str], writable: list[str]) -> None:
     handled = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
-    ruleset = _ruleset(handled, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS if abi >= ABI_SCOPES else 0)
+    scopes = _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS if abi >= ABI_SCOPES else 0
+    ruleset = _ruleset(handled | (_CONNECT if abi >= ABI_SOCKETS else 0), scopes)
     for paths, rights in ((readable, _EXECUTE | _READ_FILE | _READ_DIR), (writable, handled & ~_MAKE_DEVICES)):
         for path in paths:
             try:

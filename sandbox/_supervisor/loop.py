@@ -14,6 +14,7 @@ import time
 from . import frames, keeper, kernel, processes, reaper
 from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
+from .doors import Doors
 from .reaper import Reaper
 
 _IDLE_REAPERS = 4
@@ -34,7 +35,7 @@ class Supervisor:
         self._commands: dict[int, Command] = {}  # by the descriptor of their reaper
         self._dials: dict[int, Dial] = {}  # by the number that their channel will have
         self._idle: list[Reaper] = []
-        self._listener: socket.socket | None = None
+        self.doors: Doors | None = None
         self._next_inbound = frames.FIRST_INBOUND_CHANNEL
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._memory_kills = self._refused_forks = processes.Counter(b"")
@@ -48,10 +49,6 @@ class Supervisor:
         bash = reaper.find_program(b"bash", system)
         self._shell = [bash, b"--norc"] if bash else [b"/bin/sh"]
         environment.setdefault(b"SHELL", self._shell[0])
-
-    def listen(self, port: int) -> None:
-        self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
-        self._listener.setblocking(False)
 
     def watch_limits(self, max_processes: int | None) -> None:
         """`max_processes` is for gVisor, which has no limit of its own to report on."""
@@ -107,8 +104,8 @@ class Supervisor:
                     return False
                 for frame in self._decoder.feed(data):
                     self._obey(*frame)
-            elif self._listener and fd == self._listener.fileno():
-                self._accept(self._listener)
+            elif self.doors:
+                self._answer_door(self.doors, fd)
         self._keep_time()
         return True
 
@@ -118,8 +115,9 @@ class Supervisor:
             poller.register(fd, select.POLLIN)
         if self._outbox:
             poller.register(self._output, select.POLLOUT)
-        if self._listener and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
-            poller.register(self._listener, select.POLLIN)
+        if self.doors and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
+            for door in self.doors.sockets():
+                poller.register(door, select.POLLIN)
         for dial in self._dials.values():
             if dial.peer:
                 poller.register(dial.peer, select.POLLOUT)
@@ -241,7 +239,7 @@ class Supervisor:
             return
         parent, memory_kills = self._idle.pop(), self._memory_kills.read()
         needs_pid = has_input or not kernel.LINUX
-        parent.start((self._argv(command), cwd, variables, bool(terminal_size), needs_pid), theirs)
+        parent.start((self._argv(command, variables), cwd, variables, bool(terminal_size), needs_pid), theirs)
         for fd in set(theirs) - {self._null}:
             os.close(fd)
         started = Command(number, self._outbox, sources, sink if sink >= 0 else None, parent)
@@ -252,11 +250,14 @@ class Supervisor:
             started.ran_alone = other.ran_alone = False
         self._channels[number] = self._commands[parent.control.fileno()] = started
 
-    def _argv(self, command: bytes | list[bytes] | None) -> list[bytes]:
+    def _argv(self, command: bytes | list[bytes] | None, variables: dict[bytes, bytes]) -> list[bytes]:
         if command is None:
             return [*self._shell, b"-i"]
         if isinstance(command, list):
             return command
+        if len(command) <= _MAX_ARGUMENT and (b"pgrep" in command or b"pkill" in command):
+            variables[b"SANDBOX_COMMAND"] = command  # among the shell's arguments, a pattern would match itself
+            return [*self._shell, b"-c", b'eval "unset -v SANDBOX_COMMAND;$SANDBOX_COMMAND"']
         if len(command) <= _MAX_ARGUMENT:
             return [*self._shell, b"-c", b"--", command]
         parts = [command[start : start + _MAX_ARGUMENT] for start in range(0, len(command), _MAX_ARGUMENT)]
@@ -318,13 +319,26 @@ class Supervisor:
                 group = os.tcgetpgrp(command.sink) or group
             processes.send_signal(-group, number)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _inbound(self) -> int:
         self._next_inbound = (self._next_inbound + 1) % (1 << 32) or frames.FIRST_INBOUND_CHANNEL
-        try:
-            with listener.accept()[0] as peer:
-                self._channels[self._next_inbound] = Connection(self._next_inbound, self._outbox, peer)
-        except OSError:
-            return
+        return self._next_inbound
+
+    def _answer_door(self, doors: Doors, fd: int) -> None:
+        if fd in doors.listeners:
+            listener, request = doors.listeners[fd]
+            try:
+                with listener.accept()[0] as peer:
+                    connection = Connection(self._inbound(), self._outbox, peer)
+            except OSError:
+                return
+            self._channels[connection.number] = connection
+            if request:
+                connection.credit -= len(request)
+                connection.send(frames.DATA, request)
+        elif doors.resolver and fd == doors.resolver.fileno() and (denial := doors.answer()):
+            number = self._inbound()
+            for kind, payload in ((frames.ACCEPT, b""), (frames.DATA, denial), (frames.CLOSE, b"")):
+                self._outbox += frames.encode(kind, number, payload)
 
     def _advance_dials(self, ready: set[int]) -> None:
         now = time.monotonic()
@@ -345,7 +359,11 @@ class Supervisor:
             self._channels.pop(channel.number, None)
 
     def _descriptors(self) -> list[int]:
-        sockets = [self._listener, self._terminals, *(each.control for each in self._idle)]
+        sockets = [
+            *(self.doors.sockets() if self.doors else ()),
+            self._terminals,
+            *(each.control for each in self._idle),
+        ]
         sockets += (each.peer for each in self._dials.values())
         channels = (fd for channel in self._channels.values() for fd in channel.descriptors())
         return [self._input, self._output, *self._commands, *channels, *(each.fileno() for each in sockets if each)]

@@ -5,6 +5,7 @@ import os
 import resource
 
 from . import checks, frames, keeper, kernel, landlock, processes, seccomp
+from .doors import Allowed, Doors
 from .loop import Supervisor
 
 TYPE_CHECKING = False
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
     class Settings(TypedDict, total=False):
         environment: dict[bytes, bytes]
-        container: bool  # add the image's environment, and watch the cgroup's limits
+        container: bool  # add the image's environment
         expected: checks.Expected
         copies: dict[str, str]  # directories in memory, and what to fill each with
         umask: int
@@ -21,9 +22,12 @@ if TYPE_CHECKING:
         keeper: bool  # nothing else would end what the supervisor leaves
         private_directory: str  # made at the start, removed at the end
         directories: list[str]
-        files: dict[str, str]
+        files: dict[str, bytes]
+        links: dict[str, str]
+        zone: tuple[str, str]  # the host's, by name and as a rule for images that have no such name
+        cgroup: bool  # watch its limits
         witnesses: list[str]  # paths whose modification times go into READY
-        proxy_port: int
+        doors: tuple[int, Allowed]  # the proxy's port, and the names that it allows
         max_processes: int
         seccomp: bool
         network: bool
@@ -72,7 +76,11 @@ def _environment(settings: "Settings") -> dict[bytes, bytes]:
     image = dict(os.environb) if settings.get("container") else {}
     for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):  # start-up files, and what Python set for itself
         image.pop(name, None)
-    return image | settings["environment"]
+    environment = image | settings["environment"]
+    if "zone" in settings:
+        zone, rule = settings["zone"]
+        environment[b"TZ"] = (zone if os.path.isfile(f"/usr/share/zoneinfo/{zone}") else rule).encode()
+    return environment
 
 
 def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
@@ -84,10 +92,13 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
         os.makedirs(directory, 0o700, exist_ok=True)
     for path, content in settings.get("files", {}).items():
         with open(path, "wb") as file:
-            file.write(os.fsencode(content))
-    if "proxy_port" in settings:
-        supervisor.listen(settings["proxy_port"])
-    if settings.get("container"):
+            file.write(content)
+    for path, target in settings.get("links", {}).items():
+        if not os.path.lexists(path):
+            os.symlink(target, path)
+    if "doors" in settings:
+        supervisor.doors = Doors(*settings["doors"])
+    if settings.get("container") or settings.get("cgroup"):
         supervisor.watch_limits(settings.get("max_processes"))
         processes.choose_how_to_find_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -80,9 +80,10 @@ def rules(landlock_abi: int, network: bool, read_only: bool) -> list[Rule]:
     families = (socket.AF_INET, socket.AF_INET6, _NETLINK)
     if not landlock_abi:
         return [*found, Rule("socket", _is_not(0, *families, socket.AF_UNIX), error=errno.EAFNOSUPPORT)]
-    # Landlock does not govern connecting to a Unix socket, which a datagram pair can do too.
-    found.append(Rule("socket", _is_not(0, *families)) if network else Rule("socket"))
-    found.append(Rule("socketpair", _is_not(1, socket.SOCK_STREAM, socket.SOCK_SEQPACKET, mask=0xF)))
+    allowed = [*(families if network else ()), *([socket.AF_UNIX] if landlock_abi >= landlock.ABI_SOCKETS else ())]
+    found.append(Rule("socket", _is_not(0, *allowed)) if allowed else Rule("socket"))
+    if landlock_abi < landlock.ABI_SOCKETS:  # it does not govern connecting, which a datagram pair can do too
+        found.append(Rule("socketpair", _is_not(1, socket.SOCK_STREAM, socket.SOCK_SEQPACKET, mask=0xF)))
     found += map(Rule, _HOST_IPC)
     if landlock_abi < landlock.ABI_TRUNCATE:
         found.append(Rule("truncate"))

@@ -1,73 +1,18 @@
 """Real programs in real sandboxes, against servers on the host's loopback. Every name resolves to that loopback."""
 
 import base64
-import ensurepip
 import json
-import re
-import shlex
-import shutil
 import socket
 import subprocess
-import zipfile
-from pathlib import Path
 
 import pytest
-import trustme
 from pydantic import create_model
 
 from sandbox import DeniedError, PolicyError, SyncSandbox, Tool
 from sandbox._backends.docker.engine import connect
-from sandbox._guardrails import audit_chain, proxy
+from sandbox._guardrails import audit_chain
 from tests import support
-from tests.guardrails.servers import web_server
-
-TOKEN = "made-up-0123456789abcdef"
-EXAMPLE = support.REPOSITORY / "examples" / "ci"
-PIP = "python3 pip.whl/pip --disable-pip-version-check --no-cache-dir --retries 0"
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A file, a git repository and a package index."""
-    root = tmp_path_factory.mktemp("site")
-    (root / "hello.txt").write_text("hello\n")
-    script = """git init -q work && cp hello.txt work && cd work && git add . &&
-        git -c user.name=Test -c user.email=test@example.com commit -qm First &&
-        git clone -q --bare . ../app.git && git -C ../app.git update-server-info"""
-    subprocess.run(script, shell=True, cwd=root, check=True)
-    (index := root / "simple" / "greeting").mkdir(parents=True)
-    with zipfile.ZipFile(index / "greeting-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greeting.py", "TEXT = 'hello'\n")
-        wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
-        wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.0.dist-info/RECORD", "")
-    return root
-
-
-@pytest.fixture(params=["bubblewrap", "docker"])
-def confined(request):
-    return support.policy_for(request.param)
-
-
-@pytest.fixture
-def project(workspace):
-    """The test image has no pip, so the workspace lends it one."""
-    shutil.copy(next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")), workspace / "pip.whl")
-    return workspace
-
-
-@pytest.fixture
-def server(site, project, monkeypatch):
-    async def resolve(host):
-        return ["127.0.0.1"]
-
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(project / "ca.pem")
-    monkeypatch.setenv("SSL_CERT_FILE", str(project / "ca.pem"))
-    monkeypatch.setenv("MADE_UP", TOKEN)
-    monkeypatch.setattr(proxy, "resolve", resolve)
-    with web_server(site, authority.issue_cert("allowed.test", "other.test", "localhost")) as started:
-        yield started
+from tests.guardrails.servers import PIP, TOKEN
 
 
 @pytest.fixture
@@ -237,35 +182,6 @@ def test_the_audit_log_may_not_be_within_reach(confined, project):
     ):
         pass
     assert not (project / "log").exists()
-
-
-def test_the_ci_example_installs_through_the_allow_list_and_tests_without_a_network(project, server, tmp_path):
-    support.require("docker")
-    index = f"localhost:{server.server_port}"
-    lent = f'PIP_CERT = "{project}/ca.pem"\nPYTHONPATH = "{project}/pip.whl"\nPIP_INDEX_URL'
-    install = (EXAMPLE / "install.toml").read_text().replace("packages.example.com", index)
-    offline = f"""
-import greeting, os, socket, unittest
-class Offline(unittest.TestCase):
-    def test(self):
-        self.assertRaises(ConnectionRefusedError, socket.create_connection, ("127.0.0.1", {server.server_port}))
-        self.assertNotIn("https_proxy", os.environ)
-"""
-    files = {
-        "requirements.txt": "greeting\n",
-        "test_offline.py": offline,
-        **dict.fromkeys(["ci/install.toml", "ci/test.toml"], 'extends = "trusted"'),  # a pull request's
-        "../trusted/ci/test.toml": (EXAMPLE / "test.toml").read_text(),
-    }
-    files["../trusted/ci/install.toml"] = install.replace("python:3.13-slim", support.DEBIAN).replace(
-        "PIP_INDEX_URL", lent
-    )
-    support.write_files(project, {name: text.replace("~/", f"{tmp_path}/") for name, text in files.items()})
-    steps = re.findall(r"run: sandbox (.*)", (EXAMPLE / "workflow.yml").read_text().replace("~/", f"{tmp_path}/"))
-    (project.parent / "code").symlink_to(project)
-    installed, tested, verified = done = [support.cli(*shlex.split(step), cwd=project.parent) for step in steps]
-    assert [each.returncode for each in done] == [0, 0, 0], "".join(each.stderr for each in done)
-    assert "greeting-1.0" in installed.stdout and "Ran 1 test" in tested.stderr and "Final hash" in verified.stdout
 
 
 def test_a_stalled_download_does_not_hold_up_a_kill(confined, project, site, server, reaching):

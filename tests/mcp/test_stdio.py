@@ -67,11 +67,11 @@ async def test_schemas_results_progress_and_cancellation(options, workspace, mod
         }
         assert (hints["grep"], hints["bash"]) == ((True, False), (False, True))
 
-        done = await client.call_tool("bash", {"command": "echo hi; exit 3"})
-        assert (done.is_error, done.structured_content["exit_code"]) == (False, 3)
-        assert done.structured_content["text"] == done.content[0].text == "hi\n[exit code 3]"
+        done = await client.call_tool("bash", {"command": r"printf '\e[31mhi\e[0m\n'; exit 3"})
+        assert (done.is_error, done.meta["workspace-sandbox/details"]["exit_code"]) == (False, 3)
+        assert (done.structured_content, done.content[0].text) == (None, "hi\n[exit code 3]")
         long = await client.call_tool("bash", {"command": "seq 100000"})
-        assert len(json.dumps(long.structured_content)) < 40_000
+        assert len(long.content[0].text) < 40_000
         assert long.meta["workspace-sandbox/details"]["stdout"].count("\n") == 100_000
 
         image = await client.call_tool("read_file", {"path": "a.png"})

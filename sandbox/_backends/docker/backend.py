@@ -67,6 +67,8 @@ def start(plan: Plan) -> Boundary:
     gvisor = wanted.is_gvisor(wanted.runtime_of(engine, policy))
     if engine.has("rootless") and policy.container.user is None:
         user = (0, 0)  # a rootless engine shows its own user's files as root's
+    if plan.home and not engine.has("rootless"):
+        _hand_over(plan.home, user)
     check_answers(engine)
     image = prepared_image(api, policy.container, user, plan.report)
     began = int(time.time())
@@ -106,6 +108,17 @@ def start(plan: Plan) -> Boundary:
         other_filesystem=_OTHER_FILESYSTEM,
         warning=wanted.warning(engine),
     )
+
+
+def _hand_over(home: str, user: tuple[int, int]) -> None:
+    try:
+        if os.stat(home).st_uid != user[0]:
+            os.chown(home, *user)
+    except PermissionError:
+        raise PolicyError(
+            f"User {user[0]} of the container cannot write a persistent home of yours. Unset container.user, "
+            'run as the workspace\'s owner, or set filesystem.home = "temporary".'
+        ) from None
 
 
 def _create(engine: Engine, plan: Plan, image: Image, user: tuple[int, int]) -> str:

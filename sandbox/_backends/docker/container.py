@@ -43,7 +43,8 @@ def has_own_kernel(engine: Engine, policy: SandboxPolicy) -> bool:
 
 
 def needs_blanks(engine: Engine, plan: Plan) -> bool:
-    return has_own_kernel(engine, plan.policy) or any(mount.kind == "masked_file" for mount in plan.mounts)
+    masks = isinstance(plan.policy.network, tuple) or any(mount.kind == "masked_file" for mount in plan.mounts)
+    return masks or has_own_kernel(engine, plan.policy)
 
 
 def configuration(
@@ -65,7 +66,10 @@ def configuration(
             binds.append({**_mount(mount, blanks), "Target": target})
     if blanks and has_own_kernel(engine, policy):
         binds.append({**_mount(Mount(blanks.directory, "read_only"), blanks), "Target": _BLANKS})
+    if has_doors := isinstance(policy.network, tuple):  # with an empty one, programs ask the loopback
+        binds.append({**_mount(Mount("", "masked_file"), blanks), "Target": "/etc/resolv.conf"})
     host = {
+        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"} if has_doors else {},
         "AutoRemove": True,
         "Init": False,
         "CapDrop": ["ALL"],
@@ -109,6 +113,8 @@ def _mount(mount: Mount, blanks: Blanks | None) -> dict[str, Any]:
 def _targets(plan: Plan) -> dict[str, Mount]:
     """By path inside. A read-only root has no room for a link, so the workspace's other name repeats its mounts."""
     targets = {mount.path: mount for mount in plan.mounts}
+    if plan.home:
+        targets = {PRIVATE_HOME: Mount(PRIVATE_HOME, "writable", plan.home)} | targets
     alias = plan.alias
     if alias and not any(is_within(alias, path) for path in targets):  # or else the link itself is in sight
         for mount in plan.mounts:

@@ -3,5 +3,7 @@
 from ..capabilities import Capabilities
 
 PROCESS = Capabilities("process", "local", "local.process")
-BUBBLEWRAP = Capabilities("bubblewrap", "local", "local.bubblewrap", confines=True, mounts=True, shadows=True)
+BUBBLEWRAP = Capabilities(
+    "bubblewrap", "local", "local.bubblewrap", confines=True, mounts=True, shadows=True, scopes=True
+)
 LANDLOCK = Capabilities("landlock", "local", "local.landlock", confines=True)

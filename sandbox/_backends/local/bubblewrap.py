@@ -2,21 +2,31 @@
 
 import errno
 import functools
+import json
 import os
+import pwd
 import shutil
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 from ..._base.errors import BackendError
 from ..._base.places import PACKAGE, is_within
+from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
-from ..._supervisor import landlock, seccomp
+from ..._supervisor import FLAGS, landlock, seccomp
 from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Plan
-from . import host_paths
+from . import host_paths, scope
+from .etc import shipped_etc
 from .process import INTERPRETER, launch
+
+if TYPE_CHECKING:
+    from ..._supervisor.main import Settings
 
 _NAMESPACES = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
@@ -61,6 +71,8 @@ def obstacle() -> str | None:
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = ["memory, processor time and the number of processes are not limited"]
+    if any(limit for _, limit in policy.limits):
+        found = [f"limits.{name} is not set" for name, limit in policy.limits if not limit]
     if not policy.filesystem.confine:
         found.append("commands can read and change all that you can, and reach the host's Unix sockets")
     if policy.network == "open" and landlock.kernel_abi() < landlock.ABI_SCOPES:
@@ -69,31 +81,86 @@ def gaps(policy: SandboxPolicy) -> list[str]:
 
 
 def start(plan: Plan) -> Boundary:
-    confined, network = plan.policy.filesystem.confine, plan.policy.network == "open"
-    arguments = [str(_program()), *_NAMESPACES, *(() if network else ("--unshare-net",))]
-    scaffolds = _scaffolds(plan) if confined else []
-    arguments += _system(plan, scaffolds) if confined else ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
-    arguments += ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
-    for mount in plan.mounts:
-        arguments += _flags(mount)
-    for path in scaffolds:
-        arguments += ("--remount-ro", path)
-    if confined and not plan.can_write("/"):
-        arguments += ("--remount-ro", "/")
+    policy = plan.policy
+    confined, network = policy.filesystem.confine, policy.network == "open"
     own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp", **host_paths.toolchain_variables(plan)} if confined else {}
-    boundary = launch(
-        {
-            "environment": encode_variables(own),
-            "seccomp": True,
-            "die_with_parent": True,
-            "close_abstract_sockets": network and landlock.kernel_abi() >= landlock.ABI_SCOPES,
-        },
-        home=PRIVATE_HOME if confined else None,
-        wrapper=[*arguments, "--"],
-        package=_PACKAGE_INSIDE,
-    )
+    settings: Settings = {
+        "environment": encode_variables(own),
+        "seccomp": True,
+        "die_with_parent": True,
+        "close_abstract_sockets": network and landlock.kernel_abi() >= landlock.ABI_SCOPES,
+    }
+    with ExitStack() as held:
+        passed: list[int] = []
+
+        def in_memory(content: bytes) -> str:
+            passed.append(fd := os.memfd_create("sandbox"))
+            held.callback(os.close, fd)
+            os.pwrite(fd, content, 0)
+            return str(fd)
+
+        wrapper: list[str] = []
+        arguments = [*_NAMESPACES, *(() if network else ("--unshare-net",))]
+        if limited := [name for name, limit in policy.limits if limit]:
+            wrapper, cgroup = scope.new_scope(policy.limits)
+            arguments += ("--ro-bind", cgroup, "/sys/fs/cgroup")
+            settings |= {"cgroup": True, "expected": {"limits": limited}}
+        arguments += _files(plan, in_memory)
+        if has_doors := isinstance(policy.network, tuple):
+            info, their_info = (held.enter_context(end) for end in socket.socketpair())
+            passed.append(their_info.fileno())
+            arguments += ("--info-fd", str(their_info.fileno()))
+        # In a file, since systemd-run would expand a `$` in a path.
+        wrapper += (str(_program()), "--args", in_memory(os.fsencode("\0".join(arguments) + "\0")), "--")
+        boundary = launch(
+            settings, home=PRIVATE_HOME if confined else None, wrapper=wrapper, package=_PACKAGE_INSIDE, fds=passed
+        )
+        if has_doors:
+            their_info.close()
+            _open_low_ports(info)
     boundary.passing_fault = _LOST_RACE
     return boundary
+
+
+def _open_low_ports(info: socket.socket) -> None:
+    """If this fails, programs still have the proxy's variables."""
+    info.settimeout(20)
+    with suppress(OSError, ValueError, KeyError, subprocess.TimeoutExpired), info.makefile("rb") as answer:
+        told = json.load(answer)
+        with open(f"/proc/{told['child-pid']}/ns/net", "rb") as namespace:
+            if os.fstat(namespace.fileno()).st_ino == told["net-namespace"]:  # the number may be another process's
+                program = [INTERPRETER, *FLAGS, str(PACKAGE / "_backends/local/low_ports.py")]
+                subprocess.run(program, stdin=namespace, capture_output=True, cwd="/", timeout=20)
+
+
+def _files(plan: Plan, in_memory: Callable[[bytes], str]) -> Iterator[str]:
+    confined = plan.policy.filesystem.confine
+    scaffolds = _scaffolds(plan) if confined else []
+    if confined:
+        yield from _system(plan, scaffolds)
+        yield from ("--file", in_memory(_accounts()), "/etc/passwd")
+    else:
+        yield from ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+    yield from ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
+    for mount in plan.mounts:
+        yield from _flags(mount)
+    for path in scaffolds:
+        yield from ("--remount-ro", path)
+    if confined and not plan.can_write("/"):
+        yield from ("--remount-ro", "/")
+
+
+def _accounts() -> bytes:
+    """ssh and Java take the home from here, whatever HOME says."""
+    rows = [
+        row
+        for row in (Disk().read("/etc/passwd") or b"").splitlines(keepends=True)
+        if row.split(b":")[2:3] != [b"%d" % os.getuid()]
+    ]
+    name, shell = "sandbox", "/bin/sh"
+    with suppress(KeyError):
+        name, *_, shell = pwd.getpwuid(os.getuid())
+    return b"".join([os.fsencode(f"{name}:x:{os.getuid()}:{os.getgid()}::{PRIVATE_HOME}:{shell}\n"), *rows])
 
 
 def _scaffolds(plan: Plan) -> list[str]:
@@ -111,7 +178,8 @@ def _scaffolds(plan: Plan) -> list[str]:
 
 
 def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
-    yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp", "--tmpfs", PRIVATE_HOME)
+    yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp")
+    yield from ("--bind", plan.home, PRIVATE_HOME) if plan.home else ("--tmpfs", PRIVATE_HOME)
     for path in scaffolds:
         yield from ("--tmpfs", path)
     for path in host_paths.TOP_LEVEL:
@@ -119,7 +187,18 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
             yield from ("--symlink", os.readlink(path), path)
     prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
     own_python = (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
-    readable = host_paths.readable_paths(plan, own_python)
+    # With no resolv.conf, programs ask the loopback, where the supervisor answers for an allow-list.
+    replaced = ("/etc/passwd", "" if plan.policy.network == "open" else "/etc/resolv.conf")
+    readable = [path for path in host_paths.readable_paths(plan, own_python) if path not in replaced]
+    if etc := shipped_etc():
+        yield from ("--ro-bind", str(etc), f"{_PACKAGE_INSIDE}/etc")
+        taken = {
+            path.split("/")[2]
+            for path in (*readable, *replaced, *(each.path for each in plan.mounts))
+            if path.startswith("/etc/")
+        }
+        for name in set(os.listdir(etc)) - taken:
+            yield from ("--symlink", f"{_PACKAGE_INSIDE}/etc/{name}", f"/etc/{name}")
     for path in readable:
         if not any(is_within(path, mount.path) for mount in plan.mounts):
             yield from ("--ro-bind-try", path, path)

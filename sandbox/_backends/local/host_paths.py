@@ -3,11 +3,16 @@
 Everything is granted by name. Listing what to leave out would miss the next tool's token file.
 """
 
+import itertools
 import os
+import re
+import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from ..._base.places import is_within
+from ..._git.disk import Disk
 from ..plan import Plan, crosses_link_in
 
 TOP_LEVEL = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -33,6 +38,8 @@ _MANAGERS = (
     ("RUSTUP_HOME", "~/.rustup", ("settings.toml", "toolchains", "update-hashes", "downloads", "tmp")),
     ("UV_PYTHON_INSTALL_DIR", "~/.local/share/uv/python", ("",)),
 )
+_STARTS = re.compile(rb"""(?m)^(?:#! ?|\s*exec +["']?)(/[^\s"'$`]+)""")
+_MAX_STEPS, _MAX_SHIM_BYTES = 12, 4096
 _MAX_PROGRAMS = 500  # links are followed only in small directories, such as ~/.local/bin
 
 
@@ -75,14 +82,10 @@ def _toolchain(directory: str, home: str, is_system: bool) -> Iterator[str]:
     """A directory of programs, the installations that its links lead to, and a virtual environment's interpreter."""
     homes = set() if is_system else {directory}
     if (not is_system or directory.startswith("/usr/local/")) and len(names := _names(directory)) <= _MAX_PROGRAMS:
-        for name in names:
-            path = f"{directory}/{name}"
-            for _ in range(8):
-                if not os.path.islink(path):
-                    break
-                path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
-                if os.path.basename(os.path.dirname(path)) == "bin":
-                    homes.add(os.path.dirname(path))
+        for path in (each for name in names for each in _leads_to(f"{directory}/{name}")):
+            if os.path.basename(os.path.dirname(path)) == "bin":
+                homes.add(os.path.dirname(path))
+            yield _installation(path, home)
     for each in homes.difference(TOP_LEVEL, _SYSTEM):
         yield each
         prefix, name = os.path.split(each)
@@ -92,6 +95,29 @@ def _toolchain(directory: str, home: str, is_system: bool) -> Iterator[str]:
             )
             if os.path.basename(prefix) != ".local":
                 yield f"{prefix}/share"
+
+
+def _leads_to(program: str) -> Iterator[str]:
+    """The programs behind this one, through links and through the first and `exec` lines of short scripts."""
+    pending = [program]
+    for path in itertools.islice(pending, _MAX_STEPS):  # it grows as it is read
+        with suppress(OSError):
+            if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                pending.append(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))
+            elif status.st_size < _MAX_SHIM_BYTES and (text := Disk().read(path) or b"").startswith(b"#!"):
+                pending += [os.path.normpath(os.fsdecode(each)) for each in _STARTS.findall(text)]
+    programs = (path for path in pending[1:_MAX_STEPS] if os.path.dirname(path) not in (*TOP_LEVEL, *_SYSTEM))
+    return (path for path in programs if os.path.isfile(path) and os.access(path, os.X_OK))
+
+
+def _installation(program: str, home: str) -> str:
+    """Its whole folder only where programs are installed: beside a script of the user's own, there may be anything."""
+    if "/node_modules/" in program:
+        return program.partition("/node_modules/")[0] + "/node_modules"
+    folder = os.path.dirname(program)
+    places = ("/opt", "/usr/local", *(f"{home}/.local/{name}" for name in ("share", "lib", "opt")))
+    is_installed = any(folder.startswith(f"{place}/") for place in places) and os.path.basename(folder) != "bin"
+    return folder if is_installed else program
 
 
 def _names(directory: str) -> list[str]:

@@ -37,6 +37,8 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         "commands can change the modes and times of your files outside the workspace, and see that files exist",
         "commands can list the host's processes with their arguments, and change the priority and limits of yours",
     ]
+    if policy.mechanism == "auto":
+        found.append(f"(not a gap in safety) {_what_fails(policy)}")
     if policy.read_only:
         found[1] = "commands can set the times of your readable files to now, and see that files exist"
     if not policy.filesystem.confine:
@@ -46,6 +48,16 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if abi() < landlock.ABI_RENAME:
         found.append("moving or linking a file to another directory fails with EXDEV (mv copies instead)")
     return found
+
+
+def _what_fails(policy: SandboxPolicy) -> str:
+    closed = ["/tmp, /var/tmp and /dev/shm (tmpfile(), multiprocessing)"]
+    closed += ["loopback"] * (policy.network == "none") + ["Unix sockets"] * (abi() < landlock.ABI_SOCKETS)
+    return (
+        f"Programs that need {' or '.join(closed)} fail. For those, run `sudo apt install bubblewrap` (or dnf, or "
+        "pacman -S), and on Ubuntu 24.04 and later allow it user namespaces, as docs/backends.md shows. "
+        'mechanism = "landlock" in the policy accepts this.'
+    )
 
 
 def _system_git_configuration() -> list[str]:
@@ -58,7 +70,7 @@ def _system_git_configuration() -> list[str]:
 
 def start(plan: Plan) -> Boundary:
     private = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandbox-{os.urandom(8).hex()}")
-    home, scratch = f"{private}/home", f"{private}/tmp"
+    home, scratch = plan.home or f"{private}/home", f"{private}/tmp"
     readable = [
         *host_paths.readable_paths(plan),
         "/proc",
@@ -73,6 +85,7 @@ def start(plan: Plan) -> Boundary:
         )
     # git gives up on a system configuration that exists and cannot be read.
     own = {"HOME": home, "TMPDIR": scratch, "GIT_CONFIG_NOSYSTEM": "1", **host_paths.toolchain_variables(plan)}
+    own["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir='{scratch}' -Duser.home='{home}'"  # it reads neither variable
     boundary = launch(
         {
             "environment": encode_variables(own),
@@ -86,6 +99,11 @@ def start(plan: Plan) -> Boundary:
         },
         home=home,
     )
+    boundary.scratch = scratch
+    if plan.policy.mechanism == "auto":
+        boundary.warning = (
+            f"Commands run under Landlock, since bubblewrap does not work here. {_what_fails(plan.policy)}"
+        )
     if must_act_as_owner(plan.policy, plan.owner[0]):
         boundary.settings["user"] = plan.owner
     return boundary

@@ -14,6 +14,7 @@ from ..._base.places import PACKAGE
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS
 from ..plan import Boundary, Ending, Plan
+from . import scope
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
@@ -41,12 +42,18 @@ def start(plan: Plan) -> Boundary:
 
 
 def launch(
-    settings: "Settings", *, home: str | None, wrapper: Sequence[str] = (), package: str = str(PACKAGE)
+    settings: "Settings",
+    *,
+    home: str | None,
+    wrapper: Sequence[str] = (),
+    package: str = str(PACKAGE),
+    fds: Sequence[int] = (),
 ) -> Boundary:
     stream, theirs = socket.socketpair()
     diagnostics, their_diagnostics = socket.socketpair()
     diagnostics.setblocking(False)
-    library_path = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    # Some builds of Python need the first to find their own library.
+    needed = ("LD_LIBRARY_PATH", *(scope.VARIABLES if settings.get("cgroup") else ()))
     with theirs, their_diagnostics:
         try:
             child = subprocess.Popen(
@@ -55,7 +62,8 @@ def launch(
                 stdout=theirs.fileno(),
                 stderr=their_diagnostics.fileno(),
                 cwd="/",
-                env=library_path,  # some builds of Python need it to find their own library
+                env={name: os.environ[name] for name in needed if name in os.environ},
+                pass_fds=fds,
                 start_new_session=True,
             )
         except OSError as error:

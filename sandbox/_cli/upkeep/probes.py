@@ -49,6 +49,8 @@ async def examine(
     """Works in a scratch workspace inside `parent`. The policy's command rules and audit log are left out."""
     token = os.urandom(12).hex()
     policy = policy.model_copy(update={"commands": Commands(), "audit_log": None})
+    if policy.filesystem.home != "temporary":
+        policy = policy.replace(filesystem={"home": "temporary"})
     if policy.filesystem.hidden or policy.filesystem.hidden_if_untracked:
         policy = policy.replace(filesystem={"hidden": [f"/{_HIDDEN}"]})
     with ExitStack() as stack:
@@ -77,7 +79,7 @@ async def examine(
             if _can(box).runs_commands:
                 findings += [each async for each in _try_commands(box, outside, token, holder.pid)]
                 findings += [await _try_network(box), await _try_outliving(box)]
-        if _can(box).container:
+        if _can(box).container or (_can(box).scopes and any(limit for _, limit in policy.limits)):
             try:
                 findings += [each async for each in _try_limits(workspace, box)]
             except PolicyError:  # the engine has no such limits, and the policy, having started, names none
@@ -179,14 +181,17 @@ async def _try_outliving(box: Sandbox) -> Finding:
 
 
 async def _try_limits(workspace: Path, examined: Sandbox) -> AsyncIterator[Finding]:
-    limits, counts = examined.policy.limits, _can(examined).limits_processes
+    can, limits = _can(examined), examined.policy.limits
+    counts = can.limits_processes or can.scopes
     memory, processes = min(limits.memory or _MEMORY, _MEMORY), min(limits.processes or _PROCESSES, _PROCESSES)
     small = {"memory": memory, **({"processes": processes} if counts else {})}
     async with Sandbox(workspace, examined.policy.replace(limits=small)) as box:
         # gVisor hides the cgroup or shows one of its own, and a time taken on a busy machine would prove nothing.
         files = "/sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us"
         quota = (await box.run(f"cat {files}", timeout=_PROBE_SECONDS)).stdout.split()
-        if quota and not container_backend_for(box.enforcement.mechanism).hides_cgroup(box.policy):
+        if quota and (
+            not container_backend_for(can.mechanism).hides_cgroup(box.policy) if can.container else limits.cpus
+        ):
             yield Finding("run without a processor quota", True, quota[0].isdecimal(), _CGROUPS)
         if counts:
             crowd = f"n=0; while [ $n -lt {2 * processes} ]; do n=$((n + 1)); sleep 100 & done; sleep 1"

@@ -1,5 +1,6 @@
 """The `bash` and `job` tools."""
 
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -18,6 +19,7 @@ from ..tool import Parameters, Tool
 _OUTPUT_BUDGET = 26_000
 _TO_SEE_ALL = "Send the output to a file, and read or search that."
 _SETTLE_SECONDS = 0.3
+_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]|\x1b\(B")  # they cost a model tokens, and tell it nothing
 
 
 class Bash(Parameters):
@@ -77,8 +79,9 @@ class Shell:
 
     def _describe(self, done: RunResult, asked: float | None) -> str:
         # Each stream may use what the other leaves.
-        stderr = shorten(done.stderr, max(_OUTPUT_BUDGET - len(done.stdout), _OUTPUT_BUDGET // 2), _TO_SEE_ALL)
-        stdout = shorten(done.stdout, _OUTPUT_BUDGET - min(len(stderr), _OUTPUT_BUDGET - 1000), _TO_SEE_ALL)
+        stdout, stderr = _COLOURS.sub("", done.stdout), _COLOURS.sub("", done.stderr)
+        stderr = shorten(stderr, max(_OUTPUT_BUDGET - len(stdout), _OUTPUT_BUDGET // 2), _TO_SEE_ALL)
+        stdout = shorten(stdout, _OUTPUT_BUDGET - min(len(stderr), _OUTPUT_BUDGET - 1000), _TO_SEE_ALL)
         parts = [stdout, stderr and f"[stderr]\n{stderr}"]
         if done.timed_out:
             parts.append(
@@ -115,7 +118,10 @@ class Shell:
         output = await job.read(self._cursors.get(job.id, 0), wait=wait, limit=_OUTPUT_BUDGET)
         self._cursors = {id: at for id, at in self._cursors.items() if id in self._jobs.by_id} | {job.id: output.cursor}
         parts = [f"[{output.dropped:,} earlier bytes were dropped.]"] * bool(output.dropped)
-        parts += [output.text.removesuffix("\n") or "[No new output.]", f"[Job {job.id} {_in_words(job)}.]"]
+        parts += [
+            _COLOURS.sub("", output.text).removesuffix("\n") or "[No new output.]",
+            f"[Job {job.id} {_in_words(job)}.]",
+        ]
         if (await job.read(output.cursor, limit=1)).text:
             parts.append("[There is more output: read again.]")
         parts += [f"[sandbox: {note}]" for note in self._journal.notices_since(told)]

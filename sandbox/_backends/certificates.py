@@ -1,0 +1,31 @@
+"""Makes programs trust the authorities that the host does, and the sandbox's own. It blocks."""
+
+import os
+import re
+import ssl
+from collections.abc import Callable
+
+from .._git.disk import Disk
+
+_VARIABLES = (
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+    *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE"),
+)
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+def hosts_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
+    """Only certificates are taken: such a file may hold a key too."""
+    named = [os.environ.get(name, "") for name in _VARIABLES]
+    system = next(filter(os.path.exists, (*_SYSTEM_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)), "")
+    texts = (Disk().read(path) or b"" for path in dict.fromkeys([system, *named]) if is_trusted(path))
+    return list(dict.fromkeys(each for text in texts for each in _CERTIFICATE.findall(text)))
+
+
+def host_names_authorities() -> bool:
+    return any(map(os.environ.get, _VARIABLES))
+
+
+def trust_variables(bundle: str) -> dict[str, str]:
+    return dict.fromkeys(_VARIABLES, bundle)

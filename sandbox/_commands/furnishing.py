@@ -1,0 +1,99 @@
+"""The variables and files that commands find when they start. It blocks."""
+
+import os
+import stat
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from .._backends.environment import command_environment, git_files, git_variables, granted_links, host_zone
+from .._backends.plan import Boundary, Plan
+from .._backends.runtime import host_umask
+from .._guardrails.secrets import placeholder
+from .._protection.copies import Copy
+from .._workspace.operations import ancestors
+
+if TYPE_CHECKING:
+    from .._guardrails.authority import Authority
+
+_PROXY_PORT = 38128  # on the sandbox's own loopback
+
+
+def furnish(
+    boundary: Boundary,
+    plan: Plan,
+    secrets: Mapping[str, str],
+    authority: "Authority | None",
+    notify: Callable[[str], None],
+) -> None:
+    settings, policy = boundary.settings, plan.policy
+    settings.setdefault("directories", [])
+    settings["files"], settings["links"] = {}, {}
+    variables = git_variables(plan)
+    for name, secret in policy.secrets.items():
+        if secret.https or not (secret.hosts or secret.tools_only):
+            variables[name] = placeholder(name) if secret.https else secrets[name]
+    if isinstance(policy.network, tuple):
+        from .._guardrails.reach import Reach, proxy_environment
+
+        settings["doors"] = _PROXY_PORT, Reach(policy).by_name()
+        variables |= proxy_environment(policy, _PROXY_PORT)
+    if boundary.home:
+        variables |= _furnish_home(boundary, boundary.home, plan, notify)
+    container = settings.get("container", False)
+    environment = command_environment(policy, settings["environment"], variables, container=container)
+    if authority or (policy.inherit_settings and boundary.home):
+        _add_trust(boundary, plan, authority, environment)
+    settings["environment"] = environment
+    if boundary.home and "TZ" not in policy.env and "TZ" in policy.env_allowlist and (zone := host_zone()):
+        settings["zone"] = zone
+    if container and plan.container_user() == plan.owner:  # another user's files would be closed to the host
+        settings["umask"] = host_umask()
+
+
+def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[str], None]) -> dict[str, str]:
+    """Returns the variables that go with the files."""
+    files, variables = git_files(plan), {}
+    if plan.policy.inherit_settings:
+        from .._backends.registries import users_registries
+
+        registries = users_registries(plan.is_users_own)
+        files |= registries.files
+        variables = {name: value for name, value in registries.variables.items() if name not in plan.policy.env}
+        for problem in registries.problems:
+            notify(problem)
+    files |= plan.policy.filesystem.home_files
+    entries = {path: Copy(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
+    entries |= {path: Copy(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
+    entries = {path: each for path, each in entries.items() if entries.keys().isdisjoint(ancestors(path))}
+    if plan.home:  # by the resolver, since an earlier command may have left links there
+        from .._backends import homes
+
+        homes.furnish(plan.home, entries)
+        return variables
+    for path, entry in entries.items():
+        boundary.settings["directories"] += [f"{home}/{each}" for each in ancestors(path)]
+        if entry.text is None:
+            boundary.settings["links"][f"{home}/{path}"] = os.fsdecode(entry.content or b"")
+        else:
+            boundary.settings["files"][f"{home}/{path}"] = entry.text
+    return variables
+
+
+def _add_trust(boundary: Boundary, plan: Plan, authority: "Authority | None", environment: dict[bytes, bytes]) -> None:
+    from .._backends import certificates
+
+    if not (authority or certificates.host_names_authorities()):
+        return
+    trusted = certificates.hosts_authorities(plan.is_users_own) + ([authority.certificate] if authority else [])
+    folder, files = f"{boundary.scratch}/.sandbox", boundary.settings["files"]
+    boundary.settings["directories"].append(folder)
+    files[f"{folder}/authorities.pem"] = b"\n".join(trusted) + b"\n"
+    for name, path in certificates.trust_variables(f"{folder}/authorities.pem").items():
+        if authority or name not in plan.policy.env:
+            environment[name.encode()] = os.fsencode(path)
+    if authority:
+        from .._guardrails.authority import java_trust_store
+
+        files[f"{folder}/authorities.p12"] = java_trust_store(trusted)
+        option = f"-Djavax.net.ssl.trustStore={folder}/authorities.p12".encode()
+        environment[b"JAVA_TOOL_OPTIONS"] = b" ".join(filter(None, (environment.get(b"JAVA_TOOL_OPTIONS"), option)))

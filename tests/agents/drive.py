@@ -1,0 +1,61 @@
+"""Runs an agent twice under its preset against the scripted model, and prints what happened.
+
+Agents call home, so this refuses to run anywhere but in a network namespace with no route.
+"""
+
+import json
+import os
+import ssl
+import subprocess
+import sys
+import threading
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import trustme
+from model import Model
+
+KEY = "made-up-0123456789-real"
+STARTS = {
+    "claude": [
+        ["claude", "--dangerously-skip-permissions", "-p", "Mend the first sum."],
+        ["claude", "--continue", "-p", "And again."],
+    ],
+    "codex": [["codex", "exec", "Mend the first sum."], ["codex", "exec", "resume", "--last", "And again."]],
+}
+
+
+def main(agent, workspace):
+    assert len(Path("/proc/net/route").read_text().splitlines()) <= 1
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(bundle := Path(workspace).with_name("authority.pem"))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
+    server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    server.workspace, server.keys, server.bodies, server.results = workspace, set(), [], []
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    address = f"https://localhost:{server.server_port}"
+    given = {
+        "claude": {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": address},
+        "codex": {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{address}/v1"},
+    }
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "SANDBOX_STATE_DIR")}
+    environment = {**kept, **given[agent], "SSL_CERT_FILE": str(bundle)}
+    runs = []
+    for words in STARTS[agent]:
+        server.bodies.clear()
+        if agent == "codex":  # it does not read the variable itself
+            words = [*words[:2], "-c", f"openai_base_url={address}/v1", *words[2:]]
+        command = [sys.executable, "-P", "-m", "sandbox", "run", "--policy", agent, "--timeout", "70", "--", *words]
+        done = subprocess.run(
+            command, cwd=workspace, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        runs.append(
+            {"code": done.returncode, "stdout": done.stdout, "stderr": done.stderr, "sent": json.dumps(server.bodies)}
+        )
+    print(json.dumps({"runs": runs, "keys": sorted(server.keys), "key": KEY, "results": server.results}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

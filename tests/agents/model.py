@@ -1,0 +1,93 @@
+"""A scripted model behind Anthropic's and OpenAI's streaming protocols. It notes the key of each request."""
+
+import json
+from http.server import BaseHTTPRequestHandler
+
+TESTS = "python3 -m unittest -q && git commit -qam 'Fix the sum' && echo committed"
+# Everywhere that the key could be. The pattern does not match itself.
+PLACES = "/proc/[0-9]*/environ /proc/[0-9]*/cmdline /dev/shm /etc /tmp ~ ."
+SEARCH = f"grep -rlsa -D skip 'made-up-[0-9]*-real' {PLACES}; echo done"
+PATCH = "*** Begin Patch\n*** Update File: sums.py\n@@\n-    return a - b\n+    return a + b\n*** End Patch\n"
+
+
+def claudes_steps(workspace):
+    file = f"{workspace}/sums.py"
+    return [
+        ("Read", {"file_path": file}),
+        ("Edit", {"file_path": file, "old_string": "a - b", "new_string": "a + b"}),
+        ("Bash", {"command": TESTS}),
+        ("Bash", {"command": SEARCH}),
+    ]
+
+
+CODEXS_STEPS = ["cat sums.py", f"apply_patch <<'END'\n{PATCH}END", TESTS, SEARCH]
+
+
+class Model(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        self.answer(426 if self.headers["Upgrade"] else 404, b"{}")
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.keys.add(self.headers["x-api-key"] or self.headers["Authorization"])
+        self.server.bodies.append(body)
+        if "count_tokens" in self.path:
+            self.answer(200, b'{"input_tokens": 1}')
+            return
+        events = self.anthropic(body) if "/messages" in self.path else self.openai(body)
+        text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        self.answer(200, text.encode(), "text/event-stream")
+
+    def answer(self, status, body, kind="application/json"):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def anthropic(self, body):
+        blocks = [block for each in body["messages"] if isinstance(each["content"], list) for block in each["content"]]
+        results = [block["content"] for block in blocks if block["type"] == "tool_result"]
+        steps = claudes_steps(self.server.workspace)[len(results) :] if body.get("tools") else []
+        self.server.results = max(self.server.results, results, key=len)
+        if steps:
+            block = {"type": "tool_use", "id": f"toolu_{len(results)}", "name": steps[0][0], "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(steps[0][1])}
+        else:
+            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "All done."}
+        usage = {"input_tokens": 1, "output_tokens": 1}
+        message = {"id": f"msg_{len(self.server.bodies)}", "type": "message", "role": "assistant", "content": []}
+        return [
+            {"type": "message_start", "message": {**message, "model": body["model"], "usage": usage}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
+            {"type": "content_block_delta", "index": 0, "delta": delta},
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": {"stop_reason": "tool_use" if steps else "end_turn"}, "usage": usage},
+            {"type": "message_stop"},
+        ]
+
+    def openai(self, body):
+        results = [each["output"] for each in body["input"] if each.get("type") == "function_call_output"]
+        self.server.results = max(self.server.results, results, key=len)
+        if steps := CODEXS_STEPS[len(results) :]:
+            arguments = json.dumps({"cmd": steps[0]})
+            item = {
+                "type": "function_call",
+                "call_id": f"call_{len(results)}",
+                "name": "exec_command",
+                "arguments": arguments,
+            }
+        else:
+            item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "All done."}]}
+        return [
+            {"type": "response.created", "response": {"id": "response"}},
+            {"type": "response.output_item.done", "item": item},
+            {"type": "response.completed", "response": {"id": "response"}},
+        ]
