@@ -29,8 +29,10 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SandboxPolicy",
+    "SandboxPool",
     "Session",
     "SessionEvent",
+    "Snapshot",
     "SyncForward",
     "SyncJob",
     "SyncSandbox",
@@ -49,14 +51,17 @@ __all__ = [
     "check_backend",
     "checkpoint_files",
     "discover_tools",
+    "list_snapshots",
     "load_tools",
     "open_workspace",
+    "remove_snapshot",
     "remove_workspace",
     "tool",
 ]
 
 if TYPE_CHECKING:
     from ._api.box import Sandbox
+    from ._api.pool import SandboxPool
     from ._api.sync import SyncForward, SyncJob, SyncSandbox
     from ._backends.enforcement import check_backend
     from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
@@ -71,12 +76,14 @@ if TYPE_CHECKING:
     from ._tools.registry import Inventory, ToolStatus
     from ._tools.renderers import RenderOptions, Theme
     from ._tools.tool import Tool, ToolList, tool
+    from ._views.snapshots import Snapshot, list_snapshots, remove_snapshot
     from ._workspace.files import FileInfo, Workspace
     from ._workspace.operations import remove_workspace
 else:
     # Imported on first use, so that each program pays only for what it uses.
     _MODULES = {
         "._api.box": "Sandbox",
+        "._api.pool": "SandboxPool",
         "._api.sync": "SyncForward SyncJob SyncSandbox",
         "._backends.enforcement": "check_backend",
         "._base.errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
@@ -91,6 +98,7 @@ else:
         "._tools.registry": "Inventory ToolStatus",
         "._tools.renderers": "RenderOptions Theme",
         "._tools.tool": "Tool ToolList tool",
+        "._views.snapshots": "Snapshot list_snapshots remove_snapshot",
         "._workspace.files": "FileInfo Workspace",
         "._workspace.operations": "remove_workspace",
     }

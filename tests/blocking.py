@@ -32,7 +32,7 @@ ALLOWED = {
     # One append to a file that is open already, under a lock that is never waited for.
     "_guardrails/audit.py": LOOK | {"os.mkdir", "os.truncate"},
     # A command's `cwd` is checked, with one call for each of its names.
-    "_commands/runner.py:_directory": LOOK,
+    "_engine/files.py:find_directory": LOOK,
     # After git has found no repository, one call for each directory above the workspace.
     "_commands/hints.py:_repository_above": {"os.lstat"},
     # After a program was not found, one call for each directory on PATH.
@@ -41,10 +41,8 @@ ALLOWED = {
     "_commands/descriptors.py": {"open"},
     # Once for each start, the time of each mount is read.
     "_commands/greeting.py:_milliseconds": {"os.lstat"},
-    # Once for each opening: the workspace and the audit log are resolved, and the import path is noted.
-    "_workspace/resolver.py:__init__": LOOK,
+    # Once for each opening, the audit log is resolved.
     "_engine/local.py:_start": {"os.lstat", "os.readlink"},
-    "_protection/imports.py": LOOK | LIST,
 }
 _WAITS = {"os.system", "subprocess.Popen", "sqlite3.connect", "socket.getaddrinfo", "socket.gethostbyname"}
 _AUDITED = {"open"} | LIST | CHANGE | _WAITS

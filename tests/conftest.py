@@ -3,8 +3,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
-from sandbox import Sandbox
-from tests import blocking, support
+from tests import blocking, placements, support
 from tests.kubernetes import selection
 
 settings.register_profile(
@@ -20,6 +19,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     selection.select(config, items)
     support.keep_chosen(config, items)
+    placements.select(config, items)
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def backend(request, monkeypatch, _own_state):
 @pytest.fixture
 def open_box(backend, workspace):
     """`async with open_box(**policy_changes) as box`."""
-    return lambda **changes: Sandbox(workspace, support.policy_for(backend, **changes))
+    return lambda **changes: placements.sandbox_for(workspace, support.policy_for(backend, **changes))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, BinaryIO, Self, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from .._base.concurrency import Held
 from .._base.errors import RequestError
@@ -25,6 +25,9 @@ from .._tools.registry import Factory, Inventory
 from .._tools.tool import Tool, ToolList
 from .._workspace.files import AnyPath, Workspace
 
+if TYPE_CHECKING:
+    from .._views.snapshots import Snapshot
+
 _HOST_EVENTS = (
     *("switch", "branch", "tree", "auto_compaction_start", "auto_compaction_end"),
     *("auto_retry_start", "auto_retry_end", "ttsr_triggered", "todo_reminder"),
@@ -36,7 +39,7 @@ class Sandbox:
     """A workspace under a policy, for asyncio or trio. Closing it ends every process that it started.
 
     Args:
-        workspace: The directory that the agent works in.
+        workspace: The directory that the agent works in. With None it is the image's own, or else an empty one.
         policy: A `SandboxPolicy`, a preset's name or a file. The default confines commands and has no network.
         tools: Custom tools, or factories that take a `ToolAPI` and make them.
         tool_paths: Files and folders of tool modules to load.
@@ -59,7 +62,7 @@ class Sandbox:
 
     def __init__(
         self,
-        workspace: AnyPath = ".",
+        workspace: AnyPath | None = ".",
         policy: SandboxPolicy | AnyPath | None = None,
         *,
         tools: Iterable[Tool | Factory] = (),
@@ -76,7 +79,7 @@ class Sandbox:
         if isinstance(tool_paths, str) or isinstance(only_tools, str):
             raise RequestError("`tool_paths` and `only_tools` are lists.")
         self._setup = Setup(
-            _absolute(workspace),
+            None if workspace is None else _absolute(workspace),
             policy_from(policy),
             list(tools),
             [_absolute(path) for path in tool_paths],
@@ -89,6 +92,30 @@ class Sandbox:
         )
         self._held: Held[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing
+
+    @classmethod
+    def from_snapshot(
+        cls, snapshot: "Snapshot | str", policy: SandboxPolicy | AnyPath | None = None, **options: Any
+    ) -> Self:
+        """A sandbox, yet to be opened, that starts with the files of a snapshot. Any number may be open at once.
+
+        Args:
+            snapshot: A `Snapshot`, or the start of its id.
+            policy: By default, that of the sandbox of which it was taken.
+            options: As for `Sandbox`.
+
+        Raises:
+            RequestError: There is no such snapshot.
+        """
+        from .._views.snapshots import find_snapshot
+
+        found = find_snapshot(snapshot)
+        policy = found.policy if policy is None else policy_from(policy)
+        if found.image:
+            policy = policy.replace(backend="docker", container={"image": found.image, "workdir": found.workspace})
+        box = cls(None, policy, **options)
+        box._setup.snapshot = found
+        return box
 
     async def open(self) -> Self:
         """Open it, as `async with` does, and return it. Any task may then call `aclose`.
@@ -114,6 +141,14 @@ class Sandbox:
                 await held.leave()
             finally:
                 self._held = None if self._held is held else self._held
+
+    async def warm_up(self) -> None:
+        """Start now what the first command or file operation would have to.
+
+        Raises:
+            BackendError: The sandbox could not start.
+        """
+        await self._engine.warm_up()
 
     async def __aenter__(self) -> Self:
         return await self.open()
@@ -302,6 +337,8 @@ class Sandbox:
     async def changes(self, since: Checkpoint | str | None = None) -> list[Change]:
         """What differs from a checkpoint, given by itself or by the start of its id; by default, from the latest.
 
+        A workspace that is not shared needs none: its changes are then those since opening, less what was applied.
+
         Raises:
             RequestError: There is no such checkpoint.
         """
@@ -321,6 +358,38 @@ class Sandbox:
             FileError: Some paths could not be put back; the rest were.
         """
         return cast(Checkpoint, await self._history("rollback", to=to))
+
+    async def apply(self, paths: Sequence[AnyPath] | None = None) -> list[Change]:
+        """Bring a private view's changes, or those at and below `paths`, to its directory. Returns those made.
+
+        A protected path is held for `sandbox set-aside`. One that was also changed on the host is left, and the view
+        is then kept. `notices` names both. What git ignores comes only if `paths` names it, and `.git` never does.
+
+        Raises:
+            RequestError: The workspace is not private, or nothing has changed at one of `paths`.
+        """
+        return cast(list[Change], await self._history("apply", paths=paths))
+
+    async def apply_commits(self, branch: str) -> str:
+        """Make a new branch in the host's repository at a private view's HEAD, and return that commit's id.
+
+        Raises:
+            RequestError: The branch exists, or the view's history is damaged.
+        """
+        return cast(str, await self._history("apply_commits", branch=branch))
+
+    async def keep_view(self) -> str:
+        """Keep a private view after closing. Returns its id for `sandbox diff`, `apply` and `discard`."""
+        return cast(str, await self._history("keep_view"))
+
+    async def snapshot(self, label: str = "") -> "Snapshot":
+        """Save the workspace, and the container's own files if it can change them. Processes are not kept.
+
+        Raises:
+            DeniedError: A file holds one of the policy's secrets.
+            PolicyError: This backend cannot save a container.
+        """
+        return await self._engine.snapshot(label)
 
     async def _history(self, method: str, **arguments: Any) -> Any:
         return await self._engine.history(method, arguments)

@@ -112,9 +112,18 @@ class SyncSandbox(_Twin[Sandbox]):
             print(box.run("ls").stdout)
     """
 
-    def __init__(self, workspace: AnyPath = ".", policy: SandboxPolicy | AnyPath | None = None, **options: Any) -> None:
+    def __init__(
+        self, workspace: AnyPath | None = ".", policy: SandboxPolicy | AnyPath | None = None, **options: Any
+    ) -> None:
         super().__init__(Sandbox(workspace, policy, **_off_the_loop(options)), None)
         self._stack, self._closing = ExitStack(), threading.Lock()
+
+    @classmethod
+    def from_snapshot(cls, *arguments: Any, **options: Any) -> Self:
+        """As `Sandbox.from_snapshot`."""
+        box = cls()
+        box._inner = Sandbox.from_snapshot(*arguments, **_off_the_loop(options))
+        return box
 
     def open(self) -> Self:
         """Open it, as `with` does, and return it. Any thread may then call `close`."""
@@ -157,6 +166,11 @@ class SyncSandbox(_Twin[Sandbox]):
     write_patch = _blocking(Sandbox.write_patch)
     changes = _blocking(Sandbox.changes)
     rollback = _blocking(Sandbox.rollback)
+    apply = _blocking(Sandbox.apply)
+    apply_commits = _blocking(Sandbox.apply_commits)
+    keep_view = _blocking(Sandbox.keep_view)
+    snapshot = _blocking(Sandbox.snapshot)
+    warm_up = _blocking(Sandbox.warm_up)
     emit = _blocking(Sandbox.emit)
 
     def start(self, *arguments: Any, **options: Any) -> SyncJob:

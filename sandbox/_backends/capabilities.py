@@ -12,6 +12,7 @@ class Capabilities:
     confines: bool = False  # keeps commands from the host's files, processes and network
     mounts: bool = False  # has mounts and a loopback of its own, so it can hide paths and serve an allow-list
     shadows: bool = False  # can mount a directory of the state directory
+    overlays: bool = False  # can be started in the namespaces that hold an overlay
     host_paths: bool = True  # can be granted further paths of the host
     container: bool = False  # runs an image, with limits on memory and processor time
     scopes: bool = False  # can apply the limits that a policy names, where the user has a delegated cgroup

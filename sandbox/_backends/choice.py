@@ -37,10 +37,12 @@ def _demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[tuple[str, bo
         yield "a network allow-list", can.mounts
     if filesystem.protected:
         yield "filesystem.protected", can.confines
-    if filesystem.protection == "prevent":
+    if filesystem.protection == "prevent" and filesystem.workspace == "shared":
         yield 'filesystem.protection = "prevent"', can.mounts
-    if filesystem.hidden or filesystem.hidden_if_untracked:
-        yield "filesystem.hidden", can.mounts
+    if filesystem.hidden or filesystem.hidden_if_untracked:  # a private copy simply lacks them
+        yield "filesystem.hidden", can.mounts or filesystem.workspace == "private"
+    if filesystem.workspace == "private":
+        yield 'filesystem.workspace = "private"', can.confines and can.host_paths
     if filesystem.home == "persistent":
         yield 'filesystem.home = "persistent"', can.host_paths
     for name in ("readable", "writable"):
@@ -67,18 +69,22 @@ def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
     return problem
 
 
-def choose_here(policy: SandboxPolicy, workspace_owner: int) -> Choice:
+def choose_here(policy: SandboxPolicy, workspace_owner: int | None) -> Choice:
+    """With no owner there is no host directory."""
+    uses_state = policy.filesystem.home == "persistent" or policy.filesystem.workspace == "private"
+
     def obstacle(mechanism: str) -> str | None:
-        if mechanism == "bubblewrap" and must_act_as_owner(policy, workspace_owner):
-            return f"as root it cannot write a workspace of user {workspace_owner} (run as that user)"
-        if (
-            mechanism == "landlock"
-            and must_act_as_owner(policy, workspace_owner)
-            and policy.filesystem.home != "temporary"
-        ):
-            return f"user {workspace_owner} cannot reach a home in root's state directory (run as that user)"
+        if must_act_as_owner(policy, workspace_owner or 0):
+            if mechanism == "bubblewrap":
+                return f"as root it cannot write a workspace of user {workspace_owner} (run as that user)"
+            if mechanism == "landlock" and uses_state:
+                return f"user {workspace_owner} cannot reach root's state directory (run as that user)"
         return obstacle_to(policy, mechanism)
 
+    if workspace_owner is None:  # even file tools may then need a container, and nothing of the host's is shared
+        workspace = "private" if policy.filesystem.confine and policy.backend != "kubernetes" else "shared"
+        filesystem = policy.filesystem.model_copy(update={"workspace": workspace})
+        return choose(policy.model_copy(update={"allow_bash": True, "filesystem": filesystem}), obstacle)
     return choose(policy, obstacle)
 
 

@@ -8,11 +8,15 @@ from .._base.results import Enforcement
 from .._policy.model import SandboxPolicy, policy_from
 from . import backend_for
 from .choice import Choice, choose, obstacle_to
+from .plan import Plan
 
 
-def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] = ()) -> Enforcement:
+def describe(
+    policy: SandboxPolicy, choice: Choice, plan: Plan | None = None, further_gaps: Iterable[str] = ()
+) -> Enforcement:
     can, filesystem = choice.can, policy.filesystem
-    restores = can.shares_hosts_view and not policy.read_only
+    is_private = filesystem.workspace == "private" or bool(plan and (plan.in_image or plan.mounts))
+    restores = can.shares_hosts_view and not (policy.read_only or is_private)
     has_pod_limit = can.container and policy.kubernetes.pod_pids_limit is not None
     claims = {
         "file tools stay inside the workspace, and off protected and hidden paths": True,
@@ -22,6 +26,7 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
         "commands see only the workspace, programs and the policy's paths": can.container
         or (can.confines and filesystem.confine),
         "commands cannot trace the host's processes or read their environment": can.confines,
+        "no directory of the host is changed as the workspace, but by `apply`": is_private and can.confines,
         "the workspace is read-only": policy.read_only,
         "there is no network": can.confines and policy.network == "none",
         "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
@@ -34,7 +39,7 @@ def describe(policy: SandboxPolicy, choice: Choice, further_gaps: Iterable[str] 
         or (can.scopes and bool(policy.limits.processes)),
     }
     gaps = [*backend_for(can.mechanism).gaps(policy), *further_gaps] if can.runs_commands else []
-    if can.confines and not policy.read_only:
+    if can.confines and not (policy.read_only or is_private):
         which = "changes or creates" if restores else "creates"
         gaps.append(f"a protected path that a command {which} is put right only after the write")
         if can.shadows and filesystem.protection != "prevent":

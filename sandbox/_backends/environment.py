@@ -63,6 +63,10 @@ def granted_links(plan: Plan) -> dict[str, str]:
     return {os.path.relpath(path, home): os.path.realpath(path) for path in given if path.startswith(f"{home}/")}
 
 
+def git_system_file() -> bytes:
+    return config.render([*_GIT_SETTINGS[:3], Setting("include", None, "path", "/etc/gitconfig")])
+
+
 def git_files(plan: Plan) -> dict[str, str]:
     """The weakest level of git's configuration, so that a repository's or the environment's identity wins. Blocks."""
     layout = Layout()

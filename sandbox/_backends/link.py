@@ -3,6 +3,7 @@
 import itertools
 import marshal
 import math
+import select
 import socket
 import struct
 import time
@@ -46,6 +47,7 @@ class Channel:
         self._inbox: deque[tuple[int, bytes | bytearray]] = deque()
         self._unread = self._consumed = 0
         self._credit = frames.WINDOW
+        self.listener: Callable[[], None] | None = None  # hears of each frame at once, with no task between
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         self.link.send(kind, self.number, payload)
@@ -66,13 +68,20 @@ class Channel:
                 )  # tiny pieces would cost far more than their size
             else:
                 self._inbox.append((kind, payload))
+        if self.listener:
+            self.listener()
         self.changed.notify()
 
     async def receive(self) -> tuple[int, bytes]:
         """The next frame. Raises the link's failure once all that came before it has been read."""
-        while not self._inbox:
+        while (frame := self.receive_now()) is None:
             self.link.raise_if_failed()
             await self.changed.wait()
+        return frame
+
+    def receive_now(self) -> tuple[int, bytes] | None:
+        if not self._inbox:
+            return None
         kind, payload = self._inbox.popleft()
         if kind in (frames.DATA, frames.STDERR):
             self._unread -= len(payload)
@@ -92,11 +101,15 @@ class Channel:
             if self._credit <= 0:
                 await self.changed.wait()
                 continue
-            piece = data[position : position + min(self._credit, frames.CHUNK)]
-            self._credit -= len(piece)
-            position += len(piece)
-            self.send(frames.DATA, piece)
+            position += self.write_now(data[position : position + frames.CHUNK])
         return True
+
+    def write_now(self, data: bytes | bytearray) -> int:
+        """Returns how much the other side had room for."""
+        if piece := data[: min(self._credit, frames.CHUNK)]:
+            self._credit -= len(piece)
+            self.send(frames.DATA, bytes(piece))
+        return len(piece)
 
     def release(self) -> None:
         self.link.channels.pop(self.number, None)
@@ -130,7 +143,7 @@ class Link:
         channel = Channel(self, next(self._numbers))
         self.channels[channel.number] = channel
         self.send(kind, channel.number, marshal.dumps(request, 4))
-        if kind == frames.SPAWN:
+        if kind == frames.SPAWN:  # and not SERVE
             self.alive[channel.number] = time.monotonic() + (math.inf if seconds is None else seconds)
             self.became_busy.notify()
         return channel
@@ -171,13 +184,9 @@ class Link:
                 async with anyio.create_task_group() as tasks:
                     for service in (self._send_backlog, *services):
                         tasks.start_soon(service)
-                    try:
-                        await self._receive()
-                    except (ValueError, struct.error) as error:
-                        self.fail(BackendError(f"The supervisor broke the protocol ({error})."))
-                    except (OSError, anyio.EndOfStream):
-                        self.ended_by_itself = self.failure is None
-                        self.fail(BackendError("The sandbox ended unexpectedly."))
+                    while True:
+                        await anyio.wait_readable(self._stream)
+                        self._take_in()
         finally:
             self.fail(BackendError("The event loop is shutting down."))
             self._stream.close()  # which tells the supervisor to end everything
@@ -207,21 +216,32 @@ class Link:
             else:
                 await self._backlog.wait()
 
-    async def _receive(self) -> None:
-        while True:
-            await anyio.wait_readable(self._stream)
-            try:
-                data = self._stream.recv(frames.CHUNK - 1024)  # under the size at which malloc turns to mmap
-            except BlockingIOError:
-                continue
-            if not data:
-                raise anyio.EndOfStream
+    def turn(self, seconds: float) -> None:
+        """Carry frames once, for blocking code that was called on the event loop, and so keeps `run` from it."""
+        poller = select.poll()
+        poller.register(self._stream, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        poller.poll(seconds * 1000)
+        self._flush()
+        self._take_in()
+
+    def _take_in(self) -> None:
+        try:
+            # Under the size at which malloc turns to mmap.
+            if not (data := self._stream.recv(frames.CHUNK - 1024)):
+                raise ConnectionResetError
             for output, _, piece in self._engine.feed(data) if self._engine else [(_ENGINE_STDOUT, 0, data)]:
                 if output != _ENGINE_STDOUT:
                     self.diagnostics = (self.diagnostics + piece)[-_MAX_DIAGNOSTICS:]
                     continue
                 for frame in self._decoder.feed(piece):
                     self._dispatch(*frame)
+        except BlockingIOError:
+            pass
+        except (ValueError, struct.error) as error:
+            self.fail(BackendError(f"The supervisor broke the protocol ({error})."))
+        except OSError:
+            self.ended_by_itself = self.failure is None
+            self.fail(BackendError("The sandbox ended unexpectedly."))
 
     def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
         if kind == frames.READY and self.greeting is None:

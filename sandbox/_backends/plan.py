@@ -13,10 +13,12 @@ from .._protection.mounts import Mount
 
 if TYPE_CHECKING:
     from .._supervisor.main import Settings
+    from .._views.overlay import Overlay
     from .link import Link
 
 OTHER_FILESYSTEM = "other_filesystem"  # the code of an error: the engine does not see what it was to mount
 PRIVATE_HOME = "/home/sandbox"
+DEFAULT_WORKDIR = "/workspace"  # with no host directory, unless the image or the policy names one
 # For containers, when the policy names none.
 DEFAULT_MEMORY, DEFAULT_CPUS, DEFAULT_PROCESSES = 2 << 30, 2.0, 1024
 
@@ -31,16 +33,33 @@ class Plan:
     report: Callable[[str], None] = field(default=lambda message: None)  # progress, for slow first starts
     alias: str | None = None  # the workspace's path as it was given, if that goes through a link
     home: str | None = None  # the persistent one, on the host
+    in_image: bool = False  # the workspace is the image's own directory, and `owner` means nothing
+    origin: str | None = None  # the directory of which the workspace is a view
+    overlay: "Overlay | None" = None
+
+    def inside(self, path: str) -> str:
+        """Where commands see a path of `mounts`."""
+        workdir = self.policy.container.workdir
+        return workdir + path.removeprefix(self.workspace) if workdir and is_within(path, self.workspace) else path
+
+    @property
+    def changeable(self) -> list[str]:
+        """Where commands, or the repository's authors, decide what is there."""
+        writable = (mount.path for mount in self.mounts if mount.kind == "writable")
+        return [self.workspace, *filter(None, [self.origin]), *writable]
+
+    @property
+    def needs_kit(self) -> bool:
+        """The file server also searches a container for secrets, before it is saved."""
+        return self.in_image or bool(self.policy.container.writable_root and self.policy.secrets)
 
     def can_write(self, path: str) -> bool:
-        """Whether `path` lies where commands, or the repository's authors, decide what is there."""
-        places = [self.workspace, *(mount.path for mount in self.mounts if mount.kind == "writable")]
-        return any(is_within(path, place) for place in places)
+        return any(is_within(path, place) for place in self.changeable)
 
     def is_users_own(self, path: str) -> bool:
         """Whether this lies outside the workspace, and no command could have made a link on the way to it. Blocks."""
-        places = [self.workspace, *(mount.path for mount in self.mounts if mount.kind == "writable")]
-        return os.path.isabs(path) and not is_within(path, self.workspace) and not crosses_link_in(path, places)
+        is_inside = is_within(path, self.origin or self.workspace)
+        return os.path.isabs(path) and not is_inside and not crosses_link_in(path, self.changeable)
 
     def container_user(self) -> tuple[int, int]:
         if (user := self.policy.container.user) is None:
@@ -71,6 +90,8 @@ class Boundary:
     scratch: str = "/dev/shm"  # a private directory that starts empty
     warning: str | None = None  # for the caller
     passing_fault: str | None = None  # a start that fails with these words is worth another try
+    image: str | None = None  # by a name that always means the same one
+    commit: Callable[[str], str] | None = None  # saves its files under a tag, and returns the image's name; blocks
 
 
 class Backend(Protocol):

@@ -6,10 +6,14 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .._base.errors import BackendError
 from .._base.places import PACKAGE
 from .._supervisor import BOOT, FLAGS, pack
+
+if TYPE_CHECKING:
+    import tarfile
 
 SOURCES = PACKAGE / "_supervisor"
 DIRECTORY = "/.sandbox"
@@ -25,10 +29,15 @@ def version() -> str:
     return digest.hexdigest()[:16]
 
 
-def pack_into(directory: str) -> None:
+def as_root(member: "tarfile.TarInfo") -> "tarfile.TarInfo":
+    member.uid = member.gid = 0
+    return member
+
+
+def pack_into(directory: str, *listing: str) -> None:
     """Copy this machine's interpreter. Linux only."""
-    command = [sys.executable, *FLAGS, str(SOURCES / "pack.py"), directory]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
+    command = [sys.executable, *FLAGS, str(SOURCES / "pack.py"), directory, *listing]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600, check=False)
     if done.returncode:
         problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise BackendError(f"This Python cannot be lent to a container: {problem}. Use a CPython that has ctypes.")

@@ -4,11 +4,12 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Generic, TypeVar
 
 import anyio
 import anyio.abc
+import anyio.lowlevel
 import anyio.to_thread
 
 _T = TypeVar("_T")
@@ -54,6 +55,22 @@ async def invoke(function: Callable[..., Any], *arguments: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         return await resolved(await function(*arguments))  # twice, for one that returns `api.exec(…)` unawaited
     return await resolved(await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True))
+
+
+def is_on_the_loop() -> bool:
+    try:
+        anyio.lowlevel.current_token()
+    except anyio.NoEventLoopError:
+        return False
+    return True
+
+
+async def entered_in_a_thread(stack: AsyncExitStack, context: AbstractContextManager[_T]) -> _T:
+    """For a context that blocks both ways. It is left as though all had gone well."""
+    with anyio.CancelScope(shield=True):
+        value = await anyio.to_thread.run_sync(context.__enter__)
+    stack.push_async_callback(shielded_in_a_thread, lambda: context.__exit__(None, None, None))
+    return value
 
 
 async def shielded_in_a_thread(work: Callable[[], object]) -> None:

@@ -2,6 +2,8 @@
 
 import errno as errnos
 import os
+from collections.abc import Mapping
+from typing import Any
 
 
 class SandboxError(Exception):
@@ -68,6 +70,7 @@ _FILE_REMEDIES = {
     errnos.EACCES: "Check its mode and owner.",
     errnos.ELOOP: "The links form a loop, or changed during the call.",
     errnos.ENOSPC: "Nothing was changed. Free some space and try again.",
+    errnos.EXDEV: "Move it with a command, such as mv.",
     errnos.EMFILE: "Close some files or sandboxes, or raise `ulimit -n`, and try again.",
 }
 
@@ -75,3 +78,18 @@ _FILE_REMEDIES = {
 def file_error(path: str, errno: int | None) -> FileError:
     errno = errno or errnos.EIO
     return FileError(f"{path[:300]!r}: {os.strerror(errno)}. {_FILE_REMEDIES.get(errno, '')}".rstrip(), errno)
+
+
+_CLASSES = {each.__name__: each for each in (PolicyError, RequestError, DeniedError, BackendError)}
+
+
+def error_to_json(error: SandboxError) -> dict[str, object]:
+    number = {"errno": error.errno} if isinstance(error, FileError) else {}
+    return {"error": error.code, "message": str(error), "kind": type(error).__name__, **number}
+
+
+def error_from_json(untrusted: Mapping[str, Any]) -> SandboxError:
+    message, number = str(untrusted.get("message"))[:4000], untrusted.get("errno")
+    if isinstance(number, int):
+        return FileError(message, number)
+    return _CLASSES.get(str(untrusted.get("kind")), SandboxError)(message, code=str(untrusted.get("error"))[:100])

@@ -31,6 +31,10 @@ def _identity(entry: Entry | None) -> tuple[object, ...] | None:
     return (entry.mode, entry.unsaved) if entry.is_directory else (entry.mode, entry.unsaved, entry.size, entry.digest)
 
 
+def is_same(one: Entry | None, other: Entry | None) -> bool:
+    return _identity(one) == _identity(other)
+
+
 def compare(store: Store, old: Tree, new: Tree) -> list[Difference]:
     """By path, so that a directory comes before what it holds."""
     found = []

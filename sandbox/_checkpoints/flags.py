@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from .._base.errors import DeniedError, FileError
@@ -36,13 +36,26 @@ _REASONS: dict[FlagKind, str] = {
 }
 
 
+def names_in_tree(store: Store, now: Tree) -> Callable[[str], set[str]]:
+    subdirectories: dict[str, set[str]] = {}
+    for path in now:
+        parent, _, name = path.rpartition("/")
+        subdirectories.setdefault(parent, set()).add(name.lower())
+
+    def names(directory: str) -> set[str]:
+        if (entry := now.get(directory)) is None:
+            return set()
+        found = {name.lower() for name in store.entries(entry.digest)} | subdirectories.get(directory, set())
+        # Where files are left out, these may be among them.
+        return found | {"objects", "refs"} if entry.partial and "config" in found else found
+
+    return names
+
+
 class Flagger:
-    def __init__(self, access: Access, store: Store, now: Tree) -> None:
-        self._access, self._store, self._now = access, store, now
-        self._subdirectories: dict[str, set[str]] = {}
-        for path in now:
-            parent, _, name = path.rpartition("/")
-            self._subdirectories.setdefault(parent, set()).add(name.lower())
+    def __init__(self, access: Access, store: Store, names_in: Callable[[str], set[str]]) -> None:
+        """`names_in` gives the entries that a directory has now, in small letters."""
+        self._access, self._store, self._names_in = access, store, names_in
         self._is_bare = cache(self._looks_bare)
 
     def flags(self, difference: Difference) -> tuple[Flag, ...]:
@@ -76,14 +89,7 @@ class Flagger:
             yield "repository_gone"
 
     def _looks_bare(self, directory: str) -> bool:
-        if directory not in self._now or directory.lower().rpartition("/")[2] == ".git":
-            return False
-        entry = self._now[directory]
-        names = {name.lower() for name in self._store.entries(entry.digest)} | self._subdirectories.get(
-            directory, set()
-        )
-        # Where files are left out, `objects` and `refs` may be among them.
-        return is_repository(names) or (entry.partial and "head" in names and "config" in names)
+        return directory.lower().rpartition("/")[2] != ".git" and is_repository(self._names_in(directory))
 
     def _leads_outside(self, path: str, link: Entry) -> bool:
         root = self._access.root

@@ -16,7 +16,7 @@ from .._base.places import is_within, state_root
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
 from .compare import compare
-from .flags import Flagger
+from .flags import Flagger, names_in_tree
 from .patch import Diff
 from .restore import obstacles, restore
 from .scan import Snapshot, scan
@@ -86,7 +86,7 @@ class History:
             saved = self._find(store, since)
             now = scan(self._access.root, store, Scope(**store.get_json(saved.scope))).tree
             store.commit()  # a slow reader must not hold the lock
-            flagger = Flagger(self._access, store, now)
+            flagger = Flagger(self._access, store, names_in_tree(store, now))
             differences = compare(store, store.entries(saved.tree), now)
             implied = {directory for each in differences for directory in ancestors(each.path)}
             for each in differences:

@@ -33,7 +33,9 @@ def obstacles(root: Root, differences: list[Difference]) -> list[str]:
     return found
 
 
-def restore(root: Root, store: Store, differences: list[Difference]) -> dict[str, str]:
+def restore(
+    root: Root, store: Store, differences: list[Difference], is_as_seen: Callable[[Location], bool] = lambda _: True
+) -> dict[str, str]:
     """Do all that can be done. Returns the paths that could not be put back, each with the reason."""
     failed = {each.path: "It is too large, too deep or unreadable to be saved." for each in differences if each.unsaved}
 
@@ -41,6 +43,8 @@ def restore(root: Root, store: Store, differences: list[Difference]) -> dict[str
         if path not in failed:
             try:
                 with root.reached(path) as location:
+                    if not is_as_seen(location):
+                        raise FileError("It was changed on the host meanwhile.", errno.EBUSY)
                     step(location, entry)
             except FileError as error:
                 failed[path] = str(error).removeprefix(f"{path[:300]!r}: ")

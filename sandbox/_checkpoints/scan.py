@@ -203,23 +203,9 @@ class _Scanner:
         return digest, bool(partial)
 
     def _entry(self, location: Location, status: os.stat_result) -> Entry:
-        if stat.S_ISLNK(status.st_mode):
-            target = read_entry(location.parent, location.name, status)
-            return Entry(status.st_mode, len(target), self._store.put(target))
-        if not stat.S_ISREG(status.st_mode):
-            return Entry(status.st_mode)
         # Hard links cost a command nothing, so each must not cost us a reading.
         inode = status.st_dev, status.st_ino, status.st_ctime_ns
-        if inode in self._linked:
-            return self._linked[inode]
-        try:
-            file = open_regular(location)
-        except PermissionError:
-            with _granted(location, 0o400):
-                file = open_regular(location)
-        with file:
-            digest = self._store.put_file(file.fileno(), status.st_size)
-        entry = Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
+        entry = self._linked.get(inode) or read_into(self._store, location, status)
         if status.st_nlink > 1:
             self._linked[inode] = entry
         return entry
@@ -227,6 +213,23 @@ class _Scanner:
     def _unsaved(self, path: str, status: os.stat_result) -> Entry:
         self.unsaved.append(path)
         return Entry(status.st_mode, status.st_size, unsaved=f"{status.st_ino} {status.st_ctime_ns}")
+
+
+def read_into(store: Store, location: Location, status: os.stat_result) -> Entry:
+    """Save anything but a directory."""
+    if stat.S_ISLNK(status.st_mode):
+        target = read_entry(location.parent, location.name, status)
+        return Entry(status.st_mode, len(target), store.put(target))
+    if not stat.S_ISREG(status.st_mode):
+        return Entry(status.st_mode)
+    try:
+        file = open_regular(location)
+    except PermissionError:
+        with _granted(location, 0o400):
+            file = open_regular(location)
+    with file:
+        digest = store.put_file(file.fileno(), status.st_size)
+    return Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
 
 
 def _statuses(entries: list[os.DirEntry[str]]) -> list[tuple[os.DirEntry[str], os.stat_result]]:

@@ -2,7 +2,7 @@
 
 import os
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
@@ -23,6 +23,7 @@ FlagKind = Literal[
     "special_file",
     "unsaved",
     "repository_gone",
+    "conflict",
 ]
 
 
@@ -66,3 +67,13 @@ class Change(_Record):
     insertions: int = 0
     deletions: int = 0
     flags: tuple[Flag, ...] = ()
+
+
+# What each method of a workspace's history returns, for those who get it as JSON.
+HISTORY_RESULTS: dict[str, Any] = {
+    "checkpoint": Checkpoint,
+    "list": list[Checkpoint],
+    "prune": list[Checkpoint],
+    "changes": list[Change],
+    "rollback": Checkpoint,
+}

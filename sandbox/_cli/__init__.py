@@ -15,7 +15,7 @@ from .. import SandboxError
 from .._base.places import APPLICATION
 from . import run, serve, shell
 from .options import complain
-from .upkeep import audit, checkpoints, containers, doctor, homes, init, policy, set_aside, tools
+from .upkeep import audit, checkpoints, containers, doctor, homes, init, policy, set_aside, tools, views
 
 app = typer.Typer(
     help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
@@ -33,6 +33,9 @@ for command in (
     checkpoints.checkpoint,
     checkpoints.diff,
     checkpoints.rollback,
+    views.views,
+    views.apply,
+    views.discard,
     containers.ps,
     containers.prune,
 ):
@@ -43,6 +46,7 @@ app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
 app.add_typer(set_aside.app, name="set-aside")
 app.add_typer(homes.app, name="home")
+app.add_typer(views.snapshots, name="snapshot")
 
 
 def _show_version(asked: bool) -> None:

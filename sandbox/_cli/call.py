@@ -12,7 +12,7 @@ import typer
 
 from .. import UI, RequestError, Sandbox, ToolResult
 from .._base.text import decode
-from .options import SANDBOX, TOOLS, Choices, JsonOption, complain, run_and_exit, takes
+from .options import SANDBOX, TOOLS, Choices, JsonOption, complain, opened, run_and_exit, takes
 from .terminal import TerminalUI, claim_stdout
 
 _MAX_ARGUMENTS = 128 << 20
@@ -52,7 +52,7 @@ def call(
         box.set_ui(ui)
         try:
             with open(claim_stdout(), "w", encoding="utf-8") as output:
-                async with box:
+                async with opened(box):
                     show = partial(_shown_call, box, ui, output, as_json=as_json, expanded=not collapse)
                     if read_first:
                         with suppress(ValueError, KeyError, TypeError, RecursionError):  # the call itself will say why

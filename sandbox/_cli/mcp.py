@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from .. import PolicyError, RequestError
-from .options import SANDBOX, TOOLS, Choices, complain, run_and_exit, takes
+from .options import SANDBOX, TOOLS, Choices, complain, opened, run_and_exit, takes
 from .terminal import COLOUR_ONLY, Output, claim_stdout, read_input
 
 _MAX_MESSAGE = 128 << 20
@@ -34,7 +34,7 @@ def mcp(
 
         # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
         wire: Any = _Wire()
-        async with chosen.sandbox() as box:
+        async with opened(chosen.sandbox()) as box:
             server = build_server(lambda context: nullcontext(box))
             with wire.connected:
                 async with stdio_server(wire, wire) as (incoming, outgoing):

@@ -4,7 +4,8 @@ import inspect
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -63,6 +64,7 @@ class Choices:
     writable: Annotated[list[Path] | None, option("--writable", "PATH", "Let commands change this too. Repeats.")] = (
         None
     )
+    private: Annotated[bool, option("--private", None, "Work in a view, and leave the workspace as it is.")] = False
     only: Annotated[str | None, option("--tools", "A,B", "Offer only these tools.")] = None
     paths: Annotated[
         list[Path] | None, option("--tool-path", "PATH", "A tool module, or a folder of them. Repeats.")
@@ -79,6 +81,8 @@ class Choices:
                 "container": {"image": self.image},
                 **({"backend": "docker"} if policy.backend == "local" else {}),
             }
+        if self.private:
+            changes.setdefault("filesystem", {})["workspace"] = "private"
         if self.backend is not None:
             changes["backend"] = self.backend.lower()
         if self.audit_log is not None:
@@ -120,8 +124,20 @@ class Choices:
         )
 
 
+@asynccontextmanager
+async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
+    """A private view is kept from the start, so that even a kill loses nothing."""
+    async with box:
+        view = box.policy.filesystem.workspace == "private" and await box.keep_view()
+        try:
+            yield box
+        finally:
+            if view:
+                complain(f"The changes are in the view {view}. Use `sandbox diff`, then `apply` or `discard`.")
+
+
 BACKEND = ("policy", "backend", "image")
-SANDBOX = ("workspace", *BACKEND, "audit_log", "repository", "env", "hosts", "readable", "writable")
+SANDBOX = ("workspace", *BACKEND, "audit_log", "repository", "env", "hosts", "readable", "writable", "private")
 TOOLS = ("only", "paths", "discover")
 
 

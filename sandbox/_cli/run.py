@@ -20,6 +20,7 @@ from .options import (
     Choices,
     JsonOption,
     complain,
+    opened,
     option,
     run_interruptibly,
     takes,
@@ -80,9 +81,11 @@ def run(
             require_terminal("--tty needs a terminal on stdin and stdout. In a script, leave it out.")
         if tty and as_json:
             raise RequestError("Give --tty or --json, not both.")
+        if review and box.policy.filesystem.workspace == "private":
+            raise RequestError("A private run is reviewed with `sandbox diff`. Leave --review out.")
         if review:
             checkpoints.require_reviewer()
-        async with box:
+        async with opened(box):
             if review:
                 reviews.append(
                     (box.policy, await box.checkpoint("before sandbox run --review", include_ignored=ignored))

@@ -9,7 +9,7 @@ from contextlib import suppress
 import anyio
 
 from .. import RequestError, Sandbox
-from .options import SANDBOX, Choices, run_and_exit, takes
+from .options import SANDBOX, Choices, opened, run_and_exit, takes
 from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
 
 # Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
@@ -30,7 +30,7 @@ def shell(
         require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
         box = chosen.sandbox()
         box.set_ui(TerminalUI.if_present())
-        async with box:
+        async with opened(box):
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
     run_and_exit(work)

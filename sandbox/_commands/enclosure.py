@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ import anyio.to_thread
 from .._backends import backend_for
 from .._backends.link import Link
 from .._backends.plan import Boundary, Plan
-from .._base.errors import BackendError, RequestError, SandboxError
+from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
 from .._base.text import printable
 from .._supervisor import frames
 from .egress import authority_for, serve_proxy
@@ -30,6 +30,7 @@ _START_ATTEMPTS = 5
 _WATCH_SECONDS = 0.05
 _PATIENCE = 200  # looks, so 10 s; counted rather than timed, since a busy event loop is not the supervisor's fault
 _FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
+_LOST = "All changes to the sandbox's files are gone with its container, and commands start afresh from the image."
 
 
 class Enclosure:
@@ -42,13 +43,22 @@ class Enclosure:
         journal: Journal,
         tasks: anyio.abc.TaskGroup,
     ) -> None:
-        """`plan` has no mounts yet: protection chooses them at each start."""
+        """Protection adds its mounts to those of `plan` at each start."""
         self._plan, self._mechanism, self._secrets = plan, mechanism, secrets
         self._protection, self._journal, self._tasks = protection, journal, tasks
         self._lock = anyio.Lock(fast_acquire=True)
         self._running: tuple[Boundary, Link] | None = None
         self.is_closed = self._is_looking = False
         self._is_stuck = False  # a look has failed, and the next command will try again
+        self.workdir = plan.inside(plan.workspace)
+        self.image: str | None = None  # by a name that always means the same one
+        self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
+
+    @property
+    def commit(self) -> Callable[[str], str]:
+        if not (self._running and self._running[0].commit):
+            raise PolicyError("Only Docker and Podman, with their usual runtime, can save a container's own files.")
+        return self._running[0].commit
 
     @property
     def current_link(self) -> Link | None:
@@ -96,7 +106,7 @@ class Enclosure:
         if link.failure is not None:
             await self._tear_down()
             if not self.is_closed:
-                self._journal.notify(f"{link.failure} {_FRESH}")
+                self._journal.notify(f"{link.failure} {_LOST if self._plan.in_image else _FRESH}")
                 self._journal.record("restart", reason=str(link.failure))
 
     async def _check(self, link: Link, *, is_boundary: bool) -> None:
@@ -143,7 +153,7 @@ class Enclosure:
             return boundary, authority
 
         mounts = await self._protection.arm()
-        plan = replace(self._plan, mounts=mounts)
+        plan = replace(self._plan, mounts=sorted([*self._plan.mounts, *mounts]))
         try:
             # Pulling an image can take minutes, and must not hold up a cancellation.
             boundary, authority = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)
@@ -163,6 +173,9 @@ class Enclosure:
         try:
             await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
             await greet(boundary, link, plan)
+            self.workdir, self.image = boundary.settings.get("workdir", self.workdir), boundary.image
+            if self.after_start:
+                await self.after_start(link, self.workdir)
             if boundary.warning:
                 self._journal.notify(boundary.warning)
         except BaseException as error:

@@ -5,10 +5,17 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from .._backends.environment import command_environment, git_files, git_variables, granted_links, host_zone
+from .._backends.environment import (
+    command_environment,
+    git_files,
+    git_system_file,
+    git_variables,
+    granted_links,
+    host_zone,
+)
 from .._backends.plan import Boundary, Plan
 from .._backends.runtime import host_umask
-from .._guardrails.secrets import placeholder
+from .._guardrails.secrets import held_by_commands, placeholder
 from .._protection.copies import Copy
 from .._workspace.operations import ancestors
 
@@ -29,9 +36,13 @@ def furnish(
     settings.setdefault("directories", [])
     settings["files"], settings["links"] = {}, {}
     variables = git_variables(plan)
-    for name, secret in policy.secrets.items():
-        if secret.https or not (secret.hosts or secret.tools_only):
-            variables[name] = placeholder(name) if secret.https else secrets[name]
+    variables |= {name: placeholder(name) for name, secret in policy.secrets.items() if secret.https}
+    variables |= held_by_commands(policy, secrets)
+    if policy.container.bashrc:
+        settings["bashrc"] = True
+    if plan.in_image:  # the home is the image's, so ours goes before the image's system-wide file
+        path = f"{boundary.scratch}/.gitconfig"
+        settings["files"][path], settings["environment"][b"GIT_CONFIG_SYSTEM"] = git_system_file(), os.fsencode(path)
     if isinstance(policy.network, tuple):
         from .._guardrails.reach import Reach, proxy_environment
 
@@ -46,7 +57,9 @@ def furnish(
     settings["environment"] = environment
     if boundary.home and "TZ" not in policy.env and "TZ" in policy.env_allowlist and (zone := host_zone()):
         settings["zone"] = zone
-    if container and plan.container_user() == plan.owner:  # another user's files would be closed to the host
+    if (
+        container and not plan.in_image and plan.container_user() == plan.owner
+    ):  # another user's files would be closed to the host
         settings["umask"] = host_umask()
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 
 from .._backends.capabilities import Capabilities
+from .._backends.plan import Plan
 from .._base.results import RunResult
 from .._policy.model import SandboxPolicy
 from .._workspace.rules import PathRules
@@ -28,7 +29,7 @@ _NOT_FOUND = re.compile(r"([^\s:]{1,300}): (?:command not found|not found|No suc
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
 
 
-def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace: str) -> list[str]:
+def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Plan) -> list[str]:
     if not can.confines or (result.exit_code == 0 and not result.stderr):
         return []
     output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
@@ -73,6 +74,11 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace
         )
     elif cannot_read and hides:
         found.append("The policy hides some paths (filesystem.hidden), and they cannot be read or written.")
+    if plan.overlay and "Invalid cross-device link" in output:
+        found.append(
+            "In this private view, a directory that was there at the start can be moved only by copying, as `mv` does. "
+            "The operator can set filesystem.overlay = false."
+        )
     if _NOT_SIGNED.search(output):
         found.append(
             "git wants to sign, and no key enters the sandbox. "
@@ -85,7 +91,7 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, workspace
             f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
             f"filesystem.writable (or pass --repository {worktree[1]}), after checking that it is the right one."
         )
-    elif "not a git repository (or any" in output and (top := _repository_above(workspace)):
+    elif "not a git repository (or any" in output and not plan.in_image and (top := _repository_above(plan.workspace)):
         found.append(
             f"The workspace is a subfolder of a repository. The operator can pass --repository {top}, or add that to "
             "filesystem.readable and its .git to filesystem.writable."

@@ -41,17 +41,23 @@ class Protection:
         self,
         policy: SandboxPolicy,
         can: Capabilities,
-        root: Root,
+        root: Root | None,
         rules: PathRules,
         journal: Journal,
         obeyed: Iterable[str],
+        *,
+        is_shared: bool,
     ) -> None:
         """`obeyed` are further host paths that the host runs or obeys, such as tool directories. Blocks."""
         self._policy, self._rules, self._journal = policy, rules, journal
         self._can = can
         self._shadows = can.shadows  # until an engine turns out not to see them
-        self._grants = granted_paths(policy, root.path)
-        self._workspace = root.path
+        self._workspace = root.path if root else os.devnull  # nothing lies below that
+        self._grants = granted_paths(policy, self._workspace)
+        self._is_shared = is_shared
+        for mount in () if is_shared else self._shown():
+            if is_within(self._workspace, mount.path) and root and (mount.kind == "writable" or rules.hides):
+                raise PolicyError(f"{mount.path} holds the workspace, which would then not be private. Grant less.")
         self._guards: Guards | None = None
         self._may_have_run = self._is_armed = self._is_looking = False
         self._previous_look = time.time_ns()
@@ -59,19 +65,25 @@ class Protection:
         self.gaps: list[str] = []
         own_code = self._protect_host_files({str(PACKAGE), sys.prefix}, "this program's own code")
         self._protect_host_files([*map(str, source_files(policy)), *obeyed], None)
-        has_writable = any(mount.kind == "writable" for mount in self._grants)
-        if self._can.confines and (has_writable or rules.hides) and not self._reaches_state():
+        has_writable = any(mount.kind == "writable" for mount in self._shown())
+        is_guarded = self._can.confines and (has_writable or (rules.hides and is_shared)) and not self._reaches_state()
+        if root and not (is_guarded and is_shared):
+            self._warn(survey_alone(root, rules, own_code))
+        if is_guarded:
             means = Means(self._can.mounts, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
-            self._guards = guards = self._on_disk(Guards, root, rules, self._grants, means, own_code, self._fixed)
+            guarded = root if is_shared else None
+            self._guards = guards = self._on_disk(Guards, guarded, rules, self._shown(), means, own_code, self._fixed)
             try:
                 self._reporting(guards.open)
             except BaseException:
                 self.close()
                 raise
-            if self._can.mounts and guards.each[0].ignores_case:
+            if self._can.mounts and is_shared and guards.each[0].ignores_case:
                 self.gaps.append("the workspace ignores letter case, so protected paths are restored and not mounted")
-        else:
-            self._warn(survey_alone(root, rules, own_code))
+
+    def _shown(self) -> list[Mount]:
+        """A view, or the image's directory, takes the place of a workspace that is not shared."""
+        return [mount for mount in self._grants if self._is_shared or mount.path != self._workspace]
 
     def _reaches(self, path: str) -> str | None:
         places = (each.path for each in self._grants if each.kind == "writable" or each.path == self._workspace)
@@ -92,7 +104,7 @@ class Protection:
                 if is_within(path, self._workspace):
                     name = os.path.relpath(path, self._workspace)
                     inside.add(name)
-                    exposed = self._rules.protect(name, fixed=True) and bool(too_large_to_copy)
+                    exposed = self._rules.protect(name, fixed=True) and bool(too_large_to_copy) and self._is_shared
                 else:
                     exposed = self._reaches(path) is not None
                     if exposed and self._can.mounts:
@@ -113,7 +125,7 @@ class Protection:
         return await anyio.to_thread.run_sync(self._arm)
 
     def _arm(self) -> list[Mount]:
-        mounts = list(self._grants)
+        mounts = self._shown()
         if self._can.confines and self._policy.filesystem.confine:
             remedy = "Use a narrower directory, or set SANDBOX_STATE_DIR to a place outside it."
             self.require_out_of_reach(str(state_root()), "The state directory", remedy)
@@ -205,7 +217,7 @@ class Protection:
         try:
             self._on_disk(work, findings)
         finally:
-            self._warn(self._guards.each[0].survey.warnings if self._guards else [])
+            self._warn(self._guards.each[0].survey.warnings if self._guards and self._guards.each else [])
             for notice in _notices(findings):
                 self._journal.notify(notice)
             for each in findings:

@@ -17,7 +17,7 @@ from .._base.errors import BackendError, DeniedError, RequestError
 from .._base.results import RunResult
 from .._policy.model import SandboxPolicy, runs_commands
 from .._supervisor import frames
-from .._workspace.files import Access, AnyPath
+from .._workspace.files import AnyPath
 from .descriptors import require_spare
 from .enclosure import Enclosure
 from .journal import Journal
@@ -48,17 +48,16 @@ class Runner:
     def __init__(
         self,
         policy: SandboxPolicy,
-        access: Access,
+        directory: Callable[[AnyPath], Awaitable[str]],
         enclosure: Enclosure,
         journal: Journal,
         approve: Callable[[str, str], Awaitable[bool]],
     ) -> None:
-        self._policy, self._access, self._enclosure, self._journal = policy, access, enclosure, journal
+        self._policy, self._directory, self._enclosure, self._journal = policy, directory, enclosure, journal
         self._approve = approve
         self._slots = anyio.Semaphore(
             min(_MAX_AT_ONCE, max((policy.limits.processes or 1024) // 8, 1)), fast_acquire=True
         )
-        self._root = os.fsencode(access.root.path)
         self._rules = None
         self._one_parser = anyio.CapacityLimiter(1)  # more threads would only take turns with the event loop
         if policy.commands.allow or policy.commands.deny or policy.commands.ask:
@@ -140,7 +139,9 @@ class Runner:
             raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
         deadline = None if seconds == math.inf else float(seconds)
         encoded, variables = _encode(command, env or {})
-        spawn = (encoded, self._directory(cwd), variables, deadline, has_input, terminal_size)
+        below = "" if cwd is None else await self._directory(cwd)
+        directory = os.fsencode(f"{self._enclosure.workdir}/{below}" if below else self._enclosure.workdir)
+        spawn = (encoded, directory, variables, deadline, has_input, terminal_size)
         if self._rules:
             await self._authorise(["bash", "-i"] if command is None else command)
 
@@ -151,13 +152,6 @@ class Runner:
             return Process(channel, self._enclosure, self._journal.redactor, terminal=terminal_size is not None)
 
         return start
-
-    def _directory(self, cwd: AnyPath | None) -> bytes:
-        if cwd is None:
-            return self._root
-        with self._access.readable(os.path.join(cwd, "")) as location:
-            os.stat(location.name, dir_fd=location.require_parent())
-            return os.path.join(self._root, os.fsencode(location.path)) if location.path else self._root
 
     async def _authorise(self, command: Command) -> None:
         assert self._rules is not None

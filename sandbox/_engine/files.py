@@ -2,16 +2,16 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 from pydantic import BaseModel
 
-from .._base.errors import FileError, file_error
+from .._base.errors import FileError, RequestError, file_error
 from .._base.results import ToolResult
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, policy_from
@@ -26,16 +26,45 @@ if TYPE_CHECKING:
     from .._checkpoints.history import History
 
 
+VIEW_METHODS = ("apply", "apply_commits", "keep_view")
+
+
+def not_private() -> RequestError:
+    return RequestError(
+        'This workspace is no private view of a directory. Open one with filesystem.workspace = "private".',
+        code="not_private",
+    )
+
+
 class HostFiles:
-    def __init__(self, access: Access, redactor: Redactor, recorder: Recorder) -> None:
-        self._access, self._for_tools = access, Files(access, redactor)
+    def __init__(self, access: Access, redactor: Redactor, recorder: Recorder, stores: Path | None = None) -> None:
+        self.access, self._for_tools, self._stores = access, Files(access, redactor), stores
         self.workspace = Workspace(access, recorder)
 
     @cached_property
-    def history(self) -> "History":
+    def checkpoints(self) -> "History":
         from .._checkpoints.history import History
 
-        return History(self._access)
+        return History(self.access, self._stores)
+
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        try:
+            return await anyio.to_thread.run_sync(self._history, method, arguments)
+        except OSError as error:  # with no descriptors left, even an import fails
+            raise file_error(str(error.filename or "."), error.errno) from None
+
+    def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        if method in VIEW_METHODS:
+            raise not_private()
+        return getattr(self.checkpoints, method)(**arguments)
+
+    async def directory(self, path: AnyPath) -> str:
+        return self.find_directory(path)
+
+    def find_directory(self, path: AnyPath) -> str:
+        with self.access.readable(os.path.join(path, "")) as location:
+            os.stat(location.name, dir_fd=location.require_parent())
+            return location.path
 
     async def use_tool(self, name: str, params: BaseModel) -> ToolResult:
         path = getattr(params, "path", None) or "."
@@ -49,7 +78,7 @@ class HostFiles:
         except FileError as error:
             if error.errno != errno.ENOENT:
                 raise
-            if hint := await anyio.to_thread.run_sync(nearest_path, self._access, path):
+            if hint := await anyio.to_thread.run_sync(nearest_path, self.access, path):
                 raise FileError(f"{error} {hint}", error.errno) from None
             raise
 

@@ -2,12 +2,11 @@
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import BaseModel
 
 from .._base.results import Enforcement, RunResult, ToolResult
-from .._checkpoints.types import Change, Checkpoint
 from .._commands.forward import Forward
 from .._commands.jobs import Job
 from .._commands.output import OnUpdate
@@ -18,16 +17,17 @@ from .._tools.context import UI, Session, SessionEvent
 from .._tools.pipeline import Hooks
 from .._tools.registry import Factory, Inventory
 from .._tools.tool import Tool, ToolList
-from .._workspace.files import Workspace
+from .._workspace.files import AnyPath, Workspace
 
-Reference = Checkpoint | str | None
+if TYPE_CHECKING:
+    from .._views.snapshots import Snapshot
 
 
 @dataclass
 class Setup:
     """What a `Sandbox` was made with. Only `ui` changes afterwards."""
 
-    directory: str
+    directory: str | None
     policy: SandboxPolicy
     tools: Iterable[Tool | Factory]
     tool_paths: list[str]
@@ -38,17 +38,7 @@ class Setup:
     on_progress: Callable[[str], None]
     session: Session
     ui: UI | None = None
-
-
-class History(Protocol):
-    """The checkpoints of a workspace. Each method blocks."""
-
-    def checkpoint(self, label: str, *, include_ignored: bool) -> Checkpoint: ...
-    def changes(self, since: Reference) -> list[Change]: ...
-    def write_patch(self, output: BinaryIO, since: Reference) -> None: ...
-    def rollback(self, to: Reference) -> Checkpoint: ...
-    def prune(self, keep: int) -> list[Checkpoint]: ...
-    def list(self) -> list[Checkpoint]: ...
+    snapshot: "Snapshot | None" = None
 
 
 class Files(Protocol):
@@ -56,9 +46,13 @@ class Files(Protocol):
 
     @property
     def workspace(self) -> Workspace: ...
-    @property
-    def history(self) -> History: ...
     async def use_tool(self, name: str, params: BaseModel) -> ToolResult: ...
+
+    async def directory(self, path: AnyPath) -> str:
+        """The path from the root of a directory that exists."""
+
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        """One of `HISTORY_RESULTS`, `write_patch`, or one of `VIEW_METHODS`."""
 
 
 class Engine(Protocol):
@@ -89,6 +83,8 @@ class Engine(Protocol):
     async def start(self, request: Request) -> Job: ...
     async def forward(self, port: int, host_port: int) -> Forward: ...
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any: ...
+    async def warm_up(self) -> None: ...
+    async def snapshot(self, label: str) -> "Snapshot": ...
     async def announce(self, event: SessionEvent) -> None: ...
     def hints(self, result: RunResult) -> list[str]: ...
     def redact(self, text: str) -> str: ...

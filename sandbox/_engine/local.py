@@ -4,16 +4,15 @@ import os
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.to_thread
 
-from .._backends.choice import choose_here
 from .._backends.enforcement import describe
-from .._backends.plan import Plan
-from .._base.concurrency import owned_tasks, resolved, shielded_in_a_thread
-from .._base.errors import DeniedError, PolicyError, RequestError, file_error
+from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved
+from .._base.errors import DeniedError, RequestError, file_error
 from .._base.results import RunResult, ToolResult
 from .._commands.descriptors import ShortageExplained, require_spare
 from .._commands.enclosure import Enclosure
@@ -23,24 +22,25 @@ from .._commands.jobs import Job, Jobs
 from .._commands.journal import Journal
 from .._commands.output import OnUpdate
 from .._commands.process import OnOutput
-from .._commands.protection import Protection
 from .._commands.runner import Input, Request, Runner
 from .._guardrails.redaction import Redactor
-from .._guardrails.secrets import load_secrets, settled
+from .._guardrails.secrets import held_by_commands, load_secrets, settled
 from .._policy.model import without_credentials
-from .._protection.imports import frozen_imports
 from .._tools.builtin import built_in_tools
 from .._tools.builtin.shell import Shell
 from .._tools.context import SessionEvent, ToolAPI
-from .._tools.pipeline import Pipeline
+from .._tools.pipeline import Hooks, Pipeline
 from .._tools.registry import Inventory, Registry
 from .._tools.tool import ToolList
-from .._workspace.files import Access, Workspace
-from .._workspace.resolver import Root
-from .._workspace.rules import PathRules
+from .._workspace.files import Workspace
 from .files import HostFiles
 from .interface import Engine, Files, Setup
+from .placing import Place, placed
 
+if TYPE_CHECKING:
+    from .._views.snapshots import Snapshot
+
+_LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
 _HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
 
 
@@ -66,57 +66,70 @@ class LocalEngine:
 
     async def _start(self, stack: AsyncExitStack) -> None:
         """`stack` takes the parts apart again, in the opposite order."""
-        setup, policy, began = self._setup, self._policy, time.monotonic()
+        setup, policy = self._setup, self._policy
+        self._began = time.monotonic()
         require_spare()
-        root = Root(setup.directory)
-        stack.callback(root.close)
-        if root.path == "/":
-            raise PolicyError("The workspace cannot be the whole file system. Name a project's directory.")
-        await anyio.to_thread.run_sync(stack.enter_context, frozen_imports(root.path))
-        secrets = load_secrets(policy, os.environ)
+        self._secrets = secrets = load_secrets(policy, os.environ)
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
         stack.callback(journal.close)
-        rules = PathRules(policy.filesystem)
-        protection = await anyio.to_thread.run_sync(self._choose_and_protect, root, rules, stack)
+        self._place = place = await entered_in_a_thread(stack, placed(setup, policy, journal))
+        self._can, self.enforcement = (
+            place.choice.can,
+            describe(policy, place.choice, place.plan, place.protection.gaps),
+        )
         if audit_path:
-            protection.require_out_of_reach(audit_path, "The audit log", "Set audit_log to a place outside it.")
+            place.protection.require_out_of_reach(audit_path, "The audit log", "Set audit_log to a place outside it.")
             settings = without_credentials(policy).model_dump(mode="json")
             enforcement = self.enforcement.model_dump(mode="json")
-            await journal.record_before("start", workspace=root.path, policy=settings, enforcement=enforcement)
+            await journal.record_before(
+                "start", workspace=place.plan.workspace, policy=settings, enforcement=enforcement
+            )
         self._tasks = tasks = await stack.enter_async_context(owned_tasks())
         if audit_path:
             tasks.start_soon(journal.keep_up)
         self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
-        access = Access(root, rules, read_only=policy.read_only)
-        self._files: Files = HostFiles(access, journal.redactor, self._pipeline.blocking_operation)
-        home = await anyio.to_thread.run_sync(self._hold_home, root, stack)
-        plan = Plan(policy, root.path, root.owner, [], setup.on_progress, root.alias, home)
-        self.enclosure = Enclosure(plan, self._can.mechanism, secrets, protection, journal, tasks)
-        self._runner = Runner(policy, access, self.enclosure, journal, self._ask)
+        self.enclosure = Enclosure(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
+        self._files = self._serve_files(place, stack)
+        self._runner = Runner(policy, self._files.directory, self.enclosure, journal, self._ask)
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
-        stack.push_async_callback(self._stop, began)
+        stack.push_async_callback(self._stop)
+        if place.plan.in_image:
+            await self.enclosure.link()  # only the image can say where the workspace is
         self._api = ToolAPI(self.workspace, self._run_for_a_tool, journal, lambda: setup.ui)
         stack.callback(self._api._close)
         shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
         self._registry = Registry(policy, self._api, built_in_tools(self._files.use_tool, shell, self._api))
 
-    def _choose_and_protect(self, root: Root, rules: PathRules, stack: AsyncExitStack) -> Protection:
-        choice = choose_here(self._policy, root.owner[0])
-        protection = Protection(self._policy, choice.can, root, rules, self._journal, self._setup.tool_paths)
-        stack.push_async_callback(shielded_in_a_thread, protection.close)
-        self._can, self.enforcement = choice.can, describe(self._policy, choice, protection.gaps)
-        return protection
+    def _serve_files(self, place: Place, stack: AsyncExitStack) -> Files:
+        recorder = self._pipeline.blocking_operation
+        if place.access is None:
+            from .in_image import InImageFiles
 
-    def _hold_home(self, root: Root, stack: AsyncExitStack) -> str | None:
-        if self._policy.filesystem.home == "temporary" or not self._can.runs_commands:
-            return None
-        from .._backends.homes import kept_home
+            return InImageFiles(
+                self.enclosure, self._policy, held_by_commands(self._policy, self._secrets), recorder, self._twin
+            )
+        if (view := place.view) is None:
+            return HostFiles(place.access, self._journal.redactor, recorder)
+        from .private import PrivateFiles
 
-        try:
-            return stack.enter_context(kept_home(root.path))
-        except OSError as error:
-            raise file_error(str(error.filename), error.errno) from None
+        async def list_ahead() -> None:
+            await anyio.sleep(_LISTING_DELAY)
+            await anyio.to_thread.run_sync(view.list_ahead)
+
+        if view.overlay and view.record.is_checkout:
+            self._tasks.start_soon(list_ahead)
+            stack.callback(setattr, view, "is_abandoned", True)
+        return PrivateFiles(view, place.access, self._journal, recorder)
+
+    @asynccontextmanager
+    async def _twin(self) -> AsyncIterator[Any]:
+        policy = self._setup.policy.replace(audit_log=None, container={"image": self.enclosure.image})
+        hooks = Hooks(None, None, None, False)
+        twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks))
+        async with AsyncExitStack() as stack:
+            await twin._start(stack)
+            yield twin._files
 
     async def _add_custom_tools(self, stack: AsyncExitStack) -> None:
         setup = self._setup
@@ -125,13 +138,13 @@ class LocalEngine:
         if setup.tool_paths or setup.discover:
             from .._tools.loading import Loader, load_into
 
-            loader = await anyio.to_thread.run_sync(Loader, self.workspace.root, self._policy)
+            loader = await anyio.to_thread.run_sync(Loader, setup.directory, self._policy)
             stack.callback(loader.close)
             await load_into(self._registry, loader, setup.tool_paths, setup.discover, self.redact)
         if setup.only_tools is not None:
             self._registry.narrow(setup.only_tools)
 
-    async def _stop(self, began: float) -> None:
+    async def _stop(self) -> None:
         journal = self._journal
         with anyio.CancelScope(shield=True):
             await self.enclosure.close()
@@ -139,7 +152,7 @@ class LocalEngine:
                 await self._jobs.stop_all()  # they are dead; this lets each take note
             for notice in journal.notices_since(journal.told):
                 journal.warn(notice)
-            journal.record_ending("stop", began)
+            journal.record_ending("stop", self._began)
             await journal.catch_up()
 
     @property
@@ -204,16 +217,60 @@ class LocalEngine:
 
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         async with self._pipeline.operation(_HISTORY_NAMES.get(method, method), _for_the_record(arguments)):
+            return await self._files.history(method, arguments)
+
+    async def warm_up(self) -> None:
+        if self._can.runs_commands:
+            await self.enclosure.settle(await self.enclosure.link())
+        await self._files.directory(".")
+
+    async def snapshot(self, label: str) -> "Snapshot":
+        from .._views import snapshots
+
+        async with self._pipeline.operation("snapshot", {"label": label}) as operation:
+            commit = None
+            if self._place.plan.in_image or self._policy.container.writable_root:
+                await self.enclosure.settle(await self.enclosure.link())
+                commit = self.enclosure.commit
+                if path := await self._secret_in_the_container():
+                    raise snapshots.secret_found(path)
+            saved = (
+                label,
+                self._setup.policy,
+                self.enclosure.workdir,
+                self._place.access,
+                self._secrets.values(),
+                commit,
+            )
             try:
-                return await anyio.to_thread.run_sync(lambda: getattr(self._files.history, method)(**arguments))
-            except OSError as error:  # with no descriptors left, even an import fails
+                taken = await anyio.to_thread.run_sync(snapshots.take, *saved)
+            except OSError as error:
                 raise file_error(str(error.filename or "."), error.errno) from None
+            operation.ending["snapshot"] = taken.id
+            return taken
+
+    async def _secret_in_the_container(self) -> str | None:
+        from .in_image import InImageFiles, file_server
+
+        secrets, filesystem = held_by_commands(self._policy, self._secrets), self._policy.filesystem
+        arguments = {"secrets": list(secrets.values()), "age": time.monotonic() - self._began + 1}
+        if isinstance(self._files, InImageFiles) and (secrets or filesystem.hidden or filesystem.hidden_if_untracked):
+            found = await self._files.request("find_secret", arguments)
+        elif secrets:
+            server = file_server(await self.enclosure.link())
+            try:
+                found = await server.ask("find_secret", arguments, seconds=self._policy.max_timeout, grace=0)
+            finally:
+                server.kill("has done its work")
+        else:
+            found = None
+        return found and str(found)
 
     async def announce(self, event: SessionEvent) -> None:
         await self._pipeline.announce(self._registry, event)
 
     def hints(self, result: RunResult) -> list[str]:
-        return hints(result, self._policy, self._can, str(self.workspace.root))
+        return hints(result, self._policy, self._can, self._place.plan)
 
     def redact(self, text: str) -> str:
         return self._journal.redactor.text(text)
@@ -231,4 +288,10 @@ class LocalEngine:
 def _for_the_record(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint by its id, and without a file to write to or what was left at its default."""
     given = {name: getattr(value, "id", value) for name, value in arguments.items()}
-    return {name: value for name, value in given.items() if name == "keep" or (value and isinstance(value, str | bool))}
+    if isinstance(given.get("paths"), list | tuple):
+        given["paths"] = [str(getattr(each, "path", each)) for each in given["paths"]]
+    return {
+        name: value
+        for name, value in given.items()
+        if name == "keep" or (value and isinstance(value, str | bool | list))
+    }

@@ -51,6 +51,14 @@ class Objects:
                 return found
         return None
 
+    def has(self, name: bytes) -> bool:
+        """Whatever its size. It is not read, and so not checked."""
+        for store in self._stores():
+            if file := self._disk.open(f"{store}/{name[:1].hex()}/{name[1:].hex()}"):
+                file.close()
+                return True
+        return any(self._offset(index, name) for index in self._pack_indexes())
+
     def blob(self, name: bytes) -> bytes | None:
         return found[1] if (found := self.read(name)) and found[0] == b"blob" else None
 
@@ -95,14 +103,17 @@ class Objects:
                 return header.partition(b" ")[0], content
         return None
 
-    def _packed(self, name: bytes) -> _Object | None:
+    def _pack_indexes(self) -> list[str]:
         if self._indexes is None:
             files = (f"{store}/pack/{each}" for store in self._stores() for each in self._disk.names(f"{store}/pack"))
             self._indexes = [path for path in files if path.endswith(".idx")][:_MAX_PACKS]
-        for index in self._indexes:
+        return self._indexes
+
+    def _packed(self, name: bytes) -> _Object | None:
+        for index in (indexes := self._pack_indexes()):
             if (offset := self._offset(index, name)) and (pack := self._disk.open(f"{index[:-4]}.pack")):
-                self._indexes.remove(index)
-                self._indexes.insert(0, index)  # the next one is likely to be there too
+                indexes.remove(index)
+                indexes.insert(0, index)  # the next one is likely to be there too
                 with pack:
                     return self._unpack(index, pack, offset)
         return None

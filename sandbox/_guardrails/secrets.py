@@ -57,6 +57,10 @@ def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> dict[str,
     return values
 
 
+def held_by_commands(policy: SandboxPolicy, values: Mapping[str, str]) -> dict[str, str]:
+    return {name: values[name] for name, secret in policy.secrets.items() if not (secret.hosts or secret.tools_only)}
+
+
 def _fault(value: str, *, in_header: bool) -> str | None:
     if not value.strip():
         return "is unset or empty; export it, or remove the secret from the policy"

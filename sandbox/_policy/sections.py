@@ -87,6 +87,13 @@ def _home_path(path: str) -> str:
     return path
 
 
+def _workdir(path: str) -> str:
+    top = os.path.normpath(path).split("/")[1:2]
+    if not path.startswith("/") or top[0] in ("", "proc", "sys", "dev") or top[0].startswith(".sandbox"):
+        raise ValueError(f"{path!r} cannot be the workspace; write the whole path of a directory, such as '/testbed'")
+    return os.path.normpath(path)
+
+
 def _enough_memory(size: int) -> int:
     if size < 32 << 20:
         raise ValueError(f'{size} bytes is too little to start in; write at least "32MiB"')
@@ -124,6 +131,10 @@ class Section(BaseModel):
 
 
 class Filesystem(Section):
+    workspace: Literal["shared", "private"] = Field(
+        default="shared", description="'private' gives commands and tools a view, and the directory changes by `apply`"
+    )
+    overlay: bool = Field(default=True, description="A private view may be an overlay; if false, it is a copy")
     confine: bool = Field(default=True, description="Commands see the workspace, the system's programs and little else")
     readable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may read")
     writable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may change")
@@ -152,6 +163,8 @@ class Filesystem(Section):
     def _check_home(self) -> Self:
         if not self.confine and (self.home == "persistent" or self.home_files):
             raise ValueError("without `confine`, commands use your own home; set confine = true, or leave `home` out")
+        if not self.confine and self.workspace == "private":
+            raise ValueError("without `confine`, commands could reach past a private view; set confine = true")
         return self
 
 
@@ -171,6 +184,10 @@ class Container(Section):
     user: Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is int else user)] | None = Field(
         default=None, description="'UID', 'UID:GID' or 'root'; the workspace's owner if unset"
     )
+    workdir: Annotated[Text, AfterValidator(_workdir)] | None = Field(
+        default=None, description="Where commands see the workspace; with no host directory, the image's own"
+    )
+    bashrc: bool = Field(default=False, description="Commands get the variables that the image's ~/.bashrc exports")
     writable_root: bool = Field(
         default=False, description="Commands may change the container's own files, until it stops"
     )

@@ -27,12 +27,19 @@ _WAIT_SECONDS = 1.0  # for a git that is at work on the host
 
 class Guards:
     def __init__(
-        self, root: Root, rules: PathRules, grants: list[Mount], means: Means, own_code: set[str], fixed: list[str]
+        self,
+        root: Root | None,
+        rules: PathRules,
+        grants: list[Mount],
+        means: Means,
+        own_code: set[str],
+        fixed: list[str],
     ) -> None:
-        """`fixed` are host paths that must not change, in whichever grant they lie."""
+        """`root` is a shared workspace. `fixed` are host paths that must not change, in whichever grant they lie."""
+        workspace = root.path if root else os.devnull
         self._grants, self._fixed = grants, fixed
         writable = [mount.path for mount in grants if mount.kind == "writable"]
-        self._judge = Judge(root.path, [*writable, str(state_root() / "homes")])
+        self._judge = Judge(workspace, [*writable, str(state_root() / "homes")])
         self._closing = ExitStack()
         self._closing.callback(self._judge.ledger.close)
         self.each: list[Guard] = []
@@ -40,11 +47,12 @@ class Guards:
         self._next_poll = 0.0
         self._is_busy = False
         try:
-            self._add(Guard(root, rules, "", None, self._judge, means, own_code))
-            self.each[0].survey.granted = [mount.path for mount in grants]
+            if root:
+                self._add(Guard(root, rules, "", None, self._judge, means, own_code))
+                self.each[0].survey.granted = [mount.path for mount in grants]
             for mount in grants:
-                if mount.kind == "writable" and mount.path not in (root.path, "/") and os.path.isdir(mount.path):
-                    self._guard_grant(mount.path, root.path, means._replace(read_only=False))
+                if mount.kind == "writable" and mount.path not in (workspace, "/") and os.path.isdir(mount.path):
+                    self._guard_grant(mount.path, workspace, means._replace(read_only=False))
         except BaseException:
             self.close()
             raise

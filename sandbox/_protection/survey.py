@@ -18,9 +18,9 @@ from .tree import Tree
 _MAX_ROUNDS = 8  # each round follows one more link or include
 
 
-def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = ()) -> list[str]:
+def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = (), *, everywhere: bool = False) -> list[str]:
     """Once, where only file tools need the rules. Returns warnings."""
-    tree = Tree(root, rules, "", depth=None if rules.hides else 0, use_kernel=False)
+    tree = Tree(root, rules, "", depth=None if rules.hides or everywhere else 0, use_kernel=False)
     survey = Survey(root, rules, tree, unopened)
     for _ in range(_MAX_ROUNDS):
         tree.update(poll=False)

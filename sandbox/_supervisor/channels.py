@@ -147,6 +147,7 @@ class Command(Channel):
         self.flags = 0
         self.memory_kills_before = 0
         self.ran_alone = True
+        self.only_answers = False
         self.exit_code: int | None = None
 
     def report_exit(self, code: int, flags: int) -> None:

@@ -18,6 +18,7 @@ KILL = 13
 SIGNAL = 14
 RESIZE = 15
 PROBE = 16  # asks for QUIET
+SERVE = 17  # as SPAWN, for a program of ours that only answers requests
 # From the supervisor.
 READY = 20
 STDERR = 21

@@ -11,7 +11,7 @@ import struct
 import termios
 import time
 
-from . import frames, keeper, kernel, processes, reaper
+from . import exports, frames, keeper, kernel, processes, reaper
 from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
 from .doors import Doors
@@ -49,6 +49,12 @@ class Supervisor:
         bash = reaper.find_program(b"bash", system)
         self._shell = [bash, b"--norc"] if bash else [b"/bin/sh"]
         environment.setdefault(b"SHELL", self._shell[0])
+
+    def take_exports(self) -> None:
+        """Once, since a start-up file that activates an environment takes longer than most commands."""
+        if self._shell[1:] != [b"--norc"]:
+            raise SystemExit("container.bashrc is set, and the image has no bash")
+        self._environment |= exports.of_interactive(self._shell[0], self._environment)
 
     def watch_limits(self, max_processes: int | None) -> None:
         """`max_processes` is for gVisor, which has no limit of its own to report on."""
@@ -137,19 +143,21 @@ class Supervisor:
 
     def _milliseconds_to_wait(self) -> float | None:
         times = [each.deadline for each in self._dials.values()]
-        if self._commands:
-            times += [each.deadline for each in self._commands.values() if each.deadline is not None]
-            times += [
-                each for each in (self._next_limit_check, self._next_to_read, self._activity.due) if each is not None
-            ]
+        times += [each.deadline for each in self._commands.values() if each.deadline is not None]
+        times += [] if self._next_to_read is None else [self._next_to_read]
+        if self._is_busy():
+            times += [each for each in (self._next_limit_check, self._activity.due) if each is not None]
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
+
+    def _is_busy(self) -> bool:
+        return not all(each.only_answers for each in self._commands.values())
 
     def _keep_time(self) -> None:
         now = time.monotonic()
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
             self._enforce_process_limit()
-        if self._commands and self._activity.due <= now:
+        if self._is_busy() and self._activity.due <= now:
             self._activity.sample(self._reapers())
         if due := [each for each in self._commands.values() if each.deadline is not None and each.deadline <= now]:
             self._kill(due)
@@ -171,8 +179,8 @@ class Supervisor:
             self._refused_forks_seen = self._refused_forks.read()
 
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
-        if kind == frames.SPAWN:
-            self._spawn(number, *marshal.loads(payload))
+        if kind in (frames.SPAWN, frames.SERVE):
+            self._spawn(number, kind == frames.SERVE, *marshal.loads(payload))
         elif kind == frames.PROBE:
             self._outbox += frames.encode(
                 frames.QUIET, number, frames.NUMBER.pack(self._activity.quiet(self._reapers()))
@@ -203,6 +211,7 @@ class Supervisor:
     def _spawn(
         self,
         number: int,
+        only_answers: bool,
         command: bytes | list[bytes] | None,
         cwd: bytes,
         variables: dict[bytes, bytes],
@@ -246,8 +255,10 @@ class Supervisor:
         started.deadline = None if seconds is None else time.monotonic() + seconds
         started.unread_until = time.monotonic() + _QUICK_SECONDS
         started.memory_kills_before = memory_kills
+        started.only_answers = only_answers
         for other in self._commands.values():
-            started.ran_alone = other.ran_alone = False
+            if not (only_answers or other.only_answers):
+                started.ran_alone = other.ran_alone = False
         self._channels[number] = self._commands[parent.control.fileno()] = started
 
     def _argv(self, command: bytes | list[bytes] | None, variables: dict[bytes, bytes]) -> list[bytes]:

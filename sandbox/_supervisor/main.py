@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         container: bool  # add the image's environment
         expected: checks.Expected
         copies: dict[str, str]  # directories in memory, and what to fill each with
+        bashrc: bool
+        workdir: str  # the image's own, which must be there
         umask: int
         read_only: bool  # under Landlock, refuse changes to metadata too
         keeper: bool  # nothing else would end what the supervisor leaves
@@ -56,6 +58,8 @@ def main() -> None:
         supervisor = Supervisor(stream, _environment(settings), terminals)
         _prepare(settings, supervisor)
         _confine(settings)
+        if settings.get("bashrc"):
+            supervisor.take_exports()
     except OSError as error:
         raise SystemExit(f"the supervisor could not be set up: {error}") from None
     supervisor.run(b"".join(frames.NUMBER.pack(_modified(path)) for path in settings.get("witnesses", ())))
@@ -86,6 +90,8 @@ def _environment(settings: "Settings") -> dict[bytes, bytes]:
 def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     for directory, source in settings.get("copies", {}).items():
         _copy_into(directory, source)
+    if "workdir" in settings and not os.access(settings["workdir"], os.R_OK | os.X_OK):
+        raise SystemExit(f"user {os.getuid()} cannot read {settings['workdir']}. Check container.workdir and .user")
     if "umask" in settings:
         os.umask(settings["umask"])
     for directory in settings.get("directories", ()):

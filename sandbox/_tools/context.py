@@ -13,7 +13,7 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from .._base.concurrency import Signal, resolved
+from .._base.concurrency import Signal, is_on_the_loop, resolved
 from .._base.errors import RequestError
 from .._base.places import state_directory
 from .._base.results import RunResult, ToolUpdate
@@ -35,9 +35,7 @@ def _awaited_or_blocking(method: Callable[_P, Coroutine[Any, Any, Any]]) -> Call
 
     @functools.wraps(method)
     def call(*arguments: _P.args, **options: _P.kwargs) -> Any:
-        try:
-            anyio.lowlevel.current_token()
-        except anyio.NoEventLoopError:
+        if not is_on_the_loop():
             return anyio.from_thread.run(functools.partial(method, *arguments, **options))
         return method(*arguments, **options)
 

@@ -53,8 +53,8 @@ class Importable(NamedTuple):
 class Loader:
     """Its methods block."""
 
-    def __init__(self, workspace: AnyPath, policy: SandboxPolicy | None) -> None:
-        self._workspace = os.path.realpath(os.path.expanduser(workspace))
+    def __init__(self, workspace: AnyPath | None, policy: SandboxPolicy | None) -> None:
+        self._workspace = os.path.realpath(os.path.expanduser(workspace or os.devnull))  # nothing lies below that
         self.exposure = trust.Exposure(self._workspace, policy or SandboxPolicy())
         self._snapshots = trust.Snapshots()
         self._packages: dict[str, PrivatePackage] = {}

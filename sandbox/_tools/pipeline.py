@@ -12,7 +12,7 @@ import anyio.from_thread
 import anyio.lowlevel
 from pydantic import BaseModel, ValidationError
 
-from .._base.concurrency import invoke, resolved
+from .._base.concurrency import invoke, is_on_the_loop, resolved
 from .._base.errors import DeniedError, RequestError, SandboxError
 from .._base.results import ToolResult
 from .._commands.descriptors import ShortageExplained
@@ -100,9 +100,7 @@ class Pipeline:
             )
 
     def _ask_hook_blocking(self, call: ToolCall) -> None:
-        try:
-            anyio.lowlevel.current_token()
-        except anyio.NoEventLoopError:
+        if not is_on_the_loop():
             anyio.from_thread.run(self._ask_hook, call, token=self._loop)
             return
         # On the event loop, a hook that does not wait can still be run to its end.

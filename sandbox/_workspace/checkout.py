@@ -3,6 +3,7 @@
 import functools
 import os
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -17,7 +18,7 @@ _MAX_TRACKED_BYTES = 64 << 20  # an index can be made to expand sixty-fold
 _BYTES_OF_A_STRING = 60
 
 
-class _WorkspaceDisk(Disk):
+class WorkspaceDisk(Disk):
     """A command can aim a `.git` at any file, and which names a search skips would then tell of its content."""
 
     def __init__(self, access: Access) -> None:
@@ -30,6 +31,21 @@ class _WorkspaceDisk(Disk):
             if isinstance(error, FileError) and error.errno in NO_DESCRIPTORS:
                 raise
             return None
+
+    def names(self, untrusted_path: str) -> list[str]:
+        with suppress(SandboxError):
+            return [each.name for each in self._workspace.list(untrusted_path)]
+        return []
+
+    def is_directory(self, untrusted_path: str) -> bool:
+        with suppress(SandboxError):
+            return self._workspace.stat(untrusted_path).kind == "directory"
+        return False
+
+    def real(self, untrusted_path: str) -> str:
+        with suppress(SandboxError):
+            return os.path.normpath(self._workspace.root / self._workspace.resolve(untrusted_path))
+        return super().real(untrusted_path)
 
 
 @dataclass(frozen=True)
@@ -47,7 +63,7 @@ class Checkout:
     def at(cls, access: Access, directory: str) -> "Checkout | None":
         """The work tree whose `.git` is in this directory of the workspace."""
         work_tree = os.path.normpath(os.path.join(access.root.path, directory))
-        layout = Layout(_WorkspaceDisk(access))
+        layout = Layout(WorkspaceDisk(access))
         if (repository := layout.at(work_tree)) is None:
             return None
         if not directory and _is_linked_from_outside(repository, work_tree):

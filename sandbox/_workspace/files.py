@@ -143,7 +143,7 @@ class Workspace:
 
     @property
     def root(self) -> Path:
-        """The real path of the workspace on the host."""
+        """The real path of the workspace. That of a private or in-image one holds only inside the sandbox."""
         return Path(self._access.root.path)
 
     def resolve(self, path: AnyPath) -> str:
@@ -263,12 +263,13 @@ class Workspace:
                 if not stat.S_ISDIR(_existing(location).st_mode):
                     raise
 
-    def symlink(self, path: AnyPath, target: str) -> None:
-        """Make `path` a link to `target`, which must lead to a place inside the workspace."""
+    def symlink(self, path: AnyPath, target: str, *, anywhere: bool = False) -> None:
+        """Make `path` a link to `target`, which must lead to a place inside the workspace unless `anywhere`."""
         with self._change("symlink", path=path, target=target), self._access.writable(path, follow=False) as location:
             self._access.refuse_change(location.path, False, is_link=True)
             self._access.root.make_parents(location)
-            self.resolve(os.path.join(os.path.dirname(location.path), target))
+            if not anywhere:
+                self.resolve(os.path.join(os.path.dirname(location.path), target))
             operations.make_link(self._access.root, location, target)
 
     def remove(self, path: AnyPath, *, recursive: bool = False) -> None:

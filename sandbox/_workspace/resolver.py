@@ -76,26 +76,31 @@ class Location:
 class Root:
     """An open directory that paths cannot leave."""
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(self, directory: str | os.PathLike[str], *, fd: int | None = None) -> None:
+        """It takes over `fd`, which is for a directory that no path of this process leads to."""
         given = os.path.abspath(os.path.expanduser(directory))
-        self.path = os.path.realpath(given)
-        self.alias = None if given == self.path else given
+        real = os.path.realpath(given)
         try:
-            self.fd = os.open(self.path, LIST)
+            self.fd = os.open(real, LIST) if fd is None else fd
         except OSError as error:
             raise RequestError(f"The workspace {given}: {error.strerror}. Name a directory that exists.") from None
         status = os.fstat(self.fd)
         self.owner = (status.st_uid, status.st_gid)
         self._closing = threading.Lock()
-        self._real, self._given = _names(self.path), _names(given)
+        self.go_by(real, given)
+
+    def go_by(self, path: str, alias: str | None) -> None:
+        """Set the absolute paths that mean this directory."""
+        self.path, self.alias = path, None if alias == path else alias
+        self._real, self._given = _names(path), _names(alias or path)
 
     def below(self, path: str) -> "Root":
         """A directory inside this one, reached by no link. It stays the same directory when it is renamed."""
         inner = copy.copy(self)
         with self.locate(path, links=False) as location:
             inner.fd = location.open(LIST)
-        inner.path, inner.alias, inner._closing = f"{self.path}/{path}", None, threading.Lock()
-        inner._real = inner._given = _names(inner.path)
+        inner._closing = threading.Lock()
+        inner.go_by(f"{self.path}/{path}", None)
         status = os.fstat(inner.fd)
         inner.owner = (status.st_uid, status.st_gid)
         return inner

@@ -64,6 +64,11 @@ def names_commits(path: str) -> bool:
     return bool(_REFERENCES.search(path.lower()))
 
 
+def unprotected(filesystem: Filesystem) -> Filesystem:
+    """For files that no program of the host obeys."""
+    return filesystem.model_copy(update={"protected": (), "unprotect": ("*",)})
+
+
 class PathRules:
     def __init__(self, filesystem: Filesystem) -> None:
         self._protected = Patterns(filesystem.protected, fold=True)

@@ -1,4 +1,4 @@
-"""The Inspect AI sandbox provider `workspace-sandbox`: one sandbox, on an empty workspace, for each sample.
+"""The Inspect AI sandbox provider `workspace-sandbox`: one sandbox for each sample.
 
 Files are read and written by commands, so a path means what it means inside, and nothing is served from the host.
 """
@@ -27,6 +27,8 @@ except ImportError as error:
 import logging
 import tempfile
 
+import anyio.to_thread
+
 from .. import BackendError, DeniedError, FileError, PolicyError, Sandbox, SandboxError, SandboxPolicy, remove_workspace
 from .._base.concurrency import shielded_in_a_thread
 
@@ -40,11 +42,14 @@ _ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {os.stre
 
 @sandboxenv(name="workspace-sandbox")
 class WorkspaceSandboxEnvironment(SandboxEnvironment):
-    """Its config is a preset's name, a policy file or a `SandboxPolicy`; else `SANDBOX_POLICY`, or the default."""
+    """Its config is a preset's name, a policy file or a `SandboxPolicy`; else `SANDBOX_POLICY`, or the default.
 
-    def __init__(self, box: Sandbox) -> None:
+    The workspace is empty, or the image's own if `container.workdir` names one. The config `snapshot:ID` makes forks.
+    """
+
+    def __init__(self, box: Sandbox, scratch: str | None = None) -> None:
         super().__init__()
-        self._box = box
+        self._box, self._scratch = box, scratch
 
     @property
     def box(self) -> Sandbox:
@@ -61,21 +66,25 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        _policy(config)  # a mistake fails the task once, rather than each sample
+        _fork(config) or _policy(config)  # a mistake fails the task once, rather than each sample
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        policy, workspace = _policy(config), os.path.join(tempfile.mkdtemp(prefix="sandbox-sample-"), "workspace")
+        if fork := _fork(config):
+            return {"default": cls(await fork.open())}
+        if (policy := _policy(config)).container.workdir:
+            return {"default": cls(await Sandbox(None, policy).open())}
+        workspace = os.path.join(scratch := tempfile.mkdtemp(prefix="sandbox-sample-"), "workspace")
         try:
             os.mkdir(workspace)
             if policy.container.user is not None:
                 os.chmod(workspace, 0o777)  # for the container's users; its parent keeps the host's out
-            return {"default": cls(await Sandbox(workspace, policy).open())}
+            return {"default": cls(await Sandbox(workspace, policy).open(), scratch)}
         except BaseException:
             os.rmdir(workspace)
-            os.rmdir(os.path.dirname(workspace))
+            os.rmdir(scratch)
             raise
 
     @classmethod
@@ -87,7 +96,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await _discard(environment.as_type(cls).box)
+            await _discard(environment.as_type(cls).box, environment.as_type(cls)._scratch)
 
     async def exec(
         self,
@@ -118,8 +127,8 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         # A command may create a protected file, only to have it removed: say so now.
         try:
-            with suppress(FileError), self.box.workspace._access.writable(file):
-                pass
+            with suppress(FileError):
+                await anyio.to_thread.run_sync(self.box.workspace.check_write, file)
         except DeniedError as error:
             if error.code != "outside_workspace":
                 raise PermissionError(errno.EACCES, str(error), file) from error
@@ -161,7 +170,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
 
         try:
             wrapper, identity = await self._become(user) if user is not None else ([], {})
-            if cwd is not None and not self._holds(cwd):
+            if cwd is not None and not await anyio.to_thread.run_sync(self._holds, cwd):
                 wrapper += ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd]
                 cwd = None
             if wrapper and self.box.policy.commands != SandboxPolicy().commands:
@@ -211,6 +220,11 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
             raise SandboxUserUnsupportedError(f"Users cannot be looked up: {error}") from error
 
 
+def _fork(config: SandboxEnvironmentConfigType | None) -> Sandbox | None:
+    is_snapshot = isinstance(config, str) and config.startswith("snapshot:")
+    return Sandbox.from_snapshot(str(config).partition(":")[2]) if is_snapshot else None
+
+
 def _policy(config: SandboxEnvironmentConfigType | None) -> SandboxPolicy:
     config = config or os.environ.get("SANDBOX_POLICY") or SandboxPolicy()
     if not isinstance(config, str | SandboxPolicy):
@@ -223,11 +237,12 @@ async def _streamed(data: str | bytes) -> AsyncIterator[bytes]:
     yield data.encode() if isinstance(data, str) else data
 
 
-async def _discard(box: Sandbox) -> None:
+async def _discard(box: Sandbox, scratch: str | None) -> None:
     try:
         await box.aclose()
     finally:
         try:
-            await shielded_in_a_thread(lambda: remove_workspace(box.workspace.root.parent))
+            if scratch:
+                await shielded_in_a_thread(lambda: remove_workspace(scratch))
         except SandboxError as error:
-            logging.getLogger("sandbox").warning("%s is left behind; remove it by hand. %s", box.workspace.root, error)
+            logging.getLogger("sandbox").warning("%s is left behind; remove it by hand. %s", scratch, error)

@@ -131,7 +131,10 @@ async def test_an_engine_with_selinux_is_asked_for_no_labels(workspace, monkeypa
 
 @pytest.mark.parametrize(
     ("name", "value", "said"),
-    [("DOCKER_HOST", "ssh://user@engine.test", "ssh://"), ("DOCKER_CONTEXT", "mistyped", "'mistyped' does not exist")],
+    [
+        ("DOCKER_HOST", "ssh://user@engine.test:port", "over ssh"),
+        ("DOCKER_CONTEXT", "mistyped", "'mistyped' does not exist"),
+    ],
 )
 async def test_an_address_that_cannot_be_used(workspace, monkeypatch, name, value, said):
     monkeypatch.delenv("DOCKER_HOST", raising=False)

@@ -184,7 +184,9 @@ def test_the_numbers_are_those_that_libseccomp_knows(machine):
     ],
     indirect=["backend"],
 )
-def test_commands_run_under_the_filter(backend, workspace, profile, changes):
+def test_commands_run_under_the_filter(backend, workspace, profile, changes, monkeypatch):
+    if backend == "landlock":
+        monkeypatch.setenv("SANDBOX_LANDLOCK_ABI", str(PROFILES[profile][0]))
     rows = [row for row in ROWS if profile in row.refused_in]
     with SyncSandbox(workspace, policy_for(backend, **changes)) as box:
         trials = json.dumps([([], row.number, row.arguments) for row in rows])

@@ -157,10 +157,11 @@ def test_policy_show_and_check(tmp_path):
     assert "# backend: local (process)" in shown.stdout
     assert "through /proc" in shown.stdout
     write_files(
-        tmp_path, {"shown.toml": shown.stdout, "bad.toml": "netwrk = 1", "never.toml": "backend='local'\nlimits.cpus=1"}
+        tmp_path,
+        {"shown.toml": shown.stdout, "bad.toml": "netwrk = 1", "never.toml": "backend='local'\ncontainer.user=1"},
     )
     assert cli("policy", "check", "shown.toml", cwd=tmp_path).returncode == 0
-    for file, message in (("bad.toml", "did you mean 'network'"), ("never.toml", "limits.cpus")):
+    for file, message in (("bad.toml", "did you mean 'network'"), ("never.toml", "container.user")):
         checked = cli("policy", "check", file, cwd=tmp_path)
         assert (checked.returncode, file in checked.stderr, message in checked.stderr) == (1, True, True)
 

@@ -7,17 +7,18 @@ import time
 from functools import partial
 
 import anyio
+import anyio.to_thread
 import pytest
 
 from sandbox import BackendError, DeniedError, FileError, RequestError
-from tests.support import CONFINED, eventually, on, sleepers, unique_seconds
+from tests.support import CONFINED, eventually, host_processes, on, sleepers, unique_seconds
 
 pytestmark = pytest.mark.anyio
 
 
-async def test_output_exit_code_and_directory(box, workspace):
+async def test_output_exit_code_and_directory(box):
     done = await box.run("pwd; echo problem >&2; exit 3")
-    assert (done.stdout, done.stderr, done.exit_code) == (f"{workspace}\n", "problem\n", 3)
+    assert (done.stdout, done.stderr, done.exit_code) == (f"{box.workspace.root}\n", "problem\n", 3)
     assert not (done.killed or done.timed_out or done.truncated or done.out_of_memory)
     for code in (124, 137):
         done = await box.run(f"exit {code}")
@@ -26,15 +27,14 @@ async def test_output_exit_code_and_directory(box, workspace):
     assert (done.exit_code, done.killed, done.timed_out) == (143, True, False)
 
 
-async def test_argv_stdin_cwd_and_env(box, workspace):
-    (workspace / "src").mkdir()
+async def test_argv_stdin_cwd_and_env(box):
+    await box.run("mkdir src; : >plain")
     assert (await box.run(["printf", "%s|", "a b", "$HOME", "*"])).stdout == "a b|$HOME|*|"
     assert (await box.run(["wc", "-c"], stdin=b"hi")).stdout.strip() == "2"
-    assert (await box.run('echo "$A"; pwd', cwd="src", env={"A": "1"})).stdout == f"1\n{workspace}/src\n"
+    assert (await box.run('echo "$A"; pwd', cwd="src", env={"A": "1"})).stdout == f"1\n{box.workspace.root}/src\n"
     assert (await box.run('echo "${A-unset}"')).stdout == "unset\n"
     missing = await box.run(["no-such-program"])
     assert (missing.exit_code, "no-such-program" in missing.stderr) == (127, True)
-    (workspace / "plain").write_text("")
     assert (await box.run(["./plain"])).exit_code == 126
     with pytest.raises(DeniedError):
         await box.run("true", cwd="..")
@@ -70,7 +70,7 @@ async def test_no_terminal_and_empty_stdin(box):
 async def test_environment_is_scrubbed(open_box, monkeypatch, workspace):
     (workspace / "startup").write_text("echo ran")
     monkeypatch.setenv("MADE_UP_TOKEN", "made-up")
-    monkeypatch.setenv("BASH_ENV", str(workspace / "startup"))
+    monkeypatch.setenv("BASH_ENV", "./startup")
     show = 'echo "$MADE_UP_TOKEN/$SET"'
     async with open_box(env={"SET": "outright"}) as box:
         assert (await box.run(show)).stdout == "/outright\n"
@@ -84,11 +84,11 @@ async def test_background_children_live_until_closing(open_box, workspace):
         loop = "while :; do echo more; echo . >>beats; sleep 0.02; done"
         assert "ok\n" in (await box.run(f"sleep {seconds} & ({loop}) & echo ok", timeout=60)).stdout
         beats = workspace / "beats"
-        await eventually(lambda: beats.exists() and len(beats.read_text()) > 10)
+        await box.run('until [ "$(wc -l <beats)" -gt 5 ]; do sleep 0.02; done')
         assert await sleepers(box, seconds) == 1
-    size = beats.stat().st_size
+    size = beats.exists() and beats.stat().st_size
     await anyio.sleep(0.2)
-    assert beats.stat().st_size == size
+    assert (beats.exists() and beats.stat().st_size, host_processes(seconds)) == (size, [])
 
 
 async def test_deadline_kills_everything_and_nothing_else(box):
@@ -156,12 +156,12 @@ async def test_output_cap(open_box):
         assert (endless.timed_out, endless.truncated, len(endless.stdout) < 1100) == (True, True, True)
 
 
-async def test_lines_are_streamed_while_the_command_runs(box, workspace):
+async def test_lines_are_streamed_while_the_command_runs(box):
     updates = []
 
     async def listen(update):
         updates.append((update.stream, update.text))
-        (workspace / "heard").touch()
+        await anyio.to_thread.run_sync(box.workspace.write_text, "heard", "")
 
     script = "printf 'a\\nb\\n'; until [ -e heard ]; do sleep 0.02; done; echo c >&2; printf d"
     result = await box.call("bash", {"command": script}, on_update=listen)
@@ -211,17 +211,17 @@ async def test_the_supervisor_cannot_be_read_or_written(box, backend, request):
     assert (await box.run(script)).stdout == "end\n"
 
 
-async def test_closing_ends_running_commands(open_box, workspace):
-    failures = []
+async def test_closing_ends_running_commands(open_box):
+    failures, updates = [], []
 
     async def run(box):
         with pytest.raises(BackendError) as failure:
-            await box.run("touch started; sleep 100")
+            await box.run("echo started; sleep 100", on_update=updates.append)
         failures.append(failure.value.code)
 
     async with anyio.create_task_group() as tasks, open_box() as box:
         tasks.start_soon(run, box)
-        await eventually((workspace / "started").exists)
+        await eventually(lambda: updates)
     assert failures == ["closed"]
     assert (await box.call("bash", {"command": "true"})).details["error"] == "closed"
     with pytest.raises(RequestError):
@@ -234,13 +234,14 @@ async def test_files_belong_to_the_workspace_owner(open_box, workspace):
         await box.run("mkdir made && echo one >made/by-bash")
         await box.call("read_file", {"path": "made/by-bash"})
         edit = await box.call(
-            "edit_file", {"path": f"{workspace}/made/by-bash", "old_string": "one", "new_string": "2"}
+            "edit_file", {"path": f"{box.workspace.root}/made/by-bash", "old_string": "one", "new_string": "2"}
         )
         assert not edit.is_error
         await box.call("write_file", {"path": "new/by-tool", "content": "three\n"})
         assert (await box.run("echo four >>new/by-tool && cat made/* new/*")).stdout == "2\nthree\nfour\n"
         assert (await box.run("whoami && cd ~")).exit_code == 0
-    assert {path.stat().st_uid for path in workspace.rglob("*")} == {owner}
+        assert (await box.run("stat -c %u . made made/* new new/* | uniq | wc -l")).stdout.strip() == "1"
+    assert {path.stat().st_uid for path in workspace.rglob("*")} <= {owner}
 
 
 async def test_no_descriptor_is_leaked(open_box):

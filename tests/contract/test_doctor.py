@@ -8,7 +8,7 @@ import pytest
 from sandbox._backends import environment
 from sandbox._backends.local import bubblewrap
 from sandbox._cli.upkeep.probes import examine
-from sandbox._commands import enclosure, greeting
+from sandbox._commands import enclosure, furnishing
 from sandbox._commands.runner import Runner
 from sandbox._protection.mounts import Mount
 from sandbox._tools.builtin import reading
@@ -76,7 +76,7 @@ async def test_without_protection(backend, workspace, monkeypatch):
 async def test_without_scrubbing_or_containment_or_killing(backend, workspace, monkeypatch):
     scrub, run = environment.command_environment, Runner.run
     monkeypatch.setattr(
-        greeting, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
+        furnishing, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
     )
     # As a sandbox would that ends only the shell at the deadline.
     monkeypatch.setattr(

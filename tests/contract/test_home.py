@@ -19,7 +19,8 @@ USERS_FILES = {
     ".gitconfig": f"[user]\nname = A Person\nemail = a@example.com\n[http]\nextraHeader = {SECRET}\n",
     ".npmrc": f"registry=https://me:{SECRET}@npm.test/all/\n_authToken={SECRET}\n@us:registry = https://us.test/\n",
     ".config/pip/pip.conf": f"[global]\nindex-url = https://me:{SECRET}@pip.test/simple?token={SECRET}\n",
-    ".config/uv/uv.toml": f'[[index]]\nurl = "https://{SECRET}@uv.test/simple"\ndefault = true\npublish-url = "{SECRET}"\n',
+    ".config/uv/uv.toml": f'[[index]]\nurl = "https://{SECRET}@uv.test/simple"\n'
+    f'default = true\npublish-url = "{SECRET}"\n',
     ".cargo/config.toml": f'[registries.us]\nindex = "sparse+https://cargo.test/"\ntoken = "{SECRET}"\n',
     ".config/go/env": f"GOPROXY=https://me:{SECRET}@go.test,direct\nGOAUTH={SECRET}\n",
     ".m2/settings.xml": f'<settings xmlns="urn:x"><servers><server><password>{SECRET}</password></server></servers>'

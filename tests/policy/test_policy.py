@@ -133,7 +133,9 @@ def test_every_mistake_is_reported_in_the_file_that_made_it(tmp_path):
         ({"network": ["example.com"]}, "bubblewrap", "docker"),
         ({"filesystem": {"hidden": [".env"]}}, "bubblewrap", "docker"),
         ({"filesystem": {"protection": "prevent"}}, "bubblewrap", "docker"),
-        ({"limits": {"cpus": 1}}, "", "docker"),
+        ({"limits": {"cpus": 1}}, "", "bubblewrap"),
+        ({"limits": {"cpus": 1}}, "bubblewrap", "docker"),
+        ({"filesystem": {"workspace": "private", "hidden": [".env"]}}, "bubblewrap", "landlock"),
         ({"container": {"runtime": "runsc"}}, "", "docker"),
     ],
 )
@@ -143,7 +145,7 @@ def test_the_lightest_mechanism_that_enforces_everything(settings, broken, expec
 
 def test_no_silent_downgrade():
     with pytest.raises(PolicyError, match=r"(?s)limits\.memory.*Install bubblewrap, start and use Docker"):
-        choose(SandboxPolicy(backend="local", limits={"memory": "1GiB"}), lambda name: None)
+        choose(SandboxPolicy(backend="local", limits={"memory": "1GiB"}), lambda name: "no cgroup")
     with pytest.raises(
         PolicyError, match=r"(?s)process cannot enforce filesystem\.confine.*landlock does not work here: no"
     ):

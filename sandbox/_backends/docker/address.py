@@ -8,6 +8,7 @@ from docker.context import ContextAPI
 from docker.context.config import get_current_context_name
 
 from ..._base.errors import BackendError
+from .ssh import tunnel
 
 VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "HOME", "XDG_RUNTIME_DIR")
 DOCKER_SOCKET, PODMAN_SOCKET = "/var/run/docker.sock", "/run/podman/podman.sock"
@@ -19,11 +20,7 @@ def client_arguments() -> dict[str, Any]:
     if "base_url" not in arguments:
         arguments = _from_context() | arguments
     if arguments["base_url"].startswith("ssh://"):
-        raise BackendError(
-            "The Docker engine's address is ssh://, which is not supported: the engine must see this machine's files. "
-            "Point DOCKER_HOST (or the Docker context) at an engine's socket on this machine.",
-            code="engine_unavailable",
-        )
+        arguments = {"base_url": f"unix://{tunnel(arguments['base_url'])}"}
     return arguments
 
 

@@ -5,6 +5,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import docker
@@ -16,10 +17,11 @@ from ..bridge import bridge
 from ..environment import encode_variables
 from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
 from . import container as wanted
-from .blanks import blanks
 from .engine import ENGINE_ERRORS, Engine, check_answers, connect, engine_errors, remove_container
-from .images import Image, prepared_image
+from .images import Image, base_image, prepared_image
 from .owners import owner_labels
+from .saving import commit
+from .volumes import blanks, kit_volume
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
@@ -63,17 +65,15 @@ def hides_cgroup(policy: SandboxPolicy) -> bool:
 
 def start(plan: Plan) -> Boundary:
     engine, policy = connect(), plan.policy
-    api, user = engine.api, plan.container_user()
-    gvisor = wanted.is_gvisor(wanted.runtime_of(engine, policy))
-    if engine.has("rootless") and policy.container.user is None:
-        user = (0, 0)  # a rootless engine shows its own user's files as root's
-    if plan.home and not engine.has("rootless"):
-        _hand_over(plan.home, user)
+    api, gvisor = engine.api, wanted.is_gvisor(wanted.runtime_of(engine, policy))
     check_answers(engine)
-    image = prepared_image(api, policy.container, user, plan.report)
+    user, image = _user_and_image(engine, plan)
     began = int(time.time())
+    files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
+    lent = kit_volume(engine, image.name) if plan.needs_kit else None
+    config = wanted.configuration(engine, plan, image, user, files, lent) | {"Labels": owner_labels(plan.workspace)}
     with engine_errors("create the container"):
-        container = _create(engine, plan, image, user)
+        container = _create(engine, config)
     stream = None
     try:
         with engine_errors("start the container"):
@@ -87,7 +87,7 @@ def start(plan: Plan) -> Boundary:
             _remove(engine, container)
         raise
 
-    own = {"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}
+    own = {"TMPDIR": "/tmp"} | ({} if plan.in_image else {"HOME": PRIVATE_HOME})
     own |= {name: image.variables[name] for name in wanted.LOADER_VARIABLES if name in image.variables}
     settings: Settings = {
         "environment": encode_variables(own),
@@ -96,18 +96,37 @@ def start(plan: Plan) -> Boundary:
         "expected": wanted.expected(engine, plan),
         "copies": wanted.volume_contents(plan, image),
     }
+    if plan.in_image:
+        settings["workdir"] = wanted.workdir_of(plan, image)
     if gvisor:
         settings["max_processes"] = policy.limits.processes or DEFAULT_PROCESSES
     return Boundary(
         stream,
         settings,
-        PRIVATE_HOME,
+        None if plan.in_image else PRIVATE_HOME,
         stop=lambda: _remove(engine, container),
         explain=lambda: _explain(engine, container, began, gvisor),
         multiplexed=True,
         other_filesystem=_OTHER_FILESYSTEM,
-        warning=wanted.warning(engine),
+        warning=wanted.warning(engine, plan),
+        image=image.name,
+        # A runtime with its own kernel may keep changes where the engine does not see them.
+        commit=None
+        if wanted.has_own_kernel(engine, policy)
+        else partial(commit, engine, container, config, image, plan.in_image),
     )
+
+
+def _user_and_image(engine: Engine, plan: Plan) -> tuple[tuple[int, int] | None, Image]:
+    named, user = plan.policy.container.user, plan.container_user()
+    if plan.in_image:
+        found = base_image(engine.api, plan.policy.container, plan.report)
+        return None if named is None else user, Image(found["Id"], found.get("Config") or {}, {})
+    if engine.has("rootless") and named is None:
+        user = (0, 0)  # a rootless engine shows its own user's files as root's
+    if plan.home and not engine.has("rootless"):
+        _hand_over(plan.home, user)
+    return user, prepared_image(engine.api, plan.policy.container, user, plan.report)
 
 
 def _hand_over(home: str, user: tuple[int, int]) -> None:
@@ -121,9 +140,7 @@ def _hand_over(home: str, user: tuple[int, int]) -> None:
         ) from None
 
 
-def _create(engine: Engine, plan: Plan, image: Image, user: tuple[int, int]) -> str:
-    files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
-    config = wanted.configuration(engine, plan, image, user, files) | {"Labels": owner_labels(plan.workspace)}
+def _create(engine: Engine, config: dict[str, Any]) -> str:
     try:
         return str(engine.api.create_container_from_config(config, f"sandbox-{os.urandom(6).hex()}")["Id"])
     except docker.errors.APIError as error:

@@ -7,11 +7,11 @@ from ..._base.errors import PolicyError
 from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
-from .. import runtime
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, PRIVATE_HOME, Plan
-from .blanks import Blanks
+from .. import kit, runtime
+from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
 from .engine import Engine
 from .images import Image
+from .volumes import Volume
 
 if TYPE_CHECKING:
     from ..._supervisor.checks import Expected
@@ -47,15 +47,27 @@ def needs_blanks(engine: Engine, plan: Plan) -> bool:
     return masks or has_own_kernel(engine, plan.policy)
 
 
+def workdir_of(plan: Plan, image: Image) -> str:
+    """Of a workspace in the image."""
+    images = os.path.normpath(image.config.get("WorkingDir") or "/")
+    return plan.policy.container.workdir or (DEFAULT_WORKDIR if images == "/" else images)
+
+
+def _has_writable_root(plan: Plan) -> bool:
+    return plan.policy.container.writable_root and not (plan.in_image and plan.policy.read_only)
+
+
 def configuration(
-    engine: Engine, plan: Plan, image: Image, user: tuple[int, int], blanks: Blanks | None
+    engine: Engine, plan: Plan, image: Image, user: tuple[int, int] | None, blanks: Volume | None, lent: Volume | None
 ) -> dict[str, Any]:
+    """With no `user` it is the image's. `lent` holds the kit."""
     policy = plan.policy
     memory = policy.limits.memory or DEFAULT_MEMORY
     # Podman would copy what lies below into a tmpfs, a hidden directory included. `U` is its way to say `uid=`.
-    empty, owned = (",notmpcopyup", "U") if engine.podman else ("", f"uid={user[0]},gid={user[1]}")
+    empty = ",notmpcopyup" if engine.podman else ""
+    owned = "" if user is None else ",U" if engine.podman else f",uid={user[0]},gid={user[1]}"
     tmpfs = {
-        path: f"rw,exec,nosuid,nodev,size={size},mode={mode:o},{owned}{empty}"
+        path: f"rw,exec,nosuid,nodev,size={size},mode={mode:o}{owned}{empty}"
         for path, (size, mode) in _scratch(plan, image, memory).items()
     }
     binds = []
@@ -68,6 +80,10 @@ def configuration(
         binds.append({**_mount(Mount(blanks.directory, "read_only"), blanks), "Target": _BLANKS})
     if has_doors := isinstance(policy.network, tuple):  # with an empty one, programs ask the loopback
         binds.append({**_mount(Mount("", "masked_file"), blanks), "Target": "/etc/resolv.conf"})
+    if lent:
+        binds.append({"Type": "volume", "Source": lent.name, "Target": kit.DIRECTORY, "ReadOnly": True})
+    if plan.in_image and not (policy.container.writable_root or policy.read_only):
+        binds.append({"Type": "volume", "Target": workdir_of(plan, image)})  # the engine fills it, and removes it
     host = {
         "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"} if has_doors else {},
         "AutoRemove": True,
@@ -75,9 +91,9 @@ def configuration(
         "CapDrop": ["ALL"],
         "CapAdd": list(policy.container.capabilities),
         # The other way to share files under SELinux is to relabel them on the host, for good.
-        "SecurityOpt": ["no-new-privileges", *(["label=disable"] if engine.has("selinux") else [])],
-        "UsernsMode": "host" if engine.has("userns") else "",
-        "ReadonlyRootfs": not policy.container.writable_root,
+        "SecurityOpt": ["no-new-privileges", *(["label=disable"] if engine.has("selinux") and plan.mounts else [])],
+        "UsernsMode": "host" if engine.has("userns") and plan.mounts else "",
+        "ReadonlyRootfs": not _has_writable_root(plan),
         "NetworkMode": "bridge" if policy.network == "open" else "none",
         "IpcMode": "private",
         "LogConfig": {"Type": "none"},  # the attach stream would be copied to the engine's disk
@@ -89,10 +105,10 @@ def configuration(
     }
     return {
         "Image": image.name,
-        "Entrypoint": runtime.COMMAND,
+        "Entrypoint": kit.SUPERVISOR if plan.in_image else runtime.COMMAND,
         "Env": [f"{name}=" for name in LOADER_VARIABLES if name in image.variables],
-        "User": f"{user[0]}:{user[1]}",
-        "WorkingDir": "/",
+        "User": f"{user[0]}:{user[1]}" if user else image.config.get("User") or "",
+        "WorkingDir": workdir_of(plan, image) if plan.in_image else "/",
         "Healthcheck": {"Test": ["NONE"]},
         # StdinOnce: when our end closes, however we die, the supervisor sees the end of its input and exits.
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
@@ -100,11 +116,11 @@ def configuration(
     }
 
 
-def _mount(mount: Mount, blanks: Blanks | None) -> dict[str, Any]:
+def _mount(mount: Mount, blanks: Volume | None) -> dict[str, Any]:
     source, read_only = {
         "writable": (mount.source, False),
-        "read_only": (mount.path, True),
-        "masked_file": (blanks and blanks.mask, True),
+        "read_only": (mount.source, True),
+        "masked_file": (blanks and f"{blanks.directory}/mask", True),
     }[mount.kind]
     # Before Docker 25, what is mounted below a read-only bind stays writable; leaving it out is safe.
     return {"Type": "bind", "Source": source, "ReadOnly": read_only, "BindOptions": {"NonRecursive": read_only}}
@@ -112,7 +128,7 @@ def _mount(mount: Mount, blanks: Blanks | None) -> dict[str, Any]:
 
 def _targets(plan: Plan) -> dict[str, Mount]:
     """By path inside. A read-only root has no room for a link, so the workspace's other name repeats its mounts."""
-    targets = {mount.path: mount for mount in plan.mounts}
+    targets = {plan.inside(mount.path): mount for mount in plan.mounts}
     if plan.home:
         targets = {PRIVATE_HOME: Mount(PRIVATE_HOME, "writable", plan.home)} | targets
     alias = plan.alias
@@ -126,6 +142,8 @@ def _targets(plan: Plan) -> dict[str, Mount]:
 def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]]:
     """Sizes and modes. What these hold counts as memory, so filling them all must leave room to run."""
     scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
+    if plan.in_image:  # the image's user keeps the image's home
+        del scratch[PRIVATE_HOME]
     for path in image.volumes:  # or the engine would give each the whole of its disk
         scratch.setdefault(path, (memory // 8 // len(image.volumes), 0o755))
     targets = _targets(plan)
@@ -169,17 +187,17 @@ def expected(engine: Engine, plan: Plan) -> "Expected":
         return found
     found["read_only"] = [path for path, mount in targets.items() if mount.kind != "writable"]
     found["limits"] = [name for name in _LIMIT_SUPPORT if getattr(policy.limits, name) is not None]
-    if not policy.container.writable_root:
+    if not _has_writable_root(plan):
         found["read_only"].append("/")
     return found
 
 
-def warning(engine: Engine) -> str | None:
+def warning(engine: Engine, plan: Plan) -> str | None:
     said = []
     if unlimited := _unlimited(engine):
         said.append(f"This Docker engine cannot limit {', '.join(unlimited)}, so the defaults do not apply.")
-    if engine.has("userns"):
+    if engine.has("userns") and plan.mounts:
         said.append("The engine's userns-remap is off for this container, which could not use the workspace under it.")
-    if engine.has("selinux"):
+    if engine.has("selinux") and plan.mounts:
         said.append("SELinux labels are off for this container, so that the workspace need not be relabelled.")
     return " ".join(said) or None

@@ -14,6 +14,7 @@ import urllib3.exceptions
 
 from ..._base.errors import BackendError
 from . import address
+from .ssh import keep_tunnels_open
 
 _T = TypeVar("_T")
 CALL_SECONDS = 60
@@ -81,6 +82,7 @@ def connect() -> Engine:
     """One client serves all sandboxes."""
     key = tuple(os.environ.get(name) for name in address.VARIABLES)
     with _connecting, engine_errors("be reached"):
+        keep_tunnels_open()
         if key not in _engines:
             arguments = address.client_arguments()
             # The first answer may wait for the service to start.

@@ -37,12 +37,20 @@ Details = dict[str, Any]  # as `docker image inspect` shows them
 
 class Image(NamedTuple):
     name: str
-    variables: dict[str, str]
+    config: Details  # of the policy's image
     volumes: dict[str, str]  # each VOLUME that is to be kept in memory, and where the image has a copy of its content
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self.config.get("Env") or ())
+
+
+def base_image(api: docker.APIClient, policy: Container, report: Report) -> Details:
+    return _present(api, policy.image, report) if policy.image else _default(api, report)
 
 
 def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, int], report: Report) -> Image:
-    base = _present(api, policy.image, report) if policy.image else _default(api, report)
+    base = base_image(api, policy, report)
     config = base.get("Config") or {}
     paths = sorted({os.path.normpath("/" + path.lstrip("/")) for path in config.get("Volumes") or ()})
     if policy.writable_root:  # commands may fill the engine's disk anyway
@@ -58,8 +66,7 @@ def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, in
                     for path, copy in volumes.items():
                         _copy_volume(api, container, path, copy)
                     api.commit(container, PREPARED, tag, conf={"Labels": dict.fromkeys(owner_labels(""), "")})
-    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-    return Image(f"{PREPARED}:{tag}", variables, volumes)
+    return Image(f"{PREPARED}:{tag}", config, volumes)
 
 
 def _copy_volume(api: docker.APIClient, container: str, path: str, directory: str) -> None:
@@ -149,14 +156,9 @@ def unstarted(
         remove_container(api, created["Id"])
 
 
-def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid = member.gid = 0
-    return member
-
-
 def _directory_archive(directory: str, name: str) -> bytes:
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        archive.add(directory, name.lstrip("/"), filter=_as_root)
+        archive.add(directory, name.lstrip("/"), filter=runtime.as_root)
     return buffer.getvalue()
 
 

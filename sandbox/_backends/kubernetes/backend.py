@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING
 
 from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
+from .. import kit, runtime
 from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Ending, Plan
-from . import network, status
+from . import network, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect
-from .manifest import COURIER, NETWORK_LABEL, pod_manifest
+from .manifest import NETWORK_LABEL, courier, pod_manifest
 from .stream import execute
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
 
+_OWN_USER = (10001, 10001)  # where no directory's owner says who
 _EXPLAIN_SECONDS = 10
 _SWEEP_SECONDS = 600
 _ABANDONED_SECONDS = 3600 + _SWEEP_SECONDS  # longer than any owner waits for a start
@@ -62,24 +64,31 @@ def hides_cgroup(policy: SandboxPolicy) -> bool:
 
 
 def start(plan: Plan) -> Boundary:
-    policy, user = plan.policy, plan.container_user()
+    policy = plan.policy
+    user = _OWN_USER if plan.in_image and policy.container.user is None else plan.container_user()
     _require_possible(policy, user)
     name = f"sandbox-{os.urandom(8).hex()}"
     cluster = connect(policy.kubernetes.namespace)
-    manifest = pod_manifest(name, policy, user, claim_mounts(plan, user))
+    programs = kit.DIRECTORY if plan.in_image else runtime.DIRECTORY
+    manifest = pod_manifest(name, policy, user, [] if plan.in_image else claim_mounts(plan, user), programs)
+    if plan.in_image:
+        seeding.add_seeding(manifest["spec"], plan.inside(plan.workspace), user, policy.read_only)
     complaints, verify = bytearray(), None
     if time.monotonic() >= _next_sweep.get(cluster, 0):
         _next_sweep[cluster] = time.monotonic() + _SWEEP_SECONDS
         sweep(cluster, time.time())
     try:
         cluster.call("create the pod", "POST", cluster.pods, manifest)
+        if plan.in_image:
+            _wait_until_running(cluster, name, plan, seeding.SEEDER)
+            seeding.send_kit(cluster, name)
         pod = _wait_until_running(cluster, name, plan)
         if policy.network != "open":
             path = f"/apis/networking.k8s.io/v1/namespaces/{cluster.namespace}/networkpolicies"
             policies = cluster.call("list network policies", "GET", path)["items"]
             network.require_deny_all(policies, pod["metadata"]["labels"])
             verify = partial(network.prove_closed, address=network.listening_address(cluster, pod))
-        stream = execute(cluster, name, COURIER, complaints)
+        stream = execute(cluster, name, courier(programs), complaints)
     except BaseException:
         with suppress(BackendError):
             _delete(cluster, name)
@@ -100,7 +109,14 @@ def start(plan: Plan) -> Boundary:
     own = encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"})
     settings: Settings = {"environment": own, "container": True, "seccomp": True}
     return Boundary(
-        stream, settings, PRIVATE_HOME, stop, explain, other_filesystem=status.OTHER_FILESYSTEM, verify=verify
+        stream,
+        settings,
+        PRIVATE_HOME,
+        stop,
+        explain,
+        other_filesystem=status.OTHER_FILESYSTEM,
+        verify=verify,
+        image=policy.container.image,
     )
 
 
@@ -116,12 +132,12 @@ def _require_possible(policy: SandboxPolicy, user: tuple[int, int]) -> None:
         )
 
 
-def _wait_until_running(cluster: Cluster, name: str, plan: Plan) -> Object:
+def _wait_until_running(cluster: Cluster, name: str, plan: Plan, container: str = "sandbox") -> Object:
     seconds, began, why = plan.policy.kubernetes.start_timeout, time.monotonic(), ""
     for pod in cluster.follow(name, seconds):
         if failure := status.start_failure(pod):
             raise failure
-        if status.is_running(pod):
+        if status.is_running(pod, container):
             return pod
         why = status.delay(pod)
         if time.monotonic() - began > 5:

@@ -38,8 +38,8 @@ def claim_mounts(plan: Plan, user: tuple[int, int]) -> list[Object]:
             path.encode()
         except UnicodeError:  # the API server would mend the name, and so mount something else
             raise PolicyError(f"Kubernetes cannot mount {path!r}, whose name is not UTF-8. Rename it.") from None
-        sources[path] = f"{programs}/{kind}" if kind.startswith("masked") else os.path.relpath(path, top)
-    writable = {mount.path for mount in plan.mounts if mount.kind == "writable"}
+        sources[plan.inside(path)] = f"{programs}/{kind}" if kind.startswith("masked") else os.path.relpath(path, top)
+    writable = {plan.inside(mount.path) for mount in plan.mounts if mount.kind == "writable"}
     return [
         {"name": VOLUME, "mountPath": path, "subPath": source, "readOnly": path not in writable}
         for path, source in sources.items()

@@ -13,10 +13,14 @@ from .cluster import Object
 NETWORK_LABEL = "workspace-sandbox/network"  # on every sandbox pod; the NetworkPolicy selects "closed"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # where Kubernetes has a name of its own
 _HANDOVER = "import sys;sys.path.append(sys.argv[1]);import handover;"
-_FIRST_PROCESS = pack.command(runtime.DIRECTORY, f"{_HANDOVER}import _supervisor.main;handover.receive();{BOOT}", FLAGS)
-COURIER = pack.command(
-    runtime.DIRECTORY, f"{_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()", FLAGS
-)
+
+
+def _first_process(directory: str) -> list[str]:
+    return pack.command(directory, f"{_HANDOVER}import _supervisor.main;handover.receive();{BOOT}", FLAGS)
+
+
+def courier(directory: str) -> list[str]:
+    return pack.command(directory, f"{_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()", FLAGS)
 
 
 def _compatible_nodes() -> dict[str, str]:
@@ -25,7 +29,13 @@ def _compatible_nodes() -> dict[str, str]:
     return {"kubernetes.io/os": "linux", "kubernetes.io/arch": _ARCHITECTURES.get(machine, machine)}
 
 
-def pod_manifest(name: str, policy: SandboxPolicy, user: tuple[int, int], claim_mounts: list[Object]) -> Object:
+def pod_manifest(
+    name: str,
+    policy: SandboxPolicy,
+    user: tuple[int, int],
+    claim_mounts: list[Object],
+    programs: str = runtime.DIRECTORY,
+) -> Object:
     settings = policy.kubernetes
     memory, cpus = policy.limits.memory or DEFAULT_MEMORY, policy.limits.cpus or DEFAULT_CPUS
     # What these hold counts as memory. They come to half of it, so filling them leaves room to run.
@@ -38,7 +48,7 @@ def pod_manifest(name: str, policy: SandboxPolicy, user: tuple[int, int], claim_
         "name": "sandbox",
         "image": policy.container.image,
         "imagePullPolicy": "IfNotPresent",
-        "command": _FIRST_PROCESS,
+        "command": _first_process(programs),
         "workingDir": "/",
         "resources": {"limits": resources(1), "requests": resources(settings.reserved_share)},
         "volumeMounts": [*({"name": key, "mountPath": path} for key, (path, _) in scratch.items()), *claim_mounts],

@@ -12,8 +12,11 @@ OTHER_FILESYSTEM = (
 
 
 def _state(pod: Object, name: str) -> Object | None:
-    containers = pod.get("status", {}).get("containerStatuses", ())
-    return next((each["state"].get(name) for each in containers if each["name"] == "sandbox"), None)
+    """Of the container that seeds the pod, until that has done its work."""
+    status = pod.get("status", {})
+    containers = [each for each in status.get("initContainerStatuses", ()) if not each.get("ready")]
+    containers += [each for each in status.get("containerStatuses", ()) if each["name"] == "sandbox"]
+    return next((each["state"].get(name) for each in containers), None)
 
 
 def _condition(pod: Object, kind: str, value: str) -> Object | None:
@@ -25,8 +28,10 @@ def _words(status: Object) -> str:
     return printable(": ".join(filter(None, (status.get("reason"), status.get("message"))))[:400].rstrip(". "))
 
 
-def is_running(pod: Object) -> bool:
-    return _state(pod, "running") is not None
+def is_running(pod: Object, container: str = "sandbox") -> bool:
+    status = pod.get("status", {})
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return any(each["name"] == container and "running" in each["state"] for each in containers)
 
 
 def is_dead(pod: Object) -> bool:

@@ -48,13 +48,15 @@ class _SharedSocket:
                 raise TimeoutError("timed out")
 
 
-def execute(cluster: Cluster, pod: str, command: list[str], complaints: bytearray) -> socket.socket:
+def execute(
+    cluster: Cluster, pod: str, command: list[str], complaints: bytearray, container: str = "sandbox"
+) -> socket.socket:
     """The input and output of `command` in the pod. The end of its error output is kept in `complaints`."""
     import websocket
     from kubernetes.stream.ws_client import websocket_proxycare
 
     settings, doing = cluster.settings, "start the supervisor"
-    query = urlencode({"container": "sandbox", "command": command, "stdin": 1, "stdout": 1, "stderr": 1}, doseq=True)
+    query = urlencode({"container": container, "command": command, "stdin": 1, "stdout": 1, "stderr": 1}, doseq=True)
     url = f"ws{settings.host.removeprefix('http')}{cluster.pods}/{pod}/exec?{query}"
     tls = {
         "cert_reqs": ssl.CERT_REQUIRED if settings.verify_ssl else ssl.CERT_NONE,

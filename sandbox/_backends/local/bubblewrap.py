@@ -110,6 +110,9 @@ def start(plan: Plan) -> Boundary:
             info, their_info = (held.enter_context(end) for end in socket.socketpair())
             passed.append(their_info.fileno())
             arguments += ("--info-fd", str(their_info.fileno()))
+        if plan.overlay:
+            wrapper += plan.overlay.entrance
+            passed += plan.overlay.namespaces
         # In a file, since systemd-run would expand a `$` in a path.
         wrapper += (str(_program()), "--args", in_memory(os.fsencode("\0".join(arguments) + "\0")), "--")
         boundary = launch(
@@ -214,7 +217,7 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
 def _flags(mount: Mount) -> tuple[str, ...]:
     return {
         "writable": ("--bind", mount.source, mount.path),
-        "read_only": ("--ro-bind", mount.path, mount.path),
+        "read_only": ("--ro-bind", mount.source, mount.path),
         "masked_file": ("--ro-bind", os.devnull, mount.path),  # devices are off there, so opening it fails
         "masked_directory": ("--tmpfs", mount.path, "--remount-ro", mount.path),
     }[mount.kind]

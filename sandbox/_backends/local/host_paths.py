@@ -50,7 +50,6 @@ def toolchain_variables(plan: Plan) -> dict[str, str]:
 
 def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
     """Existing paths, none below another, by the names that programs use for them."""
-    changeable = [plan.workspace, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
     home = os.path.realpath(os.path.expanduser("~"))
     etc = [f"/etc/{name}" for name in _names("/etc") if any(fnmatchcase(name, pattern) for pattern in _ETC)]
     candidates = [*(path for path in TOP_LEVEL if not os.path.islink(path)), *_SYSTEM, *etc, *also]
@@ -66,8 +65,8 @@ def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
         if (granted and is_within(path, granted[-1])) or not os.path.exists(path):
             continue
         real = os.path.realpath(path)
-        holds_too_much = is_within(home, real) or is_within(plan.workspace, real)
-        if not (holds_too_much or plan.can_write(real) or crosses_link_in(path, changeable)):
+        holds_too_much = is_within(home, real) or is_within(plan.origin or plan.workspace, real)
+        if not (holds_too_much or plan.can_write(real) or crosses_link_in(path, plan.changeable)):
             granted.append(path)
     return granted
 

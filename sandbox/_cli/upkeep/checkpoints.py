@@ -13,7 +13,8 @@ import typer
 
 from ... import RequestError, SandboxPolicy
 from ..._base.text import printable
-from ..options import JsonOption, PolicyOption, WorkspaceOption
+from ..options import JsonOption, PolicyOption, WorkspaceOption, complain
+from .views import views_of
 
 if TYPE_CHECKING:
     from ... import Change, Checkpoint
@@ -65,23 +66,43 @@ def diff(
     policy: PolicyOption = "default",
     as_json: JsonOption = False,
 ) -> None:
-    """Show what has changed since a checkpoint. Into a file or a pipe, this writes a patch for `git apply`."""
+    """Show what has changed since a checkpoint, or in a private view: by default the latest of either.
+
+    Into a file or a pipe, this writes a patch for `git apply`.
+    """
     if stat and as_json:
         raise RequestError("Give --stat or --json, not both.")
     with opened_history(workspace, SandboxPolicy.find(policy)) as history:
-        if as_json:
-            print(json.dumps([change.model_dump(mode="json") for change in history.changes(since)]))
-            return
-        if stat:
-            changes = history.changes(since)
-            _write(sys.stdout, [*map(_heading, changes), *_summary(changes)])
-            changed = bool(changes)
-        elif sys.stdout.isatty():
-            changed = _show(sys.stdout, history.diffs(since))
-        else:
-            changed = _write_patch(history.diffs(since))
-        if not changed:
+        if view_id := _view_meant(history, since, workspace):
+            from ..._views.applying import diffs
+            from ..._views.view import kept_view
+
+            with kept_view(view_id) as view, closing(diffs(view)) as found:
+                view.notify = complain
+                _print_diffs(found, stat=stat, as_json=as_json)
+        elif not _print_diffs(history.diffs(since), stat=stat, as_json=as_json) and not as_json:
             _write(sys.stderr, _never_saved("Changed, but not in the checkpoint", history.changes_not_covered(since)))
+
+
+def _view_meant(history: "History", start: str | None, workspace: Path) -> str | None:
+    from ..._views.view import kept_views
+
+    if start is not None:
+        return start if start.strip() and any(id.startswith(start.strip().lower()) for id in kept_views()) else None
+    views, taken = views_of(workspace), [each.created for each in history.list() if not each.automatic]
+    return list(views)[-1] if views and all(max(views.values()) > each for each in taken) else None
+
+
+def _print_diffs(diffs: Iterable["Diff"], *, stat: bool, as_json: bool) -> bool:
+    """Returns whether anything has changed."""
+    if not (stat or as_json):
+        return _show(sys.stdout, diffs) if sys.stdout.isatty() else _write_patch(diffs)
+    changes = [each.change for each in diffs]
+    if as_json:
+        print(json.dumps([change.model_dump(mode="json") for change in changes]))
+    else:
+        _write(sys.stdout, [*map(_heading, changes), *_summary(changes)])
+    return bool(changes)
 
 
 def rollback(

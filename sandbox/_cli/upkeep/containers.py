@@ -18,8 +18,13 @@ def ps(as_json: JsonOption = False) -> None:
 
 
 def prune(as_json: JsonOption = False) -> None:
-    """Remove the Docker containers whose owner has gone. Those of another machine or container are left."""
-    from ..._backends.docker.owners import prune_containers
+    """Remove the Docker containers whose owner has gone. Those of another machine or container are left.
 
+    The private views of killed programs go too, unless they were kept.
+    """
+    from ..._backends.docker.owners import prune_containers
+    from ..._views.view import prune_views
+
+    prune_views()
     removed = [each.id for each in prune_containers()]
     print(json.dumps(removed) if as_json else f"Removed {', '.join(removed) or 'nothing'}.")

@@ -1,0 +1,177 @@
+"""`SandboxPool`: sandboxes that are started before they are needed."""
+
+import math
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Self
+
+import anyio
+
+from .._base.concurrency import Held, Signal
+from .._base.errors import BackendError, RequestError, SandboxError
+from .._policy.model import SandboxPolicy, policy_from
+from .._views.snapshots import Snapshot
+from .._workspace.files import AnyPath
+from .box import Sandbox
+
+_MAX_SIZE = 1000
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_HEAD_START = 0.02  # seconds in which whoever took a sandbox has the processor before its successor does
+
+
+class SandboxPool:
+    """Keeps sandboxes started, hands each out once, and starts the next in the background.
+
+    Args:
+        source: A policy, as for `Sandbox`, a `Snapshot`, or a function that makes a `Sandbox` that is yet to be opened.
+        size: How many wait. It does not bound how many are in use.
+        workspace: The directory of each, which wants a private policy. By default they have none on the host.
+        wait: How many seconds to wait when none is ready.
+        options: As for `Sandbox`.
+
+    Example:
+        async with SandboxPool(policy, size=4) as pool, pool.sandbox() as box:
+            await box.run("pytest -q")
+    """
+
+    def __init__(
+        self,
+        source: SandboxPolicy | Snapshot | AnyPath | Callable[[], Sandbox] | None = None,
+        size: int = 4,
+        *,
+        workspace: AnyPath | None = None,
+        wait: float = 120,
+        **options: Any,
+    ) -> None:
+        if not (isinstance(size, int) and 0 < size <= _MAX_SIZE and 0 <= wait < math.inf):
+            raise RequestError(f"A pool's size is from 1 to {_MAX_SIZE:,}, and its wait a number of seconds.")
+        self._make: Callable[[], Sandbox]
+        if isinstance(source, Snapshot):
+            if workspace is not None:
+                raise RequestError("A snapshot has its own workspace. Leave `workspace` out.")
+            self._make = partial(Sandbox.from_snapshot, source, **options)
+        elif callable(source):
+            self._make = source
+        else:
+            self._make = partial(Sandbox, workspace, policy_from(source), **options)
+        self._size, self._wait = size, wait
+        self._ready: deque[Sandbox] = deque()
+        self._starting = self._waiting = 0
+        self._failure: SandboxError | None = None  # of the latest start
+        self._changed = Signal()
+        self._held: Held[None] | None = None
+
+    @property
+    def ready(self) -> int:
+        """How many are waiting now."""
+        return len(self._ready)
+
+    async def open(self) -> Self:
+        """Open it, as `async with` does, and return it once it is full. Any task may then call `aclose`.
+
+        Raises:
+            SandboxError: A sandbox could not be started.
+        """
+        if self._held is not None:
+            raise RequestError("This pool is open already.")
+        self._held, self._failure = Held(self._filling()), None
+        try:
+            await self._held.enter()
+            while len(self._ready) < self._size:
+                if self._failure:
+                    raise self._failure
+                await self._changed.wait()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def aclose(self) -> None:
+        """Close the sandboxes that wait. Those that were handed out stay open."""
+        held, self._held = self._held, None
+        self._changed.notify()
+        if held:
+            await held.leave()
+
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self.aclose()
+
+    async def take(self) -> Sandbox:
+        """An open sandbox that nobody has used. Close it yourself.
+
+        Raises:
+            BackendError: None became ready in time (`pool_empty`), or they cannot be started.
+        """
+        known = self._failure
+        self._waiting += 1
+        self._changed.notify()
+        try:
+            with anyio.move_on_after(self._wait):
+                while self._held and not self._ready and self._failure in (None, known):
+                    await self._changed.wait()
+        finally:
+            self._waiting -= 1
+        if self._held is None:
+            raise RequestError("The pool is not open. Use it inside its `with` block.", code="closed")
+        if self._ready:
+            return self._ready.popleft()
+        if self._failure:
+            raise BackendError(str(self._failure), code=self._failure.code)
+        raise BackendError(f"No sandbox was ready within {self._wait:g} s. Raise `size` or `wait`.", code="pool_empty")
+
+    @asynccontextmanager
+    async def sandbox(self) -> AsyncIterator[Sandbox]:
+        """As `take`, for a block, after which the sandbox is closed."""
+        box = await self.take()
+        try:
+            yield box
+        finally:
+            await box.aclose()
+
+    @asynccontextmanager
+    async def _filling(self) -> AsyncIterator[None]:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(self._size, 2 * (os.cpu_count() or 1))):
+                    tasks.start_soon(self._fill)
+                yield  # each ends once the pool is closed, so that no start is abandoned halfway
+        finally:
+            with anyio.CancelScope(shield=True):
+                async with anyio.create_task_group() as tasks:
+                    while self._ready:
+                        tasks.start_soon(self._ready.pop().aclose)
+
+    async def _fill(self) -> None:
+        pause = _FIRST_PAUSE
+        while self._held:
+            if len(self._ready) + self._starting >= self._size:
+                await self._changed.wait()
+                await anyio.sleep(0 if self._waiting else _HEAD_START)
+                continue
+            self._starting += 1
+            try:
+                self._ready.append(await self._started())
+                self._failure, pause = None, _FIRST_PAUSE
+            except Exception as error:
+                self._failure = error if isinstance(error, SandboxError) else BackendError(f"{error!r}")
+            self._starting -= 1
+            self._changed.notify()
+            if self._failure:
+                with anyio.move_on_after(pause := min(2 * pause, _LONGEST_PAUSE)):
+                    while self._held:
+                        await self._changed.wait()
+
+    async def _started(self) -> Sandbox:
+        box = await self._make().open()
+        try:
+            await box.warm_up()
+        except BaseException:
+            await box.aclose()
+            raise
+        return box

@@ -1,0 +1,62 @@
+"""A pod with no volume claim: a first container copies the image's directory, and is sent the kit."""
+
+import functools
+import gzip
+import shutil
+import tempfile
+from contextlib import suppress
+
+from ..._base.errors import BackendError
+from .. import kit
+from ..plan import PRIVATE_HOME
+from .cluster import CALL_SECONDS, Cluster, Object
+from .stream import execute
+
+SEEDER = "seed"
+_SEED = "/.sandbox-seed"
+_WAIT_STEPS = 3000  # of a tenth of a second; after that the owner is taken to have died
+# The copy belongs to the pod's user, who is never root. `whoami`, `~` and git need an entry for that user.
+_SCRIPT = f"""set -e; cd {_SEED}; mkdir workspace kit
+[ ! -d "$1" ] || cp -RPp "$1/." workspace
+{{ echo "sandbox:x:$2:$3::{PRIVATE_HOME}:/bin/sh"; cat /etc/passwd || :; }} >passwd
+{{ echo "sandbox:x:$3:"; cat /etc/group || :; }} >group
+: >copied; steps=0
+until [ -e ready ]; do [ $((steps += 1)) -lt {_WAIT_STEPS} ]; sleep 0.1; done"""
+_RECEIVE = f"""set -e; cd {_SEED}; until [ -e copied ]; do sleep 0.1; done
+head -c "$1" | tar -xzf - -C kit; echo done; : >ready"""
+
+
+def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bool) -> None:
+    """To a pod's `spec`, in place of the claim."""
+    (main,) = spec["containers"]
+    spec["volumes"][0] = {"name": SEEDER, "emptyDir": {}}
+    seeder = {"name": SEEDER, "command": ["sh", "-c", _SCRIPT, "sh", workdir, *map(str, user)]}
+    spec["initContainers"] = [main | seeder | {"volumeMounts": [{"name": SEEDER, "mountPath": _SEED}]}]
+    parts = {"workspace": workdir, "kit": kit.DIRECTORY, "passwd": "/etc/passwd", "group": "/etc/group"}
+    main["volumeMounts"] += [
+        {"name": SEEDER, "subPath": part, "mountPath": path, "readOnly": read_only or part != "workspace"}
+        for part, path in parts.items()
+    ]
+
+
+@functools.cache
+def _compressed_kit() -> bytes:
+    with kit.archive() as archive, tempfile.TemporaryFile() as packed:
+        with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1) as output:
+            shutil.copyfileobj(archive, output)
+        packed.seek(0)
+        return packed.read()
+
+
+def send_kit(cluster: Cluster, pod: str) -> None:
+    data, complaints = _compressed_kit(), bytearray()
+    command = ["sh", "-c", _RECEIVE, "sh", str(len(data))]
+    with execute(cluster, pod, command, complaints, SEEDER) as stream, suppress(OSError):
+        stream.settimeout(10 * CALL_SECONDS)
+        stream.sendall(data)
+        if stream.recv(4):
+            return
+    raise BackendError(
+        f"The pod could not take its programs ({complaints.decode(errors='replace').strip() or 'no answer'}). "
+        "With no volume claim, the image needs sh, cp, head, tar and gzip."
+    )

@@ -1,0 +1,152 @@
+"""The file operations of a workspace that is a directory of the image. A program inside carries them out."""
+
+import base64
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, BinaryIO
+
+import anyio
+import anyio.from_thread
+import anyio.lowlevel
+import anyio.to_thread
+from pydantic import BaseModel
+
+from .._backends import kit
+from .._backends.link import Link
+from .._base.concurrency import is_on_the_loop
+from .._base.errors import BackendError, RequestError
+from .._base.results import ToolResult
+from .._checkpoints.types import HISTORY_RESULTS
+from .._commands.enclosure import Enclosure
+from .._commands.service import Message, Service
+from .._guardrails.redaction import Redactor
+from .._policy.model import SandboxPolicy
+from .._tools.results import cleaned
+from .._workspace.distant import MAX_TRANSFER_BYTES, DistantWorkspace, checked, write_bounded
+from .._workspace.files import AnyPath, Recorder, Workspace
+from .files import VIEW_METHODS, not_private
+
+_ANSWER_SECONDS, _GRACE_SECONDS = 900, 30
+_AS_IT_IS = Redactor({})
+
+
+def file_server(link: Link) -> Service:
+    return Service(link, "The sandbox's file server", kit.command("files"))
+
+
+class InImageFiles:
+    workspace: Workspace
+
+    def __init__(
+        self,
+        enclosure: Enclosure,
+        policy: SandboxPolicy,
+        secrets: Mapping[str, str],
+        recorder: Recorder,
+        twin: Callable[[], AbstractAsyncContextManager["InImageFiles"]],
+    ) -> None:
+        """`secrets` are those that commands have anyway. `twin` opens another sandbox as this one was at first."""
+        self._enclosure, self._policy, self._secrets, self._recorder, self._twin = (
+            enclosure,
+            policy,
+            secrets,
+            recorder,
+            twin,
+        )
+        self._service: Service | None = None
+        self._loop = anyio.lowlevel.current_token()
+        self._importing = anyio.Lock()
+        enclosure.after_start = self._take_over
+
+    async def _take_over(self, link: Link, workdir: str) -> None:
+        """Before any command runs."""
+        self._workdir = workdir
+        self.workspace = DistantWorkspace(workdir, self, self._recorder)
+        if self._policy.filesystem.hidden or self._policy.filesystem.hidden_if_untracked:
+            self._service = file_server(link)
+            for method, arguments in (("open", self._opening()), ("remove_hidden", {})):
+                await self._service.ask(method, arguments, seconds=_ANSWER_SECONDS, grace=0)
+
+    def _opening(self) -> Message:
+        policy = self._policy
+        rules = {"filesystem": policy.filesystem.model_dump(), "read_only": policy.read_only, "redact": policy.redact}
+        return {"workdir": self._workdir, "secrets": dict(self._secrets), **rules}
+
+    def _on(self, link: Link) -> Service:
+        if self._service is None or not self._service.is_alive:
+            self._service = file_server(link)
+            self._service.tell("open", self._opening())
+        return self._service
+
+    async def request(
+        self, method: str, arguments: Mapping[str, Any], upload: BinaryIO | None = None, on_part: Any = None
+    ) -> Any:
+        service = self._service if self._service and self._service.is_alive else self._on(await self._enclosure.link())
+        return await service.ask(
+            method, arguments, seconds=_ANSWER_SECONDS, grace=_GRACE_SECONDS, upload=upload, on_part=on_part
+        )
+
+    def _blocking(self, *request: Any) -> Any:
+        if self._enclosure.is_closed:
+            raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+        if not is_on_the_loop():
+            return anyio.from_thread.run(partial(self.request, *request), token=self._loop)
+        if (link := self._enclosure.current_link) is None or link.failure:
+            raise BackendError("The container has ended. Await a call, which starts a fresh one, or use a thread.")
+        return self._on(link).ask_on_the_loop(*request)
+
+    def ask(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        return self._blocking(f"workspace.{method}", arguments)
+
+    def download(self, path: str, output: BinaryIO, limit: int) -> None:
+        self._blocking("read", {"path": path, "limit": limit}, None, _into(output, limit))
+
+    def upload(self, path: str, content: BinaryIO, mode: int | None, modified: float | None) -> None:
+        self._blocking("write", {"path": path, "mode": mode, "modified": modified}, content)
+
+    async def use_tool(self, name: str, params: BaseModel) -> ToolResult:
+        answer = await self.request("tool", {"name": name, "params": vars(params)})
+        return cleaned(checked(ToolResult, answer), _AS_IT_IS).model_copy(update={"is_error": False})
+
+    async def directory(self, path: AnyPath) -> str:
+        return checked(str, await self.request("directory", {"path": os.fspath(path)}))
+
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        if method in VIEW_METHODS:
+            raise not_private()
+        plain = {name: getattr(value, "id", value) for name, value in arguments.items() if name != "output"}
+        if None in (plain.get("since", ""), plain.get("to", "")):
+            await self._have_a_checkpoint()
+        if method != "write_patch":
+            return checked(HISTORY_RESULTS[method], await self.request(f"history.{method}", plain))
+        with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as patch:
+            await self.request("history.write_patch", plain, None, _into(patch, MAX_TRANSFER_BYTES))
+            patch.seek(0)
+            return await anyio.to_thread.run_sync(
+                arguments["output"].writelines, iter(partial(patch.read, 1 << 20), b"")
+            )
+
+    async def _have_a_checkpoint(self) -> None:
+        """One of how it was at opening comes from a second container, so that only those who ask pay for it."""
+        async with self._importing:
+            if await self.request("history.list", {}):
+                return
+            with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as store:
+                async with self._twin() as twin:
+                    await twin.request("history.checkpoint", {"label": "as opened"})
+                    await twin.request("export_store", {}, None, _into(store, MAX_TRANSFER_BYTES))
+                store.seek(0)
+                await self.request("import_store", {}, store)
+
+
+def _into(output: BinaryIO, limit: int) -> Callable[[Message], None]:
+    written = 0
+
+    def take(part: Message) -> None:
+        nonlocal written
+        written = write_bounded(output, base64.b64decode(part["data"]), written, limit)
+
+    return take

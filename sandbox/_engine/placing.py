@@ -1,0 +1,97 @@
+"""Where a sandbox's workspace lies: in the host's directory, in a view of it, or in the image."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from .._backends.choice import Choice, choose_here
+from .._backends.plan import DEFAULT_WORKDIR, Plan
+from .._base.errors import PolicyError, file_error
+from .._commands.journal import Journal
+from .._commands.protection import Protection
+from .._policy.model import SandboxPolicy
+from .._protection.imports import frozen_imports
+from .._protection.mounts import Mount
+from .._workspace.files import Access
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules, unprotected
+from .interface import Setup
+
+if TYPE_CHECKING:
+    from .._views.view import View
+
+
+@dataclass(frozen=True)
+class Place:
+    choice: Choice
+    protection: Protection
+    plan: Plan  # without protection's mounts
+    access: Access | None  # None in the image
+    view: "View | None" = None
+
+
+@contextmanager
+def placed(setup: Setup, policy: SandboxPolicy, journal: Journal) -> Iterator[Place]:
+    """Entering and leaving it block."""
+    try:
+        with ExitStack() as held:
+            place = _place(setup, policy, journal, held)
+            if policy.filesystem.home == "persistent" and place.choice.can.runs_commands:
+                place = replace(place, plan=replace(place.plan, home=held.enter_context(_home(setup))))
+            yield place
+    except OSError as error:
+        raise file_error(str(error.filename or "."), error.errno) from None
+
+
+def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStack) -> Place:
+    host = None if setup.directory is None else held.enter_context(closing(Root(setup.directory)))
+    if host:
+        if host.path == "/":
+            raise PolicyError("The workspace cannot be the whole file system. Name a project's directory.")
+        held.enter_context(frozen_imports(host.path))
+    is_shared = host is not None and policy.filesystem.workspace == "shared"
+    choice = choose_here(policy, host.owner[0] if host else None)
+    rules = PathRules(policy.filesystem)
+    protection = Protection(policy, choice.can, host, rules, journal, setup.tool_paths, is_shared=is_shared)
+    held.callback(protection.close)
+    workdir = policy.container.workdir
+    if host and is_shared:
+        plan = Plan(policy, host.path, host.owner, [], setup.on_progress, None if workdir else host.alias)
+        host.go_by(host.path, workdir or host.alias)
+        return Place(choice, protection, plan, Access(host, rules, read_only=policy.read_only))
+    source, path = host, host.path if host else DEFAULT_WORKDIR
+    if setup.snapshot:
+        from .._views.snapshots import in_use
+
+        source, path = held.enter_context(in_use(setup.snapshot)), setup.snapshot.workspace
+    if source is None and choice.can.container:
+        if policy.filesystem.home_files:
+            raise PolicyError("With no host directory the image's user keeps its home. Put home_files in the image.")
+        return Place(choice, protection, Plan(policy, path, (-1, -1), [], setup.on_progress, in_image=True), None)
+
+    from .._views.view import new_view
+
+    can_show = choice.can.mounts and policy.filesystem.confine
+    options = {"is_checkout": host is not None, "overlays": choice.can.overlays and can_show}
+    view = held.enter_context(new_view(source, policy.filesystem, rules, journal.notify, **options))
+    origin, alias = (host.path, host.alias) if host else (None, None)
+    path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)
+    view.root.go_by(path, workdir or alias or origin)
+    mount = Mount(path, "read_only" if policy.read_only else "writable", view.directory)
+    plan = Plan(policy, path, view.root.owner, [mount], setup.on_progress, None if workdir else alias)
+    plan = replace(plan, origin=origin, overlay=view.overlay)
+    inner = PathRules(unprotected(policy.filesystem))
+    inner.tracked, inner.hidden_aliases = rules.tracked, rules.hidden_aliases
+    return Place(choice, protection, plan, Access(view.root, inner, read_only=policy.read_only), view)
+
+
+@contextmanager
+def _home(setup: Setup) -> Iterator[str]:
+    from .._backends.homes import kept_home
+
+    if setup.directory is None:
+        raise PolicyError('A persistent home belongs to a host directory. Set filesystem.home = "temporary".')
+    with kept_home(os.path.realpath(setup.directory)) as home:
+        yield home

@@ -1,0 +1,79 @@
+"""The file operations of a private view, with the way back to the directory that it shows."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, BinaryIO
+
+from .._base.errors import DeniedError, RequestError
+from .._checkpoints.types import Change
+from .._commands.journal import Journal
+from .._views.view import View
+from .._workspace.files import Access, AnyPath, Recorder
+from .files import VIEW_METHODS, HostFiles
+
+_MAX_NOTICES = 20
+
+
+class PrivateFiles(HostFiles):
+    def __init__(self, view: View, access: Access, journal: Journal, recorder: Recorder) -> None:
+        super().__init__(access, journal.redactor, recorder, view.folder)
+        self._view, self._journal = view, journal
+
+    def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        is_since_opening = method in ("changes", "write_patch") and arguments["since"] is None
+        if method in VIEW_METHODS or (is_since_opening and all(each.automatic for each in self.checkpoints.list())):
+            return getattr(self, f"_{method}")(**arguments)
+        return super()._history(method, arguments)
+
+    def _changes(self, since: None) -> list[Change]:
+        from .._views.applying import diffs
+
+        return [diff.change for diff in diffs(self._view)]
+
+    def _write_patch(self, output: BinaryIO, since: None) -> None:
+        from .._views.applying import diffs
+
+        with closing(diffs(self._view)) as found:
+            for diff in found:
+                output.writelines(diff.patch())
+
+    def _apply(self, paths: Sequence[AnyPath] | None) -> list[Change]:
+        from .._views.applying import apply
+
+        self._require_writable()
+        with self.access.editing:
+            outcome = apply(self._view, None if paths is None else list(named_paths(self.access.root.path, paths)))
+        for path in outcome.held:
+            self._journal.record("protected", path=path, action="held", set_aside=None)
+        for notice in outcome.notices(self._view)[:_MAX_NOTICES]:
+            self._journal.notify(notice)
+        return outcome.made
+
+    def _apply_commits(self, branch: str) -> str:
+        from .._views.commits import apply_commits
+
+        self._require_writable()
+        return apply_commits(self._view, branch)
+
+    def _keep_view(self) -> str:
+        from .._views.applying import require_checkout
+
+        require_checkout(self._view)
+        self._view.keep()
+        return self._view.id
+
+    def _require_writable(self) -> None:
+        if self.access.read_only:
+            raise DeniedError("The policy has read_only = true, so nothing can be applied.", code="read_only")
+
+
+def named_paths(root: str, paths: Sequence[AnyPath | Change]) -> Iterator[str]:
+    """From the root, by name alone."""
+    if isinstance(paths, str | os.PathLike):
+        raise RequestError("`paths` is a list.")
+    for given in paths:
+        path = os.path.relpath(os.path.join(root, given.path if isinstance(given, Change) else given), root)
+        if path.partition("/")[0] == "..":
+            raise DeniedError(f"{str(given)!r} is outside the workspace. Name a path inside.", code="outside_workspace")
+        yield "" if path == "." else path

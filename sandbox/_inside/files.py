@@ -1,0 +1,152 @@
+"""Serves a workspace that is a directory of the image, with the code that serves one on the host."""
+
+import base64
+import dataclasses
+import errno
+import io
+import os
+import shutil
+import stat
+import time
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.from_thread
+import anyio.to_thread
+from pydantic import BaseModel
+
+from .._base.errors import FileError
+from .._engine.files import HostFiles
+from .._guardrails.redaction import Redactor
+from .._policy.sections import Filesystem
+from .._tools.builtin import FILE_TOOLS
+from .._workspace import operations
+from .._workspace.files import Access
+from .._workspace.resolver import Root
+from .._workspace.rules import PathRules, unprotected
+from .wire import Request, Wire
+
+_STORES = Path("/tmp/.sandbox-checkpoints")  # in memory, and so in no snapshot
+_PIECE = 192 << 10
+
+
+class _Download(io.RawIOBase):
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        anyio.from_thread.check_cancelled()
+        piece = bytes(data[:_PIECE])
+        self._request.send_part({"data": base64.b64encode(piece).decode()})
+        return len(piece)
+
+
+class _Server:
+    _files: HostFiles
+
+    async def handle(self, request: Request) -> Any:
+        if request.method == "open":  # at once, since the next request is on its way
+            return self._open(**request.arguments)
+        if request.method == "tool":
+            name = request.arguments["name"]
+            result = await self._files.use_tool(name, FILE_TOOLS[name].parameters(**request.arguments["params"]))
+            return {"content": [vars(block) for block in result.content], "details": result.details}
+        return _plain(await anyio.to_thread.run_sync(self._work, request))
+
+    def _open(self, workdir: str, filesystem: dict[str, Any], read_only: bool, secrets: Any, redact: Any) -> None:
+        self._rules = PathRules(unprotected(Filesystem.model_validate(filesystem)))
+        self._root = Root(workdir)
+        self._root.owner = os.geteuid(), os.getegid()
+        if self._rules.hides:
+            from .._protection.survey import survey_alone
+
+            survey_alone(self._root, self._rules)
+        access = Access(self._root, self._rules, read_only=read_only)
+        self._files = HostFiles(access, Redactor(secrets, redact), lambda *_: nullcontext(), _STORES)
+
+    def _work(self, request: Request) -> Any:
+        group, _, method = request.method.rpartition(".")
+        if group == "workspace":
+            return getattr(self._files.workspace, method)(**request.arguments)
+        with io.BufferedWriter(_Download(request), _PIECE) as download:
+            if group == "history":
+                output = {"output": download} if method == "write_patch" else {}
+                return getattr(self._files.checkpoints, method)(**request.arguments, **output)
+            return getattr(self, f"_{method}")(request, download, **request.arguments)
+
+    def _directory(self, request: Request, download: io.BufferedWriter, path: str) -> str:
+        return self._files.find_directory(path)
+
+    def _read(self, request: Request, download: io.BufferedWriter, path: str, limit: int) -> None:
+        with self._files.workspace.open_read(path) as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise FileError(f"{path!r} is over the limit of {limit:,} bytes. Work on it in parts.", errno.EFBIG)
+            shutil.copyfileobj(file, download, _PIECE)
+
+    def _write(self, request: Request, download: object, path: str, mode: int | None, modified: float | None) -> None:
+        with self._files.workspace.open_write(path, mode=mode) as file:
+            while data := anyio.from_thread.run(request.upload.receive):
+                file.write(data)
+            file.flush()
+            if modified is not None:
+                os.utime(file.fileno(), (modified, modified))
+
+    def _export_store(self, request: Request, download: io.BufferedWriter) -> None:
+        with open(self._files.checkpoints.path, "rb") as file:
+            shutil.copyfileobj(file, download, _PIECE)
+
+    def _import_store(self, request: Request, download: object) -> None:
+        _STORES.mkdir(0o700, exist_ok=True)
+        with open(_STORES / "new", "wb") as file:
+            while data := anyio.from_thread.run(request.upload.receive):
+                file.write(data)
+        if not self._files.checkpoints.list():
+            (_STORES / "new").rename(self._files.checkpoints.path)
+
+    def _hidden(self) -> list[str]:
+        from .._views.trees import entries
+
+        found = []
+
+        def take(path: str, status: os.stat_result) -> bool:
+            is_hidden = self._rules.is_hidden(path, stat.S_ISDIR(status.st_mode))
+            found.extend([path] * is_hidden)
+            return is_hidden
+
+        for _ in entries(self._root, "", take) if self._rules.hides else ():
+            pass
+        return found
+
+    def _remove_hidden(self, request: Request, download: object) -> None:
+        for path in self._hidden():
+            with self._root.reached(path) as location:
+                operations.remove_tree(location, unlock=True)
+
+    def _find_secret(self, request: Request, download: object, secrets: list[str], age: float) -> str | None:
+        """A file of the container's own that is hidden, or that was written in this many seconds and holds one."""
+        from .._views.trees import file_holding
+
+        if hidden := self._hidden() if hasattr(self, "_root") else []:
+            return hidden[0]
+        mounts = {os.fsdecode(line.split()[4])[1:] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()}
+        mounts -= {self._root.path[1:]} if hasattr(self, "_root") else set()
+        with closing(Root("/")) as root:
+            path = file_holding(root, secrets, lambda path, _: path in mounts, time.time_ns() - int(age * 1e9))
+        return path and f"/{path}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    return dataclasses.asdict(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
+
+
+def main() -> None:
+    anyio.run(Wire().serve, _Server().handle)

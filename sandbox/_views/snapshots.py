@@ -1,0 +1,135 @@
+"""Snapshots: a record, with a copy of a workspace, an image in the engine, or both."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .._base.errors import DeniedError, RequestError, SandboxError
+from .._policy.model import SandboxPolicy, without_credentials
+from .._workspace.files import Access
+from .._workspace.operations import remove_workspace
+from .._workspace.resolver import Root
+from . import folders
+from .trees import copy_tree, file_holding
+
+_KIND = "snapshots"
+_MAX_LABEL = 200
+
+
+class Snapshot(BaseModel):
+    """The files of a sandbox, from `Sandbox.snapshot`. It lasts until `remove_snapshot`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    id: str
+    created: datetime
+    label: str = ""
+    workspace: str = Field(description="Where its forks' commands see the workspace")
+    image: str | None = Field(default=None, description="The engine's image, if it holds a container's own files")
+    has_files: bool = Field(default=False, description="The workspace is in the state directory, and not in the image")
+    policy: SandboxPolicy = Field(description="Of the sandbox, without the password of its upstream proxy")
+
+
+def secret_found(path: str) -> DeniedError:
+    return DeniedError(
+        f"{path!r} holds a secret of the policy or is hidden by it, so no snapshot was taken. Remove it first.",
+        code="secret_in_snapshot",
+    )
+
+
+def take(
+    label: str,
+    policy: SandboxPolicy,
+    workspace: str,
+    files: Access | None,
+    secrets: Collection[str],
+    commit: Callable[[str], str] | None,
+) -> Snapshot:
+    """`commit` saves a container under a tag, and returns the image's name."""
+    if len(label) > _MAX_LABEL or not label.isprintable():
+        raise RequestError(f"A label is one line of at most {_MAX_LABEL} printable characters.")
+    folder = folders.new_folder(_KIND)
+    try:
+        if files:
+            _copy(files, folder / "files", secrets)
+        taken = Snapshot(
+            id=folder.name,
+            created=datetime.now(UTC),
+            label=label,
+            workspace=workspace,
+            image=commit and commit(folder.name),
+            has_files=files is not None,
+            policy=without_credentials(policy),
+        )
+        folders.write_json(folder / folders.RECORD, taken.model_dump(mode="json", exclude_defaults=True))
+    except BaseException:
+        remove_workspace(folder)
+        raise
+    return taken
+
+
+def _copy(files: Access, directory: Path, secrets: Collection[str]) -> None:
+    def is_hidden(path: str, status: os.stat_result) -> bool:
+        return files.rules.is_hidden(path, stat.S_ISDIR(status.st_mode))
+
+    directory.mkdir()
+    unread: list[str] = []
+    with closing(Root(directory)) as copy:
+        for _ in copy_tree(files.root, copy, is_hidden, unread):
+            pass
+        if unread:
+            raise RequestError(f"{unread[0]!r} cannot be read, so no snapshot was taken. Check its mode, or remove it.")
+        if path := file_holding(copy, secrets):
+            raise secret_found(path)
+
+
+def _read(folder: Path) -> Snapshot:
+    return Snapshot.model_validate(folders.read_json(folder / folders.RECORD))
+
+
+def _folder(snapshot: Snapshot | str) -> Path:
+    return folders.find_folder(_KIND, snapshot if isinstance(snapshot, str) else snapshot.id, "sandbox snapshot list")
+
+
+def find_snapshot(snapshot: Snapshot | str) -> Snapshot:
+    return snapshot if isinstance(snapshot, Snapshot) else _read(_folder(snapshot))
+
+
+@contextmanager
+def in_use(snapshot: Snapshot) -> Iterator[Root | None]:
+    """Its files, if it has any outside its image. It cannot be removed during the block."""
+    with folders.locked(folder := _folder(snapshot), fcntl.LOCK_SH):
+        if not snapshot.has_files:
+            yield None
+            return
+        with closing(Root(folder / "files")) as root:
+            yield root
+
+
+def list_snapshots() -> list[Snapshot]:
+    """This user's snapshots on this machine, oldest first. It blocks."""
+    found = [_read(folder) for folder in folders.all_folders(_KIND) if (folder / folders.RECORD).exists()]
+    return sorted(found, key=lambda each: each.created)
+
+
+def remove_snapshot(snapshot: Snapshot | str) -> Snapshot:
+    """Remove a snapshot, given by itself or by the start of its id, with its files and its image. It blocks.
+
+    Raises:
+        RequestError: There is no such snapshot, or a fork of it is open.
+    """
+    with folders.locked(folder := _folder(snapshot)):
+        if (found := _read(folder)).image:
+            from .._backends.docker.saving import remove_image
+
+            remove_image(found.image)
+        (folder / folders.RECORD).unlink()
+        with suppress(SandboxError):
+            remove_workspace(folder)
+    return found
