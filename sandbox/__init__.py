@@ -22,6 +22,7 @@ __all__ = [
     "Inventory",
     "Job",
     "JobOutput",
+    "JobPiece",
     "PolicyError",
     "RenderOptions",
     "RequestError",
@@ -54,6 +55,8 @@ __all__ = [
     "list_snapshots",
     "load_tools",
     "open_workspace",
+    "remove_claim",
+    "remove_containers",
     "remove_snapshot",
     "remove_workspace",
     "tool",
@@ -63,12 +66,13 @@ if TYPE_CHECKING:
     from ._api.box import Sandbox
     from ._api.pool import SandboxPool
     from ._api.sync import SyncForward, SyncJob, SyncSandbox
-    from ._backends.enforcement import check_backend
+    from ._backends.docker.owners import remove_containers
+    from ._backends.enforcement import check_backend, remove_claim
     from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
     from ._base.results import Enforcement, ImageBlock, RunResult, TextBlock, ToolResult, ToolUpdate
     from ._checkpoints.types import Change, Checkpoint, Flag
     from ._commands.forward import Forward
-    from ._commands.jobs import Job, JobOutput
+    from ._commands.jobs import Job, JobOutput, JobPiece
     from ._engine.files import checkpoint_files, open_workspace
     from ._policy.model import SandboxPolicy
     from ._tools.context import UI, Session, SessionEvent, ToolAPI, ToolCall, ToolContext
@@ -85,12 +89,13 @@ else:
         "._api.box": "Sandbox",
         "._api.pool": "SandboxPool",
         "._api.sync": "SyncForward SyncJob SyncSandbox",
-        "._backends.enforcement": "check_backend",
+        "._backends.docker.owners": "remove_containers",
+        "._backends.enforcement": "check_backend remove_claim",
         "._base.errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
         "._base.results": "Enforcement ImageBlock RunResult TextBlock ToolResult ToolUpdate",
         "._checkpoints.types": "Change Checkpoint Flag",
         "._commands.forward": "Forward",
-        "._commands.jobs": "Job JobOutput",
+        "._commands.jobs": "Job JobOutput JobPiece",
         "._engine.files": "checkpoint_files open_workspace",
         "._policy.model": "SandboxPolicy",
         "._tools.context": "UI Session SessionEvent ToolAPI ToolCall ToolContext",

@@ -30,14 +30,14 @@ def anyio_backend(request):
 @pytest.fixture(autouse=True)
 def _own_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(tmp_path_factory.mktemp("state")))
-    for name in ("SANDBOX_POLICY", "SANDBOX_LANDLOCK_ABI", "GITHUB_ACTIONS"):
+    for name in ("SANDBOX_POLICY", "SANDBOX_LANDLOCK_ABI", "GITHUB_ACTIONS", "SANDBOX_URL", "SANDBOX_ID"):
         monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(autouse=True)
 def blocking_calls(request):
     """Fails a test of the contract or the guardrails in which the product holds the event loop."""
-    if request.path.parent.name not in ("contract", "guardrails"):
+    if request.path.parent.name not in ("contract", "guardrails") or placements.PLACEMENT == "remote":
         yield None
         return
     with blocking.watch() as calls:

@@ -14,6 +14,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create] # a WebSocket opens with GET
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create, list, delete] # only for kubernetes.own_claim_size
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list] # to see that none opens a sandbox's network

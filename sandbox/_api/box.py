@@ -6,8 +6,10 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
+from anyio.abc import ByteStream
+
 from .._base.concurrency import Held
-from .._base.errors import RequestError
+from .._base.errors import PolicyError, RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
 from .._base.text import suggestion
 from .._checkpoints.types import Change, Checkpoint
@@ -16,8 +18,9 @@ from .._commands.jobs import Job
 from .._commands.output import OnUpdate
 from .._commands.process import OnOutput, terminal_size
 from .._commands.runner import Command, Input, Request
-from .._engine.interface import Engine, Setup
-from .._engine.local import local_engine
+from .._engine.interface import Engine, Server, Setup
+from .._engine.local import LocalEngine
+from .._engine.tooling import Tooling
 from .._policy.model import SandboxPolicy, policy_from
 from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
 from .._tools.pipeline import Hooks
@@ -117,6 +120,50 @@ class Sandbox:
         box._setup.snapshot = found
         return box
 
+    @classmethod
+    def remote(
+        cls,
+        url: str,
+        *,
+        token: str,
+        policy: str | None = None,
+        id: str | None = None,
+        snapshot: "Snapshot | str | None" = None,
+        env: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        lifetime: float | None = None,
+        keep: bool = False,
+        **options: Any,
+    ) -> Self:
+        """A sandbox on a server, yet to be opened. Hooks and custom tools stay in this program.
+
+        Args:
+            url: Of `sandbox serve`.
+            token: A tenant's, or with `id` that sandbox's own.
+            policy: The name of one that the server offers; by default its first.
+            id: Attach to this sandbox in place of making one. Closing then leaves it as it is.
+            snapshot: Start with the files of this snapshot, taken on that server.
+            env: Variables for every command.
+            metadata: Labels by which the server's listing can find it.
+            lifetime: Seconds until the server deletes it.
+            keep: Leave a new sandbox on the server at closing.
+            options: As for `Sandbox`.
+
+        Example:
+            async with Sandbox.remote("http://127.0.0.1:8000", token=token) as box:
+                await box.run("ls")
+        """
+        given = {"policy": policy, "snapshot": getattr(snapshot, "id", snapshot), "lifetime": lifetime}
+        given |= {"env": env and dict(env), "metadata": metadata and dict(metadata)}
+        wanted = {name: value for name, value in given.items() if value is not None}
+        if id is not None and wanted:
+            raise RequestError(f"`id` names a sandbox that exists, so `{next(iter(wanted))}` cannot be given too.")
+        if not isinstance(policy, str | None):
+            raise RequestError("A remote sandbox's policy is the name of one that its server offers.")
+        box = cls(None, **options)
+        box._setup.server = Server(url, token, id, wanted, keep or id is not None)
+        return box
+
     async def open(self) -> Self:
         """Open it, as `async with` does, and return it. Any task may then call `aclose`.
 
@@ -126,7 +173,7 @@ class Sandbox:
         """
         if self._held is not None:
             raise RequestError("This sandbox is open already. Make another for a second `with` block.")
-        self._held = Held(local_engine(self._setup))
+        self._held = Held((_remote_engine() if self._setup.server else LocalEngine)(self._setup).opened())
         try:
             self._last_engine = await self._held.enter()
         except BaseException:
@@ -164,8 +211,13 @@ class Sandbox:
 
     @property
     def policy(self) -> SandboxPolicy:
-        """The policy in force."""
-        return self._setup.policy
+        """The policy in force. Of a remote sandbox's, only what its server tells."""
+        return self._last_engine.policy if self._setup.server and self._last_engine else self._setup.policy
+
+    @property
+    def id(self) -> str | None:
+        """A remote sandbox's id on its server."""
+        return self._engine.id
 
     @property
     def session(self) -> Session:
@@ -314,6 +366,22 @@ class Sandbox:
         """
         return await self._engine.forward(port, host_port)
 
+    async def connect(self, port: int) -> ByteStream:
+        """A connection to a server on the sandbox's loopback, as an anyio stream. No port opens on the host.
+
+        Raises:
+            RequestError: Nothing listens there (`port_closed`).
+        """
+        return await self._engine.connect(port)
+
+    def set_env(self, env: Mapping[str, str]) -> None:
+        """Give every later command these variables, in place of those of an earlier call."""
+        self._engine.set_env(env)
+
+    def notify(self, notice: str) -> None:
+        """Add to `notices`. The next command's result carries it, and so tells the model."""
+        self._engine.notify(notice)
+
     def hints(self, result: RunResult) -> list[str]:
         """Sentences that name the setting which a command seems to have run into. The `bash` tool appends them."""
         return self._engine.hints(result)
@@ -409,6 +477,16 @@ class Sandbox:
         if history is not None:
             self.session.history = list(history)
         await self._engine.announce(SessionEvent(reason, data))
+
+
+def _remote_engine() -> type[Tooling]:
+    try:
+        from .._remote.engine import RemoteEngine
+    except ImportError as error:
+        raise PolicyError(
+            f"{error}. A remote sandbox needs its extra: pip install 'workspace-sandbox[remote]'"
+        ) from None
+    return RemoteEngine
 
 
 def _absolute(path: AnyPath) -> str:

@@ -3,7 +3,7 @@
 import atexit
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
@@ -103,7 +103,7 @@ class SyncForward(_Twin[Forward]):
 
 
 class SyncSandbox(_Twin[Sandbox]):
-    """`Sandbox` for blocking code, with its arguments and attributes, and its methods but for `run_in_terminal`.
+    """`Sandbox` for blocking code, with its arguments and attributes, and its methods but for those with streams.
 
     Any thread may call it. Nothing is awaited, whatever the examples of the methods show.
 
@@ -123,6 +123,13 @@ class SyncSandbox(_Twin[Sandbox]):
         """As `Sandbox.from_snapshot`."""
         box = cls()
         box._inner = Sandbox.from_snapshot(*arguments, **_off_the_loop(options))
+        return box
+
+    @classmethod
+    def remote(cls, url: str, **options: Any) -> Self:
+        """As `Sandbox.remote`."""
+        box = cls()
+        box._inner = Sandbox.remote(url, **_off_the_loop(options))
         return box
 
     def open(self) -> Self:
@@ -185,6 +192,14 @@ class SyncSandbox(_Twin[Sandbox]):
         """As `Sandbox.set_ui`."""
         self._inner.set_ui(ui)
 
+    def set_env(self, env: Mapping[str, str]) -> None:
+        """As `Sandbox.set_env`."""
+        self._inner.set_env(env)
+
+    def notify(self, notice: str) -> None:
+        """As `Sandbox.notify`."""
+        self._inner.notify(notice)
+
     def hints(self, result: RunResult) -> list[str]:
         """As `Sandbox.hints`."""
         return self._inner.hints(result)
@@ -193,6 +208,7 @@ class SyncSandbox(_Twin[Sandbox]):
         """As `Sandbox.redact`."""
         return self._inner.redact(text)
 
+    id = _Same[str | None]()
     policy = _Same[SandboxPolicy]()
     workspace = _Same[Workspace]()
     tools = _Same[ToolList]()

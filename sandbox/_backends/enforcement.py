@@ -39,7 +39,7 @@ def describe(
         or (can.scopes and bool(policy.limits.processes)),
     }
     gaps = [*backend_for(can.mechanism).gaps(policy), *further_gaps] if can.runs_commands else []
-    if can.confines and not (policy.read_only or is_private):
+    if can.confines and not (policy.read_only or is_private or "*" in filesystem.unprotect):
         which = "changes or creates" if restores else "creates"
         gaps.append(f"a protected path that a command {which} is put right only after the write")
         if can.shadows and filesystem.protection != "prevent":
@@ -65,3 +65,14 @@ def check_backend(policy: SandboxPolicy | str | None = None) -> None:
     can = choose(policy, partial(obstacle_to, policy)).can
     if can.runs_commands and (problem := backend_for(can.mechanism).obstacle()):
         raise BackendError(problem, code="engine_unavailable")
+
+
+def remove_claim(policy: SandboxPolicy | str) -> None:
+    """Delete the volume claim that `kubernetes.own_claim` names, with its workspace and any pod on it. It blocks.
+
+    Raises:
+        BackendError: The cluster refuses, or cannot be reached.
+    """
+    from .kubernetes.own_claim import remove
+
+    remove(policy_from(policy).kubernetes)

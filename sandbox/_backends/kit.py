@@ -2,11 +2,8 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
-import tarfile
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -16,6 +13,7 @@ from .._supervisor import BOOT, FLAGS, pack
 from . import runtime
 
 DIRECTORY = "/.sandbox-kit"
+CHECKPOINTS = "/tmp/.sandbox-checkpoints"  # of a workspace in the image; in no snapshot, since /tmp is a mount
 SUPERVISOR = pack.command(DIRECTORY, BOOT, FLAGS)
 _DISTRIBUTIONS = (
     *("annotated-types", "anyio", "bracex", "chardet", "google-re2", "idna", "platformdirs", "pydantic"),
@@ -39,11 +37,15 @@ def _own_files() -> dict[str, str]:
 
 
 def library_folders() -> list[str]:
+    import importlib.metadata
+
     return sorted({str(importlib.metadata.distribution(name).locate_file("")) for name in _DISTRIBUTIONS})
 
 
 @functools.cache
 def version() -> str:
+    import importlib.metadata
+
     digest = hashlib.sha256(repr([runtime.version(), *map(importlib.metadata.version, _DISTRIBUTIONS)]).encode())
     for path in _own_files().values():
         with open(path, "rb") as file:
@@ -54,6 +56,10 @@ def version() -> str:
 @contextmanager
 def archive() -> Iterator[IO[bytes]]:
     """A tar of the kit's content."""
+    import importlib.metadata
+    import tarfile
+    import tempfile
+
     files = _own_files() | {"handover.py": str(PACKAGE / "_backends/kubernetes/handover.py")}
     for name in _DISTRIBUTIONS:
         for file in importlib.metadata.files(name) or ():

@@ -67,15 +67,15 @@ def is_on_the_loop() -> bool:
 
 async def entered_in_a_thread(stack: AsyncExitStack, context: AbstractContextManager[_T]) -> _T:
     """For a context that blocks both ways. It is left as though all had gone well."""
-    with anyio.CancelScope(shield=True):
-        value = await anyio.to_thread.run_sync(context.__enter__)
+    value = await shielded_in_a_thread(context.__enter__)
     stack.push_async_callback(shielded_in_a_thread, lambda: context.__exit__(None, None, None))
     return value
 
 
-async def shielded_in_a_thread(work: Callable[[], object]) -> None:
+async def shielded_in_a_thread(work: Callable[[], _T]) -> _T:
     with anyio.CancelScope(shield=True):
-        await anyio.to_thread.run_sync(work)
+        return await anyio.to_thread.run_sync(work)
+    raise AssertionError("nothing cancels that scope")
 
 
 class Held(Generic[_T]):

@@ -32,8 +32,16 @@ PolicyOption = Annotated[
         "-p",
         envvar="SANDBOX_POLICY",
         metavar="FILE_OR_PRESET",
-        help="A TOML or JSON file, or default, trusted, read-only, ci, untrusted, dev, claude or codex.",
+        help="A TOML or JSON file, or a preset such as default, read-only, ci, untrusted, dev, claude or codex.",
     ),
+]
+ServerOption = Annotated[
+    str | None,
+    typer.Option("--server", envvar="SANDBOX_URL", metavar="URL", help="Use this server, with SANDBOX_TOKEN."),
+]
+IdOption = Annotated[
+    str | None,
+    typer.Option("--id", envvar="SANDBOX_ID", metavar="ID", help="That server's sandbox, in place of a new one."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -72,6 +80,15 @@ class Choices:
     discover: Annotated[
         bool, option("--discover", None, "Also load tools from the usual folders and from installed plugins.")
     ] = False
+    server: ServerOption = None
+    id: IdOption = None
+
+    @property
+    def seconds(self) -> float | None:
+        try:
+            return None if self.timeout is None else parse_duration(self.timeout) or _NO_DEADLINE
+        except ValueError as error:
+            raise PolicyError(f"--timeout: {error}") from None
 
     def effective_policy(self) -> SandboxPolicy:
         policy = SandboxPolicy.find(self.policy)
@@ -87,11 +104,7 @@ class Choices:
             changes["backend"] = self.backend.lower()
         if self.audit_log is not None:
             changes["audit_log"] = self.audit_log
-        if self.timeout is not None:
-            try:
-                seconds = parse_duration(self.timeout) or _NO_DEADLINE
-            except ValueError as error:
-                raise PolicyError(f"--timeout: {error}") from None
+        if seconds := self.seconds:
             changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
         return with_repository(policy.replace(**changes) if changes else policy, self.repository, self.workspace)
 
@@ -113,15 +126,29 @@ class Choices:
                 changes.setdefault("filesystem", {})[key] = [*getattr(policy.filesystem, key), *paths]
         return changes
 
-    def sandbox(self) -> Sandbox:
-        return Sandbox(
-            self.workspace,
-            self.effective_policy(),
-            tool_paths=self.paths or (),
-            discover=self.discover,
-            only_tools=None if self.only is None else self.only.replace(",", " ").split(),
-            on_progress=complain,
+    def sandbox(self, *, has_own_deadline: bool = False) -> Sandbox:
+        options: dict[str, Any] = {"tool_paths": self.paths or (), "discover": self.discover, "on_progress": complain}
+        options["only_tools"] = None if self.only is None else self.only.replace(",", " ").split()
+        if (found := remote(self.server, self.id)) is None:
+            return Sandbox(self.workspace, self.effective_policy(), **options)
+        for name in _OF_THIS_MACHINE if has_own_deadline else (*_OF_THIS_MACHINE, "timeout"):
+            if getattr(self, name) not in (getattr(Choices, name), []):
+                flag = "allow-host" if name == "hosts" else name.replace("_", "-")
+                raise PolicyError(f"--{flag} has no effect on a server, whose policy decides. Leave it out.")
+        given = self._grants(SandboxPolicy(env_allowlist=[]))
+        env = {name: os.environ[name] for name in given.get("env_allowlist", ())} | given.get("env", {})
+        return Sandbox.remote(
+            **found, policy=None if self.policy == "default" else self.policy, env=env or None, **options
         )
+
+
+def remote(server: str | None, id: str | None) -> dict[str, Any] | None:
+    """The first arguments of `Sandbox.remote`. The token is no flag, which other users could read."""
+    if id and not server:
+        raise PolicyError("--id names a sandbox on a server. Give --server too.")
+    if server and not os.environ.get("SANDBOX_TOKEN"):
+        raise PolicyError("--server needs a token. Set SANDBOX_TOKEN to one from `sandbox token create`.")
+    return {"url": server, "token": os.environ["SANDBOX_TOKEN"], "id": id} if server else None
 
 
 @asynccontextmanager
@@ -137,7 +164,18 @@ async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
 
 
 BACKEND = ("policy", "backend", "image")
-SANDBOX = ("workspace", *BACKEND, "audit_log", "repository", "env", "hosts", "readable", "writable", "private")
+_OF_THIS_MACHINE = (
+    "workspace",
+    "backend",
+    "image",
+    "audit_log",
+    "repository",
+    "hosts",
+    "readable",
+    "writable",
+    "private",
+)
+SANDBOX = ("policy", *_OF_THIS_MACHINE, "env", "server", "id")
 TOOLS = ("only", "paths", "discover")
 
 

@@ -74,15 +74,15 @@ def run(
     reviews = []
 
     async def work() -> int:
-        box = chosen.sandbox()
+        box = chosen.sandbox(has_own_deadline=True)
         box.set_ui(TerminalUI.if_present())
         ports = [_ports(each) for each in publish or ()]
         if tty:
             require_terminal("--tty needs a terminal on stdin and stdout. In a script, leave it out.")
         if tty and as_json:
             raise RequestError("Give --tty or --json, not both.")
-        if review and box.policy.filesystem.workspace == "private":
-            raise RequestError("A private run is reviewed with `sandbox diff`. Leave --review out.")
+        if review and (chosen.server or box.policy.filesystem.workspace == "private"):
+            raise RequestError("A private or remote run is reviewed with `sandbox diff`. Leave --review out.")
         if review:
             checkpoints.require_reviewer()
         async with opened(box):
@@ -92,9 +92,9 @@ def run(
                 )
             for host_port, port in ports:
                 await _publish(box, host_port, port)
-            words = command[0] if len(command) == 1 else command
+            words, seconds = command[0] if len(command) == 1 else command, chosen.seconds
             try:
-                done = await (_on_a_terminal(box, words, chosen.timeout) if tty else _stream(box, words, quiet=as_json))
+                done = await (_on_a_terminal(box, words, seconds) if tty else _stream(box, words, seconds, as_json))
             except DeniedError as error:
                 denials.append(str(error))
                 raise
@@ -108,11 +108,14 @@ def run(
         if summary := _summary(denials):
             complain(summary)
         if done.timed_out:
-            complain(f"Killed after {box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline.")
+            complain(
+                f"Killed after {seconds or box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline."
+            )
         return _TIMED_OUT if done.timed_out else done.exit_code
 
     async def watched_work() -> int:
-        with watching_links(chosen.workspace, links) if _checks_links(outward_links) else nullcontext():
+        watches = _checks_links(outward_links) and not chosen.server
+        with watching_links(chosen.workspace, links) if watches else nullcontext():
             return await work()
 
     with workflow_guard({"Denied by the sandbox": denials, "Links that lead out of the workspace": links}):
@@ -141,7 +144,7 @@ def _ports(given: str) -> tuple[int, int]:
 
 
 async def _publish(box: Sandbox, host_port: int, port: int) -> None:
-    if host_port == port and box.policy.network == "open" and box.enforcement.backend == "local":
+    if host_port == port and box.policy.network == "open" and box.enforcement.backend == "local" and not box.id:
         return  # the loopback is this machine's own
     try:
         complain(f"Port {port} is at {(await box.forward(port, host_port=host_port)).url}")
@@ -162,13 +165,13 @@ def _summary(notices: list[str]) -> str | None:
     )
 
 
-async def _on_a_terminal(box: Sandbox, command: str | list[str], timeout: str | None) -> RunResult:
-    with anyio.move_on_after(box.policy.bash_timeout if timeout else None):
+async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float | None) -> RunResult:
+    with anyio.move_on_after(seconds):
         return RunResult(exit_code=await converse(box, command, {}))
     return RunResult(exit_code=128 + signal.SIGKILL, killed=True, timed_out=True)
 
 
-async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> RunResult | None:
+async def _stream(box: Sandbox, command: str | list[str], seconds: float | None, quiet: bool) -> RunResult | None:
     """None if the reader of our output has gone."""
     outputs = {"stdout": Output(1, COLOUR_ONLY), "stderr": Output(2, COLOUR_ONLY)}
 
@@ -183,7 +186,7 @@ async def _stream(box: Sandbox, command: str | list[str], *, quiet: bool) -> Run
             ) from None
 
     try:
-        return await box.run(command, stdin=read_input(), on_output=None if quiet else pass_on)
+        return await box.run(command, stdin=read_input(), timeout=seconds, on_output=None if quiet else pass_on)
     except BrokenPipeError:
         return None
     finally:

@@ -1,14 +1,18 @@
 """`sandbox serve`, and the tokens that it accepts."""
 
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .. import PolicyError
 from .options import print_table
+
+if TYPE_CHECKING:
+    from .._server.records import Records
 
 tokens = typer.Typer(help="Create, list and revoke the server's tokens.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -23,12 +27,29 @@ def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, envvar=variable, help=meaning, **more)
 
 
+Database = Annotated[
+    str | None, _option("database", "URL", "A PostgreSQL database that replicas share, in place of SQLite.")
+]
+
+
+def _require_extra() -> None:
+    if not all(map(find_spec, ("alembic", "fastapi", "uvicorn", "prometheus_client", "mcp", "websockets"))):
+        raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
+
+
+def _records(database: str | None) -> "AbstractContextManager[Records]":
+    _require_extra()
+    from .._server.records import open_records
+
+    return open_records(database)
+
+
 def serve(
     host: Annotated[str, _option("host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
     policy: Annotated[
         list[str] | None,
-        _option("policy", "[NAME=]FILE_OR_PRESET", "Offer a policy; repeatable. The first, or untrusted, is default."),
+        _option("policy", "[NAME=]FILE_OR_PRESET", "Offer a policy; repeatable. The first is the default."),
     ] = None,
     image: Annotated[str | None, _option("image", "IMAGE", "The image of policies that name none.")] = None,
     workspaces: Annotated[Path | None, _option("workspaces", "DIR", "Where workspaces are made.")] = None,
@@ -45,46 +66,50 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, _option("allow-origin", "ORIGIN", "Accept MCP requests with this Origin; repeatable.")
     ] = None,
+    pool: Annotated[
+        list[str] | None, _option("pool", "[NAME=]SIZE", "Keep this many sandboxes of a policy started; repeatable.")
+    ] = None,
+    port_domain: Annotated[
+        str | None, _option("port-domain", "DOMAIN", "Let browsers reach a sandbox's ports at PORT-ID.DOMAIN.")
+    ] = None,
+    database: Database = None,
+    advertise: Annotated[
+        str | None, _option("advertise", "HOST[:PORT]", "Where other replicas reach this one.")
+    ] = None,
 ) -> None:
     """Give tenants sandboxes over HTTP. Records and checkpoints are kept in SANDBOX_STATE_DIR."""
-    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "mcp"))):
-        raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
+    _require_extra()
     from .._server.settings import load_settings
 
-    settings = load_settings(
-        policy or ["untrusted"], limit or (), workspaces, user, image, allow_uncontained, allow_origin or ()
-    )
+    offered, further = policy or ["hosted", "untrusted"], (allow_origin or (), pool or (), port_domain)
+    settings = load_settings(offered, limit or (), workspaces, user, image, allow_uncontained, *further)
     from .._server import main
 
-    main.serve(settings, host, port, first_token)
+    main.serve(settings, host, port, first_token, database, advertise)
 
 
 @tokens.command("create")
-def create_token(tenant: Annotated[str, typer.Argument(help="Whose sandboxes it reaches.")]) -> None:
+def create_token(
+    tenant: Annotated[str, typer.Argument(help="Whose sandboxes it reaches.")], database: Database = None
+) -> None:
     """Print a new token. Only its hash is kept."""
-    from .._server.records import open_records
-
-    with open_records() as records:
-        print(records.create_token(tenant))
+    with _records(database) as records:
+        print(records.tokens.create(tenant))
 
 
 @tokens.command("list")
-def list_tokens() -> None:
+def list_tokens(database: Database = None) -> None:
     """Show each token's id, which is its middle part."""
-    from .._server.records import open_records
-
-    with open_records() as records:
-        rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in records.tokens()]
+    with _records(database) as records:
+        rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in records.tokens.all()]
     print_table(("ID", "TENANT", "CREATED", "REVOKED"), rows)
 
 
 @tokens.command("revoke")
-def revoke_token(token_id: Annotated[str, typer.Argument(metavar="ID")]) -> None:
-    """Refuse a token from its next request on."""
-    from .._server.records import open_records
-
-    with open_records() as records:
-        records.revoke_token(token_id.strip().lower())
+def revoke_token(token_id: Annotated[str, typer.Argument(metavar="ID")], database: Database = None) -> None:
+    """Refuse a token, and those of single sandboxes that were made with it, from the next request on."""
+    with _records(database) as records:
+        records.tokens.revoke(token_id.strip().lower())
 
 
 def _when(moment: float | None) -> str:

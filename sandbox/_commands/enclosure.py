@@ -106,7 +106,8 @@ class Enclosure:
         if link.failure is not None:
             await self._tear_down()
             if not self.is_closed:
-                self._journal.notify(f"{link.failure} {_LOST if self._plan.in_image else _FRESH}")
+                is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
+                self._journal.notify(f"{link.failure} {_LOST if is_lost else _FRESH}")
                 self._journal.record("restart", reason=str(link.failure))
 
     async def _check(self, link: Link, *, is_boundary: bool) -> None:

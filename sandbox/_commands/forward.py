@@ -1,6 +1,8 @@
 """A port on the host's loopback that leads to a server inside the sandbox."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import anyio.abc
@@ -19,8 +21,10 @@ class Forward:
 
     host = "127.0.0.1"
 
-    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, enclosure: Enclosure) -> None:
-        self._listener, self._inner_port, self._enclosure = listener, inner_port, enclosure
+    def __init__(
+        self, listener: anyio.abc.SocketListener, connect: Callable[[], Awaitable[anyio.abc.ByteStream]]
+    ) -> None:
+        self._listener, self._connect = listener, connect
         self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
@@ -61,20 +65,25 @@ class Forward:
 
         try:
             with suppress(SandboxError):
-                async with client:
-                    link = self._enclosure.current_link
-                    tunnel = link and await Tunnel.connect(
-                        link, ["127.0.0.1", "::1"], self._inner_port, _CONNECT_SECONDS
-                    )
-                    if tunnel:
-                        async with tunnel, anyio.create_task_group() as both:
-                            both.start_soon(copy, client, tunnel)
-                            both.start_soon(copy, tunnel, client)
+                async with client, await self._connect() as tunnel, anyio.create_task_group() as both:
+                    both.start_soon(copy, client, tunnel)
+                    both.start_soon(copy, tunnel, client)
         finally:
             slots.release()
 
 
-async def open_forward(port: int, host_port: int, enclosure: Enclosure, tasks: anyio.abc.TaskGroup) -> Forward:
+async def connect_inside(enclosure: Enclosure, port: int) -> anyio.abc.ByteStream:
+    if not (isinstance(port, int) and 0 < port < 65536):
+        raise RequestError(f"Cannot connect to port {port!r}. A port is a number from 1 to 65535.")
+    link = enclosure.current_link
+    if tunnel := link and await Tunnel.connect(link, ["127.0.0.1", "::1"], port, _CONNECT_SECONDS):
+        return tunnel
+    raise RequestError(f"Nothing listens on port {port} in the sandbox. Start a server there.", code="port_closed")
+
+
+async def open_forward(
+    port: int, host_port: int, connect: Callable[[int], Awaitable[anyio.abc.ByteStream]], tasks: anyio.abc.TaskGroup
+) -> Forward:
     if not (isinstance(port, int) and 0 < port < 65536 and 0 <= host_port < 65536):
         raise RequestError(f"Cannot forward port {port!r} to {host_port!r}. A port is a number from 1 to 65535.")
     try:
@@ -82,6 +91,6 @@ async def open_forward(port: int, host_port: int, enclosure: Enclosure, tasks: a
     except OSError as error:
         raise RequestError(f"Cannot listen on port {host_port}: {error.strerror}. Leave host_port out.") from None
     assert isinstance(listeners[0], anyio.abc.SocketListener)
-    forward = Forward(listeners[0], port, enclosure)
+    forward = Forward(listeners[0], partial(connect, port))
     tasks.start_soon(forward._serve)
     return forward

@@ -3,7 +3,8 @@
 import math
 import signal as signals
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import anyio
@@ -19,6 +20,7 @@ from .process import Process
 from .runner import MAX_INPUT_BYTES, Command, Request, Runner
 
 _WRITE_SECONDS = 30
+_MAX_PIECE = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,16 @@ class JobOutput:
     exit_code: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class JobPiece:
+    """Bytes that a job wrote to one stream, from `Job.follow`."""
+
+    stream: Stream
+    data: bytes
+    cursor: int  # just after them
+    dropped: int  # bytes before them that the buffer no longer had
+
+
 class Job:
     """A handle on a background command, from `Sandbox.start`."""
 
@@ -40,8 +52,11 @@ class Job:
         self.exit_code: int | None = None
         self._process, self._limit, self._journal = process, buffer_bytes, journal
         self._buffer = bytearray()
+        self._is_stderr = bytearray()  # for each byte of the buffer
+        self._followers: dict[object, int] = {}  # the cursor of each
         self._end = 0
         self._failure: SandboxError | None = None
+        self._is_stopping = False
         self._changed = Signal()
         self._writing = anyio.Lock()
 
@@ -52,14 +67,50 @@ class Job:
 
     async def read(self, cursor: int = 0, *, wait: float = 0, limit: int | None = None) -> JobOutput:
         """Up to `limit` bytes of output from `cursor` on, waiting up to `wait` seconds for there to be any."""
-        if not 0 <= cursor <= self._end:
-            raise RequestError(f"The cursor must be from 0 to {self._end}. Pass the one that the last read gave.")
+        self._require_cursor(cursor)
         with anyio.move_on_after(wait):
             while self.running and not self._slice(cursor, limit).text:
                 await self._changed.wait()
         if self._failure and cursor == self._end:
             raise self._failure
         return self._slice(cursor, limit)
+
+    @contextmanager
+    def follow(self, cursor: int = 0) -> Iterator[AsyncIterator[JobPiece]]:
+        """The output from `cursor` on as bytes, until the job ends. During the block the job waits, and none is lost.
+
+        Example:
+            with job.follow() as pieces:
+                async for piece in pieces:
+                    print(piece.stream, piece.data)
+        """
+        self._require_cursor(cursor)
+        self._followers[follower := object()] = cursor
+        try:
+            yield self._pieces(follower)
+        finally:
+            del self._followers[follower]
+            self._changed.notify()
+
+    def _require_cursor(self, cursor: int) -> None:
+        if not 0 <= cursor <= self._end:
+            raise RequestError(f"The cursor must be from 0 to {self._end}. Pass the one that the last read gave.")
+
+    async def _pieces(self, follower: object) -> AsyncIterator[JobPiece]:
+        while (cursor := self._followers[follower]) < self._end or self.running:
+            if cursor == self._end:
+                await self._changed.wait()
+                continue
+            first = self._end - len(self._buffer)
+            start = max(cursor - first, 0)
+            is_stderr = self._is_stderr[start]
+            other = self._is_stderr.find(1 - is_stderr, start, start + _MAX_PIECE)
+            data = bytes(self._buffer[start : start + _MAX_PIECE if other < 0 else other])
+            self._followers[follower] = end = first + start + len(data)
+            self._changed.notify()
+            yield JobPiece("stderr" if is_stderr else "stdout", data, end, first + start - cursor)
+        if self._failure:
+            raise self._failure
 
     async def write(self, data: str | bytes) -> None:
         """Send text or bytes to the job's input.
@@ -110,6 +161,8 @@ class Job:
 
     async def stop(self) -> None:
         """Kill the job and all that it started."""
+        self._is_stopping = True
+        self._changed.notify()
         await self._process.kill()
         while self.running:
             await self._changed.wait()
@@ -123,10 +176,18 @@ class Job:
 
     async def _follow(self, explain: Callable[[int], None]) -> None:
         async def keep(stream: Stream, data: bytes) -> None:
-            self._buffer += data
-            self._end += len(data)
-            del self._buffer[: -self._limit]
-            self._changed.notify()
+            for start in range(0, len(data), self._limit):
+                piece = data[start : start + self._limit]
+                while (
+                    not self._is_stopping
+                    and self._end + len(piece) - min(self._followers.values(), default=math.inf) > self._limit
+                ):
+                    await self._changed.wait()
+                self._buffer += piece
+                self._is_stderr += bytes([stream == "stderr"]) * len(piece)
+                self._end += len(piece)
+                del self._buffer[: -self._limit], self._is_stderr[: -self._limit]
+                self._changed.notify()
 
         began = time.monotonic()
         try:

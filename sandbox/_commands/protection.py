@@ -65,9 +65,10 @@ class Protection:
         self.gaps: list[str] = []
         own_code = self._protect_host_files({str(PACKAGE), sys.prefix}, "this program's own code")
         self._protect_host_files([*map(str, source_files(policy)), *obeyed], None)
-        has_writable = any(mount.kind == "writable" for mount in self._shown())
+        is_unruled = "*" in policy.filesystem.unprotect and not (rules.has_patterns or self._grants[1:])
+        has_writable = not is_unruled and any(mount.kind == "writable" for mount in self._shown())
         is_guarded = self._can.confines and (has_writable or (rules.hides and is_shared)) and not self._reaches_state()
-        if root and not (is_guarded and is_shared):
+        if root and not (is_unruled or (is_guarded and is_shared)):
             self._warn(survey_alone(root, rules, own_code))
         if is_guarded:
             means = Means(self._can.mounts, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)

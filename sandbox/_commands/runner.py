@@ -55,6 +55,7 @@ class Runner:
     ) -> None:
         self._policy, self._directory, self._enclosure, self._journal = policy, directory, enclosure, journal
         self._approve = approve
+        self.env: dict[str, str] = {}  # for every command
         self._slots = anyio.Semaphore(
             min(_MAX_AT_ONCE, max((policy.limits.processes or 1024) // 8, 1)), fast_acquire=True
         )
@@ -80,7 +81,7 @@ class Runner:
             if on_output:
                 await on_output(stream, data)
 
-        stdin = _checked_input(stdin)
+        stdin = checked_input(stdin)
         start = await self.prepare(request, self._policy.bash_timeout, has_input=stdin is not None)
         async with self._slots:
             process = await start()
@@ -117,7 +118,7 @@ class Runner:
             async for size in sizes:
                 process.resize(*size)
 
-        keys = _checked_input(stdin) or b""
+        keys = checked_input(stdin) or b""
         process = await (await self.prepare(request, math.inf, has_input=True))()
         async with owned_tasks() as tasks:
             tasks.start_soon(_feed, process, keys)
@@ -138,7 +139,7 @@ class Runner:
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
             raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
         deadline = None if seconds == math.inf else float(seconds)
-        encoded, variables = _encode(command, env or {})
+        encoded, variables = _encode(command, {**self.env, **env} if self.env and env else env or self.env)
         below = "" if cwd is None else await self._directory(cwd)
         directory = os.fsencode(f"{self._enclosure.workdir}/{below}" if below else self._enclosure.workdir)
         spawn = (encoded, directory, variables, deadline, has_input, terminal_size)
@@ -182,7 +183,7 @@ async def _feed(process: Process, stdin: bytes | AsyncIterable[bytes]) -> None:
         process.end_input()
 
 
-def _checked_input(stdin: Input) -> bytes | AsyncIterable[bytes] | None:
+def checked_input(stdin: Input) -> bytes | AsyncIterable[bytes] | None:
     if stdin is None or isinstance(stdin, AsyncIterable):
         return stdin
     if not isinstance(stdin, str | bytes | bytearray | memoryview):

@@ -1,9 +1,10 @@
 """The two seams of the package: what a `Sandbox` needs of an engine, and what an engine needs of the files."""
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from anyio.abc import ByteStream
 from pydantic import BaseModel
 
 from .._base.results import Enforcement, RunResult, ToolResult
@@ -23,6 +24,17 @@ if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
 
 
+@dataclass(frozen=True)
+class Server:
+    """Where a remote sandbox is, and how it is made or found."""
+
+    url: str
+    token: str = field(repr=False)
+    id: str | None
+    wanted: dict[str, Any] = field(repr=False)
+    keep: bool
+
+
 @dataclass
 class Setup:
     """What a `Sandbox` was made with. Only `ui` changes afterwards."""
@@ -39,6 +51,7 @@ class Setup:
     session: Session
     ui: UI | None = None
     snapshot: "Snapshot | None" = None
+    server: "Server | None" = None
 
 
 class Files(Protocol):
@@ -59,7 +72,10 @@ class Engine(Protocol):
     """An open sandbox, wherever it runs. `Sandbox` documents each member."""
 
     enforcement: Enforcement
+    policy: SandboxPolicy
 
+    @property
+    def id(self) -> str | None: ...
     @property
     def workspace(self) -> Workspace: ...
     @property
@@ -82,9 +98,12 @@ class Engine(Protocol):
     ) -> int: ...
     async def start(self, request: Request) -> Job: ...
     async def forward(self, port: int, host_port: int) -> Forward: ...
+    async def connect(self, port: int) -> ByteStream: ...
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any: ...
     async def warm_up(self) -> None: ...
     async def snapshot(self, label: str) -> "Snapshot": ...
     async def announce(self, event: SessionEvent) -> None: ...
     def hints(self, result: RunResult) -> list[str]: ...
+    def set_env(self, env: Mapping[str, str]) -> None: ...
+    def notify(self, notice: str) -> None: ...
     def redact(self, text: str) -> str: ...

@@ -5,18 +5,21 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.to_thread
+from anyio.abc import ByteStream
+from pydantic import BaseModel
 
 from .._backends.enforcement import describe
 from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved
 from .._base.errors import DeniedError, RequestError, file_error
 from .._base.results import RunResult, ToolResult
-from .._commands.descriptors import ShortageExplained, require_spare
+from .._commands.descriptors import require_spare
 from .._commands.enclosure import Enclosure
-from .._commands.forward import Forward, open_forward
+from .._commands.forward import Forward, connect_inside, open_forward
 from .._commands.hints import hints
 from .._commands.jobs import Job, Jobs
 from .._commands.journal import Journal
@@ -26,47 +29,31 @@ from .._commands.runner import Input, Request, Runner
 from .._guardrails.redaction import Redactor
 from .._guardrails.secrets import held_by_commands, load_secrets, settled
 from .._policy.model import without_credentials
-from .._tools.builtin import built_in_tools
+from .._tools.builtin import FILE_TOOLS
 from .._tools.builtin.shell import Shell
-from .._tools.context import SessionEvent, ToolAPI
+from .._tools.context import ToolContext
 from .._tools.pipeline import Hooks, Pipeline
-from .._tools.registry import Inventory, Registry
-from .._tools.tool import ToolList
 from .._workspace.files import Workspace
 from .files import HostFiles
-from .interface import Engine, Files, Setup
+from .interface import Files, Setup
 from .placing import Place, placed
+from .tooling import Tooling
 
 if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
 
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
-_HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
 
 
-@asynccontextmanager
-async def local_engine(setup: Setup) -> AsyncIterator[Engine]:
-    """One task must enter and leave it, since it holds a task group."""
-    engine = LocalEngine(setup)
-    with ShortageExplained():
-        async with AsyncExitStack() as stack:
-            await engine._start(stack)
-            await engine._add_custom_tools(stack)
-            await engine.announce(SessionEvent("start"))
-            try:
-                yield engine
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await engine.announce(SessionEvent("shutdown"))
+class LocalEngine(Tooling):
+    id = None
 
-
-class LocalEngine:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._policy = setup, settled(setup.policy, os.environ)
+        super().__init__(setup)
+        self.policy = settled(setup.policy, os.environ)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        """`stack` takes the parts apart again, in the opposite order."""
-        setup, policy = self._setup, self._policy
+        setup, policy = self._setup, self.policy
         self._began = time.monotonic()
         require_spare()
         self._secrets = secrets = load_secrets(policy, os.environ)
@@ -96,10 +83,7 @@ class LocalEngine:
         stack.push_async_callback(self._stop)
         if place.plan.in_image:
             await self.enclosure.link()  # only the image can say where the workspace is
-        self._api = ToolAPI(self.workspace, self._run_for_a_tool, journal, lambda: setup.ui)
-        stack.callback(self._api._close)
-        shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
-        self._registry = Registry(policy, self._api, built_in_tools(self._files.use_tool, shell, self._api))
+        self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
 
     def _serve_files(self, place: Place, stack: AsyncExitStack) -> Files:
         recorder = self._pipeline.blocking_operation
@@ -107,7 +91,7 @@ class LocalEngine:
             from .in_image import InImageFiles
 
             return InImageFiles(
-                self.enclosure, self._policy, held_by_commands(self._policy, self._secrets), recorder, self._twin
+                self.enclosure, self.policy, held_by_commands(self.policy, self._secrets), recorder, self._twin
             )
         if (view := place.view) is None:
             return HostFiles(place.access, self._journal.redactor, recorder)
@@ -124,25 +108,14 @@ class LocalEngine:
 
     @asynccontextmanager
     async def _twin(self) -> AsyncIterator[Any]:
-        policy = self._setup.policy.replace(audit_log=None, container={"image": self.enclosure.image})
+        policy = self._setup.policy.replace(
+            audit_log=None, container={"image": self.enclosure.image}, kubernetes={"own_claim": None}
+        )
         hooks = Hooks(None, None, None, False)
         twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks))
         async with AsyncExitStack() as stack:
             await twin._start(stack)
             yield twin._files
-
-    async def _add_custom_tools(self, stack: AsyncExitStack) -> None:
-        setup = self._setup
-        for given in setup.tools:
-            await self._registry.add(given, "the tools passed in code")
-        if setup.tool_paths or setup.discover:
-            from .._tools.loading import Loader, load_into
-
-            loader = await anyio.to_thread.run_sync(Loader, setup.directory, self._policy)
-            stack.callback(loader.close)
-            await load_into(self._registry, loader, setup.tool_paths, setup.discover, self.redact)
-        if setup.only_tools is not None:
-            self._registry.narrow(setup.only_tools)
 
     async def _stop(self) -> None:
         journal = self._journal
@@ -160,23 +133,16 @@ class LocalEngine:
         return self._files.workspace
 
     @property
-    def tools(self) -> ToolList:
-        return self._registry.offered()
-
-    @property
-    def inventory(self) -> Inventory:
-        return self._registry.inventory()
-
-    @property
-    def notices(self) -> list[str]:
-        return list(self._journal.notices)
-
-    @property
     def jobs(self) -> list[Job]:
         return list(self._jobs.by_id.values())
 
-    async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
-        return await self._pipeline.call(self._registry, name, arguments, on_update, call_id)
+    def set_env(self, env: Mapping[str, str]) -> None:
+        self._runner.env = dict(env)
+
+    async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
+        return await (
+            self._files.use_tool(name, params) if name in FILE_TOOLS else self._shell.use(name, params, context)
+        )
 
     async def run(
         self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
@@ -185,11 +151,6 @@ class LocalEngine:
             done = await self._runner.run(request, stdin, operation.updates, on_output)
             operation.ending.update(exit_code=done.exit_code, outcome="timeout" if done.timed_out else "ok")
             return done
-
-    async def _run_for_a_tool(
-        self, command: list[str], *, stdin: Input = None, on_update: Any = None, on_output: Any = None, **options: Any
-    ) -> RunResult:
-        return await self.run(Request(command, **options), stdin, on_update, on_output)
 
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
@@ -207,17 +168,22 @@ class LocalEngine:
 
     async def forward(self, port: int, host_port: int) -> Forward:
         async with self._pipeline.operation("forward", {"port": port}):
-            if self.enclosure.is_closed or not self._can.runs_commands:
-                raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
-            if self._can.shares_hosts_view and self._policy.network == "none":
-                raise DeniedError(
-                    'Under Landlock, network = "none" leaves no loopback. Install bubblewrap, or use Docker.'
-                )
-            return await open_forward(port, host_port, self.enclosure, self._tasks)
+            self._require_loopback()
+            return await open_forward(port, host_port, partial(connect_inside, self.enclosure), self._tasks)
 
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        async with self._pipeline.operation(_HISTORY_NAMES.get(method, method), _for_the_record(arguments)):
-            return await self._files.history(method, arguments)
+    async def connect(self, port: int) -> ByteStream:
+        async with self._pipeline.operation("connect", {"port": port}):
+            self._require_loopback()
+            return await connect_inside(self.enclosure, port)
+
+    def _require_loopback(self) -> None:
+        if self.enclosure.is_closed or not self._can.runs_commands:
+            raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
+        if self._can.shares_hosts_view and self.policy.network == "none":
+            raise DeniedError('Under Landlock, network = "none" leaves no loopback. Install bubblewrap, or use Docker.')
+
+    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        return await self._files.history(method, arguments)
 
     async def warm_up(self) -> None:
         if self._can.runs_commands:
@@ -229,7 +195,7 @@ class LocalEngine:
 
         async with self._pipeline.operation("snapshot", {"label": label}) as operation:
             commit = None
-            if self._place.plan.in_image or self._policy.container.writable_root:
+            if self._place.plan.in_image or self.policy.container.writable_root:
                 await self.enclosure.settle(await self.enclosure.link())
                 commit = self.enclosure.commit
                 if path := await self._secret_in_the_container():
@@ -252,28 +218,22 @@ class LocalEngine:
     async def _secret_in_the_container(self) -> str | None:
         from .in_image import InImageFiles, file_server
 
-        secrets, filesystem = held_by_commands(self._policy, self._secrets), self._policy.filesystem
+        secrets, filesystem = held_by_commands(self.policy, self._secrets), self.policy.filesystem
         arguments = {"secrets": list(secrets.values()), "age": time.monotonic() - self._began + 1}
         if isinstance(self._files, InImageFiles) and (secrets or filesystem.hidden or filesystem.hidden_if_untracked):
             found = await self._files.request("find_secret", arguments)
         elif secrets:
             server = file_server(await self.enclosure.link())
             try:
-                found = await server.ask("find_secret", arguments, seconds=self._policy.max_timeout, grace=0)
+                found = await server.ask("find_secret", arguments, seconds=self.policy.max_timeout, grace=0)
             finally:
                 server.kill("has done its work")
         else:
             found = None
         return found and str(found)
 
-    async def announce(self, event: SessionEvent) -> None:
-        await self._pipeline.announce(self._registry, event)
-
     def hints(self, result: RunResult) -> list[str]:
-        return hints(result, self._policy, self._can, self._place.plan)
-
-    def redact(self, text: str) -> str:
-        return self._journal.redactor.text(text)
+        return hints(result, self.policy, self._can, self._place.plan)
 
     async def _ask(self, command: str, reason: str) -> bool:
         try:
@@ -283,15 +243,3 @@ class LocalEngine:
         except Exception as error:
             self._journal.warn(f"Asking for approval failed, which counts as a refusal: {error!r}")
             return False
-
-
-def _for_the_record(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint by its id, and without a file to write to or what was left at its default."""
-    given = {name: getattr(value, "id", value) for name, value in arguments.items()}
-    if isinstance(given.get("paths"), list | tuple):
-        given["paths"] = [str(getattr(each, "path", each)) for each in given["paths"]]
-    return {
-        name: value
-        for name, value in given.items()
-        if name == "keep" or (value and isinstance(value, str | bool | list))
-    }

@@ -17,6 +17,7 @@ import anyio.from_thread
 import anyio.to_thread
 from pydantic import BaseModel
 
+from .._backends.kit import CHECKPOINTS
 from .._base.errors import FileError
 from .._engine.files import HostFiles
 from .._guardrails.redaction import Redactor
@@ -28,7 +29,7 @@ from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
 from .wire import Request, Wire
 
-_STORES = Path("/tmp/.sandbox-checkpoints")  # in memory, and so in no snapshot
+_STORES = Path(CHECKPOINTS)
 _PIECE = 192 << 10
 
 

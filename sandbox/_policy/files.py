@@ -14,7 +14,19 @@ from .._base.places import shipped
 from .._base.text import decode, suggestion, unix_lines
 from .sections import Section
 
-PRESETS = ("default", "trusted", "read-only", "ci", "untrusted", "dev", "claude", "codex")
+PRESETS = (
+    "default",
+    "trusted",
+    "read-only",
+    "ci",
+    "untrusted",
+    "dev",
+    "claude",
+    "codex",
+    "hosted",
+    "e2b",
+    "e2b-interpreter",
+)
 _MAX_FILE_BYTES = 1 << 20
 _MAX_LAYERS = 16
 _ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "redact"}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from .._base.units import Duration
+from .._base.units import Duration, Size
 from .sections import HostPath, Section
 
 
@@ -63,6 +63,11 @@ class Kubernetes(Section):
     mount_path: Annotated[HostPath, AfterValidator(_absolute)] = Field(
         default="/workspaces", description="Where this program has the whole claim mounted"
     )
+    own_claim: _ObjectName | None = Field(
+        default=None, description="With no host directory, keep the workspace on this claim, made at first use"
+    )
+    own_claim_size: Size | None = Field(default=None, description="Its size. A server then gives each sandbox one")
+    storage_class: _ObjectName | None = Field(default=None, description="Its class; the cluster's default if unset")
     node_selector: dict[_LabelKey, _LabelValue] = Field(default={}, description="Labels that a pod's node must have")
     tolerations: tuple[Toleration, ...] = Field(default=(), description="Taints that a pod's node may have")
     start_timeout: Annotated[Duration, Field(le=3600)] = Field(

@@ -116,7 +116,7 @@ class SandboxPolicy(Section):
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """One of `default`, `trusted`, `read-only`, `ci`, `untrusted`, `dev`, `claude` and `codex`."""
+        """A shipped policy: `default`, `trusted`, `read-only`, `ci`, `untrusted`, `dev`, `hosted` and others."""
         return cls._checked({"extends": files.require_preset(name)}, name)
 
     @classmethod

@@ -7,17 +7,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Router
 
 from .._base.places import APPLICATION
-from .fleet import Fleet, shutting_down
-from .gate import Gate
-from .problems import Problem, Refusal, answer, as_refusal
-from .routes import calls, files, history, mcp, sandboxes
+from .e2b import control, filesystem, processes, transfers
+from .fleet import Fleet
+from .gate import Gate, refusing
+from .problems import Problem, Refusal, as_refusal, invalid, not_held, shutting_down
+from .routes import calls, files, history, jobs, mcp, sandboxes, snapshots, sockets
 from .telemetry import Metrics
 
 
 def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
     problem: dict[str, Any] = {"model": Problem}
+    handlers: dict[Any, Any] = {HTTPException: _refused, RequestValidationError: _invalid}
     app = FastAPI(
         title=APPLICATION,
         version=version(APPLICATION),
@@ -26,12 +29,15 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
         redirect_slashes=False,
         responses={"4XX": problem, 503: problem},
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers={HTTPException: _refused, RequestValidationError: _invalid},
+        exception_handlers=handlers,
     )
     app.state.fleet, app.state.mcp = fleet, mcp.mcp_transport(fleet.settings.limits)
-    app.add_middleware(Gate, fleet, metrics)
-    for routes in (calls, sandboxes, files, history, mcp):  # the busiest is matched first
+    for routes in (calls, sandboxes, files, jobs, sockets, history, snapshots, mcp):  # the busiest is matched first
         app.include_router(routes.router, prefix="/v1")
+    app.include_router(control.router)
+    # E2B's routes inside a sandbox. A header says which one.
+    envd = Router([*processes.routes, *filesystem.routes, *transfers.routes], redirect_slashes=False)
+    app.add_middleware(Gate, envd, fleet, metrics)
 
     @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})
     async def health() -> dict[str, str]:
@@ -43,6 +49,8 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
         """A command has run under every policy, and the server is not shutting down."""
         if fleet.is_draining:
             raise shutting_down()
+        if not fleet.lease.holds:
+            raise not_held()
         if not fleet.is_ready:
             raise Refusal(503, "not_ready", "The server is starting, or cannot run commands. Its log has the cause.")
         return {"status": "ready"}
@@ -59,11 +67,11 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
 
 
 async def _refused(request: Request, error: HTTPException) -> Response:
-    return answer(as_refusal(error))
+    return refusing(request.scope, as_refusal(error))
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
     if isinstance(error.body, bytes):
-        return answer(Refusal(415, "not_json", "Send the body as JSON, with 'Content-Type: application/json'."))
+        return refusing(request.scope, Refusal(415, "not_json", "Send the body with 'Content-Type: application/json'."))
     mistakes = [f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in error.errors()[:5]]
-    return answer(Refusal(400, "invalid_arguments", f"{'; '.join(mistakes)}. /openapi.json describes the routes."))
+    return refusing(request.scope, invalid(f"{'; '.join(mistakes)}. /openapi.json describes the routes."))

@@ -3,11 +3,11 @@
 import gzip
 import os
 import posixpath
-import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any, BinaryIO, Literal, NamedTuple
 
 from anyio.from_thread import check_cancelled
@@ -15,13 +15,17 @@ from anyio.from_thread import check_cancelled
 from .. import FileError, FileInfo, RequestError, Workspace
 from .problems import Refusal, too_large
 from .settings import Limits
-from .streaming import CHUNK
 
+CHUNK = 256 << 10
 _BLOCK = 4096  # the unit of space on disk; even an empty entry is taken to cost one
 _MAX_PATH = 4096
 _FIRST_HEADERS, _HEADERS_AN_ENTRY, _MAX_PAX_KEYS = 256 << 10, 3072, 64
 
 _MAX_DEPTH = 256  # of the directories that an upload may add through links
+
+
+def _cost(size: int) -> int:
+    return max(size + -size % _BLOCK, _BLOCK)
 
 
 class Entry(NamedTuple):
@@ -30,7 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def cost(self) -> int:
-        return max(self.member.size + -self.member.size % _BLOCK, _BLOCK)
+        return _cost(self.member.size)
 
 
 class _Directories:
@@ -86,11 +90,13 @@ class Upload:
         self._directories = _Directories()
         other_count = other_size = 0  # of all but directories
         files: dict[str, tarfile.TarInfo] = {}
+        outward: set[str] = set()  # links; they are data, but nothing is written through them
         with _parsing():
             self._archive = tarfile.TarFile(fileobj=metered)
             for member in self._archive:
                 metered.allowance += _HEADERS_AN_ENTRY
                 self.entries.append(entry := _entry(member, directory, files))
+                _refuse_below(entry, outward)
                 if member.isdir():
                     self._directories.add(entry.path)
                 else:
@@ -126,7 +132,7 @@ class Upload:
             elif member.issym():
                 with suppress(FileError):
                     workspace.remove(path)
-                workspace.symlink(path, member.linkname)
+                workspace.symlink(path, member.linkname, anywhere=True)
             else:
                 is_repeat = previous is not None and previous.member is member
                 source = workspace.open_read(previous.path) if previous and is_repeat else self._content(member)
@@ -147,11 +153,25 @@ def _kind(member: tarfile.TarInfo) -> Literal["file", "directory", "link"]:
     return "directory" if member.isdir() else "link" if member.issym() else "file"
 
 
-def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.TarInfo]) -> Entry:
-    def refuse(problem: str) -> RequestError:
-        message = f"The archive's entry {member.name[:300]!r} {problem}. Nothing was unpacked; leave it out."
-        return RequestError(message, code="invalid_archive")
+def _refusal(member: tarfile.TarInfo, problem: str) -> RequestError:
+    message = f"The archive's entry {member.name[:300]!r} {problem}. Nothing was unpacked; leave it out."
+    return RequestError(message, code="invalid_archive")
 
+
+def _refuse_below(entry: Entry, outward: set[str]) -> None:
+    """The resolver would refuse it too, but only after the entries before it were written."""
+    path = above = posixpath.normpath(entry.path)
+    while outward and (above := above.rpartition("/")[0]):
+        if above in outward:
+            raise _refusal(entry.member, "lies below a link that leads outside the workspace")
+    if entry.member.issym():
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.member.linkname))
+        if target.partition("/")[0] in ("", ".."):
+            outward.add(path)
+
+
+def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.TarInfo]) -> Entry:
+    refuse = partial(_refusal, member)
     name = posixpath.normpath(member.name)
     path = posixpath.join(directory, name)
     if member.name.startswith("/") or ".." in member.name.split("/"):
@@ -165,9 +185,8 @@ def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.Tar
             raise refuse("is a hard link to no earlier file of the archive")
         return Entry(path, original)
     if member.issym():
-        target = posixpath.normpath(posixpath.join(posixpath.dirname(path), member.linkname))
-        if not member.linkname or "\0" in target or target.partition("/")[0] in ("", ".."):
-            raise refuse("is a link that leads outside the workspace")
+        if not member.linkname or "\0" in member.linkname or len(member.linkname) >= _MAX_PATH:
+            raise refuse("is a link with an impossible target")
     elif member.isreg() and not member.issparse():
         files[name] = member
     elif not member.isdir():
@@ -175,11 +194,11 @@ def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.Tar
     return Entry(path, member)
 
 
-def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits) -> None:
+def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits, bound: str = "workspace") -> None:
     """Links stay links. Hidden paths, devices, FIFOs and sockets are left out. Blocks."""
     top = workspace.resolve(directory)
     with tarfile.open(fileobj=output, mode="w|") as archive:
-        for info in _listed(workspace, top, limits):
+        for info in _listed(workspace, top, limits, bound):
             member = tarfile.TarInfo(info.path if top == "." else info.path.removeprefix(f"{top}/"))
             member.mode, member.mtime = info.mode & 0o777, int(info.modified)
             if info.kind == "file":
@@ -195,25 +214,18 @@ def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits)
                 archive.addfile(member)
 
 
-def _listed(workspace: Workspace, top: str, limits: Limits) -> list[FileInfo]:
+def _listed(workspace: Workspace, top: str, limits: Limits, bound: str) -> list[FileInfo]:
     found: list[FileInfo] = []
     pending, size = workspace.list(top)[::-1], 0
     while pending:
         check_cancelled()
         if (info := pending.pop()).kind != "other":
             found.append(info)
-            size += info.size
+            size += _cost(info.size)
         if info.kind == "directory":
             pending += workspace.list(info.path)[::-1]
-        if size > limits.workspace:  # a sparse file has any size at no cost
-            raise too_large("The size of the files", limits.workspace, "workspace")
+        if size > getattr(limits, bound):  # a sparse file has any size at no cost
+            raise too_large("The size of the files", getattr(limits, bound), bound)
         if len(found) + len(pending) > limits.archive_entries:
             raise too_large("The number of entries", limits.archive_entries, "archive_entries")
     return found
-
-
-def copy_out(workspace: Workspace, path: str, output: BinaryIO, limits: Limits) -> None:
-    with workspace.open_read(path) as file:
-        if os.fstat(file.fileno()).st_size > limits.workspace:
-            raise too_large("The size of the file", limits.workspace, "workspace")
-        shutil.copyfileobj(file, output, CHUNK)

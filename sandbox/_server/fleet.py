@@ -1,152 +1,183 @@
-"""All the sandboxes of one server: made, found, swept and removed."""
+"""The sandboxes that one replica holds: made, found, taken over and removed."""
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import anyio
-import anyio.to_thread
 
-from .. import DeniedError, SandboxError, check_backend
+from .. import SandboxError
+from .._base.concurrency import Signal
 from .._base.text import suggestion
-from .hosted import Hosted, gone, log
-from .problems import Refusal
-from .records import Record, Records
+from .hosted import Hosted
+from .lease import Lease
+from .problems import Refusal, gone, invalid, log, not_held, shutting_down
+from .records import Records
 from .settings import Settings
+from .storage import details_for
+from .store.sandboxes import OWN_TENANT, Elsewhere, Record
 
-_OWN_TENANT = ""  # no token has it
+_RESTARTED = "The server that held the sandbox stopped."
 
 
 class Fleet:
-    def __init__(self, settings: Settings, records: Records) -> None:
+    def __init__(self, settings: Settings, records: Records, address: str) -> None:
         self.settings, self.records = settings, records
-        self.all = {record.id: Hosted(record, settings, records) for record in records.sandboxes()}
+        self.lease = Lease(records, address, settings.limits.lease)
+        self.all: dict[str, Hosted] = {}
+        self.pools: dict[str, deque[Hosted]] = {name: deque() for name in settings.pools}
+        self.pool_drawn = Signal()
         self.is_ready = self.is_draining = False
-        self._chores = anyio.CancelScope()
+        self._claiming: dict[str, anyio.Lock] = {}
+        self._deleting: set[Hosted] = set()
 
-    def of(self, tenant: str) -> list[Hosted]:
-        return [each for each in self.all.values() if each.record.tenant == tenant and not each.record.doomed]
+    async def of(self, tenant: str) -> list[Record]:
+        return await self.records.run(self.records.sandboxes.of, tenant)
 
-    def find(self, tenant: str, sandbox_id: str) -> Hosted:
+    async def find(self, tenant: str, sandbox_id: str) -> Hosted | Elsewhere:
         """Another tenant's sandbox looks like none at all."""
-        hosted = self.all.get(sandbox_id)
-        if hosted is None or hosted.record.tenant != tenant or hosted.record.doomed:
+        is_possible = len(sandbox_id) == 24 and sandbox_id.isascii() and sandbox_id.isalnum()
+        found = await self.hold(sandbox_id, tenant) if is_possible else None
+        if isinstance(found, Hosted) and found.record.tenant == tenant:
+            await self.expire_if_due(found)
+        if found is None or (isinstance(found, Hosted) and (found.record.tenant != tenant or found.record.doomed)):
             raise gone()
+        return found
+
+    async def hold(self, sandbox_id: str, tenant: str | None = None) -> Hosted | Elsewhere | None:
+        """Take it over, unless another replica has it."""
+        if not self.lease.holds:
+            raise not_held()
+        if hosted := self.all.get(sandbox_id):
+            return hosted
+        lock = self._claiming.setdefault(sandbox_id, anyio.Lock(fast_acquire=True))
+        try:
+            async with lock:
+                with anyio.CancelScope(shield=True):
+                    found = self.all.get(sandbox_id) or await self._claim(sandbox_id, tenant, self.lease.id)
+            return found
+        finally:
+            if not lock.locked() and not lock.statistics().tasks_waiting:
+                self._claiming.pop(sandbox_id, None)
+
+    async def _claim(self, sandbox_id: str, tenant: str | None, holder: str) -> Hosted | Elsewhere | None:
+        found = await self.records.run(self.records.sandboxes.claim, sandbox_id, tenant, holder)
+        if found is None or isinstance(found, Elsewhere):
+            return found
+        record, was_orphaned = found
+        hosted = Hosted(record, self.settings, self.records, holder)
+        if record.details.is_open or (was_orphaned and record.doomed):
+            await hosted.storage.evict()
+            await hosted.stop(not_held(), _RESTARTED)
+        return self._keep(hosted)
+
+    def _keep(self, hosted: Hosted) -> Hosted:
+        if not self.lease.holds or hosted.holder != self.lease.id:
+            raise not_held()
+        self.all[hosted.record.id] = hosted
         return hosted
 
-    def create(self, tenant: str, policy: str | None, lifetime: float | None) -> Hosted:
-        limits, offered = self.settings.limits, list(self.settings.policies)
+    async def create(
+        self,
+        tenant: str,
+        policy: str | None,
+        lifetime: float | None,
+        fill: Callable[[Hosted], Awaitable[object]] | None = None,
+        **details: Any,
+    ) -> Hosted:
+        """It is the server's own until it is whole, so that a kill on the way leaves the tenant nothing half made."""
+        limits, offered, records = self.settings.limits, list(self.settings.policies), self.records
         if policy is not None and policy not in offered:
             raise Refusal(400, "unknown_policy", f"No policy is named {policy!r}; {suggestion(policy, offered)}")
         if lifetime and lifetime > limits.lifetime:
-            raise Refusal(400, "invalid_arguments", f"Ask for a lifetime of at most {limits.lifetime:g} seconds.")
-        in_all = sum(each.record.tenant != _OWN_TENANT for each in self.all.values())
-        for count, name in ((len(self.of(tenant)), "tenant_sandboxes"), (in_all, "sandboxes")):
-            if count >= getattr(limits, name):
-                raise Refusal(429, "too_many_sandboxes", f"The limit of {count} ({name}) is reached. Delete one first.")
-        return self._add(tenant, policy or offered[0], lifetime or limits.lifetime)
-
-    def _add(self, tenant: str, policy: str, lifetime: float) -> Hosted:
-        now = time.time()
-        # Doomed until it is whole, so that a kill in between leaves no directory without a record.
-        record = Record(secrets.token_hex(12), tenant, policy, now, now + lifetime, doomed=True)
-        self.records.save(record)
-        hosted = Hosted(record, self.settings, self.records)
-        hosted.make_directory()
-        record.doomed = False
-        self.records.save(record)
-        self.all[record.id] = hosted
+            raise invalid(f"Ask for a lifetime of at most {limits.lifetime:g} seconds.")
+        await records.run(records.sandboxes.require_room, tenant, limits)
+        pool = self.pools.get(policy := policy or offered[0])
+        hosted = pool.popleft() if pool else await self.add(policy)
+        self.pool_drawn.notify()
+        try:
+            if fill:
+                await fill(hosted)
+            vars(hosted.record.details).update(details)
+            now = time.time()
+            given = {"tenant": tenant, "created": now, "expires": now + (lifetime or limits.lifetime)}
+            await records.run(records.sandboxes.assign, hosted.record.row() | given, hosted.holder, limits)
+        except BaseException:
+            with suppress(SandboxError, Refusal):
+                await self.delete(hosted)
+            raise
+        vars(hosted.record).update(given)
+        hosted.last_used = time.monotonic()
+        if hosted.box:
+            hosted.box.set_env(hosted.record.details.env)
         return hosted
 
-    async def delete(self, hosted: Hosted) -> None:
-        hosted.record.doomed = True
-        with suppress(SandboxError):  # on a full disk, this is the way to make room
-            self.records.save(hosted.record)
-        with anyio.CancelScope(shield=True):
-            await hosted.stop(gone())
-            if await hosted.remove_files():
-                self.records.forget(hosted.record)
-            else:
-                log.error("files could not be removed; the next start tries again", extra={"sandbox": hosted.record.id})
-            self.all.pop(hosted.record.id, None)
+    async def add(self, policy: str) -> Hosted:
+        """One of the server's own."""
+        record = Record(secrets.token_hex(12), OWN_TENANT, policy, time.time(), 0)
+        record = replace(record, details=details_for(self.settings.policies[policy]))
+        hosted = self._keep(Hosted(record, self.settings, self.records, self.lease.id))
+        try:
+            await self.records.run(self.records.sandboxes.add, record.row(), hosted.holder)
+            hosted.storage.make()
+        except BaseException:
+            record.doomed = True  # the sweep removes it
+            raise
+        hosted.size = 0
+        return hosted
 
-    async def do_chores(self) -> None:
-        leftovers = [each for each in self.all.values() if each.record.doomed or each.record.tenant == _OWN_TENANT]
-        with self._chores:
-            async with anyio.create_task_group() as tasks:
-                for hosted in leftovers:
-                    tasks.start_soon(_logged, self.delete, hosted)
-                for chore in (self._sweep, self._check_size):
-                    tasks.start_soon(self._repeat, chore)
-                tasks.start_soon(self._watch_backends)
+    async def expire_if_due(self, hosted: Hosted) -> None:
+        record, now = hosted.record, time.time()
+        if now >= record.expires and not record.doomed:
+            log.info("expired", extra={"sandbox": record.id})
+            has_time_left = now < record.created + self.settings.limits.lifetime
+            await (hosted.pause() if record.details.pauses_at_expiry and has_time_left else self.delete(hosted))
+
+    async def delete(self, hosted: Hosted) -> None:
+        if hosted in self._deleting:
+            return
+        if not self.lease.holds or hosted.holder != self.lease.id:
+            raise not_held()
+        hosted.record.doomed, hosted.ended = True, gone()
+        self._deleting.add(hosted)
+        try:
+            with anyio.CancelScope(shield=True):
+                with suppress(SandboxError, Refusal):  # on a full disk, this is the way to make room
+                    await hosted.save()
+                await hosted.stop(gone(), "")
+                if await hosted.storage.remove():
+                    await self.records.run(self.records.sandboxes.forget, hosted.record.id)
+                else:
+                    fields = {"sandbox": hosted.record.id}
+                    log.error("files could not be removed; the next start tries again", extra=fields)
+                self.all.pop(hosted.record.id, None)
+        finally:
+            self._deleting.remove(hosted)
+
+    async def give_up(self, reason: Refusal | None = None) -> None:
+        """Close every sandbox, for whichever replica comes to hold it."""
+        held = list(self.all.values())
+        self.all.clear()
+        for pool in self.pools.values():
+            pool.clear()
+        async with anyio.create_task_group() as tasks:
+            for hosted in held:
+                hosted.ended = hosted.ended or reason or not_held()
+                tasks.start_soon(hosted.stop, hosted.ended, _RESTARTED)
+        self.pool_drawn.notify()
 
     async def close(self) -> None:
-        self._chores.cancel()
+        async def discard(hosted: Hosted) -> None:
+            with suppress(SandboxError, Refusal):
+                await self.delete(hosted)
+
         async with anyio.create_task_group() as tasks:
             for hosted in self.all.values():
-                tasks.start_soon(hosted.stop, shutting_down())
-
-    async def _repeat(self, chore: Callable[[Hosted], Awaitable[None]]) -> None:
-        while True:
-            await anyio.sleep(self.settings.limits.check_every)
-            for hosted in list(self.all.values()):
-                if not hosted.record.doomed and hosted.record.tenant != _OWN_TENANT:
-                    await _logged(chore, hosted)
-
-    async def _sweep(self, hosted: Hosted) -> None:
-        if time.time() >= hosted.record.expires:
-            log.info("expired", extra={"sandbox": hosted.record.id})
-            await self.delete(hosted)
-        elif hosted.box and not hosted.is_busy and time.monotonic() - hosted.last_used > self.settings.limits.idle:
-            await hosted.rest()
-            await hosted.measure()
-
-    async def _check_size(self, hosted: Hosted) -> None:
-        before = hosted.size or 0
-        # One that is over the limit but no longer grows stays open, so that its files can be fetched and deleted.
-        if hosted.box and await hosted.measure() > max(before, self.settings.limits.workspace):
-            log.warning("workspace over its limit", extra={"sandbox": hosted.record.id})
-            await hosted.stop(hosted.full())
-
-    async def _watch_backends(self) -> None:
-        """Ready means that a command has run under every policy, and that the engine still answers."""
-        untried, last_problem = list(self.settings.policies), ""
-        one_of_each_backend = {policy.backend: policy for policy in self.settings.policies.values()}.values()
-        while True:
-            try:
-                while untried:
-                    await self._try_out(untried[0])
-                    untried.pop(0)
-                for policy in one_of_each_backend:
-                    await anyio.to_thread.run_sync(check_backend, policy, abandon_on_cancel=True)
-                if not self.is_ready:
-                    log.info("ready")
-                self.is_ready, last_problem = True, ""
-            except (SandboxError, OSError) as error:
-                if str(error) != last_problem:
-                    log.error("not ready", extra={"policy": untried[0] if untried else None, "reason": str(error)})
-                self.is_ready, last_problem = False, str(error)
-            await anyio.sleep(self.settings.limits.check_every)
-
-    async def _try_out(self, policy: str) -> None:
-        hosted = self._add(_OWN_TENANT, policy, 0)
-        try:
-            with suppress(DeniedError):  # the policy may allow no command, or not this one
-                async with hosted.call() as box:
-                    await box.run("true")
-        finally:
-            await self.delete(hosted)
-
-
-def shutting_down() -> Refusal:
-    return Refusal(503, "shutting_down", "The server is shutting down. Try again; the sandbox's files are kept.")
-
-
-async def _logged(chore: Callable[[Hosted], Awaitable[None]], hosted: Hosted) -> None:
-    """One sandbox's trouble must not end the server."""
-    try:
-        await chore(hosted)
-    except Exception as error:
-        if not hosted.record.doomed or not isinstance(error, SandboxError):
-            log.error("upkeep failed", extra={"sandbox": hosted.record.id, "reason": str(error)})
+                if hosted.record.tenant == OWN_TENANT:
+                    tasks.start_soon(discard, hosted)
+        await self.give_up(shutting_down())
+        await self.lease.end()

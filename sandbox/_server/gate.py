@@ -1,43 +1,66 @@
-"""What every request passes before its route: the token, the limits, and a watch for the client's leaving."""
+"""What every request passes before its route: the token, the limits, and the way to whoever holds its sandbox."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from urllib.parse import urlsplit
 
 import anyio
+from anyio.abc import ByteStream
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import SandboxError
-from .._base.concurrency import owned_tasks
-from .bodies import require_simple
-from .fleet import Fleet, shutting_down
-from .hosted import log
-from .problems import Refusal, answer, as_refusal, too_large
+from .e2b import wire
+from .exchange import Exchange
+from .fleet import Fleet
+from .hosted import Hosted
+from .ports import serve_port
+from .problems import Refusal, answer, as_refusal, gone, log, needs_the_tenant, not_held, shutting_down
+from .relay import relay
+from .store.tokens import SANDBOX_PREFIX, Caller
+from .targets import Target, port_host, target_of
 from .telemetry import Metrics
 
 _PUBLIC = ("/healthz", "/readyz")
 _CLIENT_LEFT = 499  # for the log only
-# A tenant at its limit of calls can still delete the sandbox that holds them.
-_UNCOUNTED = re.compile(r"DELETE /v1/sandboxes/\w+|GET /metrics")
+_RELAYED = "sandbox-relayed"  # a header, so that no request goes round
+_CONNECT_SECONDS, _RETRY_SECONDS = 1.0, 0.2
+
+
+def refusing(scope: Scope, refusal: Refusal) -> Response:
+    """In the form that the request's protocol has for errors."""
+    target: Target | None = scope.get("target")
+    if target and (target.front in ("e2b", "envd") or "e2b-sandbox-id" in Headers(scope=scope)):
+        if refusal.code == "invalid_request" and refusal.status_code in (
+            404,
+            405,
+        ):  # which would read as "no such sandbox"
+            refusal = wire.unsupported(f"{scope.get('method')} {scope['path'][:200]}", "Its manual lists what it does.")
+        return wire.answer(refusal, is_control=target.front == "e2b", is_call=target.body == "raw")
+    return answer(refusal)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, fleet: Fleet, metrics: Metrics) -> None:
-        self._app, self._fleet, self._metrics, self._limits = app, fleet, metrics, fleet.settings.limits
-        self._calls: Counter[str] = Counter()
+    def __init__(self, app: ASGIApp, envd: ASGIApp, fleet: Fleet, metrics: Metrics) -> None:
+        self._app, self._envd, self._fleet, self._metrics = app, envd, fleet, metrics
+        self._limits, self._port_domain = fleet.settings.limits, fleet.settings.port_domain
+        self._counts: Counter[tuple[str, str | None]] = Counter()  # by kind, and by tenant or in all
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _PUBLIC:
+        exchange = Exchange(scope, receive, send, self._limits)
+        is_inside = "e2b-sandbox-id" in exchange.headers or port_host(exchange.headers, self._port_domain)
+        if scope["path"] in _PUBLIC and not is_inside:
             return await self._app(scope, receive, send)
-        began, exchange = time.monotonic(), _Exchange(scope, receive, send, self._fleet)
+        began = time.monotonic()
         try:
-            scope["tenant"] = self._authenticate(exchange.headers)
-            with self._counted(scope):
-                await exchange.run(self._app)
+            async with AsyncExitStack() as stack:
+                app = await self._admit(scope, exchange, stack)
+                await exchange.run(app, scope["target"].body)
         except Exception as error:
             if isinstance(error, SandboxError | HTTPException):
                 refusal = as_refusal(error)
@@ -45,98 +68,83 @@ class Gate:
                 log.exception("request failed")
                 refusal = Refusal(500, "internal_error", "The server failed. Its log has the cause.")
             if exchange.status is None:  # otherwise the connection is cut, which tells the client that more was due
-                await answer(refusal)(scope, receive, send)
+                with suppress(OSError):
+                    await refusing(scope, refusal)(scope, receive, send)
             exchange.status = refusal.status_code
-        route = getattr(scope.get("route"), "name", "none")
+        route = scope.get("counted_as") or getattr(scope.get("route"), "name", "none")
         status, seconds = exchange.status or _CLIENT_LEFT, time.monotonic() - began
         self._metrics.observe(route, status, seconds)
-        fields = {"tenant": scope.get("tenant"), "sandbox": scope.get("path_params", {}).get("sandbox_id")}
+        fields = {"tenant": scope.get("tenant"), "sandbox": scope.get("sandbox")}
         return log.info("request", extra={"route": route, "status": status, "seconds": round(seconds, 4), **fields})
 
-    def _authenticate(self, headers: Headers) -> str:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (tenant := self._fleet.records.tenant_of(token.strip())):
-            return tenant
-        raise Refusal(401, "unauthorized", "Send 'Authorization: Bearer TOKEN', with one from `sandbox token create`.")
+    async def _admit(self, scope: Scope, exchange: Exchange, stack: AsyncExitStack) -> ASGIApp:
+        target = scope["target"] = target_of(scope, exchange.headers, self._port_domain)
+        try:
+            caller = scope["caller"] = await self._authenticate(target)
+            scope["tenant"] = caller.tenant
+            stack.enter_context(self._counted(caller.tenant, target.counted_as))
+            if target.sandbox_id is None:
+                return self._app
+            found = await self._reach(caller.tenant, target.sandbox_id, _RELAYED in exchange.headers)
+        except (SandboxError, Refusal) as error:
+            refusal = as_refusal(error)
+            raise (refusal.not_begun() if refusal.status_code in (429, 503) else refusal) from None
+        scope["sandbox"] = target.sandbox_id
+        if not isinstance(found, Hosted):
+            scope["counted_as"] = "relayed"
+            headers = [*scope["headers"], (_RELAYED.encode(), b"true")]
+            return partial(relay, await stack.enter_async_context(found), headers, 0, list)
+        scope["hosted"], exchange.further_headers = found, partial(_notice, found)
+        if target.front in ("envd", "port"):
+            await wire.require_awake(found)
+        return {"port": serve_port, "envd": self._envd}.get(target.front, self._app)
+
+    async def _authenticate(self, target: Target) -> Caller:
+        records = self._fleet.records
+        if not target.token or not (caller := await records.run(records.tokens.caller, target.token)):
+            if target.front != "own" and target.token.startswith(f"{SANDBOX_PREFIX}{target.sandbox_id}_"):
+                raise gone()  # its token went with it
+            remedy = "Send 'Authorization: Bearer TOKEN', with one from `sandbox token create`."
+            if target.front in ("e2b", "envd"):
+                remedy = "Set E2B_API_KEY to a token from `sandbox token create`."
+            elif target.is_own_origin:
+                remedy = "Add ?sandbox_token=TOKEN to the address, with the sandbox's own token."
+            raise Refusal(401, "unauthorized", remedy)
+        if caller.sandbox and target.sandbox_id not in (caller.sandbox, None):
+            raise gone()
+        if caller.sandbox and (target.sandbox_id is None or target.front == "e2b"):
+            raise needs_the_tenant()
+        return caller
+
+    async def _reach(self, tenant: str, sandbox_id: str, was_relayed: bool) -> Hosted | ByteStream:
+        """A holder that does not answer is waited for, until its lease runs out."""
+        deadline = time.monotonic() + self._limits.lease + 2 * _CONNECT_SECONDS
+        while not isinstance(found := await self._fleet.find(tenant, sandbox_id), Hosted):
+            if was_relayed or time.monotonic() > deadline:
+                raise not_held()
+            holder = urlsplit(found.address)
+            with anyio.move_on_after(_CONNECT_SECONDS), suppress(OSError):
+                return await anyio.connect_tcp(holder.hostname or "", holder.port or 80)
+            await anyio.sleep(_RETRY_SECONDS)
+        return found
 
     @contextmanager
-    def _counted(self, scope: Scope) -> Iterator[None]:
-        tenant, metrics = scope["tenant"], self._metrics
+    def _counted(self, tenant: str, kind: str | None) -> Iterator[None]:
         if self._fleet.is_draining:
             raise shutting_down()
-        if not _UNCOUNTED.fullmatch(f"{scope['method']} {scope['path']}"):
-            for count, name in ((self._calls[tenant], "tenant_calls"), (metrics.calls, "calls")):
-                if count >= getattr(self._limits, name):
-                    raise Refusal(429, "too_many_calls", f"{count} calls are running ({name}). Wait for one to end.")
-        self._calls[tenant] += 1
-        metrics.calls += 1
+        keys = {f"tenant_{kind}": (kind, tenant), kind: (kind, None)} if kind else {}
+        for name, key in keys.items():
+            if (count := self._counts[key]) >= getattr(self._limits, name):
+                raise Refusal(429, "too_many_calls", f"{count} {kind} are open ({name}). Wait for one to end.")
+        self._counts.update(keys.values())
+        self._metrics.calls += kind != "connections"
         try:
             yield
         finally:
-            self._calls[tenant] -= 1
-            metrics.calls -= 1
+            self._counts.subtract(keys.values())
+            self._metrics.calls -= kind != "connections"
 
 
-class _Exchange:
-    """One request and its answer. Neither direction may stall, and the body is bounded."""
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, fleet: Fleet) -> None:
-        self._scope, self._receive, self._send, self._limits = scope, receive, send, fleet.settings.limits
-        self.headers = Headers(scope=scope)
-        self.status: int | None = None
-        self._limit_name = "upload" if scope["method"] == "PUT" else "body"  # only files and archives are PUT
-        self._announced, self._received = int(self.headers.get("content-length", 0)), 0
-        self._json = bytearray()
-        self._has_body = bool(self._announced) or "transfer-encoding" in self.headers
-        self._body_read, self._answered = anyio.Event(), False
-        self._cancel_scope = anyio.CancelScope()
-
-    async def run(self, app: ASGIApp) -> None:
-        self._check_size(self._announced)
-        with self._cancel_scope:
-            async with owned_tasks() as tasks:
-                tasks.start_soon(self._watch)
-                await app(self._scope, self.receive, self.send)
-
-    async def _watch(self) -> None:
-        if self._has_body:
-            await self._body_read.wait()
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        if not self._answered:
-            self._cancel_scope.cancel()
-
-    async def receive(self) -> Message:
-        if self._body_read.is_set():
-            await anyio.sleep_forever()  # only a disconnect can follow, and that cancels
-        if not self._has_body:
-            self._body_read.set()
-            return {"type": "http.request"}
-        with anyio.move_on_after(self._limits.stall):
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                self._cancel_scope.cancel()
-                await anyio.sleep_forever()
-            self._received += len(message["body"])
-            self._check_size(self._received)
-            if self._limit_name == "body":
-                self._json += message["body"]
-            if not message.get("more_body"):
-                require_simple(bytes(self._json), self._limits.body_values)  # no route parses before this piece
-                self._json.clear()
-                self._body_read.set()
-            return message
-        raise Refusal(408, "stalled", f"No part of the body came for {self._limits.stall:g} seconds. Send it again.")
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self.status = message["status"]
-        else:
-            self._answered = not message.get("more_body")
-        self._cancel_scope.deadline = anyio.current_time() + self._limits.stall
-        await self._send(message)
-        self._cancel_scope.deadline = float("inf")
-
-    def _check_size(self, size: int) -> None:
-        if size > (limit := getattr(self._limits, self._limit_name)):
-            raise too_large("The size of the body", limit, self._limit_name)
+def _notice(hosted: Hosted) -> list[tuple[bytes, bytes]]:
+    untold, hosted.untold = hosted.untold, None
+    return [(b"sandbox-notice", untold.encode())] if untold else []

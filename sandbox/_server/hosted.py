@@ -1,49 +1,68 @@
 """One tenant's sandbox: open while it is in use, and only files while it is not."""
 
-import logging
-import os
-import subprocess
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import IO, Any
 
 import anyio
-import anyio.to_thread
+from anyio.to_thread import run_sync
 
-from .. import (
-    BackendError,
-    Sandbox,
-    SandboxError,
-    SandboxPolicy,
-    Workspace,
-    checkpoint_files,
-    open_workspace,
-    remove_workspace,
-)
+from .. import Job, Sandbox, SandboxError, SandboxPolicy, open_workspace
 from .._base.concurrency import Signal
-from .problems import Refusal
-from .records import Record, Records
+from .archives import Upload
+from .problems import Refusal, gone, invalid, log
+from .records import Records
 from .settings import Settings
+from .storage import Storage, withdrawn
+from .store.sandboxes import Record
 
-log = logging.getLogger("sandbox.server")
-_MEASURE_SECONDS = 60
+_RESET = "Its processes and temporary files are gone; the workspace is as it was."
 
 
 class Hosted:
-    def __init__(self, record: Record, settings: Settings, records: Records) -> None:
-        self.record, self._settings, self._records = record, settings, records
-        self.directory = settings.workspaces / record.id
+    def __init__(self, record: Record, settings: Settings, records: Records, holder: str) -> None:
+        self.record, self._settings, self._records, self.holder = record, settings, records, holder
+        self.storage = Storage(record, settings)
         self.size: int | None = None  # as last measured, plus what has been uploaded since
         self.last_used = time.monotonic()
         self.box: Sandbox | None = None
+        self.untold: str | None = None  # a reset, for the next answer's header
+        self.of_fronts: dict[object, Any] = {}  # what they keep while the box is open
+        self.ended: Refusal | None = gone() if record.doomed else None  # it is no longer this replica's to open
         self._lock = anyio.Lock(fast_acquire=True)  # held while the box opens or closes
+        self._saving = anyio.Lock(fast_acquire=True)
         self._calls: dict[anyio.CancelScope, Refusal | None] = {}  # with the reason, once interrupted
         self._holders = 0  # the calls that have the box; the others wait for the lock
         self._changed = Signal()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls) or bool(self.box and any(job.running for job in self.box.jobs))
+
+    async def save(self) -> None:
+        async with self._saving:
+            await self._records.run(self._records.sandboxes.save, self.record.row(), self.holder)
+
+    async def change(self, *, expires: float | None = None, **details: Any) -> None:
+        """All or nothing."""
+        record = self.record
+        before = record.expires, {name: getattr(record.details, name) for name in details}
+        record.expires = expires or record.expires
+        vars(record.details).update(details)
+        try:
+            await self.save()
+        except BaseException:
+            record.expires = before[0]
+            vars(record.details).update(before[1])
+            raise
+
+    def expiry(self, lifetime: float) -> float:
+        """This many seconds from now."""
+        limit = self._settings.limits.lifetime
+        if lifetime > (left := self.record.created + limit - time.time()):
+            raise invalid(f"A sandbox lasts {limit:g} s in all (lifetime). Ask for at most {max(int(left), 0)} more.")
+        return time.time() + lifetime
 
     @asynccontextmanager
     async def call(self, *, writes: bool = False) -> AsyncIterator[Sandbox]:
@@ -64,26 +83,43 @@ class Hosted:
             await self._admit_writing()
 
     async def _admit_writing(self) -> None:
-        self._end_freshness()
+        record = self.record
+        if record.policy not in self._settings.policies:
+            raise withdrawn(record.policy)
+        if not record.details.has_run:
+            record.fresh = False
+            await self.change(has_run=True)
         await self.require_room(0)
 
-    @asynccontextmanager
-    async def seeding(self) -> AsyncIterator[Workspace | None]:
-        """Access under no path rules if nothing has run or been written yet: protection keeps what it finds then."""
+    def job_id(self, job: Job) -> str:
+        """One from before a reset never names a later job."""
+        return f"{job.id}.{resets}" if (resets := self.record.details.resets) else job.id
+
+    async def unpack(self, archive: IO[bytes], directory: str) -> tuple[int, bool]:
+        """Returns how many entries it had, and whether they were the first thing put here, under no path rules."""
+        upload = await run_sync(Upload, archive, directory, self._settings.limits)
         with self._interruptible():
             async with self._lock:
-                if not self.record.fresh:
-                    yield None
-                    return
-                await self._close()
-                with open_workspace(self.directory, SandboxPolicy(filesystem={"unprotect": ["*"]})) as workspace:
-                    yield workspace
-                self._end_freshness()
+                if (is_first := self.record.fresh) and self.storage.directory and _has_rules(self.storage.policy()):
+                    await self._close("")  # protection keeps what it finds when it opens
+                    await self.require_room(upload.size)
+                    unruled = SandboxPolicy(filesystem={"unprotect": ["*"]})
+                    with open_workspace(self.storage.directory, unruled) as workspace:
+                        await run_sync(upload.unpack, workspace)
+                    self.record.fresh = False
+                    await self.save()
+                    return len(upload.entries), True
+        async with self.call() as box:
+            await self.require_room(upload.size)
+            await run_sync(upload.unpack, box.workspace)
+            self.record.fresh = False
+            await self.save()
+        return len(upload.entries), is_first
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
-        if self.record.doomed:
-            raise gone()
+        if self.ended:
+            raise self.ended
         scope = anyio.CancelScope()
         self._calls[scope] = None
         try:
@@ -95,44 +131,55 @@ class Hosted:
         if scope.cancelled_caught and reason:
             raise reason
 
-    def _end_freshness(self) -> None:
-        if self.record.fresh:
-            self.record.fresh = False
-            self._records.save(self.record)
-
     async def _open(self) -> Sandbox:
-        if (policy := self._settings.policies.get(self.record.policy)) is None:
-            raise Refusal(
-                409, "unknown_policy", f"The policy {self.record.policy!r} is no longer offered. Ask the operator."
-            )
-        self.box = await Sandbox(self.directory, policy).open()
-        return self.box
+        untold, box = self.record.details.untold, self.storage.sandbox()
+        await self.change(is_open=True, is_paused=False, untold=None)
+        try:
+            self.box = await box.open()
+        except BaseException:
+            self.record.details.is_open, self.record.details.untold = False, untold
+            raise
+        box.set_env(self.record.details.env)
+        if untold:
+            box.notify(untold)
+            self.untold = untold
+        return box
 
     async def rest(self) -> None:
         """Give up the container, unless a call has come meanwhile."""
         async with self._lock:
-            if not self._calls:
-                await self._close()
+            if not self.is_busy:
+                await self._close(f"The sandbox was idle for {self._settings.limits.idle:g} s.")
 
-    async def stop(self, reason: Refusal) -> None:
-        """End the calls with `reason`, and give up the container."""
+    async def stop(self, reason: Refusal, cause: str) -> None:
+        """End the calls with `reason`, and give up the container. The next call hears of `cause`."""
         for scope in self._calls:
             self._calls[scope] = reason
             scope.cancel()
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                await self._close()
+                await self._close(cause)
 
-    async def _close(self) -> None:
+    async def _close(self, cause: str) -> None:
         while self._holders:
             await self._changed.wait()
-        try:
-            if self.box:
-                await self.box.aclose()
-        except Exception:
-            log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
-        finally:
-            self.box = None
+        box, self.box, self.of_fronts = self.box, None, {}
+        with anyio.CancelScope(shield=True):
+            try:
+                if box:
+                    await box.aclose()
+            except Exception:
+                log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
+            if (details := self.record.details).is_open and not self.record.doomed:
+                if details.has_run:
+                    details.untold, details.resets = f"{cause} {_RESET}", details.resets + 1
+                details.is_open = details.has_run = False
+                with suppress(SandboxError, Refusal):  # its next holder then reports a restart
+                    await self.save()
+
+    async def pause(self) -> None:
+        await self.change(is_paused=True, expires=self.record.created + self._settings.limits.lifetime)
+        await self.stop(paused(), "The sandbox was paused.")
 
     async def require_room(self, more: int) -> None:
         limit = self._settings.limits.workspace
@@ -149,32 +196,15 @@ class Hosted:
         )
 
     async def measure(self) -> int:
-        """`du` takes any depth, follows no link, and leaves the interpreter to the other tenants."""
-        paths = [self.directory, *checkpoint_files(self.directory)]
-        size = self._settings.limits.workspace + 1  # too many files to count is too many
-        with anyio.move_on_after(_MEASURE_SECONDS):
-            done = await anyio.run_process(["du", "-sk", *paths], check=False, stderr=subprocess.DEVNULL)
-            size = 1024 * sum(int(line.split()[0]) for line in done.stdout.splitlines())
-        self.size = size
-        return size
-
-    def make_directory(self) -> None:
-        try:
-            self.directory.mkdir(mode=0o700)
-            if self._settings.owner:
-                os.chown(self.directory, *self._settings.owner)
-        except OSError as error:
-            raise BackendError(f"The server cannot make a workspace: {error.strerror}. Tell the operator.") from None
-        self.size = 0
-
-    async def remove_files(self) -> bool:
-        """Only once nothing runs in it. Returns whether they have gone."""
-        for path in checkpoint_files(self.directory):
-            path.unlink(missing_ok=True)
-        with suppress(SandboxError):
-            await anyio.to_thread.run_sync(remove_workspace, self.directory)
-        return not self.directory.exists()
+        self.size = await self.storage.measure()
+        return self.size
 
 
-def gone() -> Refusal:
-    return Refusal(404, "no_such_sandbox", "There is no such sandbox: it may have been deleted, or have expired.")
+def _has_rules(policy: SandboxPolicy) -> bool:
+    rules = policy.filesystem
+    hides = bool(rules.hidden or rules.hidden_if_untracked)
+    return policy.read_only or hides or bool(rules.protected) or "*" not in rules.unprotect
+
+
+def paused() -> Refusal:
+    return Refusal(409, "paused", "The sandbox is paused. Connect to it, which resumes it.")

@@ -1,13 +1,16 @@
-"""The server's process: one to a state directory, listening until a signal, then draining."""
+"""The server's process: listening until a signal, then draining."""
 
 import fcntl
+import ipaddress
 import os
 import resource
 import signal
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import anyio
 import anyio.to_thread
@@ -17,8 +20,9 @@ from .. import PolicyError
 from .._base.concurrency import owned_tasks
 from .._base.places import state_directory
 from .app import create_app
+from .chores import Chores
 from .fleet import Fleet
-from .hosted import log
+from .problems import log
 from .records import Records, open_records
 from .settings import Settings
 from .telemetry import Metrics, log_as_json
@@ -32,32 +36,37 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()  # it would stop listening at once, and readiness must be seen to fail
 
 
-def serve(settings: Settings, host: str, port: int, first_token: Path | None) -> None:
-    with _only_server(), open_records() as records, _listen(host, port) as listener:
+def serve(
+    settings: Settings, host: str, port: int, first_token: Path | None, database: str | None, advertise: str | None
+) -> None:
+    with _lock(is_shared=bool(database)), open_records(database) as records, _listen(host, port) as listener:
+        address = _advertised(advertise, listener) if database else ""
         log_as_json()
-        if first_token and not records.tokens():
-            _write_first_token(records, first_token)
-        if all(token.revoked for token in records.tokens()):
+        if first_token:
+            records.tokens.create_first(partial(_write_first_token, first_token))
+        if all(token.revoked for token in records.tokens.all()):
             log.warning("no token exists, so every request is refused; run `sandbox token create TENANT`")
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-        anyio.run(_run, settings, records, listener)
+        anyio.run(_run, settings, records, listener, address)
 
 
-async def _run(settings: Settings, records: Records, listener: socket.socket) -> None:
+async def _run(settings: Settings, records: Records, listener: socket.socket, address: str) -> None:
     # Each call may hold a thread while its client is slow, and must not keep the others from theirs.
     anyio.to_thread.current_default_thread_limiter().total_tokens = settings.limits.calls + _SPARE_THREADS
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with owned_tasks() as tasks:
-            fleet = Fleet(settings, records)
-            metrics = Metrics(fleet)
+            fleet = Fleet(settings, records, address)
+            metrics, chores = Metrics(fleet), Chores(fleet)
             app = create_app(fleet, metrics)
             config = uvicorn.Config(
                 app,
                 lifespan="off",
                 http="h11",  # which bounds a request's headers
-                ws="none",
+                ws="websockets-sansio",
+                ws_ping_timeout=None,  # a client that is slow to read a command's output is slow to answer pings
+                ws_per_message_deflate=False,
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -75,10 +84,12 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
                     with anyio.move_on_after(0.05):
                         await anext(signals)
                         break  # a second signal ends the wait
+                chores.scope.cancel()
                 await fleet.close()
                 server.should_exit = True
 
-            tasks.start_soon(fleet.do_chores)
+            tasks.start_soon(chores.run)
+            tasks.start_soon(fleet.lease.keep, fleet.give_up)
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
@@ -88,11 +99,12 @@ async def _run(settings: Settings, records: Records, listener: socket.socket) ->
 
 
 @contextmanager
-def _only_server() -> Iterator[None]:
+def _lock(*, is_shared: bool) -> Iterator[None]:
+    """Replicas may share a state directory. A server with its records there must be alone."""
     directory = state_directory("server")
     with open(directory / "lock", "wb") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise PolicyError(f"Another server uses {directory}. Stop it, or set another SANDBOX_STATE_DIR.") from None
         yield
@@ -107,11 +119,25 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _write_first_token(records: Records, path: Path) -> None:
+def _advertised(given: str | None, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    try:
+        if given is None and ipaddress.ip_address(host).is_unspecified:
+            host = socket.getaddrinfo(socket.gethostname(), None, listener.family)[0][4][0]
+        named = given or host
+        parts = urlsplit(f"//[{named}]" if named.count(":") > 1 and "[" not in named else f"//{named}")
+        if not parts.hostname or parts.path:
+            raise ValueError
+        return f"//{parts.netloc}" if parts.port else f"//{parts.netloc}:{port}"
+    except (OSError, ValueError):
+        raise PolicyError("Set --advertise to the HOST or HOST:PORT at which other replicas reach this one.") from None
+
+
+def _write_first_token(path: Path, token: str) -> None:
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "w") as file:
             os.fchmod(file.fileno(), 0o600)
-            print(records.create_token("default"), file=file)
+            print(token, file=file)
     except OSError as error:
         raise PolicyError(f"--first-token: cannot write {path}: {error.strerror}. Name another file.") from None
     log.info("wrote a token for the tenant 'default'", extra={"file": str(path)})

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import platformdirs
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from .. import PolicyError, SandboxPolicy
 from .._base.places import APPLICATION, is_within, state_root
@@ -22,6 +23,9 @@ class Limits(BaseModel, frozen=True):
     tenant_sandboxes: PositiveInt = 20
     calls: PositiveInt = 256
     tenant_calls: PositiveInt = 32
+    connections: PositiveInt = 2048
+    tenant_connections: PositiveInt = 256
+    tenant_snapshots: PositiveInt = 20
     body: Size = 16 << 20
     body_values: PositiveInt = 20_000
     upload: Size = 256 << 20
@@ -33,6 +37,7 @@ class Limits(BaseModel, frozen=True):
     stall: Duration = 60.0
     drain: Duration = 25.0
     check_every: Duration = 5.0
+    lease: Annotated[Duration, Field(ge=1)] = 6.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Settings:
     workspaces: Path
     owner: tuple[int, int] | None  # to whom root gives each workspace
     origins: frozenset[str]  # of the web pages that may use MCP
+    pools: dict[str, int]  # how many sandboxes of a policy wait, started
+    port_domain: str | None  # below which browsers reach the ports of sandboxes
 
 
 def parse_limits(entries: Iterable[str]) -> Limits:
@@ -67,6 +74,8 @@ def load_settings(
     image: str | None,
     allow_uncontained: bool,
     origins: Iterable[str] = (),
+    pools: Iterable[str] = (),
+    port_domain: str | None = None,
 ) -> Settings:
     owner = _owner(user)
     directory = _workspaces_directory(workspaces)
@@ -78,8 +87,27 @@ def load_settings(
         policy = SandboxPolicy.find(source)
         if image and policy.container.image is None and policy.backend != "local":
             policy = policy.replace(container={"image": image})
+        if policy.kubernetes.own_claim:
+            raise PolicyError(f"The policy {name!r} names one claim for all. Set kubernetes.own_claim_size instead.")
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory)
-    return Settings(offered, parse_limits(limits), directory, owner, frozenset(map(_origin, origins)))
+    sizes = dict(_pool(entry, list(offered)) for entry in pools)
+    allowed = frozenset(map(_origin, origins))
+    return Settings(offered, parse_limits(limits), directory, owner, allowed, sizes, _domain(port_domain))
+
+
+def _pool(entry: str, offered: list[str]) -> tuple[str, int]:
+    name, _, size = entry.rpartition("=")
+    if not re.fullmatch(r"[0-9]{1,3}", size):
+        raise PolicyError(f"--pool {entry}: write a size of up to 999, as in --pool 4 or --pool NAME=4.")
+    if name and name not in offered:
+        raise PolicyError(f"--pool {entry}: no policy has that name; {suggestion(name, offered)}")
+    return name or offered[0], int(size)
+
+
+def _domain(given: str | None) -> str | None:
+    if given and not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*(:[0-9]{1,5})?", given.lower()):
+        raise PolicyError(f"--port-domain {given}: write a domain and perhaps a port, as in ports.example.com.")
+    return given.lower() if given else None
 
 
 def _origin(given: str) -> str:

@@ -24,7 +24,8 @@ class Metrics:
         every = fleet.all.values()
         for name, meaning, value in (
             ("calls", "Requests in progress", lambda: self.calls),
-            ("sandboxes", "Sandboxes, open or idle", lambda: len(every)),
+            ("sandboxes", "Sandboxes that this replica holds, open or idle", lambda: len(every)),
+            ("pooled_sandboxes", "Sandboxes that wait in pools", lambda: sum(map(len, fleet.pools.values()))),
             ("open_sandboxes", "Sandboxes that may hold a container", lambda: sum(bool(each.box) for each in every)),
             ("workspace_bytes", "Disk in use, as last measured", lambda: sum(each.size or 0 for each in every)),
         ):

@@ -41,7 +41,7 @@ _REFUSED = {
     "outward path": (archive(_GOOD, ("../escaped", b"1")), _INVALID),
     "absolute path": (archive(_GOOD, ("/nonexistent/escaped", b"1")), _INVALID),
     "outward link": (archive(_GOOD, _link("out", ".."), ("out/escaped", b"1")), _INVALID),
-    "absolute link": (archive(_GOOD, _link("out", "/nonexistent")), _INVALID),
+    "absolute link": (archive(_GOOD, _link("out", "/nonexistent"), ("out/a/b", b"1")), _INVALID),
     "outward hard link": (archive(_GOOD, member("out", tarfile.LNKTYPE, linkname="../../log")), _INVALID),
     "device": (archive(_GOOD, member("null", tarfile.CHRTYPE)), _INVALID),
     "no archive": (b"plain text", _INVALID),

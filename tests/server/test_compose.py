@@ -10,7 +10,9 @@ import subprocess
 
 import pytest
 
+from sandbox import SyncSandbox
 from tests import support
+from tests.server.e2b.isolation import PROGRAMS, run_program
 
 PROJECT = {
     "adding.py": "def add(a, b):\n    return a + b\n",
@@ -35,13 +37,27 @@ def _base_image(directory, tag):
     subprocess.run(["docker", "build", "-q", "-t", tag, directory], check=True, capture_output=True)
 
 
-@pytest.mark.timeout(600)
-def test_the_documented_lines_test_a_project_and_fetch_its_diff(tmp_path):
+# Stands in for the published image, which this machine may not be able to pull.
+_DATABASE = r"""
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends postgresql >/dev/null
+RUN ln -s /usr/lib/postgresql/*/bin /opt/postgresql && install -d -o postgres -m 700 /var/lib/postgresql/data
+ENV PGDATA=/var/lib/postgresql/data PATH=/opt/postgresql:$PATH
+CMD chown postgres /var/run/postgresql; runuser -u postgres -- initdb; exec runuser -u postgres -- postgres
+"""
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path):
     support.require("docker")
     support.require_program("docker-compose")
     name = f"sandbox-test-{os.urandom(4).hex()}"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port, second_port = _free_port(), _free_port()
     environment = {
         **os.environ,
         "COMPOSE_PROJECT_NAME": name,
@@ -50,7 +66,9 @@ def test_the_documented_lines_test_a_project_and_fetch_its_diff(tmp_path):
         "SANDBOX_BASE_IMAGE": f"{name}-base",
         "SANDBOX_BUILD_NETWORK": "host",
         "SANDBOX_SERVER_IMAGE": support.DEBIAN,
+        "SANDBOX_DATABASE_IMAGE": f"{name}-database",
         "SANDBOX_SERVER_PORT": str(port),
+        "SANDBOX_SERVER_SECOND_PORT": str(second_port),
         "SANDBOX_SERVER_WORKSPACES": str(tmp_path / "workspaces"),
     }
 
@@ -63,7 +81,9 @@ def test_the_documented_lines_test_a_project_and_fetch_its_diff(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    start, use = re.findall(r"```sh\n(.*?)```", (support.REPOSITORY / "docs/deployment.md").read_text(), re.S)[:2]
+    blocks = re.findall(r"```sh\n(.*?)```", (support.REPOSITORY / "docs/deployment.md").read_text(), re.S)
+    start, use = blocks[:2]
+    (replicate,) = (each for each in blocks if "replica-1" in each)
     project = support.repository(tmp_path / "project")
     support.write_files(project, PROJECT)
     _base_image(tmp_path / "base", f"{name}-base")
@@ -75,6 +95,22 @@ def test_the_documented_lines_test_a_project_and_fetch_its_diff(tmp_path):
         support.git(project, "apply", "changes.patch")
         assert (project / "NOTES.md").read_text() == "Tested in a sandbox.\n"
         assert list((tmp_path / "workspaces").iterdir()) == []
+        token = shell("docker compose exec -T server cat /var/lib/sandbox/first-token").strip()
+        for program in PROGRAMS:
+            run_program(program, port, token, tmp_path, "plot")
+        with SyncSandbox.remote(f"http://127.0.0.1:{port}", token=token, keep=True) as box:
+            box.run("echo kept >file")
         assert '"stopped"' in shell("docker compose stop && docker compose logs")
+
+        recipe = f"FROM {support.DEBIAN}{_DATABASE}".encode()
+        subprocess.run(
+            ["docker", "build", "-q", "--network=host", "-t", f"{name}-database", "-"], input=recipe, check=True
+        )
+        shell(f"{{ {replicate} }} || {{ docker compose --profile replicas logs; false; }}")
+        for each in (port, second_port):
+            with SyncSandbox.remote(f"http://127.0.0.1:{each}", token=token, id=box.id) as same:
+                assert same.run("cat file").stdout == "kept\n"
     finally:
-        shell(f"docker compose down --volumes --rmi local; docker rmi {name}-base")
+        shell(
+            f"docker compose --profile replicas down --volumes --rmi local; docker rmi -f {name}-base {name}-database"
+        )

@@ -14,8 +14,9 @@ from sandbox import PolicyError
 from sandbox._backends.docker.engine import connect
 from sandbox._backends.docker.owners import list_containers
 from sandbox._base.places import state_directory
-from sandbox._server.records import Record, open_records
+from sandbox._server.records import open_records
 from sandbox._server.settings import load_settings
+from sandbox._server.store.sandboxes import Record
 from tests import support
 from tests.server.serving import archive, create, refusal, run, running, serving
 
@@ -34,7 +35,7 @@ def test_files_outlast_a_killed_container_and_a_killed_server(tmp_path):
         token = (tmp_path / "token").read_text().strip()
         assert (tmp_path / "token").stat().st_mode & 0o077 == 0
         with server.client(token=token) as client:
-            path, doomed = create(client), create(client)
+            path, doomed = create(client, policy="untrusted"), create(client)
             assert refusal(client.post("/v1/sandboxes")) == (429, "too_many_sandboxes")
             client.put(f"{path}/archive", content=archive(("a", b"1\n")))
             with running(client, path, "sleep 60") as events:
@@ -51,7 +52,8 @@ def test_files_outlast_a_killed_container_and_a_killed_server(tmp_path):
         server.start()
         with server.client(token=token) as client:
             assert [f"/v1/sandboxes/{each['id']}" for each in client.get("/v1/sandboxes").json()] == [path]
-            assert run(client, path, "cat a")["stdout"] == "1\n2\n"
+            done = run(client, path, "cat a")
+            assert (done["stdout"], "The server that held" in done["notices"][0]) == ("1\n2\n", True)
             assert client.get(f"{path}/diff").text.endswith(" 1\n+2\n")
             assert client.put(f"{path}/archive", content=archive((".envrc", b""))).status_code == 403
             support.wait_until(lambda: len(list(server.workspaces.iterdir())) == 1)
@@ -146,10 +148,10 @@ def test_a_port_in_use_is_explained(tmp_path):
 def test_records_of_version_1_open_and_later_ones_are_refused():
     file = shutil.copy(support.SAMPLES / "server-1.sqlite", state_directory("server") / "records.sqlite")
     with open_records() as records:
-        assert records.sandboxes() == [Record("0" * 24, "acme", "untrusted", 1.0, 2.0, fresh=False)]
-        assert (records.tenant_of("sample-live"), records.tenant_of("sample-revoked")) == ("acme", None)
+        assert records.sandboxes.of("acme") == [Record("0" * 24, "acme", "untrusted", 1.0, 2.0, fresh=False)]
+        assert (records.tokens.caller("sample-live").tenant, records.tokens.caller("sample-revoked")) == ("acme", None)
     with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     with pytest.raises(PolicyError, match="later release"), open_records():
         pass
 

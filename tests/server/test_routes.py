@@ -10,6 +10,8 @@ import httpx2
 import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from tests import support
 from tests.server.serving import archive, create, refusal, run, running
@@ -33,8 +35,30 @@ _EVERY_ROUTE = {
     "get /diff": {},
     "post /rollback": {},
     "delete /checkpoints": {"params": {"keep": 0}},
+    "get /session": {},
+    "post /warm-up": {},
+    "post /hints": {"json": {"exit_code": 1}},
+    "put /content": {"params": {"name": "b"}},
+    "get /content": {"params": {"name": "b"}},
+    "get /list": {},
+    "post /workspace/{method}": {"json": {"path": "b"}},
+    "post /jobs": {"json": {"command": "sleep 60", "size": [24, 80]}},
+    "get /jobs": {},
+    "get /jobs/{job_id}": {},
+    "get /jobs/{job_id}/output": {},
+    "get /jobs/{job_id}/pieces": {},
+    "put /jobs/{job_id}/input": {"content": b"a"},
+    "post /jobs/{job_id}/resize": {"json": {"size": [1, 1]}},
+    "delete /jobs/{job_id}/input": {},
+    "post /jobs/{job_id}/signal": {"json": {"signal": 18}},
+    "delete /jobs/{job_id}": {},
+    "patch ": {"json": {"lifetime": 100}},
+    "post /token": {},
+    "post /snapshots": {},
+    "post /fork": {},
     "delete ": {},
 }
+_FOR_THE_TENANT = {"patch ", "post /token", "post /snapshots", "post /fork", "delete "}
 
 
 def _operations(client):
@@ -45,15 +69,32 @@ def test_every_route_of_a_sandbox_answers_only_its_tenant(server, client, path):
     prefix = "/v1/sandboxes/{sandbox_id}"
     documented = {f"{method} {route.removeprefix(prefix)}" for method, route in _operations(client) if prefix in route}
     assert documented == set(_EVERY_ROUTE)
-    with server.client("stranger") as stranger:
+    own_token, others_token = (client.post(f"{each}/token").json()["token"] for each in (path, create(client)))
+    with (
+        server.client("stranger") as stranger,
+        server.client(token=others_token) as neighbour,
+        server.client(token=own_token) as itself,
+    ):
         nothing = stranger.get("/v1/sandboxes/none").json()
         assert stranger.get("/v1/sandboxes").json() == []
+        for outsider in (stranger, neighbour):
+            assert refusal(outsider.get(f"{path}/ports/80/")) == (404, "no_such_sandbox")
+            for rest in ("process", "tunnels/80", "ports/80/"):
+                headers = {"Authorization": outsider.headers["authorization"]}
+                with pytest.raises(InvalidStatus, match="404"):
+                    connect(f"ws{server.url[4:]}{path}/{rest}", additional_headers=headers, proxy=None)
+        for method, route in _operations(client):
+            if "{sandbox_id}" not in route and route not in ("/healthz", "/readyz"):
+                assert itself.request(method, route).status_code == 403, route
         for route, options in _EVERY_ROUTE.items():
             method, rest = route.split(" ")
-            url = path + rest.format(path="a", name="read_file")
-            theirs = stranger.request(method, url, **options)
-            assert (theirs.status_code, theirs.json()) == (404, nothing), route
-            assert client.request(method, url, **options).is_success, route
+            url = path + rest.format(path="a", name="read_file", method="stat", job_id=1)
+            for outsider in (stranger, neighbour):
+                theirs = outsider.request(method, url, **options)
+                assert (theirs.status_code, theirs.json()) == (404, nothing), route
+            if route in _FOR_THE_TENANT:
+                assert refusal(itself.request(method, url, **options)) == (403, "sandbox_token"), route
+            assert (client if route in _FOR_THE_TENANT else itself).request(method, url, **options).is_success, route
 
 
 def test_only_health_and_readiness_need_no_token(server, client):
@@ -69,9 +110,10 @@ def test_a_token_is_stored_hashed_and_can_be_revoked(server):
     token = support.cli("token", "create", "acme", env=server.environment).stdout.strip()
     _, name, secret = token.split("_")
     with server.client(token=token) as client:
+        own = {"Authorization": f"Bearer {client.post(f'{(path := create(client))}/token').json()['token']}"}
         assert client.get("/v1/policies").json() == ["trusted", "untrusted"]
         assert support.cli("token", "revoke", name, env=server.environment).returncode == 0
-        assert refusal(client.get("/v1/policies")) == (401, "unauthorized")
+        assert refusal(client.get("/v1/policies")) == refusal(client.get(path, headers=own)) == (401, "unauthorized")
     assert re.search(rf"{name} +acme .* UTC .* UTC", support.cli("token", "list", env=server.environment).stdout)
     kept = b"".join(file.read_bytes() for file in [server.log, *(server.directory / "state/server").iterdir()])
     assert name.encode() in kept
@@ -228,14 +270,20 @@ def test_schemathesis_finds_no_server_error(server, client, tmp_path):
     """Its commands are random text, so they run in a container."""
     path = create(client, policy="untrusted")
     client.put(f"{path}/archive", content=archive(("a", b"1")))
-    (tmp_path / "schemathesis.toml").write_text(f'[parameters]\nsandbox_id = "{path.rpartition("/")[2]}"\n')
+    (tmp_path / "schemathesis.toml").write_text(f'[parameters]\nsandbox_id = "{path[-24:]}"\njob_id = "1"\n')
+    client.post(f"{path}/jobs", json={"command": "true"})
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--no-color"]
     command += ["-H", f"Authorization: {client.headers['authorization']}", "--checks=not_a_server_error"]
     command += ["--phases=coverage,fuzzing", "--max-examples=10", "--generation-deterministic"]
     command += ["--suppress-health-check=all", "--exclude-operation-id=readiness"]  # whose 503 is an answer
-    command += ["--exclude-operation-id=delete_sandbox"]  # which would leave the rest nothing to reach
+    # These would leave the rest nothing to reach, so they come last.
+    ending = ("delete_sandbox", "change_sandbox", "e2b_kill", "e2b_set_timeout", "e2b_pause", "e2b_connect")
+    last = [*command, *(f"--include-operation-id={each}" for each in ending)]
+    command += [f"--exclude-operation-id={each}" for each in ending]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
     reached = {each["route"] for each in server.events("request") if each.get("sandbox") == path.rpartition("/")[2]}
     assert {"run_command", "call_tool", "upload_file", "download_archive", "roll_back"} <= reached
     assert client.get(path).is_success
+    done = subprocess.run(last, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]

@@ -70,3 +70,15 @@ def prune_containers() -> list[Listed]:
         for orphan in orphans:
             remove_container(connect().api, orphan.id)
     return orphans
+
+
+def remove_containers(directory: "str | os.PathLike[str]") -> None:
+    """Remove every container that has this directory as its workspace, whichever program started it. It blocks.
+
+    Raises:
+        BackendError: The engine cannot be reached.
+    """
+    api, wanted = connect().api, {"label": f"{_WORKSPACE}={os.path.realpath(directory)}"}
+    with engine_errors("remove a container"):
+        for container in retried(lambda: api.containers(all=True, filters=wanted)):
+            remove_container(api, container["Id"])

@@ -13,7 +13,7 @@ from ..._policy.model import SandboxPolicy
 from .. import kit, runtime
 from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Ending, Plan
-from . import network, seeding, status
+from . import network, own_claim, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect
 from .manifest import NETWORK_LABEL, courier, pod_manifest
@@ -67,12 +67,17 @@ def start(plan: Plan) -> Boundary:
     policy = plan.policy
     user = _OWN_USER if plan.in_image and policy.container.user is None else plan.container_user()
     _require_possible(policy, user)
-    name = f"sandbox-{os.urandom(8).hex()}"
+    claim = policy.kubernetes.own_claim
+    if claim and not plan.in_image:
+        raise PolicyError("kubernetes.own_claim takes the place of a host directory. Open it as Sandbox(None, policy).")
+    name = claim or f"sandbox-{os.urandom(8).hex()}"
     cluster = connect(policy.kubernetes.namespace)
     programs = kit.DIRECTORY if plan.in_image else runtime.DIRECTORY
     manifest = pod_manifest(name, policy, user, [] if plan.in_image else claim_mounts(plan, user), programs)
     if plan.in_image:
-        seeding.add_seeding(manifest["spec"], plan.inside(plan.workspace), user, policy.read_only)
+        seeding.add_seeding(manifest["spec"], plan.inside(plan.workspace), user, policy.read_only, claim)
+    if claim:
+        own_claim.take(cluster, policy.kubernetes, claim)
     complaints, verify = bytearray(), None
     if time.monotonic() >= _next_sweep.get(cluster, 0):
         _next_sweep[cluster] = time.monotonic() + _SWEEP_SECONDS

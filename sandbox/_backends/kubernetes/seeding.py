@@ -13,11 +13,14 @@ from .cluster import CALL_SECONDS, Cluster, Object
 from .stream import execute
 
 SEEDER = "seed"
-_SEED = "/.sandbox-seed"
+_SEED, _LASTING = "/.sandbox-seed", "lasting"
 _WAIT_STEPS = 3000  # of a tenth of a second; after that the owner is taken to have died
 # The copy belongs to the pod's user, who is never root. `whoami`, `~` and git need an entry for that user.
-_SCRIPT = f"""set -e; cd {_SEED}; mkdir workspace kit
-[ ! -d "$1" ] || cp -RPp "$1/." workspace
+_SCRIPT = f"""set -e; cd {_SEED}/{_LASTING}; mkdir -p checkpoints
+if [ ! -d workspace ]; then
+  rm -rf new; mkdir new; [ ! -d "$1" ] || cp -RPp "$1/." new; mv new workspace
+fi
+cd ..; mkdir kit
 {{ echo "sandbox:x:$2:$3::{PRIVATE_HOME}:/bin/sh"; cat /etc/passwd || :; }} >passwd
 {{ echo "sandbox:x:$3:"; cat /etc/group || :; }} >group
 : >copied; steps=0
@@ -26,16 +29,22 @@ _RECEIVE = f"""set -e; cd {_SEED}; until [ -e copied ]; do sleep 0.1; done
 head -c "$1" | tar -xzf - -C kit; echo done; : >ready"""
 
 
-def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bool) -> None:
-    """To a pod's `spec`, in place of the claim."""
+def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bool, claim: str | None) -> None:
+    """To a pod's `spec`, in place of the shared claim."""
     (main,) = spec["containers"]
-    spec["volumes"][0] = {"name": SEEDER, "emptyDir": {}}
-    seeder = {"name": SEEDER, "command": ["sh", "-c", _SCRIPT, "sh", workdir, *map(str, user)]}
-    spec["initContainers"] = [main | seeder | {"volumeMounts": [{"name": SEEDER, "mountPath": _SEED}]}]
-    parts = {"workspace": workdir, "kit": kit.DIRECTORY, "passwd": "/etc/passwd", "group": "/etc/group"}
+    spec["volumes"][:1] = [
+        {"name": SEEDER, "emptyDir": {}},
+        {"name": _LASTING, **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
+    ]
+    spec["securityContext"] |= {"fsGroup": user[1], "fsGroupChangePolicy": "OnRootMismatch"} if claim else {}
+    mounts = [{"name": SEEDER, "mountPath": _SEED}, {"name": _LASTING, "mountPath": f"{_SEED}/{_LASTING}"}]
+    command = ["sh", "-c", _SCRIPT, "sh", workdir, *map(str, user)]
+    spec["initContainers"] = [main | {"name": SEEDER, "command": command, "volumeMounts": mounts}]
+    lent = {"kit": kit.DIRECTORY, "passwd": "/etc/passwd", "group": "/etc/group"}
     main["volumeMounts"] += [
-        {"name": SEEDER, "subPath": part, "mountPath": path, "readOnly": read_only or part != "workspace"}
-        for part, path in parts.items()
+        *({"name": SEEDER, "subPath": part, "mountPath": path, "readOnly": True} for part, path in lent.items()),
+        {"name": _LASTING, "subPath": "workspace", "mountPath": workdir, "readOnly": read_only},
+        {"name": _LASTING, "subPath": "checkpoints", "mountPath": kit.CHECKPOINTS},
     ]
 
 

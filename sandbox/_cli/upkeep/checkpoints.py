@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from ... import RequestError, SandboxPolicy
+from ... import RequestError, SandboxPolicy, SyncSandbox
 from ..._base.text import printable
-from ..options import JsonOption, PolicyOption, WorkspaceOption, complain
+from ..options import IdOption, JsonOption, PolicyOption, ServerOption, WorkspaceOption, complain, remote
 from .views import views_of
 
 if TYPE_CHECKING:
@@ -40,17 +40,26 @@ def checkpoint(
     workspace: WorkspaceOption = Path(),
     policy: PolicyOption = "default",
     as_json: JsonOption = False,
+    server: ServerOption = None,
+    id: IdOption = None,
 ) -> None:
     """Save the workspace as it is now, and print the checkpoint's id."""
     if bool(label or include_ignored) + show + prune > 1 or (keep is not None and not prune):
         raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
-    with opened_history(workspace, SandboxPolicy.find(policy), shows_content=False) as history:
+    with _on_a_server(server, id) or opened_history(
+        workspace, SandboxPolicy.find(policy), shows_content=False
+    ) as history:
+        listed, pruned = (
+            (history.checkpoints, history.prune_checkpoints)
+            if isinstance(history, SyncSandbox)
+            else (history.list, history.prune)
+        )
         if show or prune:
-            found = history.list() if show else history.prune() if keep is None else history.prune(keep)
+            found = listed() if show else pruned() if keep is None else pruned(keep)
             if as_json:
                 print(json.dumps([each.model_dump(mode="json") for each in found]))
             elif prune:
-                print(f"Checkpoints dropped: {len(found)}. Kept: {len(history.list())}.")
+                print(f"Checkpoints dropped: {len(found)}. Kept: {len(listed())}.")
             else:
                 print("\n".join(map(_listed, found)) or "No checkpoints yet.")
             return
@@ -65,6 +74,8 @@ def diff(
     workspace: WorkspaceOption = Path(),
     policy: PolicyOption = "default",
     as_json: JsonOption = False,
+    server: ServerOption = None,
+    id: IdOption = None,
 ) -> None:
     """Show what has changed since a checkpoint, or in a private view: by default the latest of either.
 
@@ -72,6 +83,10 @@ def diff(
     """
     if stat and as_json:
         raise RequestError("Give --stat or --json, not both.")
+    if box := _on_a_server(server, id):
+        with box:
+            _print_changes(box.changes(since), as_json) if stat or as_json else _print_patch(box, since)
+        return
     with opened_history(workspace, SandboxPolicy.find(policy)) as history:
         if view_id := _view_meant(history, since, workspace):
             from ..._views.applying import diffs
@@ -82,6 +97,31 @@ def diff(
                 _print_diffs(found, stat=stat, as_json=as_json)
         elif not _print_diffs(history.diffs(since), stat=stat, as_json=as_json) and not as_json:
             _write(sys.stderr, _never_saved("Changed, but not in the checkpoint", history.changes_not_covered(since)))
+
+
+def _on_a_server(server: str | None, id: str | None) -> SyncSandbox | None:
+    if server and not id:
+        raise RequestError("Checkpoints belong to one sandbox of the server. Name it with --id.")
+    return SyncSandbox.remote(**found) if (found := remote(server, id)) else None
+
+
+def _print_patch(box: SyncSandbox, since: str | None) -> None:
+    if not sys.stdout.isatty():
+        box.write_patch(sys.stdout.buffer, since)
+        return
+    import tempfile
+
+    with tempfile.TemporaryFile() as patch:
+        box.write_patch(patch, since)
+        patch.seek(0)
+        _write(sys.stdout, _coloured(patch))
+    _write(sys.stdout, _summary(box.changes(since)))
+
+
+def _coloured(lines: Iterable[bytes]) -> Iterator[_Line]:
+    return (
+        (line.removesuffix(b"\n").decode(errors="backslashreplace"), _LINE_COLOURS.get(line[:1], "")) for line in lines
+    )
 
 
 def _view_meant(history: "History", start: str | None, workspace: Path) -> str | None:
@@ -97,7 +137,10 @@ def _print_diffs(diffs: Iterable["Diff"], *, stat: bool, as_json: bool) -> bool:
     """Returns whether anything has changed."""
     if not (stat or as_json):
         return _show(sys.stdout, diffs) if sys.stdout.isatty() else _write_patch(diffs)
-    changes = [each.change for each in diffs]
+    return _print_changes([each.change for each in diffs], as_json)
+
+
+def _print_changes(changes: list["Change"], as_json: bool) -> bool:
     if as_json:
         print(json.dumps([change.model_dump(mode="json") for change in changes]))
     else:
@@ -106,10 +149,17 @@ def _print_diffs(diffs: Iterable["Diff"], *, stat: bool, as_json: bool) -> bool:
 
 
 def rollback(
-    to: _Id = None, workspace: WorkspaceOption = Path(), policy: PolicyOption = "default", as_json: JsonOption = False
+    to: _Id = None,
+    workspace: WorkspaceOption = Path(),
+    policy: PolicyOption = "default",
+    as_json: JsonOption = False,
+    server: ServerOption = None,
+    id: IdOption = None,
 ) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
-    with opened_history(workspace, SandboxPolicy.find(policy), shows_content=False) as history:
+    with _on_a_server(server, id) or opened_history(
+        workspace, SandboxPolicy.find(policy), shows_content=False
+    ) as history:
         replaced = history.rollback(to)
     print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
 
@@ -209,8 +259,7 @@ def _show(stream: TextIO, diffs: Iterable["Diff"]) -> bool:
     for each in diffs:
         changes.append(each.change)
         _write(stream, [(_heading(each.change)[0], _BOLD)])
-        body = (line.removesuffix(b"\n") for line in each.hunks())
-        _write(stream, ((line.decode(errors="backslashreplace"), _LINE_COLOURS.get(line[:1], "")) for line in body))
+        _write(stream, _coloured(each.hunks()))
     _write(stream, _summary(changes))
     return bool(changes)
 

@@ -37,7 +37,7 @@ def register(app: typer.Typer) -> None:
 
 
 @_tools.callback(invoke_without_command=True)
-@takes("workspace", *BACKEND, *TOOLS)
+@takes("workspace", *BACKEND, *TOOLS, "server", "id")
 def tools(
     chosen: Choices,
     context: typer.Context,

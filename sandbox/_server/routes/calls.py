@@ -1,26 +1,26 @@
 """Tools and commands."""
 
+import base64
 import codecs
-import json
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Any, Literal
 
-import anyio
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from ... import RequestError, RunResult, SandboxError, ToolResult
-from ..._base.concurrency import owned_tasks
+from ... import Enforcement, RequestError, RunResult, Sandbox, ToolResult, ToolUpdate
 from ..hosted import Hosted
-from ..problems import Refusal, as_refusal
-from ..streaming import Streamed, Write
-from .common import SANDBOX, Body, Owned, binary
+from ..streaming import NDJSON, Emit, Streamed, events
+from .common import SANDBOX, Command, Launch, Owned, binary
 
 router = APIRouter(prefix=SANDBOX, tags=["calls"])
-_NDJSON = "application/x-ndjson"
-_HEARTBEAT_SECONDS = 15  # so that a proxy does not take a silent command for a dead connection
-_Argv = Annotated[list[str], Field(fail_fast=True)]
+_STREAMS = ("stdout", "stderr")
+# What a caller meets anyway. The rest names the operator's paths, hosts and secrets.
+_TOLD: Any = {
+    **dict.fromkeys(("read_only", "allow_bash", "allow_jobs", "bash_timeout", "max_timeout"), True),
+    **dict.fromkeys(("max_output_bytes", "network", "limits", "backend"), True),
+    "filesystem": {"protected", "unprotect", "hidden", "hidden_if_untracked"},
+}
 
 
 class ToolInfo(BaseModel):
@@ -30,13 +30,47 @@ class ToolInfo(BaseModel):
     read_only: bool
 
 
-class Command(Body):
-    command: str | _Argv = Field(description="A string goes to the shell; a list is an argv")
+class Session(BaseModel):
+    enforcement: Enforcement
+    policy: dict[str, Any] = Field(description="The settings that a caller may know")
+    workspace: str
+
+
+class Run(Launch):
+    command: Command
     stdin: str | None = None
-    cwd: str | None = None
-    env: dict[str, str] | None = None
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the policy's max_timeout")
     stream: bool = Field(False, description="Answer with a line of JSON for each piece of output, then the result")
+    encoding: Literal["text", "base64"] = Field("text", description="Of the output")
+
+
+@router.post("/run", response_model=RunResult, responses={200: binary(NDJSON)})
+async def run_command(hosted: Owned, asked: Run) -> RunResult | Streamed:
+    """An exit code other than 0 is no error. Disconnecting kills the command; a job outlasts that."""
+    if asked.stream:
+        return events(partial(_stream, hosted, asked))
+    async with hosted.call(writes=True) as box:
+        return await (_run(box, asked) if asked.encoding == "text" else _run_for_bytes(box, asked))
+
+
+@router.post("/tools/{name}", response_model=ToolResult, responses={200: binary(NDJSON)})
+async def call_tool(
+    hosted: Owned, name: str, arguments: dict[str, Any] | None = None, stream: bool = False
+) -> ToolResult | Streamed:
+    """A tool's failure is a result with `is_error`, to be shown to the model. `stream` gives its updates first."""
+
+    async def call(on_update: Any = None) -> ToolResult:
+        async with hosted.call() as box:
+            await hosted.admit_tool(box, name)
+            return await box.call(name, arguments, on_update=on_update)
+
+    async def streamed(emit: Emit) -> dict[str, Any]:
+        async def on_update(update: ToolUpdate) -> None:
+            await emit("update", **update.model_dump(mode="json"))
+
+        return (await call(on_update)).model_dump(mode="json")
+
+    return events(streamed) if stream else await call()
 
 
 @router.get("/tools")
@@ -46,59 +80,62 @@ async def list_tools(hosted: Owned) -> list[ToolInfo]:
         return [ToolInfo.model_validate(tool, from_attributes=True) for tool in box.tools]
 
 
-@router.post("/tools/{name}")
-async def call_tool(hosted: Owned, name: str, arguments: dict[str, Any] | None = None) -> ToolResult:
-    """A tool's failure is a result with `is_error`, to be shown to the model."""
+@router.get("/session")
+async def describe_session(hosted: Owned) -> Session:
+    """What a client needs to stand in for the sandbox."""
     async with hosted.call() as box:
-        await hosted.admit_tool(box, name)
-        return await box.call(name, arguments)
+        policy = box.policy.model_dump(mode="json", include=_TOLD, exclude_defaults=True)
+        return Session(enforcement=box.enforcement, policy=policy, workspace=hosted.storage.workdir)
 
 
-@router.post("/run", response_model=RunResult, responses={200: binary(_NDJSON)})
-async def run_command(hosted: Owned, asked: Command) -> RunResult | Streamed:
-    """An exit code other than 0 is no error. Disconnecting kills the command."""
-    return Streamed(partial(_stream, hosted, asked), _NDJSON) if asked.stream else await _run(hosted, asked)
+@router.post("/warm-up", status_code=204)
+async def warm_up(hosted: Owned) -> None:
+    """Start the container now."""
+    async with hosted.call() as box:
+        await box.warm_up()
 
 
-async def _run(
-    hosted: Hosted, asked: Command, on_output: Callable[[Any, bytes], Awaitable[None]] | None = None
-) -> RunResult:
-    async with hosted.call(writes=True) as box:
-        if asked.timeout and asked.timeout > box.policy.max_timeout:
-            raise RequestError(f"Ask for a timeout of at most {box.policy.max_timeout:g} seconds (max_timeout).")
-        return await box.run(
-            asked.command, stdin=asked.stdin, cwd=asked.cwd, env=asked.env, timeout=asked.timeout, on_output=on_output
-        )
+@router.post("/hints")
+async def explain_result(hosted: Owned, result: RunResult) -> list[str]:
+    """Sentences that name the setting which a command seems to have run into."""
+    async with hosted.call() as box:
+        ends = {name: getattr(result, name)[-4000:].encode(errors="replace").decode() for name in _STREAMS}
+        return box.hints(result.model_copy(update=ends))
 
 
-async def _stream(hosted: Hosted, asked: Command, write: Write) -> None:
-    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
-    has_begun = False
+def require_timeout(box: Sandbox, seconds: float | None) -> None:
+    if seconds and seconds > box.policy.max_timeout:
+        raise RequestError(f"Ask for a timeout of at most {box.policy.max_timeout:g} seconds (max_timeout).")
 
-    async def emit(kind: str, **fields: Any) -> None:
-        nonlocal has_begun
-        has_begun = True
-        await write(json.dumps({"type": kind, **fields}).encode() + b"\n")
+
+async def _run(box: Sandbox, asked: Run, on_output: Any = None) -> RunResult:
+    require_timeout(box, asked.timeout)
+    return await box.run(
+        asked.command, stdin=asked.stdin, cwd=asked.cwd, env=asked.env, timeout=asked.timeout, on_output=on_output
+    )
+
+
+async def _run_for_bytes(box: Sandbox, asked: Run) -> RunResult:
+    """Of too long an output only the start is kept, since a cut in the middle would go unseen."""
+    kept = {name: bytearray() for name in _STREAMS}
+
+    async def keep(stream: str, data: bytes) -> None:
+        kept[stream] += data[: box.policy.max_output_bytes - len(kept[stream])]
+
+    done = await _run(box, asked, keep)
+    return done.model_copy(update={name: base64.b64encode(data).decode() for name, data in kept.items()})
+
+
+async def _stream(hosted: Hosted, asked: Run, emit: Emit) -> dict[str, Any]:
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in _STREAMS}
 
     async def on_output(stream: str, data: bytes, final: bool = False) -> None:
-        if text := decoders[stream].decode(data, final):
+        is_text = asked.encoding == "text"
+        if text := decoders[stream].decode(data, final) if is_text else base64.b64encode(data).decode():
             await emit(stream, text=text)
 
-    async def beat() -> None:
-        while True:
-            await anyio.sleep(_HEARTBEAT_SECONDS)
-            await emit("heartbeat")
-
-    try:
-        async with owned_tasks() as tasks:
-            tasks.start_soon(beat)
-            done = await _run(hosted, asked, on_output)
-    except (SandboxError, Refusal) as error:
-        if not has_begun:
-            raise
-        refusal = as_refusal(error)
-        await emit("error", error=refusal.code, message=refusal.detail)
-    else:
-        for stream in decoders:
-            await on_output(stream, b"", final=True)
-        await emit("result", **done.model_dump(mode="json", exclude={"stdout", "stderr", "truncated"}))
+    async with hosted.call(writes=True) as box:
+        done = await _run(box, asked, on_output)
+    for stream in _STREAMS:
+        await on_output(stream, b"", final=True)
+    return done.model_dump(mode="json", exclude={*_STREAMS, "truncated"})

@@ -1,27 +1,32 @@
 """Files and archives, in and out."""
 
+import dataclasses
+import inspect
+import os
+import re
 import shutil
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
-from typing import IO, Annotated
+from typing import IO, Annotated, Any, BinaryIO, Literal
+from urllib.parse import unquote_to_bytes
 
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ... import Workspace
-from ..._base.errors import file_error
-from ..._base.places import state_directory
-from ..archives import Upload, copy_out, pack
-from ..streaming import CHUNK, download
-from .common import SANDBOX, Owned, binary, fleet_of
+from ... import FileInfo, Sandbox, Workspace
+from ..archives import CHUNK, pack
+from ..hosted import Hosted
+from ..problems import Refusal, as_json, invalid, too_large
+from ..streaming import download, received
+from .common import SANDBOX, Body, Owned, binary, fleet_of
 
 router = APIRouter(prefix=SANDBOX, tags=["files"])
 _BYTES, _TAR = "application/octet-stream", "application/x-tar"
 _FILE = "/files/{path:path}"
+_RANGE = re.compile(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))")
 Directory = Annotated[str, Query(description="A directory, from the workspace root")]
+Name = Annotated[str, Query(description="A path, percent-encoded once more, so that it can be any bytes")]
+Method = Literal["resolve", "stat", "read_link", "list", "check_write", "mkdir", "symlink", "remove", "move"]
 
 
 class Unpacked(BaseModel):
@@ -29,41 +34,74 @@ class Unpacked(BaseModel):
     checkpoint: str | None = Field(description="Taken if this archive was the first thing put in the sandbox")
 
 
-@asynccontextmanager
-async def _received(request: Request) -> AsyncIterator[tuple[IO[bytes], int]]:
-    """The whole body and its size. It has no name on disk, so an upload that is cut short leaves nothing."""
-    with tempfile.SpooledTemporaryFile(CHUNK, dir=str(state_directory("server"))) as body:
-        try:
-            async for data in request.stream():
-                if body.tell() + len(data) <= CHUNK:
-                    body.write(data)
-                else:
-                    await run_sync(body.write, data)
-            size = body.tell()
-            body.seek(0)
-        except OSError as error:
-            raise file_error("the upload", error.errno) from None
-        yield body, size
+class Arguments(Body):
+    """Those that the method of `Workspace` has."""
+
+    path: str = "."
+    target: str = ""
+    source: str = ""
+    destination: str = ""
+    kind: Literal["file", "directory", "link"] = "file"
+    follow_links: bool = True
+    anywhere: bool = False
+    recursive: bool = False
 
 
-def _store(workspace: Workspace, path: str, body: IO[bytes]) -> None:
-    with workspace.open_write(path) as file:
-        shutil.copyfileobj(body, file, CHUNK)
-
-
-@router.get(_FILE, response_class=Response, responses={200: binary(_BYTES)})
+@router.get(_FILE, response_class=Response, responses={200: binary(_BYTES), 206: binary(_BYTES)})
 async def download_file(request: Request, hosted: Owned, path: str) -> Response:
-    """The bytes of a regular file."""
-    limits = fleet_of(request).settings.limits
-    return download(hosted, _BYTES, lambda box, output: copy_out(box.workspace, path, output, limits))
+    """The bytes of a regular file, or one `Range` of them."""
+    limit = fleet_of(request).settings.limits.workspace
+
+    def fill(box: Sandbox, output: BinaryIO) -> None:
+        with box.workspace.open_read(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            wanted = _range(request.headers.get("range", ""), size)
+            response.headers["accept-ranges"] = "bytes"
+            if wanted:
+                response.status_code = 206
+                response.headers["content-range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{size}"
+                file.seek(wanted.start)
+            if (left := len(wanted) if wanted else size) > limit:
+                raise too_large("The size of the file", limit, "workspace")
+            while data := file.read(min(left, CHUNK)):
+                left -= output.write(data)
+
+    response = download(hosted, _BYTES, fill)
+    return response
+
+
+def _range(header: str, size: int) -> range | None:
+    """Any other form than one range is ignored, as HTTP allows."""
+    if not (found := _RANGE.fullmatch(header)):
+        return None
+    first, last, suffix = found.groups()
+    start = max(size - int(suffix), 0) if suffix else int(first)
+    if not (wanted := range(start, min(int(last) + 1, size) if last else size)):
+        refusal = Refusal(416, "invalid_range", f"The file has {size:,} bytes. Ask for a range within them.")
+        refusal.headers = {"content-range": f"bytes */{size}"}
+        raise refusal
+    return wanted
 
 
 @router.put(_FILE, status_code=204, openapi_extra={"requestBody": binary(_BYTES)})
 async def upload_file(request: Request, hosted: Owned, path: str) -> None:
     """Create or replace a file in one step. Its parents are created."""
-    async with _received(request) as (body, size), hosted.call(writes=True) as box:
+    await _upload(request, hosted, path)
+
+
+async def _upload(
+    request: Request, hosted: Hosted, path: str, mode: int | None = None, modified: float | None = None
+) -> None:
+    def store(workspace: Workspace, body: IO[bytes]) -> None:
+        with workspace.open_write(path, mode=mode) as file:
+            shutil.copyfileobj(body, file, CHUNK)
+            file.flush()
+            if modified is not None:
+                os.utime(file.fileno(), (modified, modified))
+
+    async with received(request.stream()) as (body, size), hosted.call(writes=True) as box:
         await hosted.require_room(size)
-        await run_sync(_store, box.workspace, path, body)
+        await run_sync(store, box.workspace, body)
 
 
 @router.delete(_FILE, status_code=204)
@@ -71,6 +109,48 @@ async def delete_file(hosted: Owned, path: str, recursive: bool = False) -> None
     """Remove a file, a link, or a directory that is empty unless `recursive`."""
     async with hosted.call() as box:
         await run_sync(partial(box.workspace.remove, path, recursive=recursive))
+
+
+@router.get("/list", response_model=list[FileInfo])
+async def list_directory(hosted: Owned, path: Directory = ".") -> Response:
+    """A directory's entries by name, links as links, without the hidden ones."""
+    return await use_workspace(hosted, "list", Arguments(path=path))
+
+
+@router.get("/content", response_class=Response, responses={200: binary(_BYTES)})
+async def download_content(request: Request, hosted: Owned, name: Name) -> Response:
+    """As GET …/files/PATH, for a path that an address would change or cannot hold."""
+    return await download_file(request, hosted, os.fsdecode(unquote_to_bytes(name)))
+
+
+@router.put("/content", status_code=204, openapi_extra={"requestBody": binary(_BYTES)})
+async def upload_content(
+    request: Request,
+    hosted: Owned,
+    name: Name,
+    mode: Annotated[int | None, Query(ge=0, le=0o777)] = None,
+    modified: Annotated[float | None, Query(ge=0, le=1 << 33, description="Seconds since 1970")] = None,
+) -> None:
+    """As PUT …/files/PATH, likewise."""
+    await _upload(request, hosted, os.fsdecode(unquote_to_bytes(name)), mode, modified)
+
+
+@router.post("/workspace/{method}", response_model=Any)
+async def use_workspace(hosted: Owned, method: Method, arguments: Arguments) -> Response:
+    """A method of the Python library's `Workspace`. Answers with what it returns."""
+    given = {name: getattr(arguments, name) for name in arguments.model_fields_set}
+    async with hosted.call(writes=method in ("mkdir", "symlink", "move")) as box:
+        try:
+            inspect.signature(work := getattr(box.workspace, method)).bind(**given)
+        except TypeError as error:
+            raise invalid(f"{method}: {error}.") from None
+        return await run_sync(lambda: as_json(_plain(work(**given))))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [dataclasses.asdict(each) for each in value]
+    return dataclasses.asdict(value) if isinstance(value, FileInfo) else value
 
 
 @router.get("/archive", response_class=Response, responses={200: binary(_TAR)})
@@ -83,15 +163,7 @@ async def download_archive(request: Request, hosted: Owned, path: Directory = ".
 @router.put("/archive", openapi_extra={"requestBody": binary(_BYTES)})
 async def upload_archive(request: Request, hosted: Owned, path: Directory = ".") -> Unpacked:
     """Unpack a tar archive, plain or gzipped. Only the first thing put in a sandbox may hold protected paths."""
-    async with _received(request) as (body, _):
-        upload = await run_sync(Upload, body, path, fleet_of(request).settings.limits)
-        async with hosted.seeding() as unruled:
-            if unruled:
-                await hosted.require_room(upload.size)
-                await run_sync(upload.unpack, unruled)
-        async with hosted.call() as box:
-            if unruled:
-                return Unpacked(entries=len(upload.entries), checkpoint=(await box.checkpoint("upload")).id)
-            await hosted.require_room(upload.size)
-            await run_sync(upload.unpack, box.workspace)
-            return Unpacked(entries=len(upload.entries), checkpoint=None)
+    async with received(request.stream()) as (body, _):
+        entries, was_first = await hosted.unpack(body, path)
+    async with hosted.call() as box:
+        return Unpacked(entries=entries, checkpoint=(await box.checkpoint("upload")).id if was_first else None)

@@ -46,5 +46,4 @@ async def speak_mcp(request: Request, hosted: Owned) -> Response:
     # Only the operator's list will do: after DNS rebinding, a foreign page's origin matches the Host header.
     if not set(request.headers.getlist("origin")) <= fleet_of(request).settings.origins:
         raise Refusal(403, "foreign_origin", "This Origin may not use MCP. The operator can pass --allow-origin.")
-    request.scope["hosted"] = hosted
     return _HandedOver()

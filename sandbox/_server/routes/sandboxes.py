@@ -1,21 +1,34 @@
-"""Making, listing and deleting sandboxes."""
+"""Making, listing, changing and deleting sandboxes."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from ... import Enforcement
-from ..hosted import Hosted
-from .common import SANDBOX, Body, Owned, fleet_of
+from ..fleet import Fleet
+from ..snapshots import filler_of, forking
+from ..storage import Storage
+from ..store.sandboxes import Record
+from .common import SANDBOX, Body, Owned, Table, fleet_of, require_tenant
 
 router = APIRouter(tags=["sandboxes"])
+Lifetime = Annotated[float | None, Field(gt=0, description="Seconds from now until it is deleted")]
 
 
-class NewSandbox(Body):
-    policy: str | None = Field(None, max_length=64, description="One of /v1/policies; the first if unset")
-    lifetime: float | None = Field(None, gt=0, description="Seconds until it is deleted; the server's limit if unset")
+class Settings(Body):
+    lifetime: Lifetime = None
+    env: Annotated[Table | None, Field(description="Variables for every command")] = None
+    metadata: Annotated[Table | None, Field(description="Labels to find it by")] = None
+
+    def details(self) -> dict[str, dict[str, str]]:
+        return self.model_dump(include={"env", "metadata"}, exclude_none=True)
+
+
+class NewSandbox(Settings):
+    policy: Annotated[str | None, Field(max_length=64, description="One of /v1/policies; the first if unset")] = None
+    snapshot: Annotated[str | None, Field(description="Start with its files, and by default its policy")] = None
 
 
 class SandboxInfo(BaseModel):
@@ -27,19 +40,26 @@ class SandboxInfo(BaseModel):
     workspace: str = Field(description="The directory that commands start in")
     size: int | None = Field(description="Bytes on disk with its checkpoints, as last measured")
     enforcement: Enforcement | None = Field(description="What holds for its commands; known while it is open")
+    metadata: dict[str, str]
 
 
-def _info(hosted: Hosted) -> SandboxInfo:
-    record = hosted.record
+class SandboxToken(BaseModel):
+    token: str
+    ports: str | None = Field(description="The host at which a browser reaches a port, with PORT in its place")
+
+
+def _info(fleet: Fleet, record: Record) -> SandboxInfo:
+    hosted = fleet.all.get(record.id)
     return SandboxInfo(
         id=record.id,
         policy=record.policy,
-        state="open" if hosted.box else "idle",
+        state="open" if record.details.is_open else "idle",
         created=datetime.fromtimestamp(record.created, UTC),
         expires=datetime.fromtimestamp(record.expires, UTC),
-        workspace=str(hosted.directory),
-        size=hosted.size,
-        enforcement=hosted.box.enforcement if hosted.box else None,
+        workspace=Storage(record, fleet.settings).workdir,
+        size=hosted.size if hosted else None,
+        enforcement=hosted.box.enforcement if hosted and hosted.box else None,
+        metadata=record.details.metadata,
     )
 
 
@@ -51,24 +71,67 @@ async def list_policies(request: Request) -> list[str]:
 
 @router.post("/sandboxes", status_code=201)
 async def create_sandbox(request: Request, wanted: NewSandbox | None = None) -> SandboxInfo:
-    """Make an empty workspace. Its container starts with the first command."""
-    wanted = wanted or NewSandbox(policy=None, lifetime=None)
-    return _info(fleet_of(request).create(request.scope["tenant"], wanted.policy, wanted.lifetime))
+    """Unless it comes from a pool, its container starts with the first command."""
+    fleet, tenant, wanted = fleet_of(request), request.scope["tenant"], wanted or NewSandbox()
+    policy, fill = wanted.policy, None
+    if wanted.snapshot is not None:
+        snapshot = await fleet.records.run(fleet.records.snapshots.find, tenant, wanted.snapshot)
+        policy, fill = policy or snapshot.policy, filler_of(fleet, snapshot)
+    return _info(fleet, (await fleet.create(tenant, policy, wanted.lifetime, fill, **wanted.details())).record)
 
 
 @router.get("/sandboxes")
-async def list_sandboxes(request: Request) -> list[SandboxInfo]:
+async def list_sandboxes(
+    request: Request,
+    metadata: Annotated[list[str] | None, Query(description="KEY=VALUE, or KEY; all must hold")] = None,
+) -> list[SandboxInfo]:
     """The sandboxes of the token's tenant, oldest first."""
-    return [_info(hosted) for hosted in fleet_of(request).of(request.scope["tenant"])]
+    fleet, wanted = fleet_of(request), [each.partition("=") for each in metadata or ()]
+
+    def matches(has: dict[str, str]) -> bool:
+        return all(has.get(key) == value if equals else key in has for key, equals, value in wanted)
+
+    return [_info(fleet, each) for each in await fleet.of(request.scope["tenant"]) if matches(each.details.metadata)]
 
 
 @router.get(SANDBOX)
-async def inspect_sandbox(hosted: Owned) -> SandboxInfo:
+async def inspect_sandbox(request: Request, hosted: Owned) -> SandboxInfo:
     """This does not count as use."""
-    return _info(hosted)
+    return _info(fleet_of(request), hosted.record)
+
+
+@router.patch(SANDBOX)
+async def change_sandbox(request: Request, hosted: Owned, wanted: Settings) -> SandboxInfo:
+    """What is given replaces what it had. Its own token can only change `env`."""
+    if wanted.lifetime or wanted.metadata is not None:
+        require_tenant(request)
+    await hosted.change(expires=wanted.lifetime and hosted.expiry(wanted.lifetime), **wanted.details())
+    if hosted.box:
+        hosted.box.set_env(hosted.record.details.env)
+    return _info(fleet_of(request), hosted.record)
 
 
 @router.delete(SANDBOX, status_code=204)
 async def delete_sandbox(request: Request, hosted: Owned) -> None:
     """End its calls, and remove its container, files and checkpoints."""
+    require_tenant(request)
     await fleet_of(request).delete(hosted)
+
+
+@router.post(f"{SANDBOX}/token")
+async def create_sandbox_token(request: Request, hosted: Owned) -> SandboxToken:
+    """A token that opens this sandbox and nothing else, until the one that asks for it is revoked."""
+    require_tenant(request)
+    records, domain = fleet_of(request).records, fleet_of(request).settings.port_domain
+    token = await records.run(records.tokens.for_sandbox, request.scope["caller"], hosted.record.id)
+    return SandboxToken(token=token, ports=domain and f"PORT-{hosted.record.id}.{domain}")
+
+
+@router.post(f"{SANDBOX}/fork", status_code=201)
+async def fork_sandbox(request: Request, hosted: Owned, wanted: Settings | None = None) -> SandboxInfo:
+    """A new sandbox with this one's policy, files and variables. Processes are not copied."""
+    require_tenant(request)
+    fleet, record, wanted = fleet_of(request), hosted.record, wanted or Settings()
+    details = {"env": record.details.env} | wanted.details()
+    async with forking(fleet, hosted) as fill:
+        return _info(fleet, (await fleet.create(record.tenant, record.policy, wanted.lifetime, fill, **details)).record)

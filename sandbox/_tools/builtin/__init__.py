@@ -2,18 +2,20 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from ..._base.results import ToolResult
+from ..._policy.model import SandboxPolicy
 from .. import renderers
 from ..context import ToolAPI, ToolContext
 from ..tool import Parameters, Tool
 from . import editing, reading, searching
 from .files import Files
 from .resolve import resolve_tool
-from .shell import Shell
+from .shell import shell_tools
 
 
 class FileTool(NamedTuple):
@@ -35,15 +37,14 @@ FILE_TOOLS = {
 }
 
 
-def built_in_tools(use: Callable[[str, BaseModel], Awaitable[ToolResult]], shell: Shell, api: ToolAPI) -> list[Tool]:
-    """`use` runs a file tool where the files are."""
+def built_in_tools(
+    policy: SandboxPolicy, use: Callable[[str, BaseModel, ToolContext], Awaitable[ToolResult]], api: ToolAPI
+) -> list[Tool]:
+    """`use` runs one by its name, where the files and the commands are."""
 
-    def file_tool(name: str, tool: FileTool) -> Tool:
-        async def execute(params: BaseModel, context: ToolContext) -> ToolResult:
-            return await use(name, params)
+    def made(name: str, description: str, parameters: type[Parameters], label: str, read_only: bool = False) -> Tool:
+        return Tool(name, description, parameters, partial(use, name), label=label, read_only=read_only)
 
-        description = " ".join(str(tool.work.__doc__).split())
-        return Tool(name, description, tool.parameters, execute, label=tool.label, read_only=tool.read_only)
-
-    tools = [*(file_tool(*each) for each in FILE_TOOLS.items()), *shell.tools(), resolve_tool(api)]
+    tools = [made(name, " ".join(str(each.work.__doc__).split()), *each[1:]) for name, each in FILE_TOOLS.items()]
+    tools += [*(made(*each) for each in shell_tools(policy)), resolve_tool(api)]
     return [replace(tool, **renderers.BUILT_IN.get(tool.name, {})) for tool in tools]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from ..._base.errors import RequestError
 from ..._base.results import RunResult, ToolResult
@@ -14,7 +14,7 @@ from ..._commands.journal import Journal
 from ..._commands.runner import Request, Runner
 from ..._policy.model import SandboxPolicy
 from ..context import ToolContext
-from ..tool import Parameters, Tool
+from ..tool import Parameters
 
 _OUTPUT_BUDGET = 26_000
 _TO_SEE_ALL = "Send the output to a file, and read or search that."
@@ -38,6 +38,20 @@ class JobAction(Parameters):
     wait_secs: float | None = Field(None, ge=0, description="For read and send: how long to wait for new output")
 
 
+def shell_tools(policy: SandboxPolicy) -> list[tuple[str, str, type[Parameters], str]]:
+    """The name, description, parameters and label of each."""
+    network = {"none": "There is no network.", "open": ""}.get(str(policy.network), "Only some hosts are reachable.")
+    description = (
+        "Run a shell command in the workspace root, with no terminal and empty stdin. Each call is a new shell. "
+        f"It is killed after {policy.bash_timeout:g} s, or timeout_secs (at most {policy.max_timeout:g}). {network}"
+    ).strip()
+    following = "List background jobs, read a job's new output, send it input, or stop it and all it started."
+    return [
+        ("bash", description, BashWithJobs if policy.allow_jobs else Bash, "Bash"),
+        ("job", following, JobAction, "Job"),
+    ]
+
+
 class Shell:
     def __init__(
         self,
@@ -51,20 +65,11 @@ class Shell:
         self._runner, self._jobs, self._journal = runner, jobs, journal
         self._cursors: dict[str, int] = {}
 
-    def tools(self) -> list[Tool]:
-        policy = self._policy
-        network = {"none": "There is no network.", "open": ""}.get(
-            str(policy.network), "Only some hosts are reachable."
-        )
-        description = (
-            "Run a shell command in the workspace root, with no terminal and empty stdin. Each call is a new shell. "
-            f"It is killed after {policy.bash_timeout:g} s, or timeout_secs (at most {policy.max_timeout:g}). {network}"
-        ).strip()
-        following = "List background jobs, read a job's new output, send it input, or stop it and all it started."
-        return [
-            Tool("bash", description, BashWithJobs if policy.allow_jobs else Bash, self._bash, label="Bash"),
-            Tool("job", following, JobAction, self._job, label="Job"),
-        ]
+    async def use(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
+        if isinstance(params, Bash):
+            return await self._bash(params, context)
+        assert isinstance(params, JobAction)
+        return await self._job(params, context)
 
     async def _bash(self, params: Bash, context: ToolContext) -> ToolResult:
         asked = params.timeout_secs and min(params.timeout_secs, self._policy.max_timeout)

@@ -1,0 +1,128 @@
+"""What both engines share: the pipeline, and the tools that pass through it."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from pydantic import BaseModel
+
+from .._base.results import RunResult, ToolResult
+from .._commands.descriptors import ShortageExplained
+from .._commands.journal import Journal
+from .._commands.output import OnUpdate
+from .._commands.process import OnOutput
+from .._commands.runner import Input, Request
+from .._policy.model import SandboxPolicy
+from .._tools.builtin import built_in_tools
+from .._tools.context import SessionEvent, ToolAPI, ToolContext
+from .._tools.pipeline import Pipeline
+from .._tools.registry import Inventory, Registry
+from .._tools.tool import ToolList
+from .._workspace.files import Workspace
+from .interface import Setup
+
+_HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
+
+
+class Tooling:
+    """A subclass sets these in `_start`."""
+
+    policy: SandboxPolicy
+    _journal: Journal
+    _pipeline: Pipeline
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        """`stack` takes the parts apart again, in the opposite order."""
+        raise NotImplementedError
+
+    @property
+    def workspace(self) -> Workspace:
+        raise NotImplementedError
+
+    async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
+        raise NotImplementedError
+
+    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    async def run(
+        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
+    ) -> RunResult:
+        raise NotImplementedError
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Any]:
+        """One task must enter and leave it, since it holds a task group."""
+        with ShortageExplained():
+            async with AsyncExitStack() as stack:
+                await self._start(stack)
+                await self._add_tools(stack)
+                await self.announce(SessionEvent("start"))
+                try:
+                    yield self
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await self.announce(SessionEvent("shutdown"))
+
+    async def _add_tools(self, stack: AsyncExitStack) -> None:
+        setup = self._setup
+        self._api = api = ToolAPI(self.workspace, self._run_for_a_tool, self._journal, lambda: setup.ui)
+        stack.callback(api._close)
+        self._registry = Registry(self.policy, api, built_in_tools(self.policy, self._use_built_in, api))
+        for given in setup.tools:
+            await self._registry.add(given, "the tools passed in code")
+        if setup.tool_paths or setup.discover:
+            from .._tools.loading import Loader, load_into
+
+            loader = await anyio.to_thread.run_sync(Loader, setup.directory, self.policy)
+            stack.callback(loader.close)
+            await load_into(self._registry, loader, setup.tool_paths, setup.discover, self.redact)
+        if setup.only_tools is not None:
+            self._registry.narrow(setup.only_tools)
+
+    @property
+    def tools(self) -> ToolList:
+        return self._registry.offered()
+
+    @property
+    def inventory(self) -> Inventory:
+        return self._registry.inventory()
+
+    @property
+    def notices(self) -> list[str]:
+        return list(self._journal.notices)
+
+    def notify(self, notice: str) -> None:
+        self._journal.notify(notice)
+
+    def redact(self, text: str) -> str:
+        return self._journal.redactor.text(text)
+
+    async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
+        return await self._pipeline.call(self._registry, name, arguments, on_update, call_id)
+
+    async def _run_for_a_tool(
+        self, command: list[str], *, stdin: Input = None, on_update: Any = None, on_output: Any = None, **options: Any
+    ) -> RunResult:
+        return await self.run(Request(command, **options), stdin, on_update, on_output)
+
+    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        async with self._pipeline.operation(_HISTORY_NAMES.get(method, method), _for_the_record(arguments)):
+            return await self._history(method, arguments)
+
+    async def announce(self, event: SessionEvent) -> None:
+        await self._pipeline.announce(self._registry, event)
+
+
+def _for_the_record(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint by its id, and without a file to write to or what was left at its default."""
+    given = {name: getattr(value, "id", value) for name, value in arguments.items()}
+    if isinstance(given.get("paths"), list | tuple):
+        given["paths"] = [str(getattr(each, "path", each)) for each in given["paths"]]
+    plain = (str, bool, list)
+    return {name: value for name, value in given.items() if name == "keep" or (value and isinstance(value, plain))}

@@ -1,0 +1,1 @@
+"""The engine whose sandbox is on a server."""

@@ -1,0 +1,254 @@
+"""A sandbox on a server. Hooks and custom tools run here; commands, files and built-in tools there."""
+
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+import anyio
+import anyio.to_thread
+from anyio.abc import ByteStream
+from pydantic import BaseModel
+
+from .._base.concurrency import Signal, owned_tasks
+from .._base.errors import BackendError, RequestError, SandboxError, error_from_json
+from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
+from .._checkpoints.types import HISTORY_RESULTS
+from .._commands.forward import Forward, open_forward
+from .._commands.jobs import Job
+from .._commands.journal import Journal
+from .._commands.output import OnUpdate, Stream
+from .._commands.process import OnOutput
+from .._commands.runner import Input, Request, checked_input
+from .._engine.files import VIEW_METHODS, not_private
+from .._engine.tooling import Tooling
+from .._guardrails.redaction import Redactor
+from .._policy.model import SandboxPolicy
+from .._tools.context import ToolContext
+from .._tools.pipeline import Operation, Pipeline
+from .._views.snapshots import Snapshot
+from .._workspace.distant import DistantWorkspace, checked, write_bounded
+from .._workspace.files import Workspace
+from .client import Client, lines
+from .processes import RemoteJob, Tunnel, converse, described
+
+# The method and path of each, and the arguments go in the body or else the query.
+_HISTORY = {
+    "checkpoint": ("POST", "/checkpoints"),
+    "list": ("GET", "/checkpoints"),
+    "prune": ("DELETE", "/checkpoints"),
+    "changes": ("GET", "/changes"),
+    "rollback": ("POST", "/rollback"),
+}
+_CHUNK = 256 << 10
+
+
+class RemoteEngine(Tooling):
+    id: str
+    _workspace: Workspace
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        server = self._setup.server
+        assert server is not None
+        self._journal = Journal(Redactor({}), None)
+        self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
+        self._jobs: dict[str, RemoteJob] = {}
+        self._calls: set[anyio.CancelScope] = set()
+        self._call_ended, self._is_closing, self._deletes = Signal(), False, False
+        stack.push_async_callback(self._close)
+        with anyio.CancelScope(shield=True):  # or a sandbox could be made whose id nobody has
+            self.id = server.id or str(
+                checked(dict[str, Any], await client.ask("POST", "/v1/sandboxes", server.wanted)).get("id")
+            )
+            client.base += f"/v1/sandboxes/{quote(self.id, safe='')}"
+            self._deletes = not server.keep
+        self._tasks = await stack.enter_async_context(owned_tasks())
+        session = checked(dict[str, Any], await client.ask("GET", "/session"))
+        self.enforcement = checked(Enforcement, session.get("enforcement"))
+        told = checked(dict[str, Any], session.get("policy"))
+        self.policy = checked(
+            SandboxPolicy, {key: value for key, value in told.items() if key in SandboxPolicy.model_fields}
+        )
+        self._pipeline = Pipeline(self._setup.session, {}, self._journal, self._setup.hooks)
+        self._workspace = DistantWorkspace(str(session.get("workspace")), self, self._pipeline.blocking_operation)
+
+    async def _close(self) -> None:
+        self._is_closing = True
+        for scope in self._calls:
+            scope.cancel()
+        with anyio.CancelScope(shield=True):
+            while self._calls:
+                await self._call_ended.wait()
+            try:
+                if self._deletes:
+                    await self._client.ask("DELETE", "")
+            except SandboxError as error:
+                if error.code != "no_such_sandbox":
+                    self._journal.warn(f"The sandbox {self.id} stays on the server until it expires. {error}")
+            await self._client.aclose()
+
+    @asynccontextmanager
+    async def _ended_by_closing(self) -> AsyncIterator[None]:
+        if self._is_closing:
+            raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+        with anyio.CancelScope() as scope:
+            self._calls.add(scope)
+            try:
+                yield
+            finally:
+                self._calls.remove(scope)
+                self._call_ended.notify()
+        if scope.cancelled_caught:
+            raise BackendError("The sandbox was closed.", code="closed")
+
+    @property
+    def workspace(self) -> Workspace:
+        return self._workspace
+
+    def ask(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        return self._client.ask_blocking("POST", f"/workspace/{method}", dict(arguments))
+
+    def download(self, path: str, output: BinaryIO, limit: int) -> None:
+        with self._client.stream_blocking("GET", "/content", params={"name": _named(path)}) as response:
+            written = 0
+            for data in response.iter_bytes():
+                written = write_bounded(output, data, written, limit)
+
+    def upload(self, path: str, content: BinaryIO, mode: int | None, modified: float | None) -> None:
+        given = {"name": _named(path), "mode": mode, "modified": modified}
+        query = {name: value for name, value in given.items() if value is not None}
+        self._client.ask_blocking("PUT", "/content", params=query, content=content, before=partial(content.seek, 0))
+
+    async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
+        arguments, told = vars(params), self._journal.told
+        async with self._ended_by_closing():
+            if context._updates is None or name != "bash":
+                answer = await self._client.ask("POST", f"/tools/{name}", arguments)
+            else:
+                answer = await self._streamed_call(name, arguments, context)
+        result = checked(ToolResult, answer)
+        self._note(checked(list[str], result.details.get("notices", [])), told)
+        return result
+
+    async def _streamed_call(self, name: str, arguments: dict[str, Any], context: ToolContext) -> Any:
+        answer = None
+        async with self._client.stream("POST", f"/tools/{name}", arguments, params={"stream": True}) as response:
+            async for event in lines(response):
+                if (kind := event.pop("type")) == "update":
+                    await context.update(checked(ToolUpdate, event))
+                elif kind == "error":
+                    raise error_from_json(event)
+                elif kind == "result":
+                    answer = event
+        return answer
+
+    def _note(self, notices: list[str] | tuple[str, ...], told: int) -> tuple[str, ...]:
+        known = self._journal.notices_since(told)
+        for notice in notices:
+            if notice not in known:
+                self._journal.notify(notice)
+        return self._journal.notices_since(told)
+
+    async def run(
+        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
+    ) -> RunResult:
+        async def pass_on(stream: Stream, data: bytes) -> None:
+            if operation.updates:
+                operation.updates.add_output(stream, data)
+            if on_output:
+                await on_output(stream, data)
+
+        operation: Operation
+        if request.command is None:
+            raise RequestError("A command is a string for the shell, or a list of arguments.")
+        wanted, told = described(request), self._journal.told
+        if request.timeout is not None and request.timeout > self.policy.max_timeout:
+            raise RequestError(
+                f"Ask for a timeout of at most {self.policy.max_timeout:g} s (max_timeout), or start a job."
+            )
+        recorded = self._pipeline.operation("run", request.for_the_record(), on_update=on_update)
+        async with recorded as operation, self._ended_by_closing():
+            if stdin is None and not (on_update or on_output):
+                answer = await self._client.ask("POST", "/run", wanted)
+            else:
+                answer = await converse(self._client, wanted, checked_input(stdin), pass_on)
+        done = checked(RunResult, answer)
+        return done.model_copy(update={"notices": self._note(done.notices, told)})
+
+    async def converse(
+        self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
+    ) -> int:
+        name, arguments = ("shell", {}) if request.command is None else ("run", request.for_the_record())
+        async with self._pipeline.operation(name, arguments), self._ended_by_closing():
+            keys = checked_input(stdin) or b""
+            answer = await converse(self._client, described(request), keys, on_output, resizes)
+        return checked(int, answer.get("exit_code"))
+
+    async def start(self, request: Request) -> Job:
+        async with self._pipeline.operation("start", request.for_the_record()):
+            request = request._replace(timeout=None) if request.timeout == float("inf") else request
+            return self._job(await self._client.ask("POST", "/jobs", described(request)))
+
+    def _job(self, told: dict[str, Any]) -> RemoteJob:
+        job = self._jobs.setdefault(told["id"], RemoteJob(self._client, told))
+        job.hear(told)
+        return job
+
+    @property
+    def jobs(self) -> list[Job]:
+        if not self._client.is_closed:
+            self._jobs = {told["id"]: self._job(told) for told in self._client.ask_blocking("GET", "/jobs")}
+        return list(self._jobs.values())
+
+    async def forward(self, port: int, host_port: int) -> Forward:
+        async with self._pipeline.operation("forward", {"port": port}):
+            return await open_forward(port, host_port, partial(Tunnel.connect, self._client), self._tasks)
+
+    async def connect(self, port: int) -> ByteStream:
+        async with self._pipeline.operation("connect", {"port": port}):
+            return await Tunnel.connect(self._client, port)
+
+    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        if method in VIEW_METHODS:
+            raise not_private()
+        plain = {name: getattr(each, "id", each) for name, each in arguments.items() if each is not None}
+        if method == "write_patch":
+            output = plain.pop("output")
+            async with self._client.stream("GET", "/diff", params=plain) as response:
+                async for data in response.aiter_bytes(_CHUNK):
+                    await anyio.to_thread.run_sync(output.writelines, [data])
+            return None
+        verb, path = _HISTORY[method]
+        answer = await (
+            self._client.ask(verb, path, plain) if verb == "POST" else self._client.ask(verb, path, params=plain)
+        )
+        return checked(HISTORY_RESULTS[method], answer)
+
+    async def warm_up(self) -> None:
+        await self._client.ask("POST", "/warm-up")
+
+    async def snapshot(self, label: str) -> Snapshot:
+        async with self._pipeline.operation("snapshot", {"label": label}):
+            told = checked(dict[str, Any], await self._client.ask("POST", "/snapshots", {"label": label}))
+        return checked(Snapshot, told | {"workspace": str(self.workspace.root), "policy": self.policy})
+
+    def hints(self, result: RunResult) -> list[str]:
+        if result.exit_code or result.stderr:
+            ends = {"stdout": result.stdout[-4000:], "stderr": result.stderr[-4000:]}
+            with suppress(SandboxError):
+                return checked(list[str], self._client.ask_blocking("POST", "/hints", result.model_dump() | ends))
+        return []
+
+    def set_env(self, env: Mapping[str, str]) -> None:
+        if not self._client.is_closed:
+            self._client.ask_blocking("PATCH", "", {"env": dict(env)})
+
+
+def _named(path: str) -> str:
+    """Quoted once more than a query needs, so that any bytes can be named."""
+    try:
+        return quote(os.fsencode(path))
+    except UnicodeError:
+        raise RequestError(f"{path!a} is not a possible file name. Use valid Unicode.") from None

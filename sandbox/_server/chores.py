@@ -1,0 +1,129 @@
+"""What a replica does unasked: sweeps, size checks, taking over from the dead, filling pools, and readiness."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+
+from .. import BackendError, DeniedError, SandboxError, check_backend
+from .fleet import Fleet
+from .hosted import Hosted
+from .problems import Refusal, log
+from .store.sandboxes import OWN_TENANT
+
+_T = TypeVar("_T")
+_FILLERS = 2  # for each pool
+_HEAD_START = 0.05  # seconds in which whoever drew from a pool has the processor before the next start does
+
+
+class Chores:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._limits = fleet, fleet.settings.limits
+        self._starting = dict.fromkeys(fleet.pools, 0)
+        self.scope = anyio.CancelScope()
+
+    async def run(self) -> None:
+        with self.scope:
+            async with anyio.create_task_group() as tasks:
+                for chore in (self._sweep, self._check_size):
+                    tasks.start_soon(self._repeat, chore)
+                for name in [*self._fleet.pools] * _FILLERS:
+                    tasks.start_soon(self._fill, name)
+                tasks.start_soon(self._take_over)
+                tasks.start_soon(self._watch_backends)
+
+    async def _repeat(self, chore: Callable[[Hosted], Awaitable[None]]) -> None:
+        while True:
+            await anyio.sleep(self._limits.check_every)
+            for hosted in list(self._fleet.all.values()):
+                if hosted.record.doomed or hosted.record.tenant != OWN_TENANT:
+                    await _logged(chore, hosted, hosted.record.id)
+
+    async def _sweep(self, hosted: Hosted) -> None:
+        await (self._fleet.delete if hosted.record.doomed else self._fleet.expire_if_due)(hosted)
+        if hosted.is_busy or hosted.record.details.stays_open:
+            hosted.last_used = time.monotonic()
+        elif hosted.box and time.monotonic() - hosted.last_used > self._limits.idle:
+            await hosted.rest()
+            await hosted.measure()
+
+    async def _check_size(self, hosted: Hosted) -> None:
+        before = hosted.size or 0
+        # One that is over the limit but no longer grows stays open, so that its files can be fetched and deleted.
+        if hosted.box and await hosted.measure() > max(before, self._limits.workspace):
+            log.warning("workspace over its limit", extra={"sandbox": hosted.record.id})
+            await hosted.stop(hosted.full(), "The workspace outgrew its limit.")
+
+    async def _take_over(self) -> None:
+        records = self._fleet.records
+        while True:
+            with suppress(BackendError):  # readiness reports it
+                for sandbox_id in await records.run(records.sandboxes.neglected):
+                    await _logged(self._adopt, sandbox_id, sandbox_id)
+            await anyio.sleep(self._limits.check_every)
+
+    async def _adopt(self, sandbox_id: str) -> None:
+        if sandbox_id not in self._fleet.all and isinstance(hosted := await self._fleet.hold(sandbox_id), Hosted):
+            is_left_over = hosted.record.doomed or hosted.record.tenant == OWN_TENANT
+            await (self._fleet.delete if is_left_over else self._fleet.expire_if_due)(hosted)
+
+    async def _fill(self, name: str) -> None:
+        fleet, pool = self._fleet, self._fleet.pools[name]
+        while True:
+            if len(pool) + self._starting[name] >= fleet.settings.pools[name]:
+                await fleet.pool_drawn.wait()
+                await anyio.sleep(_HEAD_START)
+                continue
+            self._starting[name] += 1
+            try:
+                if not (hosted := await self._started(name)).ended:
+                    pool.append(hosted)
+            except (SandboxError, Refusal, OSError):  # readiness reports it
+                await anyio.sleep(self._limits.check_every)
+            self._starting[name] -= 1
+
+    async def _started(self, policy: str) -> Hosted:
+        hosted = await self._fleet.add(policy)
+        try:
+            async with hosted.call() as box:
+                await box.warm_up()
+                with suppress(DeniedError):  # the policy may allow no command, or not this one
+                    if (done := await box.run("true")).exit_code:
+                        raise BackendError(f"`true` ended with {done.exit_code}: {done.stderr[-300:].strip()}")
+        except BaseException:
+            with suppress(SandboxError, Refusal):
+                await self._fleet.delete(hosted)
+            raise
+        return hosted
+
+    async def _watch_backends(self) -> None:
+        """Ready means that a command has run under every policy, and that the engine still answers."""
+        fleet = self._fleet
+        untried, last_problem = list(fleet.settings.policies), ""
+        one_of_each_backend = {policy.backend: policy for policy in fleet.settings.policies.values()}.values()
+        while True:
+            try:
+                while untried:
+                    await fleet.delete(await self._started(untried[0]))
+                    untried.pop(0)
+                for policy in one_of_each_backend:
+                    await anyio.to_thread.run_sync(check_backend, policy, abandon_on_cancel=True)
+                if not fleet.is_ready:
+                    log.info("ready")
+                fleet.is_ready, last_problem = True, ""
+            except (SandboxError, Refusal, OSError) as error:
+                if str(error) != last_problem:
+                    log.error("not ready", extra={"policy": untried[0] if untried else None, "reason": str(error)})
+                fleet.is_ready, last_problem = False, str(error)
+            await anyio.sleep(self._limits.check_every)
+
+
+async def _logged(chore: Callable[[_T], Awaitable[None]], argument: _T, sandbox_id: str) -> None:
+    """One sandbox's trouble must not end the server."""
+    try:
+        await chore(argument)
+    except Exception as error:
+        log.error("upkeep failed", extra={"sandbox": sandbox_id, "reason": str(error)})

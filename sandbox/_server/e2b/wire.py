@@ -1,0 +1,167 @@
+"""E2B's forms on the wire: its errors, and calls in the Connect protocol with JSON."""
+
+import base64
+import json
+import posixpath
+import struct
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ... import SandboxError
+from ..bodies import parsed
+from ..hosted import Hosted, paused
+from ..problems import Refusal, as_json, as_refusal, invalid
+from ..routes.common import fleet_of
+from ..streaming import Streamed, Write, beating
+
+Json = dict[str, Any]
+Say = Callable[[Json], Awaitable[None]]
+_Model = TypeVar("_Model", bound="Message")
+_ENVELOPE, _LAST = struct.Struct(">BI"), 2
+_RESUMED_SECONDS = 300
+_CODES = {
+    400: "invalid_argument",
+    401: "unauthenticated",
+    403: "permission_denied",
+    404: "not_found",
+    408: "deadline_exceeded",
+    409: "failed_precondition",
+    413: "resource_exhausted",
+    429: "resource_exhausted",
+    502: "unavailable",
+    503: "unavailable",
+}
+
+
+class Message(BaseModel):
+    """A field that a later SDK adds is refused, since ignoring it could be a silent failure."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", allow_inf_nan=False, val_json_bytes="base64")
+
+
+def unsupported(what: str, remedy: str = "Leave it out.") -> Refusal:
+    return Refusal(400, "unsupported", f"This server does not support {what}. {remedy}")
+
+
+def _is_absent(refusal: Refusal) -> bool:
+    return refusal.code in ("no_such_sandbox", "paused")
+
+
+def _problem(refusal: Refusal) -> Json:
+    if _is_absent(refusal):  # the SDKs look for these words
+        return {"code": "unavailable", "message": f"The sandbox was not found. {refusal.detail}"}
+    code = "already_exists" if refusal.code == "already_exists" else _CODES.get(refusal.status_code, "internal")
+    return {"code": code, "message": refusal.detail}
+
+
+def answer(refusal: Refusal, *, is_control: bool, is_call: bool) -> Response:
+    status, problem = refusal.status_code, {"message": refusal.detail}
+    if not is_control:
+        status, problem = 502 if _is_absent(refusal) else status, _problem(refusal)
+    body = problem if is_call and status != 502 else problem | {"code": status}
+    return Response(json.dumps(body), status, refusal.headers, "application/json")
+
+
+async def require_awake(hosted: Hosted) -> None:
+    if hosted.record.details.is_paused:
+        if not hosted.record.details.resumes_on_use:
+            raise paused()
+        await hosted.change(is_paused=False, expires=min(hosted.record.expires, time.time() + _RESUMED_SECONDS))
+
+
+def require_default_user(request: Request) -> None:
+    scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
+    is_other = scheme.lower() == "basic" and encoded != base64.b64encode(b"user:").decode()
+    if is_other or request.query_params.get("username", "user") not in ("", "user"):
+        raise unsupported("users other than 'user'", "The operator's image decides what is installed.")
+
+
+def absolute(hosted: Hosted, path: str) -> str:
+    """The workspace is the home directory."""
+    below_home = path[1:].lstrip("/") if path == "~" or path.startswith("~/") else path
+    return posixpath.normpath(posixpath.join(hosted.storage.workdir, below_home))
+
+
+def decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text + "==", altchars=b"-_")
+    except ValueError:
+        raise invalid("Bytes are sent in base64.") from None
+
+
+def _read(request: Request, kind: type[_Model], untrusted: bytes) -> _Model:
+    if "json" not in request.headers.get("content-type", ""):
+        raise unsupported("binary Protobuf", "Use the JSON encoding, as the SDKs do.")
+    require_default_user(request)
+    try:
+        return kind.model_validate(parsed(untrusted, fleet_of(request).settings.limits))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))[:100]
+        is_unknown = first["type"] == "extra_forbidden"
+        raise (unsupported(repr(where)) if is_unknown else invalid(f"{where}: {first['msg']}.")) from None
+
+
+def _route(path: str, endpoint: Callable[[Request], Awaitable[Response]], method: Literal["GET", "POST"]) -> Route:
+    name = f"e2b{path.rpartition('.')[0] or path}".replace("/", "_")
+
+    async def counted(request: Request) -> Response:
+        request.scope["counted_as"] = name
+        return await endpoint(request)
+
+    return Route(path, counted, methods=[method])
+
+
+get, post = partial(_route, method="GET"), partial(_route, method="POST")
+
+
+def unary(path: str, kind: type[_Model], work: Callable[[Hosted, _Model], Awaitable[Json | None]]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        return as_json(await work(request.scope["hosted"], _read(request, kind, await request.body())) or {})
+
+    return post(path, endpoint)
+
+
+def streaming(
+    path: str, kind: type[_Model], work: Callable[[Hosted, _Model, Say, float | None], Awaitable[None]], beat: Json
+) -> Route:
+    """`work` is also given the call's deadline, in seconds."""
+
+    async def endpoint(request: Request) -> Response:
+        body = await request.body()
+
+        async def produce(write: Write) -> None:
+            async def say(message: Json, flags: int = 0) -> None:
+                data = json.dumps(message).encode()
+                await write(_ENVELOPE.pack(flags, len(data)) + data)
+
+            try:
+                if body[: _ENVELOPE.size] != _ENVELOPE.pack(0, max(len(body) - _ENVELOPE.size, 0)):
+                    raise invalid("The body is not one uncompressed Connect message.")
+                asked, limit = (
+                    _read(request, kind, body[_ENVELOPE.size :]),
+                    request.headers.get("connect-timeout-ms", ""),
+                )
+                seconds = int(limit) / 1000 if limit.isascii() and limit.isdecimal() and len(limit) <= 10 else 0
+                async with beating(partial(say, beat)):
+                    await work(request.scope["hosted"], asked, say, seconds or None)
+            except (SandboxError, Refusal) as error:
+                await say({"error": _problem(as_refusal(error))}, _LAST)
+            else:
+                await say({}, _LAST)
+
+        return Streamed(produce, "application/connect+json")
+
+    return post(path, endpoint)
+
+
+def deadline_passed() -> Refusal:
+    return Refusal(408, "timeout", "The call's deadline has passed")

@@ -1,0 +1,1 @@
+"""What outlives a server, and what replicas share: SQLite by default, or PostgreSQL."""

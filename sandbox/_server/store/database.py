@@ -1,0 +1,131 @@
+"""The connection, and all that differs between SQLite and PostgreSQL."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar, TypeVarTuple
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, Double, Engine, create_engine, event, insert, literal_column, make_url, select
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from ... import BackendError, PolicyError
+from ..._base.concurrency import shielded_in_a_thread
+from ..._base.places import state_directory
+from .tables import replicas, schema, tokens
+
+_T = TypeVar("_T")
+_Arguments = TypeVarTuple("_Arguments")
+_VERSION = 2  # also in SQLite's header, where the first release looks for it
+_LOCK = 0x53424F58
+# A replica that stalls must not keep the lock from the others.
+_TIMEOUTS = "-c idle_in_transaction_session_timeout=5s -c statement_timeout=15s"
+
+
+class Database:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.is_shared = engine, engine.name == "postgresql"
+        clock = "extract(epoch from clock_timestamp())" if self.is_shared else "0"  # one server's lease never ends
+        self.now = literal_column(clock, Double)
+
+    async def run(self, work: Callable[[*_Arguments], _T], *arguments: *_Arguments) -> _T:
+        """SQLite answers sooner than a thread could be woken. It is never cancelled halfway."""
+        return await shielded_in_a_thread(partial(work, *arguments)) if self.is_shared else work(*arguments)
+
+    @contextmanager
+    def connected(self) -> Iterator[Connection]:
+        """Each statement is committed by itself."""
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except SQLAlchemyError as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            remedy = "Check the database." if self.is_shared else "Check the disk of SANDBOX_STATE_DIR."
+            raise BackendError(f"The server's records failed: {cause}. {remedy}", code="records_unavailable") from None
+
+    @contextmanager
+    def alone(self) -> Iterator[Connection]:
+        """A transaction beside which no other such runs, in any process."""
+        with self.connected() as connection:
+            try:
+                begin = f"BEGIN; SELECT pg_advisory_xact_lock({_LOCK})" if self.is_shared else "BEGIN IMMEDIATE"
+                connection.exec_driver_sql(begin)
+                yield connection
+                connection.exec_driver_sql("COMMIT")
+            except BaseException:
+                with suppress(SQLAlchemyError):
+                    connection.exec_driver_sql("ROLLBACK")
+                raise
+
+    def migrate(self) -> None:
+        later = PolicyError("The server's records are from a later release. Upgrade workspace-sandbox.")
+        config = Config()
+        config.set_main_option("script_location", f"{__package__}:migrations")
+        with self.alone() as connection:
+            if not self.is_shared:
+                if connection.exec_driver_sql("PRAGMA user_version").scalar_one() > _VERSION:
+                    raise later
+                connection.exec_driver_sql(f"PRAGMA user_version = {_VERSION}")
+            config.attributes["connection"] = connection
+            try:
+                command.upgrade(config, "head")
+            except CommandError:
+                raise later from None
+
+    def adopt(self, file: Path) -> None:
+        """A database that has never had a token starts with what this machine's SQLite file holds."""
+        with self.alone() as connection:
+            if file.exists() and connection.execute(select(tokens.c.id)).first() is None:
+                with open_database(None) as earlier, earlier.connected() as source:
+                    for table in (each for each in schema.sorted_tables if each is not replicas):
+                        for row in source.execute(select(table)).mappings():
+                            connection.execute(insert(table), dict(row))
+
+
+@contextmanager
+def open_database(address: str | None) -> Iterator[Database]:
+    file = state_directory("server") / "records.sqlite"
+    engine = _postgresql(address) if address else _sqlite(file)
+    database = Database(engine)
+    try:
+        try:
+            database.migrate()
+            if address:
+                database.adopt(file)
+        except BackendError as error:
+            raise PolicyError(str(error) if address else f"Cannot use {file}. {error}") from None
+        yield database
+        if not address:
+            with database.connected() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint")  # a revocation must outlast a power cut too
+    finally:
+        engine.dispose()
+
+
+def _sqlite(file: Path) -> Engine:
+    engine = create_engine(make_url("sqlite://").set(database=str(file)), isolation_level="AUTOCOMMIT", max_overflow=-1)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, record: object) -> None:
+        # A commit then survives SIGKILL without a wait for the disk, which would hold up the event loop.
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+
+    return engine
+
+
+def _postgresql(address: str) -> Engine:
+    try:
+        url = make_url(address.strip())
+        if url.get_backend_name() not in ("postgres", "postgresql"):
+            raise ValueError
+    except (ArgumentError, ValueError):  # the address is not repeated, since it may hold a password
+        raise PolicyError("--database: write postgresql://USER:PASSWORD@HOST/NAME, or leave it out.") from None
+    if find_spec("psycopg") is None:
+        raise PolicyError("--database needs its extra: pip install 'workspace-sandbox[postgres]'")
+    defaults = {"connect_timeout": "3", "tcp_user_timeout": "3000", "options": _TIMEOUTS}
+    url = url.set(drivername="postgresql+psycopg", query=defaults | dict(url.query))
+    return create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True, pool_size=10, pool_timeout=5)

@@ -1,0 +1,152 @@
+"""The records of sandboxes, and which replica holds each. Only the holder changes one."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, or_, select, update
+
+from ..problems import Refusal, not_held
+from ..settings import Limits
+from .database import Database
+from .tables import replicas, sandbox_tokens, sandboxes
+
+OWN_TENANT = ""  # of those that wait in a pool, or are being filled; no token has it
+
+
+class Details(BaseModel, extra="allow"):
+    env: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    hidden: dict[str, list[str]] | None = None  # its policy's patterns, for when that is no longer offered
+    on_a_claim: bool = False  # its files are on a Kubernetes volume of its own
+    is_open: bool = False
+    has_run: bool = False  # since it was opened, so closing it is a reset
+    resets: int = 0
+    untold: str | None = None  # the cause of a reset that no call has reported
+    stays_open: bool = False
+    pauses_at_expiry: bool = False
+    resumes_on_use: bool = False
+    is_paused: bool = False
+
+
+@dataclass
+class Record:
+    id: str
+    tenant: str
+    policy: str
+    created: float
+    expires: float
+    fresh: bool = True  # nothing has run in it or been written to it
+    doomed: bool = False  # its files are being removed; a restart finishes that
+    details: Details = field(default_factory=Details)
+
+    def row(self) -> dict[str, Any]:
+        flags = {"fresh": int(self.fresh), "doomed": int(self.doomed)}
+        return vars(self) | flags | {"details": self.details.model_dump(exclude_defaults=True)}
+
+
+class Elsewhere(NamedTuple):
+    address: str
+
+
+class Sandboxes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._living = select(replicas.c.id).where(replicas.c.until > database.now)
+
+    def join(self, replica: str, address: str, seconds: float) -> None:
+        with self._database.alone() as connection:
+            is_over = replicas.c.until <= self._database.now
+            connection.execute(delete(replicas).where(is_over) if self._database.is_shared else delete(replicas))
+            connection.execute(insert(replicas).values(id=replica, address=address, until=self._database.now + seconds))
+
+    def renew(self, replica: str, seconds: float) -> bool:
+        """A lease that has run out is never renewed: another replica may have acted on that."""
+        with self._database.connected() as connection:
+            query = update(replicas).where(replicas.c.id == replica, replicas.c.until > self._database.now)
+            return bool(connection.execute(query.values(until=self._database.now + seconds)).rowcount)
+
+    def leave(self, replica: str) -> None:
+        with self._database.alone() as connection:
+            whole = update(sandboxes).where(sandboxes.c.holder == replica, sandboxes.c.tenant != OWN_TENANT)
+            connection.execute(whole.where(sandboxes.c.doomed == 0).values(holder=None))
+            connection.execute(delete(replicas).filter_by(id=replica))
+
+    def of(self, tenant: str) -> list[Record]:
+        with self._database.connected() as connection:
+            query = select(sandboxes).filter_by(tenant=tenant, doomed=0).order_by(sandboxes.c.created)
+            return [_record(row) for row in connection.execute(query)]
+
+    def neglected(self) -> list[str]:
+        """Those whose holder has died, and those with none that are due to go."""
+        is_orphan = sandboxes.c.holder.is_not(None) & sandboxes.c.holder.not_in(self._living)
+        is_due = or_(sandboxes.c.expires < time.time(), sandboxes.c.doomed == 1, sandboxes.c.tenant == OWN_TENANT)
+        with self._database.connected() as connection:
+            query = select(sandboxes.c.id).where(is_orphan | (sandboxes.c.holder.is_(None) & is_due))
+            return list(connection.scalars(query))
+
+    def claim(self, sandbox_id: str, tenant: str | None, replica: str) -> tuple[Record, bool] | Elsewhere | None:
+        """The record comes with whether its last holder died. With no `tenant`, any record is found."""
+        wanted = {"id": sandbox_id} | ({} if tenant is None else {"tenant": tenant, "doomed": 0})
+        holding = (replicas.c.id == sandboxes.c.holder) & (replicas.c.until > self._database.now)
+        query = select(sandboxes, replicas.c.address).select_from(sandboxes.outerjoin(replicas, holding))
+        query = query.where(*(sandboxes.c[name] == value for name, value in wanted.items()))
+        with self._database.connected() as connection:
+            for _ in range(3):
+                if (row := connection.execute(query).first()) is None:
+                    return None
+                if row.address is not None and row.holder != replica:
+                    return Elsewhere(row.address)
+                unchanged = update(sandboxes).filter_by(id=sandbox_id, holder=row.holder)
+                is_free = or_(sandboxes.c.holder.is_(None), sandboxes.c.holder.not_in(self._others(replica)))
+                taking = unchanged.where(is_free).values(holder=replica).returning(sandboxes)
+                if taken := connection.execute(taking).first():
+                    return _record(taken), row.holder is not None
+        raise not_held()
+
+    def _others(self, replica: str) -> Any:
+        return self._living.where(replicas.c.id != replica)
+
+    def add(self, row: dict[str, Any], replica: str) -> None:
+        with self._database.connected() as connection:
+            connection.execute(insert(sandboxes), row | {"holder": replica})
+
+    def save(self, row: dict[str, Any], replica: str) -> None:
+        with self._database.connected() as connection:
+            _save(connection, row, replica)
+
+    def require_room(self, tenant: str, limits: Limits) -> None:
+        with self._database.connected() as connection:
+            _require_room(connection, tenant, limits)
+
+    def assign(self, row: dict[str, Any], replica: str, limits: Limits) -> None:
+        with self._database.alone() as connection:
+            _require_room(connection, row["tenant"], limits)
+            _save(connection, row, replica)
+
+    def forget(self, sandbox_id: str) -> None:
+        with self._database.alone() as connection:
+            connection.execute(delete(sandbox_tokens).filter_by(sandbox=sandbox_id))
+            connection.execute(delete(sandboxes).filter_by(id=sandbox_id))
+
+
+def _save(connection: Connection, row: dict[str, Any], replica: str) -> None:
+    if not connection.execute(update(sandboxes).filter_by(id=row["id"], holder=replica).values(row)).rowcount:
+        raise not_held()
+
+
+def _require_room(connection: Connection, tenant: str, limits: Limits) -> None:
+    whose: dict[str, ColumnElement[bool]] = {
+        "tenant_sandboxes": sandboxes.c.tenant == tenant,
+        "sandboxes": sandboxes.c.tenant != OWN_TENANT,
+    }
+    counts = select(*(func.count().filter(each) for each in whose.values())).where(sandboxes.c.doomed == 0)
+    for name, count in zip(whose, connection.execute(counts).one(), strict=True):
+        if count >= getattr(limits, name):
+            raise Refusal(429, "too_many_sandboxes", f"The limit of {count} ({name}) is reached. Delete one first.")
+
+
+def _record(row: Any) -> Record:
+    flags = bool(row.fresh), bool(row.doomed)
+    return Record(row.id, row.tenant, row.policy, row.created, row.expires, *flags, Details.model_validate(row.details))

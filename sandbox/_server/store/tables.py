@@ -1,0 +1,59 @@
+"""The tables as they are now. `migrations` makes them so."""
+
+from sqlalchemy import JSON, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+
+schema = MetaData()
+tokens = Table(
+    "tokens",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text),
+    Column("created", Double),
+    Column("revoked", Double),
+    Column("digest", LargeBinary),
+)
+sandboxes = Table(
+    "sandboxes",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text),
+    Column("policy", Text),
+    Column("created", Double),
+    Column("expires", Double),
+    Column("fresh", Integer),
+    Column("doomed", Integer),
+    Column("details", JSON),
+    Column("holder", Text),  # a replica's id
+)
+sandbox_tokens = Table(
+    "sandbox_tokens",
+    schema,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("sandbox", Text),
+    Column("parent", Text),  # the tenant's token, whose revocation ends this one too
+)
+replicas = Table(
+    "replicas",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("address", Text),
+    Column("until", Double),  # the end of its lease, by the database's clock
+)
+snapshots = Table(
+    "snapshots",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text),
+    Column("policy", Text),
+    Column("created", Double),
+    Column("label", Text),
+    Column("sandbox", Text),
+    Column("size", Double),  # unset until every piece is stored
+)
+snapshot_pieces = Table(
+    "snapshot_pieces",
+    schema,
+    Column("snapshot", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary),
+)

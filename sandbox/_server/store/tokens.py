@@ -1,0 +1,94 @@
+"""Who may call: the tokens of tenants, and those of single sandboxes. Only digests are stored."""
+
+import hashlib
+import hmac
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, func, insert, null, select, update
+
+from ... import RequestError
+from .database import Database
+from .tables import sandbox_tokens, tokens
+
+SANDBOX_PREFIX = "sbs_"
+_IS_LIVE = tokens.c.revoked.is_(None)
+_OF_A_TENANT = select(tokens.c.tenant, tokens.c.id, null()).where(_IS_LIVE, tokens.c.digest == bindparam("digest"))
+_OF_A_SANDBOX = select(tokens.c.tenant, tokens.c.id, sandbox_tokens.c.sandbox).where(
+    _IS_LIVE, sandbox_tokens.c.parent == tokens.c.id, sandbox_tokens.c.digest == bindparam("digest")
+)
+
+
+class Token(NamedTuple):
+    id: str
+    tenant: str
+    created: float
+    revoked: float | None
+
+
+class Caller(NamedTuple):
+    tenant: str
+    token_id: str
+    sandbox: str | None  # the only one that it opens
+    token: str
+
+
+class Tokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, tenant: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,63}", tenant, re.ASCII):
+            raise RequestError(f"{tenant[:80]!r} cannot name a tenant. Use 1 to 64 letters, digits and '_.@-'.")
+        with self._database.connected() as connection:
+            return _add(connection, tenant)
+
+    def create_first(self, keep: Callable[[str], None]) -> None:
+        """Unless there has ever been one. If `keep` fails, there still has not."""
+        with self._database.alone() as connection:
+            if connection.execute(select(tokens.c.id)).first() is None:
+                keep(_add(connection, "default"))
+
+    def all(self) -> list[Token]:
+        with self._database.connected() as connection:
+            query = select(*tokens.c[Token._fields]).order_by(tokens.c.created)
+            return [Token(*row) for row in connection.execute(query)]
+
+    def revoke(self, token_id: str) -> None:
+        if token_id not in [token.id for token in self.all()]:
+            raise RequestError("No token has that id. `sandbox token list` shows them.")
+        with self._database.connected() as connection:
+            when = func.coalesce(tokens.c.revoked, time.time())
+            connection.execute(update(tokens).where(tokens.c.id == token_id).values(revoked=when))
+
+    def caller(self, token: str) -> Caller | None:
+        query = _OF_A_SANDBOX if token.startswith(SANDBOX_PREFIX) else _OF_A_TENANT
+        with self._database.connected() as connection:
+            row = connection.execute(query, {"digest": _digest(token)}).first()
+        return Caller(row[0], row[1], row[2], token) if row else None
+
+    def for_sandbox(self, caller: Caller, sandbox_id: str) -> str:
+        """Derived from the caller's, so that asking again gives the same one."""
+        token = (
+            f"{SANDBOX_PREFIX}{sandbox_id}_{hmac.digest(caller.token.encode(), sandbox_id.encode(), 'sha256').hex()}"
+        )
+        row = {"digest": _digest(token), "sandbox": sandbox_id, "parent": caller.token_id}
+        with self._database.alone() as connection:
+            if connection.execute(select(sandbox_tokens).filter_by(digest=row["digest"])).first() is None:
+                connection.execute(insert(sandbox_tokens), row)
+        return token
+
+
+def _add(connection: Connection, tenant: str) -> str:
+    name = secrets.token_hex(6)
+    token = f"sbx_{name}_{secrets.token_hex(32)}"
+    connection.execute(insert(tokens), {"id": name, "tenant": tenant, "created": time.time(), "digest": _digest(token)})
+    return token
+
+
+def _digest(token: str) -> bytes:
+    """256 random bits cannot be guessed, so they need neither salt nor a slow hash."""
+    return hashlib.sha256(token.encode()).digest()
