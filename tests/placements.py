@@ -13,7 +13,8 @@ if PLACEMENT == "remote":  # the directory is the host's own there
 # About the host's own directory, or its surroundings.
 _NEED_THE_HOST = {
     "private": {"test_host_sockets_are_out_of_reach", "test_toolchains_on_path_work_without_what_lies_beside_them"},
-    "remote": set(),
+    # A sandbox that has been deleted has no last notices.
+    "remote": {"test_a_background_process_is_caught_at_closing_and_no_placeholder_is_left"},
     "image": {"test_a_readable_file_cannot_be_emptied", "test_granted_paths", "test_read_only_workspace"},
 }
 

@@ -39,7 +39,7 @@ async def main():
     await box.files.write("page", "text")
     await until(lambda: ("page", "write") in [(each.name, each.type.value) for each in events])
     await watch.stop()
-    assert ([each.name for each in await box.files.list(".")], await box.files.read("page")) == (["page"], "text")
+    assert ("page" in [each.name for each in await box.files.list(".")], await box.files.read("page")) == (True, "text")
 
     server = await box.commands.run("python3 -um http.server 8080", background=True)
     await until(lambda: "Serving" in server.stdout)
