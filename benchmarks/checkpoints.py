@@ -5,7 +5,6 @@ Run `python benchmarks/checkpoints.py`. It needs git and about 3 GB in the tempo
 
 import os
 import resource
-import statistics
 import subprocess
 import tempfile
 import time
@@ -14,7 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from measure import summarise
+from report import ratio
+
 from sandbox._checkpoints.history import History
+from sandbox._checkpoints.recall import Recall
 from sandbox._checkpoints.scan import SETTLE_NANOSECONDS
 from sandbox._policy.sections import Filesystem
 from sandbox._workspace.files import Access
@@ -22,11 +25,13 @@ from sandbox._workspace.resolver import Root
 from sandbox._workspace.rules import PathRules
 
 FILES_IN_A_DIRECTORY = 10
-ROUNDS = 9
+ROUNDS = 25
 
 
 def history_of(tree: Path) -> History:
-    return History(Access(Root(tree), PathRules(Filesystem()), read_only=False), tree.parent / "store")
+    """As an open sandbox has it."""
+    root = Root(tree)
+    return History(Access(root, PathRules(Filesystem()), read_only=False), tree.parent / "store", Recall(root))
 
 
 def git(tree: Path, *arguments: str) -> None:
@@ -56,10 +61,17 @@ def measure_tree(tree: Path, files: int) -> float:
     history = history_of(tree)
     first = seconds(history.checkpoint)
     rounds = [(seconds(history.checkpoint), seconds(lambda: git(tree, "status"))) for _ in range(ROUNDS)]
-    again, status = (statistics.median(column) for column in zip(*rounds, strict=True))
+    again, status = (summarise(list(column)) for column in zip(*rounds, strict=True))
+
+    def after_an_edit() -> float:
+        (directory / "edited").write_bytes(os.urandom(100))
+        return seconds(history.checkpoint)
+
+    edited = summarise([after_an_edit() for _ in range(ROUNDS)])
     print(f"{files:,} files, first checkpoint: {first:.2f} s, {first / add:.2f}x git add ({add:.2f} s)")
-    print(f"{files:,} files, unchanged: {again * 1e3:.0f} ms, {again / status:.1f}x git status ({status * 1e3:.0f} ms)")
-    return again
+    print(f"{files:,} files, unchanged: {again}, {ratio(again, status)} git status, {status}")
+    print(f"{files:,} files, one changed: {edited}, {ratio(edited, status)} that")
+    return again.median
 
 
 def peak_mebibytes(tree: Path, size: int) -> float:

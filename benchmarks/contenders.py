@@ -35,10 +35,10 @@ class Bare:
 
 
 class Ours:
-    def __init__(self, **policy):
+    def __init__(self, workspace=".", **policy):
         from sandbox import Sandbox, SandboxPolicy
 
-        self.new = lambda: Sandbox(".", SandboxPolicy(**policy))
+        self.new = lambda: Sandbox(workspace, SandboxPolicy(**policy))
 
     async def open(self):
         self.box = await self.new().__aenter__()
@@ -56,6 +56,12 @@ class Ours:
 
     async def read(self, path):
         return (await self.call("read_file", {"path": path}))["content"]
+
+    async def edit(self, path):
+        self.edits = getattr(self, "edits", 0) + 1
+        await self.call(
+            "edit_file", {"path": path, "old_string": f"value={self.edits - 1}", "new_string": f"value={self.edits}"}
+        )
 
     async def search(self, tool, pattern):
         return json.dumps((await self.call(tool, {"pattern": pattern}))["matches"])
@@ -119,6 +125,10 @@ class SweRex:
 
     async def read(self, path):
         return (await self.deployment.runtime.read_file(self.requests.ReadFileRequest(path=path))).content
+
+    async def edit(self, path):  # it has no call for that
+        content = (await self.read(path)).replace("value=", "value=1")
+        await self.deployment.runtime.write_file(self.requests.WriteFileRequest(path=path, content=content))
 
     async def close(self):
         await self.deployment.stop()

@@ -17,6 +17,7 @@ from workers import BARE, DOCKER, DOCKER_PEERS, EVERYONE, SDK, Reply, Worker, in
 
 ROUNDS, TURN_SECONDS = 25, 0.06
 STARTS = 9
+PEER, FLOOR = "srt echo hi", 'python -c "import asyncio"'
 SLOW_CLOSE = 3  # seconds; some peers wait ten, and those are timed once
 
 
@@ -88,8 +89,9 @@ def read(image: str) -> None:
 
 
 def cli(image: str) -> None:
-    ours = [sys.executable, Path(sys.executable).with_name("sandbox"), "run", "--", "true"]
-    commands = {"sandbox run -- true": ours, "srt true": [peers.node_modules() / ".bin/srt", "true"]}
+    ours = [sys.executable, Path(sys.executable).with_name("sandbox"), "run", "--", "echo", "hi"]
+    commands = {"sandbox run -- echo hi": ours, PEER: [peers.node_modules() / ".bin/srt", "echo", "hi"]}
+    commands[FLOOR] = [sys.executable, "-c", "import asyncio"]
     with tempfile.TemporaryDirectory() as scratch:
         # An installed package has its bytecode; a checkout may not, so the warm-up writes it here.
         env = os.environ | {"SANDBOX_STATE_DIR": f"{scratch}/state", "PYTHONPYCACHEPREFIX": f"{scratch}/bytecode"}
@@ -101,8 +103,11 @@ def cli(image: str) -> None:
         imports = run([ours[0], "-X", "importtime", *ours[1:]]).stderr
     table(
         "The whole process, default policy",
-        ["", "Median", "Time over sandbox-runtime's"],
-        ([f"`{name}`", each, ratio(each, timings["srt true"])] for name, each in timings.items()),
+        ["", "Median", "Time over sandbox-runtime's", "Over Python's"],
+        (
+            [f"`{name}`", each, ratio(each, timings[PEER]), ratio(each, timings[FLOOR])]
+            for name, each in timings.items()
+        ),
     )
     imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     heavy = ("docker", "kubernetes", "mcp", "fastapi", "uvicorn")

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 class Timing(NamedTuple):
     median: float
-    p95: float
+    p99: float
 
     def __str__(self) -> str:
-        return f"{self.median * 1000:,.2f} ms (p95 {self.p95 * 1000:,.2f})"
+        return f"{self.median * 1000:,.2f} ms (p99 {self.p99 * 1000:,.2f})"
 
 
 def summarise(samples: list[float]) -> Timing:
-    return Timing(statistics.median(samples), sorted(samples)[min(int(len(samples) * 0.95), len(samples) - 1)])
+    return Timing(statistics.median(samples), sorted(samples)[min(int(len(samples) * 0.99), len(samples) - 1)])
 
 
 async def interleaved(contenders: dict, rounds: int, warm_up: int = 3) -> dict[str, Timing]:

@@ -14,18 +14,23 @@ import time
 from functools import partial
 from pathlib import Path
 
+import attempts
 import behaviour
 import latency
+import pace
 import peers
 import report
 import scale
 import search
 
+import scripts
+
 SECTIONS = {
     each.__name__: each
     for each in (
-        *(latency.warm, latency.first, latency.read, latency.cli, search.search),
+        *(pace.pace, latency.warm, latency.first, latency.read, latency.cli, search.search),
         *(scale.output, scale.concurrency, scale.files, scale.pause, behaviour.behaviour),
+        *(attempts.attempts, scripts.scripts, pace.idle),
     )
 }
 

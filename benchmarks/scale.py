@@ -51,7 +51,7 @@ def concurrency(image: str) -> None:
     table("50 and 500 calls at once", COLUMNS, rows)
 
 
-def _fill(root: Path, files: int) -> Path:
+def fill(root: Path, files: int) -> Path:
     for index in range(files):
         directory = root / f"package{index // 1000}" / f"module{index // 20}"
         if index % 20 == 0:
@@ -76,7 +76,7 @@ def files(image: str) -> None:
         "glob": ([BUBBLEWRAP], asking("search", "glob", "file7777.*", expect="file7777.py")),
     }
     with tempfile.TemporaryDirectory() as scratch:
-        trees = {size: repository(_fill(Path(scratch, str(size)), size)) for size in (10_000, 100_000)}
+        trees = {size: repository(fill(Path(scratch, str(size)), size)) for size in (10_000, 100_000)}
         rows = [row for label, (names, work) in works.items() for row in _rows(f"{label}: ", names, image, trees, work)]
     table("10,000 and 100,000 files", COLUMNS, rows)
 
@@ -91,7 +91,7 @@ def pause(image: str) -> None:
             workspace.mkdir()
             (workspace / ".gitignore").write_text("node_modules/\n")
             repository(workspace)
-            _fill(workspace / "node_modules", size)
+            fill(workspace / "node_modules", size)
             groups[size] = stack.enter_context(launched(names, image, workspace))
         for size, workers in groups.items():
             openings[size] = in_turn(workers, lambda worker: (worker.start(), worker.ask("close"))[0], ROUNDS)

@@ -25,7 +25,8 @@ from report import incomplete, mebibytes, note, ratio, table
 from workers import launched
 
 CLIENTS, STARTS, ROUNDS, A_TURN, STRETCHES = 8, 9, 25, 10, 5
-POLICIES = ("untrusted", "ci")  # the default, and one that hides no files, as the peer hides none
+POLICIES = {"hosted": "hosted", "untrusted": "untrusted", "pooled": "hosted"}
+PAUSES = 60
 TEXT = "a line of text\n" * 270
 FILE = {"path": "file.txt"}
 # What an agent does, and what must be in the answer.
@@ -48,7 +49,7 @@ def serving(image: str, sandboxes: int):
     """A client of a new server, and the server's process id."""
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log:
         command = [sys.executable, "-m", "sandbox", "serve", "--port=0", "--image", image]
-        command += [f"--policy={policy}" for policy in POLICIES]
+        command += ["--pool=pooled=2", *(f"--policy={name}={preset}" for name, preset in POLICIES.items())]
         command += [f"--limit={name}={sandboxes}" for name in ("sandboxes", "tenant_sandboxes")]
         command += [f"--workspaces={scratch}/workspaces", f"--first-token={scratch}/token"]
         environment = os.environ | {"SANDBOX_STATE_DIR": f"{scratch}/state"}
@@ -81,17 +82,18 @@ def call(client: httpx.Client, box: str, method: str, route: str, options: dict,
         note(f"{method} {route} failed: {answer.status_code} {answer.text[:200]}")
 
 
-def started(client: httpx.Client, policy: str = POLICIES[0]) -> str:
+def started(client: httpx.Client, policy: str = "hosted") -> str:
     box = f"/v1/sandboxes/{client.post('/v1/sandboxes', json={'policy': policy}).raise_for_status().json()['id']}"
     call(client, box, *MIX[0])
     return box
 
 
-async def echoes(client: httpx.Client, box: str, reconnect: bool) -> list[float]:
+async def echoes(client: httpx.Client, box: str, reconnect: bool, count: int, pause: float = 0) -> list[float]:
     """Through the HTTP library that SWE-ReX's client uses, so that it is the servers that differ."""
     times, headers = [], {"Authorization": client.headers["Authorization"]}
     async with aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(force_close=reconnect)) as session:
-        for _ in range(A_TURN):
+        for _ in range(count):
+            time.sleep(pause)
             began = time.perf_counter()
             async with session.post(f"{client.base_url}{box}/run", json={"command": "echo hi"}) as answer:
                 if (result := await answer.json()).get("stdout") != "hi\n":
@@ -101,25 +103,31 @@ async def echoes(client: httpx.Client, box: str, reconnect: bool) -> list[float]
 
 
 def beside_swe_rex(client: httpx.Client, image: str) -> None:
-    first = ([], [])
-    samples = {"Create and first command, `untrusted`": first}
+    first, pooled, their_first = [], [], []
+    samples = {"Create and first command": (first, their_first), "The same from a pool": (pooled, their_first)}
     with launched(["SWE-ReX"], image) as workers:
         if not workers:
             return
         for turn in range(STARTS):
             if turn:
                 workers[0].ask("close")
-            began = time.perf_counter()
-            box = started(client)
-            first[0].append(time.perf_counter() - began)
-            first[1].append(workers[0].start())
-            client.delete(box).raise_for_status()
-        boxes = {policy: started(client, policy) for policy in POLICIES}
+            for policy, times in (("pooled", pooled), ("hosted", first)):
+                began = time.perf_counter()
+                box = started(client, policy)
+                times.append(time.perf_counter() - began)
+                client.delete(box).raise_for_status()
+                time.sleep(0.5)  # in which the pool is filled again
+            their_first.append(workers[0].start())
+        boxes = {policy: started(client, policy) for policy in ("hosted", "untrusted")}
         for _, (policy, box), reconnect in product(range(ROUNDS), boxes.items(), (False, True)):
-            name = f"Warm `echo hi`, `{policy}`" + ", a connection each" * reconnect
+            name = f"Back to back, `{policy}`" + ", a connection each" * reconnect
             ours, theirs = samples.setdefault(name, ([], []))
-            ours += asyncio.run(echoes(client, box, reconnect))
+            ours += asyncio.run(echoes(client, box, reconnect, A_TURN))
             theirs += [workers[0].ask("run", "echo hi", expect="hi\n").seconds for _ in range(A_TURN)]
+        ours, theirs = samples.setdefault("After a pause, `hosted`", ([], []))
+        for _ in range(PAUSES // A_TURN):
+            ours += asyncio.run(echoes(client, boxes["hosted"], False, 1 + A_TURN, 0.5))[1:]
+            theirs += [time.sleep(0.5) or workers[0].ask("run", "echo hi").seconds for _ in range(A_TURN)]
         for box in boxes.values():
             client.delete(box).raise_for_status()
         workers[0].ask("close")
@@ -196,9 +204,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", default="python:3.13-slim", help="one that the engine has, with bash and python3")
     parser.add_argument("--peers", type=Path, default=peers.HOME, help="where SWE-ReX's environment is installed")
-    parser.add_argument("--sandboxes", type=int, default=100)
-    parser.add_argument("--calls", type=int, default=10_000)
+    parser.add_argument("--sandboxes", type=int, default=200)
+    parser.add_argument("--database", help="an empty PostgreSQL database, to measure a replica")
+    parser.add_argument("--calls", type=int, default=20_000)
     arguments = parser.parse_args()
+    if arguments.database:
+        os.environ["SANDBOX_SERVER_DATABASE"] = arguments.database
     peers.HOME = arguments.peers.resolve()
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Image: {arguments.image}. Peer: {peers.SWE_REX}.")
     with serving(arguments.image, arguments.sandboxes) as (client, pid):

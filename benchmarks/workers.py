@@ -19,7 +19,7 @@ from report import note
 
 HERE = Path(__file__).resolve().parent
 BARE, SDK, RUNTIME = "subprocess.run", "docker SDK, hardened", "sandbox-runtime, library"
-BUBBLEWRAP, DOCKER = "ours, bubblewrap", "ours, Docker"
+BUBBLEWRAP, DOCKER, IN_IMAGE = "ours, bubblewrap", "ours, Docker", "ours, in the image"
 _POLICIES = {
     "ours, trusted": {"extends": "trusted"},
     BUBBLEWRAP: {"mechanism": "bubblewrap"},
@@ -53,6 +53,8 @@ def _command(name: str, image: str) -> list:
         settings = {"image": peers.image_with_servers(image) if name in ("SWE-ReX", "llm-sandbox") else image}
         return [peers.python(), HERE / "contenders.py", _PEER_CLASSES[name], json.dumps(settings)]
     settings = _POLICIES.get(name, {}) | ({"container": {"image": image}} if name == DOCKER else {})
+    if name == IN_IMAGE:
+        settings = {"workspace": None, "backend": "docker", "container": {"image": image, "writable_root": True}}
     return [sys.executable, HERE / "contenders.py", "Bare" if name == BARE else "Ours", json.dumps(settings)]
 
 

@@ -8,9 +8,7 @@ def main() -> None:
     gc.disable()
     from . import _cli
 
-    gc.freeze()
-    gc.enable()
-    _cli.main()
+    _cli.main()  # which turns it on again
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ SETTINGS = {
 ALL = tuple(SETTINGS)
 # For a further pass, on another engine or Python: of the tests that run on each backend, only these are kept.
 CHOSEN = tuple(filter(None, os.environ.get("SANDBOX_TEST_BACKENDS", "").split(",")))
+WAITING_SHELL = os.environ.get("SANDBOX_TEST_WAITING_SHELL") != "no"
 RIGS = Path(os.environ.get("RIG_DIR", "/var/tmp/sandbox-rigs"))
 # Where the cluster's volume claim is mounted. .ci/kubernetes sets it, and Kubernetes is then the only backend.
 CLAIM = os.environ.get("SANDBOX_TEST_CLAIM")
@@ -105,7 +106,7 @@ def require_program(program):
 
 def policy_for(name, **changes):
     require(name)
-    return SandboxPolicy(**SETTINGS[name]).replace(**changes)
+    return SandboxPolicy(**SETTINGS[name], waiting_shell=WAITING_SHELL).replace(**changes)
 
 
 def on(*names):

@@ -47,6 +47,7 @@ class Sandbox:
         tools: Custom tools, or factories that take a `ToolAPI` and make them.
         tool_paths: Files and folders of tool modules to load.
         discover: Also load the usual tool folders and installed plugins.
+        untrusted_tools: Run the workspace's Python modules that nobody has approved, inside the sandbox.
         only_tools: Offer only the tools of these names.
         before_call: Given a `ToolCall`; blocks it by returning a reason or False. Plain or async, as are the next two.
         after_call: Given a `ToolCall` and its `ToolResult`; may return another result.
@@ -78,6 +79,7 @@ class Sandbox:
         on_abort: Callable[[], object] | None = None,
         on_progress: Callable[[str], None] | None = None,
         hook_operations: bool = False,
+        untrusted_tools: bool = False,
     ) -> None:
         if isinstance(tool_paths, str) or isinstance(only_tools, str):
             raise RequestError("`tool_paths` and `only_tools` are lists.")
@@ -92,6 +94,7 @@ class Sandbox:
             approve,
             on_progress or partial(logging.getLogger("sandbox").info, "%s"),
             Session(),
+            untrusted_tools=untrusted_tools,
         )
         self._held: Held[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing

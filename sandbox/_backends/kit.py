@@ -32,7 +32,11 @@ def command(program: str) -> list[str]:
 
 
 def _own_files() -> dict[str, str]:
-    found = (path for path in PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    found = (
+        path
+        for path in PACKAGE.rglob("*")
+        if path.is_file() and not {"__pycache__", "javascript"} & set(path.parts[-3:])
+    )
     return {f"sandbox/{path.relative_to(PACKAGE)}": str(path) for path in sorted(found)}
 
 

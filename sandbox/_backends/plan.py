@@ -36,6 +36,7 @@ class Plan:
     in_image: bool = False  # the workspace is the image's own directory, and `owner` means nothing
     origin: str | None = None  # the directory of which the workspace is a view
     overlay: "Overlay | None" = None
+    lends_python: bool = False  # this interpreter, package and libraries, for tools that run inside
 
     def inside(self, path: str) -> str:
         """Where commands see a path of `mounts`."""
@@ -51,7 +52,7 @@ class Plan:
     @property
     def needs_kit(self) -> bool:
         """The file server also searches a container for secrets, before it is saved."""
-        return self.in_image or bool(self.policy.container.writable_root and self.policy.secrets)
+        return self.in_image or self.lends_python or bool(self.policy.container.writable_root and self.policy.secrets)
 
     def can_write(self, path: str) -> bool:
         return any(is_within(path, place) for place in self.changeable)

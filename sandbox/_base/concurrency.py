@@ -50,11 +50,11 @@ async def resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-async def invoke(function: Callable[..., Any], *arguments: Any) -> Any:
+async def invoke(function: Callable[..., Any], *arguments: Any, abandon: bool = True) -> Any:
     """Await an async function. Run a plain one in a thread, so that it cannot hold up deadlines."""
     if inspect.iscoroutinefunction(function):
         return await resolved(await function(*arguments))  # twice, for one that returns `api.exec(…)` unawaited
-    return await resolved(await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True))
+    return await resolved(await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=abandon))
 
 
 def is_on_the_loop() -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +18,7 @@ from .._workspace.operations import ancestors
 from .compare import compare
 from .flags import Flagger, names_in_tree
 from .patch import Diff
+from .recall import Recall
 from .restore import obstacles, restore
 from .scan import Snapshot, scan
 from .scope import Scope
@@ -40,9 +41,9 @@ def store_of(workspace: str, store: Path | None = None) -> Path:
 
 
 class History:
-    def __init__(self, access: Access, store: Path | None = None) -> None:
+    def __init__(self, access: Access, store: Path | None = None, recall: Recall | None = None) -> None:
         """`store` is a directory, which several workspaces may share."""
-        self._access = access
+        self._access, self._recall = access, recall
         self.path = store_of(access.root.path, store)
 
     def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
@@ -51,7 +52,11 @@ class History:
         rules = self._access.rules
         scope = Scope(include_ignored, sorted(rules.exact), [*rules.protected_patterns])
         with opened(self.path) as store:
-            taken = _save(store, scope, scan(self._access.root, store, scope, learn=True), label)
+            if recall := self._recall:  # the store's lock keeps other threads out
+                recall.begin(afresh=not store.has(recall.checkpoint))
+            taken = _save(store, scope, scan(self._access.root, store, scope, learn=True, recall=recall), label)
+            if recall:
+                recall.checkpoint = taken.id
             store.commit()
         return taken
 
@@ -182,5 +187,11 @@ def _save(store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automat
     )
     nearest_the_root = sorted(snapshot.left_out, key=lambda path: path.rstrip("/").count("/"))[:_MAX_LEFT_OUT]
     scope = replace(scope, left_out={path: snapshot.left_out[path] for path in nearest_the_root})
-    store.add(Saved(taken, store.put_json(asdict(scope)), store.put_json(snapshot.tree)))
+    store.add(
+        Saved(
+            taken,
+            store.put_json({each.name: getattr(scope, each.name) for each in fields(scope)}),
+            store.put_json(snapshot.tree),
+        )
+    )
     return taken

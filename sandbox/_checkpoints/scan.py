@@ -9,16 +9,17 @@ import re
 import stat
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base.errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
 from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular, read_entry
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
 from .._workspace.rules import is_repository
+from .recall import Recall, Visit
 from .scope import Reach, Scope
 from .store import Entry, Listing, Store, Tree
 
@@ -44,9 +45,9 @@ class _Place(NamedTuple):
     left_out_with: str = ""  # the outermost ignored directory that this is in
 
 
-def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False) -> Snapshot:
+def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False, recall: Recall | None = None) -> Snapshot:
     """With `learn`, the ignore files and repositories that are found complete `scope`."""
-    scanner = _Scanner(store, scope, learn)
+    scanner = _Scanner(store, scope, learn, recall)
     watched = repr((scope.protected_paths, scope.protected_patterns, scope.obstacles))
     reach = Reach.ALL if scope.include_ignored else Reach.UNIGNORED
     status = os.fstat(root.fd) if root.fd >= 0 else None
@@ -55,11 +56,15 @@ def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False) -> Snap
         scanner.directory(location.parent, ".", status or os.fstat(location.parent), top)
     if scanner.tree[""].unsaved:
         raise file_error(root.path, errno.EACCES)
+    if recall:
+        recall.keep_only(scanner.visited)
     return Snapshot(scanner.tree, scanner.files, sorted(scanner.unsaved), scanner.left_out)
 
 
 class _Scanner:
-    def __init__(self, store: Store, scope: Scope, learn: bool) -> None:
+    def __init__(self, store: Store, scope: Scope, learn: bool, recall: Recall | None) -> None:
+        self._recall, self._visit = recall, Visit(None)
+        self.visited: set[str] = set()
         self.tree: Tree = {}
         self.unsaved: list[str] = []
         self.left_out: dict[str, int] = {}
@@ -68,10 +73,50 @@ class _Scanner:
         self._settled = time.time_ns() - SETTLE_NANOSECONDS
         self._linked: dict[tuple[int, int, int], Entry] = {}
         self._memory_devices = _memory_devices()
-        rows = store.sql("SELECT path, fingerprint, listing, files, partial FROM scans")
-        self._known = {os.fsdecode(row[0]): row[1:] for row in rows}
 
     def directory(self, parent: int, name: str, status: os.stat_result, place: _Place) -> None:
+        if (recall := self._recall) is None:
+            self._read(parent, name, status, place)
+            return
+        key = place.reach, place.rules_key, place.left_out_with, status.st_dev, status.st_ino, status.st_mode
+        if known := recall.known(place.path, key):
+            self._do(_Scanner._repeat, place.path, known)
+            return
+        outer, self._visit = self._visit, Visit(key)
+        outer.effects.append((_Scanner._repeat, (place.path, self._visit)))
+        self.visited.add(place.path)
+        recall.watch(parent, name, place.path, self._visit)
+        self._read(parent, name, status, place)
+        self._visit = outer
+
+    def _do(self, effect: Callable[..., None], *arguments: Any) -> None:
+        """All that reading a directory adds to the result goes through here, so that it can be repeated."""
+        if self._recall:
+            self._visit.effects.append((effect, arguments))
+        effect(self, *arguments)
+
+    def _repeat(self, path: str, visit: Visit) -> None:
+        self.visited.add(path)
+        for effect, arguments in visit.effects:
+            effect(self, *arguments)
+
+    def _put(self, path: str, entry: Entry) -> None:
+        self.tree[path] = entry
+
+    def _add_files(self, count: int) -> None:
+        self.files += count
+
+    def _learn_ignore_file(self, path: str, digest: str) -> None:
+        self._scope.ignore_files[path] = digest
+
+    def _learn_repository(self, path: str, inode: int) -> None:
+        self._scope.repositories[path] = inode
+
+    def _distrust(self, path: str) -> None:
+        if self._recall:
+            self._recall.distrust(path)
+
+    def _read(self, parent: int, name: str, status: os.stat_result, place: _Place) -> None:
         path, recorded = place.path, len(self.tree)
         everything = place.reach in (Reach.ALL, Reach.UNIGNORED)
         with ExitStack() as held:
@@ -81,7 +126,7 @@ class _Scanner:
                 if status.st_mode & 0o500 != 0o500 and path:
                     held.enter_context(_granted(Location(parent, name, path), 0o500))
                 fd, entries = held.enter_context(listing(parent, name))
-                self._count(len(entries))
+                self._do(_Scanner._count, len(entries))
                 directories = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
                 others = (
                     [each for each in entries if not each.is_dir(follow_symlinks=False)] if directories else entries
@@ -96,6 +141,7 @@ class _Scanner:
             except OSError as error:
                 if error.errno in NO_DESCRIPTORS:
                     raise
+                self._distrust(path)
                 if everything and error.errno != errno.ENOENT:
                     self.tree[path] = self._unsaved(path, status)
                 return
@@ -104,15 +150,15 @@ class _Scanner:
                 child_entry = self.tree.get(child_place.path)
                 partial = partial or child_entry is None or child_entry.partial
         if everything or digest or len(self.tree) > recorded:
-            self.tree[path] = Entry(status.st_mode, digest=digest, partial=partial or not everything)
+            self._do(_Scanner._put, path, Entry(status.st_mode, digest=digest, partial=partial or not everything))
 
     def _stamp_directory(self, place: _Place, entries: list[os.DirEntry[str]]) -> None:
         if place.reach is Reach.WATCHED:  # by names alone: a stat for each ignored file would cost too much
             names = "/".join([place.path, *sorted(entry.name for entry in entries)])
-            self._stamp(place.left_out_with, zlib.crc32(os.fsencode(names)))
+            self._do(_Scanner._stamp, place.left_out_with, zlib.crc32(os.fsencode(names)))
         elif place.reach is Reach.REPOSITORY and (found := _HISTORY.fullmatch(place.path)):
             for _, status in _statuses([entry for entry in entries if entry.name == "HEAD"]):
-                self._stamp(found[1], status.st_mtime_ns + status.st_size)
+                self._do(_Scanner._stamp, found[1], status.st_mtime_ns + status.st_size)
 
     def _stamp(self, path: str, stamp: int) -> None:
         self.left_out[path] = self.left_out.get(path, 0) + stamp
@@ -126,7 +172,7 @@ class _Scanner:
         if place.reach is not Reach.UNIGNORED:
             return place
         if self._learn and ".gitignore" in [file.name for file in files] and (rules := read_ignore_file(fd)):
-            self._scope.ignore_files[place.path] = self._store.put(rules)
+            self._do(_Scanner._learn_ignore_file, place.path, self._store.put(rules))
         if (digest := self._scope.ignore_files.get(place.path)) is None:
             return place
         ignores = place.ignores.below(place.path, self._store.get(digest))
@@ -149,7 +195,7 @@ class _Scanner:
         for entry, status in _statuses(entries):
             path, reach = join(place.path, entry.name), place.reach
             if entry.name == ".git" and self._learn:
-                self._scope.repositories[path] = status.st_ino
+                self._do(_Scanner._learn_repository, path, status.st_ino)
             if entry.name == ".git" and (self._learn or self._scope.is_users_repository(path, status.st_ino)):
                 reach = Reach.ALL if path in self._scope.obstacles else Reach.REPOSITORY
             elif self._scope.watches(path, entry.name, True, reach, bare):
@@ -165,9 +211,12 @@ class _Scanner:
         # Unlike the mtime, the ctime cannot be put back by a command.
         stamps = {entry.name: (s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_size, s.st_mode) for entry, s in found}
         fingerprint = hashlib.sha256(marshal.dumps((place.rules_key, place.reach.value, stamps), 2)).digest()
-        known_fingerprint, digest, files, partial = self._known.get(place.path, (None, "", 0, False))
+        key = os.fsencode(place.path)
+        known_row = self._store.sql("SELECT fingerprint, listing, files, partial FROM scans WHERE path = ?", (key,))
+        known_fingerprint, digest, files, partial = known_row.fetchone() or (None, "", 0, False)
+        if self._recall and any(status.st_nlink > 1 for _, status in found):
+            self._distrust(place.path)
         if fingerprint != known_fingerprint:
-            key = os.fsencode(place.path)
             row = self._store.sql("SELECT stamps FROM scans WHERE path = ?", (key,)).fetchone() if digest else None
             known_stamps, known = json.loads(row[0]) if row else {}, self._store.entries(digest)
             # On tmpfs a write through a memory map leaves every time as it was.
@@ -191,15 +240,20 @@ class _Scanner:
                         raise
                     now[name] = self._unsaved(location.path, status)
                     trusted.pop(name, None)
+                    self._distrust(place.path)
             digest, files, partial = self._store.put_json(now) if now else "", len(now), len(now) < len(found)
             self._store.sql(
                 "INSERT OR REPLACE INTO scans VALUES (?, ?, ?, ?, ?, ?)",
                 (key, fingerprint if len(trusted) == len(found) else None, digest, files, partial, json.dumps(trusted)),
             )
-        self.files += files
+        self._do(_Scanner._add_files, files)
+        if device in self._memory_devices:
+            self._distrust(place.path)
         if partial and place.reach is Reach.UNIGNORED:
             for name in stamps.keys() - (self._store.get_json(digest) if digest else ()):
-                self._stamp(join(place.path, name), sum(stamps[name][1:]))  # linking to it changes the ctime
+                self._do(
+                    _Scanner._stamp, join(place.path, name), sum(stamps[name][1:])
+                )  # linking to it changes the ctime
         return digest, bool(partial)
 
     def _entry(self, location: Location, status: os.stat_result) -> Entry:

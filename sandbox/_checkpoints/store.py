@@ -155,6 +155,10 @@ class Store:
         self.sql("INSERT INTO checkpoints VALUES (NULL, ?, ?, ?)", (record, saved.scope, saved.tree))
         self.sql(f"PRAGMA user_version = {VERSION}")
 
+    def has(self, checkpoint: str | None) -> bool:
+        rows = self.sql("SELECT record FROM checkpoints ORDER BY number DESC LIMIT 100")
+        return checkpoint is not None and any(json.loads(record)["id"] == checkpoint for (record,) in rows)
+
     def checkpoints(self) -> list[Saved]:
         """Oldest first."""
         rows = self.sql("SELECT record, scope, tree FROM checkpoints ORDER BY number")

@@ -1,5 +1,6 @@
 """The `sandbox` command. Each module imports what is slow only in the command that needs it."""
 
+import gc
 import io
 import logging
 import os
@@ -7,46 +8,55 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from .. import SandboxError
 from .._base.places import APPLICATION
-from . import run, serve, shell
 from .options import complain
-from .upkeep import audit, checkpoints, containers, doctor, homes, init, policy, set_aside, tools, views
 
-app = typer.Typer(
-    help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (
-    shell.shell,
-    init.init,
-    doctor.doctor,
-    checkpoints.checkpoint,
-    checkpoints.diff,
-    checkpoints.rollback,
-    views.views,
-    views.apply,
-    views.discard,
-    containers.ps,
-    containers.prune,
-):
-    app.command()(command)
-tools.register(app)
-serve.register(app)
-app.add_typer(policy.app, name="policy")
-app.add_typer(audit.app, name="audit")
-app.add_typer(set_aside.app, name="set-aside")
-app.add_typer(homes.app, name="home")
-app.add_typer(views.snapshots, name="snapshot")
+# Each command's module, and its function or group there.
+_COMMANDS = {
+    "run": "run.run",
+    "shell": "shell.shell",
+    "init": "upkeep.init.init",
+    "doctor": "upkeep.doctor.doctor",
+    **{name: f"upkeep.checkpoints.{name}" for name in ("checkpoint", "diff", "rollback")},
+    **{name: f"upkeep.views.{name}" for name in ("views", "apply", "discard")},
+    **{name: f"upkeep.containers.{name}" for name in ("ps", "prune")},
+    "call": "call.call",
+    "mcp": "mcp.mcp",
+    "serve": "serve.serve",
+    "tools": "upkeep.tools.app",
+    "token": "serve.tokens",
+    "policy": "upkeep.policy.app",
+    "audit": "upkeep.audit.app",
+    "set-aside": "upkeep.set_aside.app",
+    "home": "upkeep.homes.app",
+    "snapshot": "upkeep.views.snapshots",
+}
+
+
+def application(wanted: str | None = None) -> typer.Typer:
+    """With only the `wanted` command, if that is one, so that no other is loaded."""
+    app = typer.Typer(
+        help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module, _, attribute = _COMMANDS[name].rpartition(".")
+        if isinstance(command := getattr(import_module(f".{module}", __name__), attribute), typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -57,7 +67,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
@@ -74,6 +83,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale
     logging.getLogger("sandbox").addHandler(_Complaints(logging.WARNING))
     try:
+        app = application(sys.argv[1] if sys.argv[1:] else None)
+        gc.freeze()
+        gc.enable()
         app(prog_name="sandbox")
     except (SandboxError, OSError) as error:
         complain(str(error))

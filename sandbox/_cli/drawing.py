@@ -13,7 +13,7 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from .. import UI, RenderOptions, TextBlock, Theme, Tool, ToolResult, ToolUpdate
-from .._base.concurrency import owned_tasks
+from .._base.concurrency import owned_tasks, resolved
 from .._base.text import printable, shorten
 from .options import complain
 
@@ -51,16 +51,18 @@ class Drawing:
                 result: ToolResult = await call(on_update=self.on_update, ui=ui and _Pausing(ui, self._paused))
         finally:
             self._clear()
-        self._console.print(self._box(result, RenderOptions(expanded=self._expanded)))
+        self._console.print(await self._box(result, RenderOptions(expanded=self._expanded)))
         return result
 
     async def _animate(self) -> None:
         frame = 0
         while True:
             await anyio.sleep(_FRAME_SECONDS)
+            with anyio.CancelScope(shield=True):  # a renderer in the sandbox that is cut short costs its process
+                box = await self._box(self._so_far, RenderOptions(False, True, frame := frame + 1))
             if not self._questions:
                 self._live.start()
-                self._live.update(self._box(self._so_far, RenderOptions(False, True, frame := frame + 1)), refresh=True)
+                self._live.update(box, refresh=True)
 
     def _clear(self) -> None:
         self._live.update("")
@@ -75,22 +77,22 @@ class Drawing:
         finally:
             self._questions -= 1
 
-    def _box(self, result: ToolResult, options: RenderOptions) -> Panel:
+    async def _box(self, result: ToolResult, options: RenderOptions) -> Panel:
         texts = [block.text if isinstance(block, TextBlock) else f"[{block.mime_type}]" for block in result.content]
         shown = ToolResult.of(printable("\n".join(texts)), details=_printable(result.details), is_error=result.is_error)
         parts = (
-            self._rendered("call", Theme.plain_call, self._arguments, _THEME),
-            self._rendered("result", Theme.plain_result, shown, options, _THEME, self._arguments),
+            await self._rendered("call", Theme.plain_call, self._arguments, _THEME),
+            await self._rendered("result", Theme.plain_result, shown, options, _THEME, self._arguments),
         )
         mark, style = ("✗", _THEME.error) if result.is_error else ("✓", _THEME.success)
         if options.is_partial:
             mark, style = _SPINNER[options.spinner_frame % len(_SPINNER)], _THEME.muted
         return Panel(Group(*parts), title=Text(f"{mark} {self._label}"), title_align="left", border_style=style)
 
-    def _rendered(self, part: str, plain: Callable[..., Text], *arguments: Any) -> Segments:
+    async def _rendered(self, part: str, plain: Callable[..., Text], *arguments: Any) -> Segments:
         if hook := self._hooks[part]:
             try:
-                if (made := hook(*arguments)) is not None:
+                if (made := await resolved(hook(*arguments))) is not None:
                     return self._harmless(made)
             except (Exception, SystemExit) as error:
                 self._hooks[part] = None

@@ -80,6 +80,9 @@ class Choices:
     discover: Annotated[
         bool, option("--discover", None, "Also load tools from the usual folders and from installed plugins.")
     ] = False
+    untrusted: Annotated[
+        bool, option("--untrusted-tools", None, "Run the workspace's unapproved Python tools inside the sandbox.")
+    ] = False
     server: ServerOption = None
     id: IdOption = None
 
@@ -126,12 +129,18 @@ class Choices:
                 changes.setdefault("filesystem", {})[key] = [*getattr(policy.filesystem, key), *paths]
         return changes
 
-    def sandbox(self, *, has_own_deadline: bool = False) -> Sandbox:
+    def sandbox(self, *, is_for_one_command: bool = False) -> Sandbox:
         options: dict[str, Any] = {"tool_paths": self.paths or (), "discover": self.discover, "on_progress": complain}
+        options["untrusted_tools"] = self.untrusted
         options["only_tools"] = None if self.only is None else self.only.replace(",", " ").split()
         if (found := remote(self.server, self.id)) is None:
-            return Sandbox(self.workspace, self.effective_policy(), **options)
-        for name in _OF_THIS_MACHINE if has_own_deadline else (*_OF_THIS_MACHINE, "timeout"):
+            policy = self.effective_policy()
+            return Sandbox(
+                self.workspace,
+                policy.model_copy(update={"waiting_shell": False}) if is_for_one_command else policy,
+                **options,
+            )
+        for name in _OF_THIS_MACHINE if is_for_one_command else (*_OF_THIS_MACHINE, "timeout"):
             if getattr(self, name) not in (getattr(Choices, name), []):
                 flag = "allow-host" if name == "hosts" else name.replace("_", "-")
                 raise PolicyError(f"--{flag} has no effect on a server, whose policy decides. Leave it out.")
@@ -176,7 +185,7 @@ _OF_THIS_MACHINE = (
     "private",
 )
 SANDBOX = ("policy", *_OF_THIS_MACHINE, "env", "server", "id")
-TOOLS = ("only", "paths", "discover")
+TOOLS = ("only", "paths", "discover", "untrusted")
 
 
 def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -27,7 +27,6 @@ from .options import (
 )
 from .shell import converse, require_terminal
 from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
-from .upkeep import checkpoints
 
 _TIMED_OUT = 124
 _MAX_NAMED = 10
@@ -69,12 +68,14 @@ def run(
     sandbox run --policy ci -- 'make && make test'
     sandbox run --policy claude --tty -- claude
     """
+    if review:
+        from .upkeep import checkpoints
     denials: list[str] = []
     links: list[str] = []
     reviews = []
 
     async def work() -> int:
-        box = chosen.sandbox(has_own_deadline=True)
+        box = chosen.sandbox(is_for_one_command=True)
         box.set_ui(TerminalUI.if_present())
         ports = [_ports(each) for each in publish or ()]
         if tty:

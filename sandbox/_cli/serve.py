@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 tokens = typer.Typer(help="Create, list and revoke the server's tokens.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(serve)
-    app.add_typer(tokens, name="token")
-
-
 def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
     variable = f"SANDBOX_SERVER_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", metavar=metavar, envvar=variable, help=meaning, **more)

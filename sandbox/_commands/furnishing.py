@@ -38,6 +38,7 @@ def furnish(
     variables = git_variables(plan)
     variables |= {name: placeholder(name) for name, secret in policy.secrets.items() if secret.https}
     variables |= held_by_commands(policy, secrets)
+    settings["waiting_shell"] = policy.waiting_shell
     if policy.container.bashrc:
         settings["bashrc"] = True
     if plan.in_image:  # the home is the image's, so ours goes before the image's system-wide file

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import anyio.to_thread
 from pydantic import BaseModel
 
+from .._base.concurrency import shielded_in_a_thread
 from .._base.errors import FileError, RequestError, file_error
 from .._base.results import ToolResult
 from .._guardrails.redaction import Redactor
@@ -24,6 +25,7 @@ from .._workspace.rules import PathRules
 
 if TYPE_CHECKING:
     from .._checkpoints.history import History
+    from .._checkpoints.recall import Recall
 
 
 VIEW_METHODS = ("apply", "apply_commits", "keep_view")
@@ -40,12 +42,19 @@ class HostFiles:
     def __init__(self, access: Access, redactor: Redactor, recorder: Recorder, stores: Path | None = None) -> None:
         self.access, self._for_tools, self._stores = access, Files(access, redactor), stores
         self.workspace = Workspace(access, recorder)
+        self._recall: Recall | None = None
 
     @cached_property
     def checkpoints(self) -> "History":
         from .._checkpoints.history import History
+        from .._checkpoints.recall import Recall
 
-        return History(self.access, self._stores)
+        self._recall = Recall(self.access.root)
+        return History(self.access, self._stores, self._recall)
+
+    async def aclose(self) -> None:
+        if self._recall:
+            await shielded_in_a_thread(self._recall.close)
 
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         try:

@@ -52,6 +52,7 @@ class Setup:
     ui: UI | None = None
     snapshot: "Snapshot | None" = None
     server: "Server | None" = None
+    untrusted_tools: bool = False
 
 
 class Files(Protocol):

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from .._backends.enforcement import describe
 from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved
 from .._base.errors import DeniedError, RequestError, file_error
+from .._base.places import is_within
 from .._base.results import RunResult, ToolResult
 from .._commands.descriptors import require_spare
 from .._commands.enclosure import Enclosure
@@ -40,6 +41,7 @@ from .placing import Place, placed
 from .tooling import Tooling
 
 if TYPE_CHECKING:
+    from .._tools.guests import Lodging
     from .._views.snapshots import Snapshot
 
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
@@ -60,7 +62,11 @@ class LocalEngine(Tooling):
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
         stack.callback(journal.close)
-        self._place = place = await entered_in_a_thread(stack, placed(setup, policy, journal))
+        needs = self._admission
+        placing = policy.model_copy(update={"allow_bash": True}) if needs and needs.needs_commands else policy
+        self._place = place = await entered_in_a_thread(stack, placed(setup, placing, journal))
+        if needs and needs.needs_python:
+            self._place = place = replace(place, plan=replace(place.plan, lends_python=True))
         self._can, self.enforcement = (
             place.choice.can,
             describe(policy, place.choice, place.plan, place.protection.gaps),
@@ -78,12 +84,28 @@ class LocalEngine(Tooling):
         self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
         self.enclosure = Enclosure(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
         self._files = self._serve_files(place, stack)
+        if isinstance(self._files, HostFiles):
+            stack.push_async_callback(self._files.aclose)
         self._runner = Runner(policy, self._files.directory, self.enclosure, journal, self._ask)
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
         if place.plan.in_image:
             await self.enclosure.link()  # only the image can say where the workspace is
         self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
+
+    def _lodging(self) -> "Lodging":
+        from .._tools.guests import Lodging
+
+        plan, can = self._place.plan, self._can
+
+        def inside(path: str) -> str:
+            origin = plan.origin or plan.workspace
+            return self.enclosure.workdir + path.removeprefix(origin) if is_within(path, origin) else path
+
+        has_kit = (plan.in_image or can.host_paths) if can.container else None
+        confines = can.confines and (can.container or self.policy.filesystem.confine)
+        held = held_by_commands(self.policy, self._secrets)
+        return Lodging(self.policy, self.enclosure, self._journal, self._tasks, held, inside, has_kit, confines)
 
     def _serve_files(self, place: Place, stack: AsyncExitStack) -> Files:
         recorder = self._pipeline.blocking_operation

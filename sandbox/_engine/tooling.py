@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.to_thread
@@ -23,6 +23,11 @@ from .._tools.tool import ToolList
 from .._workspace.files import Workspace
 from .interface import Setup
 
+if TYPE_CHECKING:
+    from .._tools.admission import Admission
+    from .._tools.guests import Lodging
+
+_IN_CODE = "the tools passed in code"
 _HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
 
 
@@ -32,6 +37,7 @@ class Tooling:
     policy: SandboxPolicy
     _journal: Journal
     _pipeline: Pipeline
+    _admission: "Admission | None" = None
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -60,6 +66,7 @@ class Tooling:
         """One task must enter and leave it, since it holds a task group."""
         with ShortageExplained():
             async with AsyncExitStack() as stack:
+                await self._find_modules(stack)
                 await self._start(stack)
                 await self._add_tools(stack)
                 await self.announce(SessionEvent("start"))
@@ -69,19 +76,37 @@ class Tooling:
                     with anyio.CancelScope(shield=True):
                         await self.announce(SessionEvent("shutdown"))
 
+    async def _find_modules(self, stack: AsyncExitStack) -> None:
+        setup = self._setup
+        # What `load_tools` could not import may yet run inside.
+        left: list[Any] = [each for each in setup.tools if getattr(each, "_source", None)]
+        self._in_code = [each for each in setup.tools if not getattr(each, "_source", None)]
+        if left or setup.tool_paths or setup.discover:
+            from .._tools.admission import Admission
+            from .._tools.loading import Loader
+
+            def survey() -> Admission:
+                loader = Loader(setup.directory, setup.policy, runs_untrusted=setup.untrusted_tools)
+                stack.callback(loader.close)
+                options = {"discover": setup.discover, "runs_untrusted": setup.untrusted_tools}
+                return Admission(loader, left, setup.tool_paths, **options)
+
+            self._admission = await anyio.to_thread.run_sync(survey)
+
+    def _lodging(self) -> "Lodging | None":
+        """For tools that run inside."""
+        return None
+
     async def _add_tools(self, stack: AsyncExitStack) -> None:
         setup = self._setup
         self._api = api = ToolAPI(self.workspace, self._run_for_a_tool, self._journal, lambda: setup.ui)
         stack.callback(api._close)
         self._registry = Registry(self.policy, api, built_in_tools(self.policy, self._use_built_in, api))
-        for given in setup.tools:
-            await self._registry.add(given, "the tools passed in code")
-        if setup.tool_paths or setup.discover:
-            from .._tools.loading import Loader, load_into
-
-            loader = await anyio.to_thread.run_sync(Loader, setup.directory, self.policy)
-            stack.callback(loader.close)
-            await load_into(self._registry, loader, setup.tool_paths, setup.discover, self.redact)
+        for given in self._in_code:
+            for tool in await self._registry.made(given, _IN_CODE):
+                self._registry.add(tool, _IN_CODE)
+        if self._admission:
+            await self._admission.fill(self._registry, api, self._lodging(), self.redact)
         if setup.only_tools is not None:
             self._registry.narrow(setup.only_tools)
 

@@ -48,16 +48,18 @@ class Wire:
             self._output.write(line)
             self._output.flush()
 
-    async def ask(self, method: str, **arguments: Any) -> Any:
-        """A request to the host."""
+    async def ask(self, method: str, arguments: Message, call: int | None) -> Any:
+        """A request to the host, on behalf of a call."""
         number = next(self._numbers)
         self._questions[number], answers = anyio.create_memory_object_stream[Message](1)
         with self._questions[number], answers:
             try:
-                self.send({"ask": number, "method": method, "arguments": arguments})
+                self.send({"ask": number, "method": method, "arguments": arguments, "call": call})
                 answer = await answers.receive()
             except anyio.get_cancelled_exc_class():
                 self.send({"ask": number, "method": "cancel", "arguments": {}})
+                with anyio.CancelScope(shield=True):  # so that what it started has ended
+                    await answers.receive()
                 raise
             finally:
                 del self._questions[number]

@@ -79,6 +79,7 @@ class SandboxPolicy(Section):
     max_output_bytes: Size = Field(
         default=1 << 20, description="Per stream: head and tail are kept, the rest is counted"
     )
+    waiting_shell: bool = Field(default=True, description="Start the next command's shell ahead of time")
     inherit_env: bool = Field(default=False, description="Pass on the host's whole environment")
     inherit_settings: bool = Field(
         default=False, description="Pass on your git identity and your registries and authorities, without credentials"

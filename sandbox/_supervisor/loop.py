@@ -11,17 +11,19 @@ import struct
 import termios
 import time
 
-from . import exports, frames, keeper, kernel, processes, reaper
+from . import exports, frames, keeper, kernel, processes, reaper, waiting
 from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
 from .doors import Doors
 from .reaper import Reaper
+from .waiting import WaitingShell
 
 _IDLE_REAPERS = 4
 _OUTBOX_LIMIT = 256 << 10  # past this no output is read, so that the answer to a kill never queues behind much
 _LIMIT_CHECK_SECONDS = 0.1
 _QUICK_SECONDS = 0.005  # a command that ends within this is answered in one message, which halves the wake-ups
 _KILL_AGAIN_SECONDS = 0.1
+_HEAD_START_SECONDS = 0.005  # for a host that is in no hurry, before the next shell takes the processor from it
 _MAX_ARGUMENT = 120_000  # Linux takes 128 KiB in one argument
 
 
@@ -35,6 +37,10 @@ class Supervisor:
         self._commands: dict[int, Command] = {}  # by the descriptor of their reaper
         self._dials: dict[int, Dial] = {}  # by the number that their channel will have
         self._idle: list[Reaper] = []
+        self._waiting: WaitingShell | None = None
+        self._wanted: waiting.Wanted | None = None  # by the last script, and so probably by the next
+        self._last_ending = self._prepare_at = self._head_start = 0.0
+        self._can_wait: bool | None = False  # None until that has been tried
         self.doors: Doors | None = None
         self._next_inbound = frames.FIRST_INBOUND_CHANNEL
         self._null = os.open(os.devnull, os.O_RDONLY)
@@ -56,6 +62,9 @@ class Supervisor:
             raise SystemExit("container.bashrc is set, and the image has no bash")
         self._environment |= exports.of_interactive(self._shell[0], self._environment)
 
+    def keep_a_shell_waiting(self) -> None:
+        self._can_wait = None if kernel.LINUX and self._shell[1:] and waiting.suits(self._environment) else False
+
     def watch_limits(self, max_processes: int | None) -> None:
         """`max_processes` is for gVisor, which has no limit of its own to report on."""
         self._max_processes = max_processes
@@ -73,6 +82,8 @@ class Supervisor:
         except (BrokenPipeError, ConnectionResetError):
             pass
         finally:
+            if self._waiting and self._waiting.pid:
+                processes.send_signal(self._waiting.pid, signal.SIGKILL)
             if not kernel.LINUX:  # groups are all there is to go by where /proc is missing
                 for command in self._commands.values():
                     if command.pid:
@@ -86,6 +97,8 @@ class Supervisor:
                 del self._outbox[: os.write(self._output, self._outbox)]
             except BlockingIOError:
                 pass
+        if self._wanted and self._may_prepare() and self._prepare_at <= time.monotonic():
+            self._start_waiting(self._wanted)
         poller, owners = self._interests()
         ready = poller.poll(self._milliseconds_to_wait())
         # Channels' and reapers' descriptors are opened only after this pass, so none in `ready` is a new one.
@@ -104,6 +117,8 @@ class Supervisor:
             elif dead := next((each for each in self._idle if each.control.fileno() == fd), None):
                 self._idle.remove(dead)
                 dead.retire()
+            elif self._waiting and fd == self._waiting.reaper.control.fileno():  # something outside has killed it
+                self._dismiss()
         for fd, _ in ready:
             if fd == self._input:
                 if not (data := os.read(fd, frames.CHUNK)):
@@ -119,6 +134,8 @@ class Supervisor:
         poller, owners = select.poll(), {}
         for fd in (self._input, *self._commands, *(each.control.fileno() for each in self._idle)):
             poller.register(fd, select.POLLIN)
+        if self._waiting:
+            poller.register(self._waiting.reaper.control, select.POLLIN)
         if self._outbox:
             poller.register(self._output, select.POLLOUT)
         if self.doors and len(self._channels) - len(self._commands) < frames.MAX_CONNECTIONS:
@@ -145,9 +162,13 @@ class Supervisor:
         times = [each.deadline for each in self._dials.values()]
         times += [each.deadline for each in self._commands.values() if each.deadline is not None]
         times += [] if self._next_to_read is None else [self._next_to_read]
+        times += [self._prepare_at] if self._wanted and self._may_prepare() else []
         if self._is_busy():
             times += [each for each in (self._next_limit_check, self._activity.due) if each is not None]
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
+
+    def _may_prepare(self) -> bool:
+        return not (self._waiting or self._outbox or self._is_busy())
 
     def _is_busy(self) -> bool:
         return not all(each.only_answers for each in self._commands.values())
@@ -219,8 +240,48 @@ class Supervisor:
         has_input: bool,
         terminal_size: tuple[int, int] | None,
     ) -> None:
-        opened: list[int] = []
         self._activity.note()
+        script, wanted = (
+            command if isinstance(command, bytes) and not terminal_size else None,
+            (cwd, variables, has_input),
+        )
+        memory_kills, shell = self._memory_kills.read(), self._waiting
+        if shell and script is not None and shell.wanted == wanted and shell.run(script):
+            started, self._waiting = Command(number, self._outbox, shell.sources, shell.sink, shell.reaper), None
+            started.pid = shell.pid
+        else:
+            self._dismiss()
+            variables = dict(variables)
+            request = (
+                self._argv(command, variables),
+                cwd,
+                variables,
+                bool(terminal_size),
+                has_input or not kernel.LINUX,
+            )
+            try:
+                parent, sources, sink = self._launch(request, has_input, terminal_size)
+            except OSError as error:
+                self._enforce_process_limit()
+                self._outbox += frames.encode(frames.EXIT, number, frames.PAIR.pack(error.errno, frames.NOT_STARTED))
+                return
+            started = Command(number, self._outbox, sources, sink, parent)
+        self._head_start = _HEAD_START_SECONDS * (time.monotonic() - self._last_ending > 4 * _HEAD_START_SECONDS)
+        self._wanted = wanted if script is not None and self._can_wait is not False else None
+        started.deadline = None if seconds is None else time.monotonic() + seconds
+        started.unread_until = time.monotonic() + _QUICK_SECONDS
+        started.memory_kills_before = memory_kills
+        started.only_answers = only_answers
+        for other in self._commands.values():
+            if not (only_answers or other.only_answers):
+                started.ran_alone = other.ran_alone = False
+        self._channels[number] = self._commands[started.reaper.control.fileno()] = started
+
+    def _launch(
+        self, request: tuple[object, ...], has_input: bool, terminal_size: tuple[int, int] | None, *further: int
+    ) -> tuple[Reaper, dict[int, int], int | None]:
+        """Returns its reaper, the descriptors of its output, and that of its input."""
+        opened: list[int] = []
 
         def pair(ends: tuple[int, int]) -> tuple[int, int]:
             opened.extend(ends)
@@ -236,30 +297,54 @@ class Supervisor:
             else:
                 (stdout, their_stdout), (stderr, their_stderr) = pair(os.pipe()), pair(os.pipe())
                 their_stdin, sink = pair(os.pipe()) if has_input else (self._null, -1)
-                sources, theirs = (
-                    {stdout: frames.DATA, stderr: frames.STDERR},
-                    [their_stdin, their_stdout, their_stderr],
-                )
-        except OSError as error:
+                sources = {stdout: frames.DATA, stderr: frames.STDERR}
+                theirs = [their_stdin, their_stdout, their_stderr]
+        except OSError:
             for fd in opened:
                 os.close(fd)
-            self._enforce_process_limit()
-            self._outbox += frames.encode(frames.EXIT, number, frames.PAIR.pack(error.errno, frames.NOT_STARTED))
-            return
-        parent, memory_kills = self._idle.pop(), self._memory_kills.read()
-        needs_pid = has_input or not kernel.LINUX
-        parent.start((self._argv(command, variables), cwd, variables, bool(terminal_size), needs_pid), theirs)
+            raise
+        (parent := self._idle.pop()).start(request, [*theirs, *further])
         for fd in set(theirs) - {self._null}:
             os.close(fd)
-        started = Command(number, self._outbox, sources, sink if sink >= 0 else None, parent)
-        started.deadline = None if seconds is None else time.monotonic() + seconds
-        started.unread_until = time.monotonic() + _QUICK_SECONDS
-        started.memory_kills_before = memory_kills
-        started.only_answers = only_answers
-        for other in self._commands.values():
-            if not (only_answers or other.only_answers):
-                started.ran_alone = other.ran_alone = False
-        self._channels[number] = self._commands[parent.control.fileno()] = started
+        return parent, sources, sink if sink >= 0 else None
+
+    def _start_waiting(self, wanted: "waiting.Wanted") -> None:
+        """No command runs, so waiting here for the reaper holds up nothing but the next."""
+        cwd, variables, has_input = wanted
+        self._wanted = None
+        if not (self._idle and waiting.suits(variables) and os.access(cwd, os.X_OK)):
+            return
+        request = ([*self._shell, b"-c", b"--", waiting.PLACEHOLDER], cwd, variables | waiting.START_UP, False, True)
+        gate: tuple[int, ...] = ()
+        try:
+            gate = waiting.new_gate()
+            launched = self._launch(request, has_input, None, gate[0])
+        except OSError:
+            for fd in gate:
+                os.close(fd)
+            return
+        os.close(gate[0])
+        shell = self._waiting = WaitingShell(wanted, self._shell[0], *launched, gate[1])
+        event, pid = shell.reaper.report()
+        is_ready = event == reaper.STARTED and shell.attach(pid)
+        if self._can_wait is None and event == reaper.STARTED:
+            is_ready = is_ready and shell.run(waiting.TRIAL)
+            self._can_wait = is_ready and shell.reaper.report() == (reaper.EXITED, waiting.TRIAL_CODE)
+            self._dismiss(has_ended=is_ready)
+            if self._can_wait:
+                self._start_waiting(wanted)
+        elif not is_ready:
+            self._dismiss(has_ended=event != reaper.STARTED)
+
+    def _dismiss(self, *, has_ended: bool = False) -> None:
+        if shell := self._waiting:
+            self._waiting = None
+            if not has_ended:
+                if not shell.reaper.has_reported():  # or its number may be another's by now
+                    processes.send_signal(shell.pid, signal.SIGKILL)
+                shell.reaper.report()
+            shell.close()
+            self._idle.append(shell.reaper)
 
     def _argv(self, command: bytes | list[bytes] | None, variables: dict[bytes, bytes]) -> list[bytes]:
         if command is None:
@@ -276,9 +361,7 @@ class Supervisor:
         return [*self._shell, b"-c", b'eval "set --;%s"' % joined, self._shell[0], *parts]
 
     def _hear_reaper(self, command: Command) -> None:
-        if not (message := command.reaper.control.recv(frames.PAIR.size)):
-            raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
-        event, value = frames.PAIR.unpack(message)
+        event, value = command.reaper.report()
         self._activity.note()
         if event == reaper.STARTED:
             command.pid = value
@@ -306,6 +389,8 @@ class Supervisor:
         else:
             command.report_exit(command.exit_code or 0, command.flags)
         command.close()
+        self._last_ending = time.monotonic()
+        self._prepare_at = self._last_ending + self._head_start
         del self._channels[command.number], self._commands[command.reaper.control.fileno()]
         self._idle.append(command.reaper)
         while len(self._idle) > max(_IDLE_REAPERS, len(self._commands)):
@@ -376,6 +461,7 @@ class Supervisor:
             *(each.control for each in self._idle),
         ]
         sockets += (each.peer for each in self._dials.values())
+        assert self._waiting is None  # or a new reaper would keep its pipe open
         channels = (fd for channel in self._channels.values() for fd in channel.descriptors())
         return [self._input, self._output, *self._commands, *channels, *(each.fileno() for each in sockets if each)]
 

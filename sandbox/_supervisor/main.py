@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         expected: checks.Expected
         copies: dict[str, str]  # directories in memory, and what to fill each with
         bashrc: bool
+        waiting_shell: bool
         workdir: str  # the image's own, which must be there
         umask: int
         read_only: bool  # under Landlock, refuse changes to metadata too
@@ -60,6 +61,8 @@ def main() -> None:
         _confine(settings)
         if settings.get("bashrc"):
             supervisor.take_exports()
+        if settings.get("waiting_shell"):
+            supervisor.keep_a_shell_waiting()
     except OSError as error:
         raise SystemExit(f"the supervisor could not be set up: {error}") from None
     supervisor.run(b"".join(frames.NUMBER.pack(_modified(path)) for path in settings.get("witnesses", ())))

@@ -8,8 +8,9 @@ import os
 import sys
 
 _INSIDE_MODULES = """
-    sandbox._inside.files sandbox._checkpoints.history sandbox._workspace.walk sandbox._protection.survey
-    sandbox._views.trees anyio._backends._asyncio re2 chardet bz2 lzma ssl sqlite3 uuid decimal csv pyexpat
+    sandbox._inside.files sandbox._inside.tools sandbox._checkpoints.history sandbox._workspace.walk
+    sandbox._protection.survey sandbox._views.trees anyio._backends._asyncio re2 chardet
+    bz2 lzma ssl sqlite3 uuid decimal csv pyexpat
 """
 
 

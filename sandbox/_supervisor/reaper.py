@@ -42,6 +42,19 @@ class Reaper:
         if rest := message[socket.send_fds(self.control, [message[:4096]], fds) :]:
             self.control.sendall(rest)
 
+    def report(self) -> tuple[int, int]:
+        """The next. It waits for that."""
+        if not (message := self.control.recv(frames.PAIR.size)):
+            raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
+        return frames.PAIR.unpack(message)
+
+    def has_reported(self) -> bool:
+        try:
+            self.control.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        return True
+
     def retire(self) -> None:
         self.control.close()
         try:
@@ -69,7 +82,7 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     decoder = frames.Decoder(1 << 30)
     while True:
-        data, fds, _, _ = socket.recv_fds(control, 1 << 16, 3)
+        data, fds, _, _ = socket.recv_fds(control, 1 << 16, 4)
         while data and not (requests := decoder.feed(data)):
             data = control.recv(1 << 20)
         if not data:

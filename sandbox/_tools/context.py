@@ -148,6 +148,10 @@ class ToolContext:
         await anyio.lowlevel.checkpoint()
         if self._updates:
             update = ToolUpdate.of(text, details=dict(details or {})) if isinstance(text, str) else text
+            self._add_update(update)
+
+    def _add_update(self, update: ToolUpdate) -> None:
+        if self._updates:
             self._updates.add(cleaned(update, self._journal.redactor))
 
     def abort(self) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +32,7 @@ class Candidate(NamedTuple):
     named_by: str | None = None  # the manifest that led here
     module: str | None = None  # an entry point's dotted name
     problem: str | None = None
+    root: str | None = None  # the folder of tools or the plugin that it is part of
 
 
 def read_small(path: str) -> bytes:
@@ -49,7 +51,7 @@ def candidates(paths: Iterable[str], workspace: str, *, discover: bool) -> Itera
         if os.path.exists(path):
             yield from _in(Candidate(path, "path"))
         else:
-            yield Candidate(path, "path", problem="It does not exist. Name a Python file or a folder of them.")
+            yield Candidate(path, "path", problem="It does not exist. Name a tool module or a folder of them.")
     if not discover:
         return
     home = Path(os.path.expanduser("~"))
@@ -79,6 +81,7 @@ def _in(place: Candidate) -> Iterator[Candidate]:
     if len(names) > _MAX_ENTRIES:
         yield place._replace(problem=f"It has over {_MAX_ENTRIES:,} entries. Keep tools in a folder of their own.")
         return
+    place = place._replace(root=place.root or place.path)
     for name in names:
         path = os.path.join(place.path, name)
         if name.startswith("."):  # editors' and macOS's side files
@@ -104,21 +107,47 @@ class _Settings(BaseModel):
     enabled: dict[str, Any] = Field({}, alias="enabledPlugins")
 
 
+class _State(BaseModel):
+    enabled: bool = True
+    features: list[str] | None = Field(None, alias="enabledFeatures")  # None for the defaults
+
+
 class _Lock(BaseModel):
-    plugins: dict[str, dict[str, Any]] = {}
+    plugins: dict[str, _State] = {}
+
+
+class _Overrides(BaseModel):
+    disabled: list[str] = []
+    features: dict[str, list[str]] = {}
+
+
+class _Feature(BaseModel):
+    default: bool = False
+    tools: list[str] = []
 
 
 class _Contents(BaseModel):
     tools: str | list[str] = "tools"
+    features: dict[str, _Feature] = {}
+
+    def paths(self, chosen: list[str] | None) -> list[str]:
+        on = (each for name, each in self.features.items() if (each.default if chosen is None else name in chosen))
+        return [
+            *([self.tools] if isinstance(self.tools, str) else self.tools),
+            *(path for each in on for path in each.tools),
+        ]
 
 
 class _Package(BaseModel):
     dependencies: dict[str, Any] = {}
-    xcsh: _Contents = _Contents()
+    xcsh: _Contents | None = None
+    pi: _Contents | None = None
 
 
 def _plugin_folders(home: Path, workspace: str) -> list[Candidate]:
     found: list[Candidate] = []
+    overrides = [Path(workspace, folder, "plugin-overrides.json") for folder in (".xcsh", ".pi")]
+    overrides_file = next(filter(os.path.exists, overrides), overrides[0])
 
     def read(path: Path, shape: type[_Manifest]) -> _Manifest:
         try:
@@ -138,19 +167,27 @@ def _plugin_folders(home: Path, workspace: str) -> list[Candidate]:
             for entry in entries if isinstance(entries, list) else [entries]:
                 if entry.enabled and os.path.realpath(entry.project or workspace) == workspace:
                     folder = manifest.parent / os.path.expanduser(entry.path) / "tools"
-                    found.append(Candidate(str(folder), f"plugin {name}", str(manifest)))
+                    found.append(Candidate(str(folder), f"plugin {name}", str(manifest), root=str(folder.parent)))
 
-    def package(folder: Path) -> None:
+    def package(folder: Path, state: _State | None = None, in_project: list[str] | None = None) -> None:
         manifest = folder / "package.json"
-        tools = read(manifest, _Package).xcsh.tools
-        for path in [tools] if isinstance(tools, str) else tools:
-            found.append(Candidate(str(folder / path.replace("\0", "")), f"plugin {folder.name}", str(manifest)))
+        described = read(manifest, _Package)
+        contents = described.xcsh or described.pi or _Contents()
+        users_own = contents.paths(state.features if state else None)
+        for path in users_own if in_project is None else contents.paths(in_project):
+            named_by = str(manifest if path in users_own else overrides_file)  # the latter's word needs approval
+            place = str(folder / path.replace("\0", ""))
+            found.append(Candidate(place, f"plugin {folder.name}", named_by, root=str(folder)))
 
     def packages(root: Path) -> None:
         states = {name: state for lock in root.glob("*.lock.json") for name, state in read(lock, _Lock).plugins.items()}
-        for name in {**read(root / "package.json", _Package).dependencies, **states}:
-            if states.get(name, {}).get("enabled", True):
-                attempt(package, root / "node_modules" / name)
+        names = {**read(root / "package.json", _Package).dependencies, **states}
+        project = read(overrides_file, _Overrides) if names else _Overrides()
+        for name in names:
+            if (state := states.get(name) or _State.model_validate({})).enabled and name not in project.disabled:
+                attempt(
+                    partial(package, state=state, in_project=project.features.get(name)), root / "node_modules" / name
+                )
         for folder in sorted(root.glob("*/tools")):
             if folder.parent.name not in ("node_modules", "cache"):
                 attempt(package, folder.parent)

@@ -10,10 +10,9 @@ from typing import Any
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
-from pydantic import BaseModel, ValidationError
 
 from .._base.concurrency import invoke, is_on_the_loop, resolved
-from .._base.errors import DeniedError, RequestError, SandboxError
+from .._base.errors import DeniedError, SandboxError
 from .._base.results import ToolResult
 from .._commands.descriptors import ShortageExplained
 from .._commands.journal import Journal
@@ -21,7 +20,7 @@ from .._commands.output import OnUpdate, Updates
 from . import results
 from .context import Session, SessionEvent, ToolCall, ToolContext, current_call
 from .registry import Registry
-from .tool import Tool
+from .tool import Tool, validated
 
 _MAX_HISTORY = 10_000
 _MAX_REMEMBERED_TEXT = 1000  # of a built-in tool's arguments and details, which can hold whole files
@@ -131,9 +130,9 @@ class Pipeline:
         call = None
         try:
             tool = registry.find(name)
-            params = _validated(tool, arguments)
+            params = validated(tool, arguments)
             if registry.has_custom_tools or self._hooks.before_call or self._hooks.after_call:
-                call = ToolCall(call_id, name, params.model_dump())
+                call = ToolCall(call_id, name, dict(params) if isinstance(params, dict) else params.model_dump())
                 await self._ask_hook(call)
             result = await self._execute(tool, params, self._context(tool, call_id, updates))
         except (Exception, SystemExit) as error:
@@ -165,7 +164,7 @@ class Pipeline:
             if objection is False or isinstance(objection, str):
                 raise DeniedError(f"The host blocked this call: {objection or 'no reason was given'}", code="blocked")
 
-    async def _execute(self, tool: Tool, params: BaseModel, context: ToolContext) -> ToolResult:
+    async def _execute(self, tool: Tool, params: object, context: ToolContext) -> ToolResult:
         token = current_call.set(context)
         try:
             with ShortageExplained():
@@ -207,15 +206,6 @@ class Pipeline:
 
 def _other_outcome(error: BaseException) -> str:
     return "failed" if isinstance(error, Exception) else "cancelled"
-
-
-def _validated(tool: Tool, arguments: object) -> BaseModel:
-    try:
-        if isinstance(arguments, str):  # as OpenAI's models give them
-            return tool.parameters.model_validate_json(arguments or "{}")
-        return tool.parameters.model_validate({} if arguments is None else arguments)
-    except ValidationError as error:
-        raise RequestError(results.describe_mistakes(tool.name, error, list(tool.parameters.model_fields))) from None
 
 
 def _small(values: dict[str, Any]) -> dict[str, Any]:

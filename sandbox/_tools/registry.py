@@ -1,6 +1,6 @@
 """Which tools a sandbox has, and which of them its policy offers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,17 +18,22 @@ if TYPE_CHECKING:
     from .loading import ToolModule
 
 Factory = Callable[[ToolAPI], Any]
+Runs = Literal["host", "sandbox"]
 _BUILT_IN = "built-in"
 
 
 @dataclass(frozen=True)
 class ToolStatus:
-    """A tool, where it came from, and whether it can be called. `reason` says why an inactive one cannot."""
+    """A tool, where it came from, and whether it can be called. `reason` says why an inactive one cannot.
+
+    `runs` is where a custom tool's own code runs.
+    """
 
     tool: Tool
     source: str
     state: Literal["active", "hidden", "inactive"]
     reason: str
+    runs: Runs = "host"
 
 
 @dataclass(frozen=True)
@@ -46,30 +51,28 @@ class Registry:
         self.all = {tool.name: tool for tool in built_in}
         self.sources = dict.fromkeys(self.all, _BUILT_IN)
         self.modules: list[ToolModule] = []
+        self.inside: set[str] = set()  # the tools that run in the sandbox
         self.has_custom_tools = False
         self._only: set[str] | None = None
 
-    async def add(self, given: Tool | Factory, source: str) -> None:
-        """Add a tool, or all that a factory makes; or none of them, if one is wrong."""
+    async def made(self, given: Tool | Factory, source: str) -> list[Tool]:
         if not (isinstance(given, Tool) or callable(given)):
             raise RequestError(f"{given!r:.100} is neither a Tool nor a factory. Files and folders go in `tool_paths`.")
         made = given if isinstance(given, Tool) else await resolved(given(self._api))
         tools = list(made) if isinstance(made, list | tuple) else [made]
-        taken = dict(self.sources)
         for tool in tools:
             if not isinstance(tool, Tool):
                 raise RequestError(
                     f"{source} gave a {type(tool).__name__}. A factory returns a Tool or a list of them."
                 )
-            if tool.name in taken:
-                raise RequestError(
-                    f"The tool {tool.name!r} ({source}) clashes with {tool.name!r} ({taken[tool.name]}). Rename it."
-                )
-            _require_schema(tool)
-            taken[tool.name] = source
-        self.all.update((tool.name, tool) for tool in tools)
-        self.sources = taken
-        self.has_custom_tools |= bool(tools)
+        return tools
+
+    def add(self, tool: Tool, source: str, runs: Runs = "host") -> None:
+        if taken := self.sources.get(tool.name):
+            raise RequestError(f"The tool {tool.name!r} ({source}) clashes with {tool.name!r} ({taken}). Rename it.")
+        _require_schema(tool, runs)
+        self.all[tool.name], self.sources[tool.name], self.has_custom_tools = tool, source, True
+        self.inside |= {tool.name} if runs == "sandbox" else set()
 
     def narrow(self, names: Sequence[str]) -> None:
         for name in names:
@@ -103,7 +106,13 @@ class Registry:
         offered, statuses = self.offered(), {}
         for name, tool in self.all.items():
             objection = self.objection(tool)
-            status = partial(ToolStatus, tool, self.sources[name], reason=str(objection or ""))
+            status = partial(
+                ToolStatus,
+                tool,
+                self.sources[name],
+                reason=str(objection or ""),
+                runs="sandbox" if name in self.inside else "host",
+            )
             statuses[name] = status("inactive" if objection else "active" if tool in offered else "hidden")
         return Inventory(statuses, list(self.modules), [action.label for action in self._api._pending])
 
@@ -119,12 +128,16 @@ class Registry:
         return tool
 
 
-def _require_schema(tool: Tool) -> None:
+def _require_schema(tool: Tool, runs: Runs) -> None:
     """Found later, this would break the listing of all tools."""
     try:
         problem = None if tool.input_schema.get("type") == "object" else "they are not a set of named fields"
     except (PydanticUserError, NameError) as error:
         problem = str(error).partition("\n")[0]
+    if runs == "host" and isinstance(tool.parameters, Mapping) and (pattern := tool._schema.unbounded_pattern()):
+        raise RequestError(
+            f"The pattern {pattern!r} of {tool.name!r} is not one of RE2's. Write it without look-arounds."
+        )
     if problem:
         raise RequestError(
             f"The parameters of {tool.name!r} have no JSON Schema: {problem}. Use fields of JSON's types."

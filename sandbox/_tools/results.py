@@ -50,6 +50,15 @@ def cleaned(result: _Content, redactor: Redactor, *, json_ready: bool = False) -
     return result.model_copy(update={"content": content, "details": redactor.value(details)})
 
 
+def as_json(result: ToolResult | ToolUpdate) -> dict[str, Any]:
+    """Whole, for another process to clean."""
+    return {
+        **vars(result),
+        "content": [vars(block) for block in result.content],
+        "details": _json_ready(result.details),
+    }
+
+
 def _json_ready(value: object) -> Any:
     return to_jsonable_python(_valid(value), fallback=repr, bytes_mode="base64", inf_nan_mode="null")
 

@@ -3,15 +3,21 @@
 import inspect
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from .._base.errors import RequestError
 from .context import ToolContext
+from .results import describe_mistakes
+
+if TYPE_CHECKING:
+    from .schemas import Schema
+
+HOOKS = ("on_session", "render_call", "render_result")
 
 
 class Parameters(BaseModel):
@@ -22,11 +28,14 @@ class Parameters(BaseModel):
 
 @dataclass(frozen=True)
 class Tool:
-    """`execute(params, ctx)` is async, or plain and run in a thread. It returns text or a `ToolResult`."""
+    """`execute(params, ctx)` is async, or plain and run in a thread. It returns text or a `ToolResult`.
+
+    `parameters` is a pydantic model, or a JSON Schema. With the latter, `params` is a dictionary.
+    """
 
     name: str
     description: str
-    parameters: type[BaseModel]
+    parameters: type[BaseModel] | Mapping[str, Any]
     execute: Callable[[Any, ToolContext], Any]
     _: KW_ONLY
     label: str = ""  # for people; the name if empty
@@ -40,8 +49,11 @@ class Tool:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise RequestError(f"{self.name!r} cannot name a tool. Use 1 to 64 letters, digits, '_' and '-'.")
-        if not (isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)):
-            raise RequestError(f"The parameters of the tool {self.name!r} must be a pydantic model class.")
+        is_model = isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)
+        if not (is_model or isinstance(self.parameters, Mapping)):
+            raise RequestError(
+                f"The parameters of the tool {self.name!r} must be a pydantic model class or a JSON Schema."
+            )
         if not isinstance(self.description, str) or not isinstance(self.label, str):
             raise RequestError(f"The description and the label of the tool {self.name!r} must be text.")
         if not callable(self.execute) or isinstance(self.secrets, str):
@@ -50,8 +62,16 @@ class Tool:
         object.__setattr__(self, "label", self.label or self.name)
 
     @cached_property
+    def _schema(self) -> "Schema":
+        from .schemas import Schema
+
+        return Schema(dict(self.parameters) if isinstance(self.parameters, Mapping) else None)
+
+    @cached_property
     def input_schema(self) -> dict[str, Any]:
         """The JSON Schema of the parameters."""
+        if isinstance(self.parameters, Mapping):
+            return self._schema.json
         schema = self.parameters.model_json_schema()
         # A model that holds itself is only a reference at the top, where clients expect an object.
         return {**schema["$defs"][schema.pop("$ref").rpartition("/")[2]], **schema} if "$ref" in schema else schema
@@ -64,6 +84,17 @@ class Tool:
         """For Chat Completions, or with `responses=True` for the Responses API."""
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
         return {"type": "function", **({**function, "strict": False} if responses else {"function": function})}
+
+
+def validated(tool: Tool, arguments: object) -> BaseModel | dict[str, Any]:
+    if isinstance(tool.parameters, Mapping):
+        return tool._schema.validated(tool.name, arguments)
+    try:
+        if isinstance(arguments, str):  # as OpenAI's models give them
+            return tool.parameters.model_validate_json(arguments or "{}")
+        return tool.parameters.model_validate({} if arguments is None else arguments)
+    except ValidationError as error:
+        raise RequestError(describe_mistakes(tool.name, error, list(tool.parameters.model_fields))) from None
 
 
 def _refuse_generator(function: Callable[..., Any], name: str) -> None:

@@ -38,8 +38,10 @@ class Exposure:
 
     def covers(self, path: str) -> bool:
         """Whether `path` leads into such a place, or through one."""
-        real = os.path.realpath(path)
-        return any(is_within(real, place) for place in self._places) or crosses_link_in(path, self._places)
+        return self.holds(os.path.realpath(path)) or crosses_link_in(path, self._places)
+
+    def holds(self, real_path: str) -> bool:
+        return any(is_within(real_path, place) for place in self._places)
 
     def require_safe_records(self) -> None:
         if self.covers(str(state_root())):

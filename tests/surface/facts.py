@@ -46,7 +46,7 @@ def policy():
 
 
 def commands():
-    yield from _command("sandbox", typer.main.get_command(_cli.app))
+    yield from _command("sandbox", typer.main.get_command(_cli.application()))
     yield "sandbox serve --limit", list(Limits.model_fields)
 
 

@@ -188,11 +188,9 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
     for path in host_paths.TOP_LEVEL:
         if os.path.islink(path):
             yield from ("--symlink", os.readlink(path), path)
-    prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
-    own_python = (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
     # With no resolv.conf, programs ask the loopback, where the supervisor answers for an allow-list.
     replaced = ("/etc/passwd", "" if plan.policy.network == "open" else "/etc/resolv.conf")
-    readable = [path for path in host_paths.readable_paths(plan, own_python) if path not in replaced]
+    readable = [path for path in host_paths.readable_paths(plan, host_paths.own_python()) if path not in replaced]
     if etc := shipped_etc():
         yield from ("--ro-bind", str(etc), f"{_PACKAGE_INSIDE}/etc")
         taken = {

@@ -7,13 +7,15 @@ import itertools
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from ..._base.places import is_within
+from ..._base.places import PACKAGE, is_within
 from ..._git.disk import Disk
 from ..plan import Plan, crosses_link_in
+from .process import INTERPRETER
 
 TOP_LEVEL = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share")
@@ -48,11 +50,20 @@ def toolchain_variables(plan: Plan) -> dict[str, str]:
     return {variable: root for variable, root, _ in _managers()} if plan.policy.filesystem.confine else {}
 
 
+def own_python() -> tuple[str, ...]:
+    prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
+    return (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
+
+
 def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
     """Existing paths, none below another, by the names that programs use for them."""
     home = os.path.realpath(os.path.expanduser("~"))
     etc = [f"/etc/{name}" for name in _names("/etc") if any(fnmatchcase(name, pattern) for pattern in _ETC)]
     candidates = [*(path for path in TOP_LEVEL if not os.path.islink(path)), *_SYSTEM, *etc, *also]
+    if plan.lends_python:
+        from ..kit import library_folders
+
+        candidates += (*own_python(), *library_folders(), str(PACKAGE))
     candidates += [os.path.join(root, part) for _, root, parts in _managers() for part in parts]
     for directory in os.environ.get("PATH", "").split(":"):
         directory = os.path.normpath(directory)

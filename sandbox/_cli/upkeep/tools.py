@@ -11,8 +11,6 @@ import typer
 from ... import RequestError, SandboxPolicy, ToolStatus
 from ..._base.errors import file_error
 from ..._base.text import printable
-from ..call import call
-from ..mcp import mcp
 from ..options import (
     BACKEND,
     TOOLS,
@@ -27,16 +25,10 @@ from ..options import (
 )
 from ..terminal import claim_stdout
 
-_tools = typer.Typer(rich_markup_mode=None)
+app = typer.Typer(rich_markup_mode=None)
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(call)
-    app.command()(mcp)
-    app.add_typer(_tools, name="tools")
-
-
-@_tools.callback(invoke_without_command=True)
+@app.callback(invoke_without_command=True)
 @takes("workspace", *BACKEND, *TOOLS, "server", "id")
 def tools(
     chosen: Choices,
@@ -76,24 +68,29 @@ def _described(status: ToolStatus) -> dict[str, Any]:
         "source": status.source,
         "state": status.state,
         "reason": status.reason,
+        "runs": status.runs,
     }
     return status.tool.to_anthropic() | facts
 
 
 def _print(listed: list[dict[str, Any]], modules: list[dict[str, str]]) -> None:
-    rows = [[each["name"], each["state"], each["source"], each["reason"]] for each in listed]
-    print_table(["TOOL", "STATE", "SOURCE", "WHY"], rows)
+    rows = [[each["name"], each["state"], _place(each), each["source"], each["reason"]] for each in listed]
+    print_table(["TOOL", "STATE", "RUNS", "SOURCE", "WHY"], rows)
     for module in modules:
-        if module["state"] != "loaded":
+        if module["state"] != "loaded" or module["reason"]:
             heading = f"{module['state'].replace('_', ' ')}: {module['path']} ({module['origin']})"
             print(f"\n{_one_line(heading)}\n  {_one_line(module['reason'])}")
+
+
+def _place(tool: dict[str, Any]) -> str:
+    return "" if tool["source"] == "built-in" else str(tool["runs"])
 
 
 def _one_line(untrusted: str) -> str:
     return printable(untrusted).replace("\n", "\\n")
 
 
-@_tools.command()
+@app.command()
 def trust(
     paths: Annotated[
         list[Path] | None, typer.Argument(metavar="[PATH]...", help="Modules or folders; by default, all discovered.")
@@ -104,14 +101,21 @@ def trust(
 ) -> None:
     """Approve tool modules in the workspace, with the files beside them, as they are now.
 
-    Read them first: they will run on the host, outside the sandbox. This command runs none of them.
+    Read them first: Python ones will run on the host, outside the sandbox, and TypeScript ones are not held to command
+    rules. This command runs none of them.
     """
     from ..._tools import trust as approvals
-    from ..._tools.loading import Importable, Loader
+    from ..._tools.loading import Importable, Loader, failed
 
     if not workspace.expanduser().is_dir():
         raise RequestError(f"The workspace {workspace} is not a directory. Name one that exists.")
     found = list(Loader(workspace, SandboxPolicy.find(policy)).survey(paths or (), discover=not paths))
+    found = [
+        failed(each.found, RequestError(each.found.problem))
+        if isinstance(each, Importable) and each.found.problem
+        else each
+        for each in found
+    ]
     snapshots = {each.snapshot.place: each.snapshot for each in found if isinstance(each, Importable) and each.snapshot}
     for place, snapshot in snapshots.items():
         try:
@@ -127,9 +131,9 @@ def trust(
         for name in sorted(snapshot.digests):
             note = f" (left out: {snapshot.others[name]})" if name in snapshot.others else ""
             print(f"  {_one_line(name + note)}")
-    failed = [each for each in found if not isinstance(each, Importable) and each.state == "failed"]
-    for module in failed:
+    broken = [each for each in found if not isinstance(each, Importable) and each.state == "failed"]
+    for module in broken:
         complain(f"{module.path}: {module.reason}")
-    if not snapshots and not failed:
+    if not snapshots and not broken:
         print("No tool module here needs approval under this workspace and policy.")
-    raise typer.Exit(int(bool(failed)))
+    raise typer.Exit(int(bool(broken)))

@@ -126,6 +126,6 @@ def _postgresql(address: str) -> Engine:
         raise PolicyError("--database: write postgresql://USER:PASSWORD@HOST/NAME, or leave it out.") from None
     if find_spec("psycopg") is None:
         raise PolicyError("--database needs its extra: pip install 'workspace-sandbox[postgres]'")
-    defaults = {"connect_timeout": "3", "tcp_user_timeout": "3000", "options": _TIMEOUTS}
+    defaults = {"connect_timeout": "3", "tcp_user_timeout": "3000", "options": _TIMEOUTS, "client_encoding": "utf8"}
     url = url.set(drivername="postgresql+psycopg", query=defaults | dict(url.query))
     return create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True, pool_size=10, pool_timeout=5)

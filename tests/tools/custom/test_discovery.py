@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sandbox import RequestError, Sandbox, discover_tools, load_tools
-from sandbox._tools import loading
+from sandbox._tools import admission
 from tests.support import REPOSITORY, cli, write_files
 from tests.tools.custom.modules import custom_tools, marking, source
 
@@ -78,8 +78,8 @@ async def test_only_tool_modules_run_and_no_broken_one_stops_the_rest(workspace,
     modules = load_tools([tmp_path / "tools", tmp_path / "h_missing.py"], workspace=workspace)
     assert states(modules) == {
         **dict.fromkeys([*list(files)[:6], "g_fifo.py", "h_missing.py"], "failed"),
-        **dict.fromkeys(["stray.py", "notes.md", "tool.json"], "skipped"),
-        **dict.fromkeys(["tool.ts", "index.js"], "not_loadable"),
+        **dict.fromkeys(["stray.py", "notes.md", "tool.json", "index.js"], "skipped"),
+        "tool.ts": "deferred",
         "z_good.py": "loaded",
     }
     assert modules[1].reason == "ZeroDivisionError: division by zero (line 1)"
@@ -91,7 +91,7 @@ async def test_only_tool_modules_run_and_no_broken_one_stops_the_rest(workspace,
 
 
 async def test_a_factory_that_hangs_is_given_up(workspace, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "_LOAD_SECONDS", 0.2)
+    monkeypatch.setattr(admission, "_LOAD_SECONDS", 0.2)
     write_files(tmp_path, {"slow.py": "import anyio\nasync def factory(api): await anyio.sleep_forever()"})
     assert await custom_tools(workspace, tool_paths=[tmp_path / "slow.py"]) == {}
     assert "It took over" in caplog.text
@@ -148,9 +148,9 @@ def test_the_listing_shows_sources_states_and_errors(workspace, home):
     listing = json.loads(cli("tools", "-w", workspace, "--discover", "--tools", "a, grep", "--json").stdout)
     active = {each["name"]: each["source"] for each in listing["tools"] if each["state"] == "active"}
     assert active == {"grep": "built-in", "a": f"{home}/.claude/tools/a.py"}
-    assert [each["state"] for each in listing["modules"]] == ["loaded", "failed", "not_loadable"]
+    assert [each["state"] for each in listing["modules"]] == ["loaded", "failed", "skipped"]
     text = cli("tools", "-w", workspace, "--discover").stdout
-    assert "SyntaxError" in text and "TypeScript" in text and "\x1b" not in text
+    assert "SyntaxError" in text and "exports no function" in text and "\x1b" not in text
 
 
 async def test_the_manuals_example(workspace, tmp_path):
@@ -158,3 +158,30 @@ async def test_the_manuals_example(workspace, tmp_path):
     write_files(tmp_path, {"t.py": manual.split("```python\n")[1].partition("```")[0], "ws/a": "1\n2\n"})
     async with Sandbox(workspace, "trusted", tool_paths=[tmp_path / "t.py"]) as box:
         assert (await box.call("count_lines", {"path": "a"})).text == "2 a\n"
+
+
+async def test_a_clash_drops_one_tool_and_not_its_module(workspace, tmp_path, caplog):
+    both = (
+        "from sandbox import tool\nfactory = lambda api: [tool(lambda: 'ok', name=name) for name in ('grep', 'kept')]"
+    )
+    write_files(tmp_path, {"t.py": both})
+    assert await custom_tools(workspace, tool_paths=[tmp_path / "t.py"]) == {"kept": "ok"}
+    assert "loaded in part" in caplog.text and "'grep'" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["xcsh", "pi"])
+def test_a_plugins_features_and_a_projects_overrides(workspace, home, key):
+    def found(lock=None, overrides=None, folder=".xcsh"):
+        write_files(home, {".xcsh/plugins/xcsh-plugins.lock.json": json.dumps({"plugins": {"p": lock or {}}})})
+        write_files(workspace, {f"{folder}/plugin-overrides.json": json.dumps(overrides or {})})
+        return states(discover_tools(workspace))
+
+    features = {"usual": {"default": True, "tools": ["usual.py"]}, "extra": {"tools": ["extra.py"]}}
+    files = {f"{name}.py": source(name) for name in ("base", "usual", "extra")}
+    files["package.json"] = json.dumps({key: {"tools": "base.py", "features": features}})
+    write_files(home / ".xcsh/plugins/node_modules/p", files)
+    assert found(overrides={"disabled": ["p"]}, folder=".pi") == {}
+    assert found() == {"base.py": "loaded", "usual.py": "loaded"}
+    assert found({"enabledFeatures": ["extra"]}) == {"base.py": "loaded", "extra.py": "loaded"}
+    assert found(overrides={"features": {"p": []}}) == {"base.py": "loaded"}
+    assert found(overrides={"features": {"p": ["extra"]}}) == {"base.py": "loaded", "extra.py": "untrusted"}
