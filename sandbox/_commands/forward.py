@@ -1,8 +1,7 @@
 """A port on the host's loopback that leads to a server inside the sandbox."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from typing import Protocol
 
 import anyio
 import anyio.abc
@@ -16,15 +15,17 @@ _CONNECT_SECONDS = 120  # for a server whose queue is full, about as long as Lin
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 
 
+class Dialler(Protocol):
+    async def dial(self, port: int) -> anyio.abc.ByteStream: ...
+
+
 class Forward:
     """From `Sandbox.forward`. It lasts until it or the sandbox is closed."""
 
     host = "127.0.0.1"
 
-    def __init__(
-        self, listener: anyio.abc.SocketListener, connect: Callable[[], Awaitable[anyio.abc.ByteStream]]
-    ) -> None:
-        self._listener, self._connect = listener, connect
+    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, enclosure: Dialler) -> None:
+        self._listener, self._inner_port, self._enclosure = listener, inner_port, enclosure
         self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
@@ -65,7 +66,11 @@ class Forward:
 
         try:
             with suppress(SandboxError):
-                async with client, await self._connect() as tunnel, anyio.create_task_group() as both:
+                async with (
+                    client,
+                    await self._enclosure.dial(self._inner_port) as tunnel,
+                    anyio.create_task_group() as both,
+                ):
                     both.start_soon(copy, client, tunnel)
                     both.start_soon(copy, tunnel, client)
         finally:
@@ -81,9 +86,7 @@ async def connect_inside(enclosure: Enclosure, port: int) -> anyio.abc.ByteStrea
     raise RequestError(f"Nothing listens on port {port} in the sandbox. Start a server there.", code="port_closed")
 
 
-async def open_forward(
-    port: int, host_port: int, connect: Callable[[int], Awaitable[anyio.abc.ByteStream]], tasks: anyio.abc.TaskGroup
-) -> Forward:
+async def open_forward(port: int, host_port: int, inside: Dialler, tasks: anyio.abc.TaskGroup) -> Forward:
     if not (isinstance(port, int) and 0 < port < 65536 and 0 <= host_port < 65536):
         raise RequestError(f"Cannot forward port {port!r} to {host_port!r}. A port is a number from 1 to 65535.")
     try:
@@ -91,6 +94,6 @@ async def open_forward(
     except OSError as error:
         raise RequestError(f"Cannot listen on port {host_port}: {error.strerror}. Leave host_port out.") from None
     assert isinstance(listeners[0], anyio.abc.SocketListener)
-    forward = Forward(listeners[0], partial(connect, port))
+    forward = Forward(listeners[0], port, inside)
     tasks.start_soon(forward._serve)
     return forward

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -191,12 +190,15 @@ class LocalEngine(Tooling):
     async def forward(self, port: int, host_port: int) -> Forward:
         async with self._pipeline.operation("forward", {"port": port}):
             self._require_loopback()
-            return await open_forward(port, host_port, partial(connect_inside, self.enclosure), self._tasks)
+            return await open_forward(port, host_port, self, self._tasks)
 
     async def connect(self, port: int) -> ByteStream:
         async with self._pipeline.operation("connect", {"port": port}):
             self._require_loopback()
-            return await connect_inside(self.enclosure, port)
+            return await self.dial(port)
+
+    async def dial(self, port: int) -> ByteStream:
+        return await connect_inside(self.enclosure, port)
 
     def _require_loopback(self) -> None:
         if self.enclosure.is_closed or not self._can.runs_commands:

@@ -204,11 +204,14 @@ class RemoteEngine(Tooling):
 
     async def forward(self, port: int, host_port: int) -> Forward:
         async with self._pipeline.operation("forward", {"port": port}):
-            return await open_forward(port, host_port, partial(Tunnel.connect, self._client), self._tasks)
+            return await open_forward(port, host_port, self, self._tasks)
 
     async def connect(self, port: int) -> ByteStream:
         async with self._pipeline.operation("connect", {"port": port}):
-            return await Tunnel.connect(self._client, port)
+            return await self.dial(port)
+
+    async def dial(self, port: int) -> ByteStream:
+        return await Tunnel.connect(self._client, port)
 
     async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         if method in VIEW_METHODS:
