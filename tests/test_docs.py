@@ -1,32 +1,81 @@
 """The manual's examples run, and what it points to exists."""
 
+import os
 import re
 import subprocess
 import sys
 
 import pytest
 
-from sandbox import SandboxPolicy
+from sandbox import SandboxPolicy, SyncSandbox
 from sandbox._backends import MECHANISMS
 from sandbox._policy.sections import Section
-from tests.support import REPOSITORY, require
+from tests import support
+from tests.support import REPOSITORY, blocks, require
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "ARCHITECTURE.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/policy.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/policy.md", "docs/workspaces.md"])
 def test_python_examples_run(page, workspace):
     require("bubblewrap")
-    examples = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / page).read_text())
+    examples = blocks(page, "python")
     assert examples
     for example in examples:
         done = subprocess.run([sys.executable, "-c", example], cwd=workspace, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
 
 
+def follow(page, project, **env):
+    """A guide's shell blocks, on a terminal: the first in the clone, and the rest in a project."""
+    install, *rest = blocks(page, "sh")
+    script = "\n".join([install, f"cd {project}", *rest]).replace("python:3.13-slim", support.DEBIAN)
+    on_a_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(['bash', '-ec', sys.argv[1]])))"
+    command = [sys.executable, "-c", on_a_terminal, script]
+    done = subprocess.run(command, cwd=REPOSITORY, env=os.environ | env, input="", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_the_guide_to_wrapping_an_agent(workspace, tmp_path):
+    """With a stand-in that calls no model. The real agents run in tests/agents."""
+    require("bubblewrap")
+    support.repository(workspace)
+    support.write_files(tmp_path, {"agent/bin/claude": '#!/bin/sh\necho "started $1" >>work; [ -t 0 ] || [ -n "$1" ]'})
+    (tmp_path / "agent/bin/claude").chmod(0o755)
+    output = follow("docs/agent.md", workspace, PATH=f"{tmp_path}/agent/bin:{os.environ['PATH']}")
+    assert "+started -p" in output
+    assert (workspace / "work").read_text() == "started \nstarted \nstarted -p\n"
+
+
+def test_the_guide_to_evals(workspace):
+    require("docker")
+    (program,) = blocks("docs/evals.md", "python")
+    (workspace / "attempts.py").write_text(program.replace("python:3.13-slim", support.DEBIAN))
+    output = follow("docs/evals.md", workspace)
+    assert "contained" in output
+    assert "a * b fails\na + b passes\nb - a fails\n" in output
+
+
+def test_the_typescript_example_runs(workspace):
+    require("bubblewrap")
+    support.require_program("node")
+    support.write_files(workspace, {"tools/count.ts": blocks("docs/custom-tools.md", "ts")[0], "text": "a\nb\n"})
+    with SyncSandbox(workspace, tool_paths=[workspace / "tools"]) as box:
+        assert box.call("count_lines", {"path": "text"}).text == "2 text\n"
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
-    assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
 
 
 def test_each_guarantee_names_a_test_that_exists():

@@ -8,7 +8,7 @@ import anyio
 import pytest
 from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentSpec, SandboxUserUnsupportedError
 
-from sandbox import PolicyError, SandboxPolicy
+from sandbox import PolicyError, SandboxPolicy, remove_snapshot
 from sandbox.adapters.inspect_ai import WorkspaceSandboxEnvironment as Provider
 from tests import support
 from tests.checkpoints.trees import bound_by_modes
@@ -102,3 +102,20 @@ def test_a_sample_with_read_only_directories_leaves_nothing(samples):
     with bound_by_modes():  # which the threads that start from here inherit
         anyio.run(leave_a_module_cache)
     assert not list(samples.iterdir())
+
+
+@support.on("docker")
+async def test_a_sample_works_in_its_images_directory_or_in_a_fork(backend, samples):
+    policy = support.policy_for(backend, container={"workdir": "/usr/share/doc", "writable_root": True})
+    async with sample(policy) as environment:
+        assert (await environment.exec(["ls", "-d", "bash"])).success
+        await environment.write_file("task.txt", "prepared")
+        assert not list(samples.glob("sandbox-sample-*"))
+        prepared = await environment.box.snapshot()
+    try:
+        for _ in range(2):
+            async with sample(f"snapshot:{prepared.id}") as environment:
+                assert await environment.read_file("/usr/share/doc/task.txt") == "prepared"
+                await environment.write_file("task.txt", "changed")
+    finally:
+        remove_snapshot(prepared)

@@ -1,18 +1,18 @@
-"""The Compose file, and the lines of docs/deployment.md exactly as they are written."""
+"""The Compose file, and the lines of docs/hosting.md and docs/deployment.md exactly as they are written."""
 
 import json
 import os
-import re
 import shutil
 import socket
 import ssl
 import subprocess
+import sys
 
 import pytest
 
 from sandbox import SyncSandbox
 from tests import support
-from tests.server.e2b.isolation import PROGRAMS, run_program
+from tests.server.e2b.isolation import PROGRAMS, RIG, run_isolated, run_program
 
 PROJECT = {
     "adding.py": "def add(a, b):\n    return a + b\n",
@@ -62,7 +62,6 @@ def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path)
         **os.environ,
         "COMPOSE_PROJECT_NAME": name,
         "DOCKER_SOCKET": os.environ.get("DOCKER_HOST", "").removeprefix("unix://"),
-        "SANDBOX": str(support.REPOSITORY),
         "SANDBOX_BASE_IMAGE": f"{name}-base",
         "SANDBOX_BUILD_NETWORK": "host",
         "SANDBOX_SERVER_IMAGE": support.DEBIAN,
@@ -81,21 +80,27 @@ def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    blocks = re.findall(r"```sh\n(.*?)```", (support.REPOSITORY / "docs/deployment.md").read_text(), re.S)
-    start, use = blocks[:2]
-    (replicate,) = (each for each in blocks if "replica-1" in each)
+    start, use, point_e2b = support.blocks("docs/hosting.md", "sh")
+    own_client, e2b_client = support.blocks("docs/hosting.md", "python")
+    (replicate,) = support.blocks("docs/deployment.md", "sh")
     project = support.repository(tmp_path / "project")
     support.write_files(project, PROJECT)
     _base_image(tmp_path / "base", f"{name}-base")
     try:
-        shell(f"timeout 500 {start.strip()} || {{ docker compose logs; false; }}")
+        exported = shell(f"trap 'docker compose logs' ERR\ntimeout 500 {start}{point_e2b}env")
+        environment |= dict(
+            each.split("=", 1) for each in exported.splitlines() if each.startswith(("SANDBOX_", "E2B_"))
+        )
+        token = environment["SANDBOX_TOKEN"]
         output = shell(use, project)
         assert "Ran 1 test" in output
         assert '"type": "result", "exit_code": 0' in output
         support.git(project, "apply", "changes.patch")
         assert (project / "NOTES.md").read_text() == "Tested in a sandbox.\n"
         assert list((tmp_path / "workspaces").iterdir()) == []
-        token = shell("docker compose exec -T server cat /var/lib/sandbox/first-token").strip()
+        for python, program in ((sys.executable, own_client), (RIG / "python/bin/python", e2b_client)):
+            done = run_isolated([python, "-c", program], port, environment)
+            assert done.stdout.strip() == "42", done.stderr
         for program in PROGRAMS:
             run_program(program, port, token, tmp_path, "plot")
         with SyncSandbox.remote(f"http://127.0.0.1:{port}", token=token, keep=True) as box:
