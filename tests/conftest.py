@@ -1,9 +1,10 @@
+import gc
 import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import blocking, placements, support
+from tests import blocking, length, placements, support
 from tests.kubernetes import selection
 
 settings.register_profile(
@@ -16,10 +17,16 @@ def pytest_addoption(parser):
     parser.addoption("--loop", default="asyncio", choices=["asyncio", "trio"], help="the event loop of async tests")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    length.mark(items)
     selection.select(config, items)
     support.keep_chosen(config, items)
     placements.select(config, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would go through all the frameworks that were imported
 
 
 @pytest.fixture

@@ -240,7 +240,7 @@ async def test_files_belong_to_the_workspace_owner(open_box, workspace):
         await box.call("write_file", {"path": "new/by-tool", "content": "three\n"})
         assert (await box.run("echo four >>new/by-tool && cat made/* new/*")).stdout == "2\nthree\nfour\n"
         assert (await box.run("whoami && cd ~")).exit_code == 0
-        assert (await box.run("stat -c %u . made made/* new new/* | uniq | wc -l")).stdout.strip() == "1"
+        assert (await box.run("find . made new -maxdepth 1 ! -user $(id -u) && echo none")).stdout == "none\n"
     assert {path.stat().st_uid for path in workspace.rglob("*")} <= {owner}
 
 

@@ -385,12 +385,14 @@ async def test_a_deleted_history_is_brought_back(open_box, workspace, backend, a
         done = await box.run(f"rm -rf .git; {after}")
         assert any("history" in notice for notice in done.notices)
         if backend != "landlock":
-            assert await succeeds(box, "git log --all") == before
+            # If it is brought back while the command still runs, the new commit lands on top of it.
+            assert (await succeeds(box, "git log --all")).endswith(before)
     if backend == "landlock":
         kept = json.loads(cli("set-aside", "list", "--json", cwd=workspace).stdout)
         cli("set-aside", "restore", next(each["id"] for each in kept if each["path"] == ".git"), cwd=workspace)
     git(workspace, "fsck")
-    assert (git(workspace, "log", "--all"), git(workspace, "config", "alias.mine")) == (before, "!true\n")
+    assert git(workspace, "log", "--all").endswith(before)
+    assert git(workspace, "config", "alias.mine") == "!true\n"
 
 
 @anywhere

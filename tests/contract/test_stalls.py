@@ -41,7 +41,7 @@ async def test_a_blocking_call_of_the_products_is_noticed(box, blocking_calls, m
     assert not blocking_calls  # a test's own do not count
 
     as_the_products = type(held_by)(held_by.__code__.replace(co_filename=runner.__file__), globals())
-    monkeypatch.setattr(runner._checked_input, "__code__", _calling.__code__.replace(co_filename=runner.__file__))
+    monkeypatch.setattr(runner.checked_input, "__code__", _calling.__code__.replace(co_filename=runner.__file__))
     await anyio.to_thread.run_sync(as_the_products)
     assert not blocking_calls  # nor do a thread's
     await box.run("true", stdin=as_the_products)

@@ -6,6 +6,7 @@ import re
 import signal
 from pathlib import Path
 
+import anyio
 import pytest
 
 from tests.checkouts import among
@@ -67,12 +68,18 @@ FRAMES = [
 
 
 async def is_waiting(box, **options):
-    return int((await box.run(SHOWS_ARGUMENTS, **options)).stdout) < 30
+    """A command that comes too early gets a shell of its own, so several are tried."""
+    for _ in range(20):
+        await anyio.sleep(0.02)
+        if int((await box.run(SHOWS_ARGUMENTS, **options)).stdout) < 30:
+            return True
+    return False
 
 
 async def outcomes(box, scripts, **options):
     found = []
     for script in scripts:
+        await anyio.sleep(0.01)  # for the next shell to be started
         done = await box.run(script, timeout=60, **options)
         stdout, stderr = (_OF_ONE_RUN.sub("", each) for each in (done.stdout, done.stderr))
         # The parts of a pipeline are traced in any order.
@@ -88,12 +95,7 @@ async def test_hundreds_of_scripts_end_alike(open_box):
     assert len(scripts) > 300
     async with open_box(waiting_shell=False) as plain, open_box(waiting_shell=True) as ahead:
         for some, options in ((scripts, {}), (SCRIPTS, {"stdin": "one\ntwo", "env": {"A": "1"}})):
-            assert [await is_waiting(box, **options) for box in (plain, plain, ahead, ahead)] == [
-                False,
-                False,
-                False,
-                True,
-            ]
+            assert [await is_waiting(box, **options) for box in (plain, ahead)] == [False, True]
             for ours, theirs in zip(
                 await outcomes(ahead, some, **options), await outcomes(plain, some, **options), strict=True
             ):
@@ -143,4 +145,4 @@ async def test_no_command_meets_it_and_its_death_costs_nothing(open_box):
         await eventually(lambda: not Path(f"/proc/{pid}").exists())
         assert (await box.run("echo fine")).stdout == "fine\n"
         await box.run("sleep 100 &")
-        assert [await is_waiting(box) for _ in range(2)] == [False, False]
+        assert not await is_waiting(box)

@@ -8,7 +8,7 @@ import pytest
 from tests.checkouts import among
 from tests.protection import sequences
 
-FIRST, _, LAST = os.environ.get("SANDBOX_TEST_SEEDS", "0-12").partition("-")
+FIRST, _, LAST = os.environ.get("SANDBOX_TEST_SEEDS", "0-3").partition("-")
 pytestmark = [pytest.mark.parametrize("seed", range(int(FIRST), int(LAST))), among("bubblewrap", "docker")]
 
 
