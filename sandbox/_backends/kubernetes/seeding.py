@@ -4,6 +4,7 @@ import functools
 import gzip
 import shutil
 import tempfile
+import threading
 from contextlib import suppress
 
 from ..._base.errors import BackendError
@@ -20,13 +21,18 @@ _SCRIPT = f"""set -e; cd {_SEED}/{_LASTING}; mkdir -p checkpoints
 if [ ! -d workspace ]; then
   rm -rf new; mkdir new; [ ! -d "$1" ] || cp -RPp "$1/." new; mv new workspace
 fi
-cd ..; mkdir kit
+cd ..
 {{ echo "sandbox:x:$2:$3::{PRIVATE_HOME}:/bin/sh"; cat /etc/passwd || :; }} >passwd
 {{ echo "sandbox:x:$3:"; cat /etc/group || :; }} >group
 : >copied; steps=0
 until [ -e ready ]; do [ $((steps += 1)) -lt {_WAIT_STEPS} ]; sleep 0.1; done"""
-_RECEIVE = f"""set -e; cd {_SEED}; until [ -e copied ]; do sleep 0.1; done
-head -c "$1" | tar -xzf - -C kit; echo done; : >ready"""
+# The kit stays on a claim, where commands cannot change it, so that the next pod starts sooner.
+_RECEIVE = f"""set -e; cd {_SEED}; until [ -e copied ]; do sleep 0.1; done; cd {_LASTING}
+if [ ! -e "version-$1" ]; then
+  rm -rf version-* kit; mkdir kit; printf '?'; read -r size; head -c "$size" | tar -xzf - -C kit; : >"version-$1"
+fi
+printf .; : >../ready"""
+_compressing = threading.Lock()
 
 
 def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bool, claim: str | None) -> None:
@@ -40,9 +46,10 @@ def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bo
     mounts = [{"name": SEEDER, "mountPath": _SEED}, {"name": _LASTING, "mountPath": f"{_SEED}/{_LASTING}"}]
     command = ["sh", "-c", _SCRIPT, "sh", workdir, *map(str, user)]
     spec["initContainers"] = [main | {"name": SEEDER, "command": command, "volumeMounts": mounts}]
-    lent = {"kit": kit.DIRECTORY, "passwd": "/etc/passwd", "group": "/etc/group"}
+    lent = {"passwd": "/etc/passwd", "group": "/etc/group"}
     main["volumeMounts"] += [
         *({"name": SEEDER, "subPath": part, "mountPath": path, "readOnly": True} for part, path in lent.items()),
+        {"name": _LASTING, "subPath": "kit", "mountPath": kit.DIRECTORY, "readOnly": True},
         {"name": _LASTING, "subPath": "workspace", "mountPath": workdir, "readOnly": read_only},
         {"name": _LASTING, "subPath": "checkpoints", "mountPath": kit.CHECKPOINTS},
     ]
@@ -58,12 +65,16 @@ def _compressed_kit() -> bytes:
 
 
 def send_kit(cluster: Cluster, pod: str) -> None:
-    data, complaints = _compressed_kit(), bytearray()
-    command = ["sh", "-c", _RECEIVE, "sh", str(len(data))]
+    command, complaints = ["sh", "-c", _RECEIVE, "sh", kit.version()], bytearray()
     with execute(cluster, pod, command, complaints, SEEDER) as stream, suppress(OSError):
         stream.settimeout(10 * CALL_SECONDS)
-        stream.sendall(data)
-        if stream.recv(4):
+        if (answer := stream.recv(1)) == b"?":
+            with _compressing:
+                data = _compressed_kit()
+            stream.sendall(b"%d\n" % len(data))
+            stream.sendall(data)
+            answer = stream.recv(1)
+        if answer == b".":
             return
     raise BackendError(
         f"The pod could not take its programs ({complaints.decode(errors='replace').strip() or 'no answer'}). "
