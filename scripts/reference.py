@@ -49,7 +49,8 @@ def members(cls: type):
 def fields(cls: type):
     for name, field in getattr(cls, "model_fields", getattr(cls, "__dataclass_fields__", {})).items():
         description = getattr(field, "description", None)
-        yield f"- `{name}`" + (f": {description}" if description else "")
+        if not name.startswith("_"):
+            yield f"- `{name}`" + (f": {description}" if description else "")
 
 
 def section(name: str) -> str:

@@ -109,7 +109,7 @@ class Gate:
                 remedy = "Set E2B_API_KEY to a token from `sandbox token create`."
             elif target.is_own_origin:
                 remedy = "Add ?sandbox_token=TOKEN to the address, with the sandbox's own token."
-            raise Refusal(401, "unauthorized", remedy)
+            raise Refusal(401, "unauthorized", "The token is unknown or revoked. " * bool(target.token) + remedy)
         if caller.sandbox and target.sandbox_id not in (caller.sandbox, None):
             raise gone()
         if caller.sandbox and (target.sandbox_id is None or target.front == "e2b"):

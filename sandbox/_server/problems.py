@@ -70,7 +70,7 @@ def as_refusal(error: SandboxError | HTTPException) -> Refusal:
         return refusal
     message = str(error)
     if error.code == "no_checkpoint":  # the library's remedy is a command line
-        message = "No checkpoint was found. GET …/checkpoints lists them; POST takes one."
+        message = "No checkpoint was found. Take one first, with `checkpoint()` or POST …/checkpoints."
     elif error.code == "records_unavailable":  # the cause names the operator's hosts
         log.error("records failed", extra={"reason": message})
         message = "The server cannot reach its records. Try again; its log has the cause."

@@ -29,13 +29,18 @@ class Outcome(NamedTuple):
     made: list[Change]
     held: list[str]
     refused: dict[str, str]  # with the reason
+    ignored: Sequence[str] = ()
+    is_undo: bool = False
 
     def notices(self, view: View) -> list[str]:
         held = [f"{path!r} is protected or hidden, so it was held. See `sandbox set-aside list`." for path in self.held]
-        return held + [
-            f"{path!r} was not applied. {why} The view's version is kept: sandbox diff {view.id}"
-            for path, why in self.refused.items()
+        refusal = "taken back" if self.is_undo else "applied"
+        remedy = "" if self.is_undo else f" The view's version is kept: sandbox diff {view.id}"
+        refused = [f"{path!r} was not {refusal}. {why}{remedy}" for path, why in self.refused.items()]
+        ignored = [
+            f"{path!r} was left in the view, since git ignores it. Name it to apply it." for path in self.ignored
         ]
+        return held + refused + ignored
 
 
 def require_checkout(view: View) -> None:
@@ -81,14 +86,15 @@ def apply(view: View, paths: Sequence[str] | None) -> Outcome:
         if allowed or earlier:
             _write_journal(view, [*earlier, *allowed], began, is_finished=True)
     view.keep(was_kept or bool(refused))
-    return Outcome([change for change in changes if change.path not in refused], held, refused)
+    ignored = sorted(path for path in comparison.ignored if comparison.ignored.isdisjoint(ancestors(path)))
+    return Outcome([change for change in changes if change.path not in refused], held, refused, ignored)
 
 
 def undo(view: View) -> Outcome:
     """Of the last apply, finished or not. Its changes are then the view's again."""
     journal = _read_journal(view)
     if not journal.moves:
-        raise RequestError(f"Nothing of {view.id} has been applied, so there is nothing to undo.")
+        raise RequestError(f"{view.id} has no apply to undo. Only the last one can be taken back, and no branch.")
     with opened(view.folder / STORE) as store:
         back = [Move(move.path, move.after, move.before) for move in journal.moves]
         refused = _carry_out(view, store, back, journal.began)
@@ -96,9 +102,10 @@ def undo(view: View) -> Outcome:
             status = status_at(view.source, path, unlock=True)
             view.baseline()[path] = status and stamp(status), UNKNOWN
         view.save_baseline()
-        (view.folder / _JOURNAL).unlink()
+        # What was refused stays, so that it can be tried again.
+        _write_journal(view, [move for move in journal.moves if move.path in refused], journal.began, is_finished=True)
         changes = [diff.change for diff in Comparison(view, store, []).diffs(back)]
-    return Outcome([change for change in changes if change.path not in refused], [], refused)
+    return Outcome([change for change in changes if change.path not in refused], [], refused, is_undo=True)
 
 
 def _unchanged(paths: Sequence[str], moves: list[Move]) -> str | None:

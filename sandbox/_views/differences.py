@@ -79,6 +79,7 @@ class Comparison:
         self._plain = Access(view.source, PathRules(view.filesystem), read_only=True)
         self._checkout = Checkout.at(self._plain, "")
         self.seen: dict[str, os.stat_result | None] = {}  # in the view
+        self.ignored: set[str] = set()  # changed in the view, and left out since git ignores it
         self.moves = self._compare()
 
     @cached_property
@@ -124,7 +125,13 @@ class Comparison:
         return self._is_ignored_directory(parent) or self._ignores_in(parent).ignores(path, is_directory)
 
     def _skips(self, path: str, status: os.stat_result) -> bool:
-        return self._leaves_out(path, status.st_mode)
+        """`status` is the view's."""
+        if not self._leaves_out(path, status.st_mode):
+            return False
+        is_changed = not matches(self._view.baseline().get(path, (None, None))[1], status)
+        if is_changed and self._named is None and self._is_ignored(path, stat.S_ISDIR(status.st_mode)):
+            self.ignored.add(path)
+        return True
 
     def _leaves_out(self, path: str, mode: int) -> bool:
         if is_inside_git(path) or path.startswith(TEMPORARY_PREFIX) or stat.S_IFMT(mode) not in _KINDS:
@@ -171,7 +178,7 @@ class Comparison:
             if matches(in_view, status):
                 continue
             present = status_at(view.source, path, unlock=True)
-            if (shape := status or present) is None or self._skips(path, shape):
+            if self._skips(path, status) if status else not present or self._leaves_out(path, present.st_mode):
                 continue
             if status is None and status_at(view.root, path, unlock=True):  # there, but left out as it now is
                 continue

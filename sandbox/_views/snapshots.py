@@ -94,7 +94,12 @@ def _read(folder: Path) -> Snapshot:
 
 
 def _folder(snapshot: Snapshot | str) -> Path:
-    return folders.find_folder(_KIND, snapshot if isinstance(snapshot, str) else snapshot.id, "sandbox snapshot list")
+    start = snapshot if isinstance(snapshot, str) else snapshot.id
+    try:
+        return folders.find_folder(_KIND, start, "sandbox snapshot list")
+    except RequestError as error:
+        remedy = "One that a server took stays there, for `Sandbox.remote(snapshot=…)`."
+        raise RequestError(f"{error} {remedy}", code=error.code) from None
 
 
 def find_snapshot(snapshot: Snapshot | str) -> Snapshot:

@@ -154,7 +154,8 @@ class View:
                     remove_tree(new_place)
 
     def save_baseline(self) -> None:
-        folders.write_json(self.folder / _BASELINE, {"paths": self._baseline})
+        if self._baseline is not None:  # or it was never read, and so has not changed
+            folders.write_json(self.folder / _BASELINE, {"paths": self._baseline})
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from sandbox import DeniedError, PolicyError, RequestError, Sandbox, SyncSandbox
 from sandbox._base.places import state_root
 from sandbox._views.view import kept_views
 from tests.checkouts import HOOKS, commit, held, marker_script
-from tests.support import SAMPLES, cli, git, on, policy_for, repository, write_files
+from tests.support import SAMPLES, cli, git, on, policy_file, policy_for, repository, write_files
 
 everywhere = on("bubblewrap", "landlock", "docker")
 
@@ -202,3 +202,20 @@ def test_a_view_of_version_1_opens(workspace):
     )
     assert cli("apply", cwd=workspace).returncode == 0
     assert {path.name: path.read_text() for path in workspace.iterdir()} == {"first": "1\n", "second": "2\n"}
+
+
+@pytest.mark.parametrize("overlay", [True, False])
+def test_a_refused_undo_can_be_tried_again_and_what_git_ignores_is_named(workspace, tmp_path, overlay):
+    repository(workspace)
+    write_files(workspace, {".gitignore": "build/\nold/\n", "old/kept": ""})
+    policy = policy_file(tmp_path, "bubblewrap", filesystem={"overlay": overlay})
+    cli("run", "--private", "--policy", policy, "echo 1 >a; echo 2 >b; mkdir build; touch build/out", cwd=workspace)
+    cli("apply", "--path", "a", cwd=workspace)
+    (workspace / "a").write_text("mine")
+    refused = cli("apply", "--undo", cwd=workspace)
+    assert (refused.returncode, "'a' was not taken back" in refused.stderr) == (1, True)
+    (workspace / "a").write_text("1\n")
+    assert (cli("apply", "--undo", cwd=workspace).returncode, (workspace / "a").exists()) == (0, False)
+    applied = cli("apply", cwd=workspace)
+    assert (workspace / "b").read_text() == "2\n"
+    assert [line.split("'")[1] for line in applied.stderr.splitlines()] == ["build"]

@@ -1,5 +1,6 @@
 """The supervisor as the first process of new namespaces, made by bubblewrap."""
 
+import ctypes
 import errno
 import functools
 import json
@@ -28,6 +29,7 @@ from .process import INTERPRETER, launch
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
 
+_CLOSE_ON_EXEC = 1
 _NAMESPACES = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--as-pid-1", "--new-session", "--cap-drop", "ALL"),
@@ -94,7 +96,7 @@ def start(plan: Plan) -> Boundary:
         passed: list[int] = []
 
         def in_memory(content: bytes) -> str:
-            passed.append(fd := os.memfd_create("sandbox"))
+            passed.append(fd := _memory_file())
             held.callback(os.close, fd)
             os.pwrite(fd, content, 0)
             return str(fd)
@@ -219,3 +221,10 @@ def _flags(mount: Mount) -> tuple[str, ...]:
         "masked_file": ("--ro-bind", os.devnull, mount.path),  # devices are off there, so opening it fails
         "masked_directory": ("--tmpfs", mount.path, "--remount-ro", mount.path),
     }[mount.kind]
+
+
+def _memory_file() -> int:
+    """Some builds of Python, such as conda's, lack `os.memfd_create`."""
+    if (fd := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"sandbox", _CLOSE_ON_EXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

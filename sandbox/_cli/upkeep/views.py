@@ -35,7 +35,10 @@ def _chosen(given: str | None, workspace: Path) -> str:
     if given is not None:
         return given
     if not (ids := list(views_of(workspace))):
-        raise RequestError(f"{workspace.absolute()} has no private view. Make one with `sandbox run --private`.")
+        raise RequestError(
+            f"{workspace.absolute()} has no private view. `sandbox views` lists those of every directory, "
+            "and `sandbox run --private` makes one."
+        )
     return ids[-1]
 
 
@@ -74,6 +77,7 @@ def apply(
             print(
                 json.dumps({"branch": branch, "commit": commit}) if as_json else printable(f"{branch} is at {commit}.")
             )
+            complain("That is the view's HEAD. What was not committed there stays in the view.")
             return
         named = list(named_paths(view.source.path, paths)) if paths else None
         outcome = applying.undo(view) if undo else applying.apply(view, named)
@@ -108,7 +112,7 @@ def discard(
 
 @snapshots.command("list")
 def list_(as_json: JsonOption = False) -> None:
-    """List the snapshots, oldest first."""
+    """List this machine's snapshots, oldest first."""
     from ... import list_snapshots
 
     found = list_snapshots()

@@ -95,8 +95,12 @@ async def warm_up(hosted: Owned) -> None:
         await box.warm_up()
 
 
+class Ended(RunResult, defer_build=False):
+    """A command's result."""  # FastAPI warns of a body whose model is built late
+
+
 @router.post("/hints")
-async def explain_result(hosted: Owned, result: RunResult) -> list[str]:
+async def explain_result(hosted: Owned, result: Ended) -> list[str]:
     """Sentences that name the setting which a command seems to have run into."""
     async with hosted.call() as box:
         ends = {name: getattr(result, name)[-4000:].encode(errors="replace").decode() for name in _STREAMS}
