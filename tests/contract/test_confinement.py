@@ -141,7 +141,7 @@ async def test_no_capabilities_and_no_user_namespace(box):
 
 @on("bubblewrap", *LANDLOCK)
 async def test_the_machines_own_secrets_cannot_be_read(box):
-    assert (await box.run("head -c1 /etc/passwd")).stdout == "r"
+    assert f":{os.getuid()}:" in (await box.run("cat /etc/passwd")).stdout
     assert (await box.run('test -n "$(head -c1 /etc/shadow)"')).exit_code == 1
 
 
