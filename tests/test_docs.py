@@ -37,7 +37,7 @@ def follow(page, project, **env):
     return done.stdout
 
 
-def test_the_guide_to_wrapping_an_agent(workspace, tmp_path):
+def test_the_guide_to_wrapping_an_agent(workspace, tmp_path, home):
     """With a stand-in that calls no model. The real agents run in tests/agents."""
     require("bubblewrap")
     support.repository(workspace)
@@ -45,6 +45,7 @@ def test_the_guide_to_wrapping_an_agent(workspace, tmp_path):
     (tmp_path / "agent/bin/claude").chmod(0o755)
     output = follow("docs/agent.md", workspace, PATH=f"{tmp_path}/agent/bin:{os.environ['PATH']}")
     assert "+started -p" in output
+    assert 'extends = "claude"' in (home / "my-project.toml").read_text()
     assert (workspace / "work").read_text() == "started \nstarted \nstarted -p\n"
 
 

@@ -102,8 +102,10 @@ def undo(view: View) -> Outcome:
             status = status_at(view.source, path, unlock=True)
             view.baseline()[path] = status and stamp(status), UNKNOWN
         view.save_baseline()
-        # What was refused stays, so that it can be tried again.
-        _write_journal(view, [move for move in journal.moves if move.path in refused], journal.began, is_finished=True)
+        if staying := [move for move in journal.moves if move.path in refused]:  # so that they can be tried again
+            _write_journal(view, staying, journal.began, is_finished=True)
+        else:
+            (view.folder / _JOURNAL).unlink()
         changes = [diff.change for diff in Comparison(view, store, []).diffs(back)]
     return Outcome([change for change in changes if change.path not in refused], [], refused, is_undo=True)
 
