@@ -116,6 +116,7 @@ def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path)
             with SyncSandbox.remote(f"http://127.0.0.1:{each}", token=token, id=box.id) as same:
                 assert same.run("cat file").stdout == "kept\n"
     finally:
-        shell(
-            f"docker compose --profile replicas down --volumes --rmi local; docker rmi -f {name}-base {name}-database"
-        )
+        # Removing an image can fail on layers that it shares with another test's, which says nothing of the product.
+        shell("docker compose --profile replicas down --volumes")
+        images = (f"{name}-{each}" for each in ("server", "replica-1", "replica-2", "base", "database"))
+        subprocess.run(["docker", "rmi", "-f", *images], capture_output=True)
