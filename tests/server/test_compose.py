@@ -7,6 +7,8 @@ import socket
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import islice
 
 import pytest
 
@@ -46,9 +48,12 @@ CMD chown postgres /var/run/postgresql; runuser -u postgres -- initdb; exec runu
 """
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+def _free_ports():
+    """Below those that the kernel hands out, since these lie unused for minutes while other tests run."""
+    for port in range(21000, 22000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 @pytest.mark.slow
@@ -57,7 +62,7 @@ def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path)
     support.require("docker")
     support.require_program("docker-compose")
     name = f"sandbox-test-{os.urandom(4).hex()}"
-    port, second_port = _free_port(), _free_port()
+    port, second_port = islice(_free_ports(), 2)
     environment = {
         **os.environ,
         "COMPOSE_PROJECT_NAME": name,
