@@ -67,6 +67,8 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
 
 
 async def _refused(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 404 and not isinstance(error, Refusal):
+        error.detail = f"There is no route {request.scope['path'][:200]!r}"
     return refusing(request.scope, as_refusal(error))
 
 

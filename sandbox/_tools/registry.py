@@ -122,7 +122,10 @@ class Registry:
     def find(self, name: str) -> Tool:
         if (tool := self.all.get(name)) is None:
             offered = [each.name for each in self.offered()]
-            raise RequestError(f"There is no tool {name!r:.100}; {suggestion(str(name), offered)}", code="unknown_tool")
+            message = f"There is no tool {name!r:.100}; {suggestion(str(name), offered)}"
+            if any(module.state in ("failed", "untrusted", "not_loadable") for module in self.modules):
+                message += "\nSome tool modules were not loaded. `sandbox tools` says why."
+            raise RequestError(message, code="unknown_tool")
         if objection := self.objection(tool):
             raise objection
         return tool

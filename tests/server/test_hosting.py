@@ -76,6 +76,12 @@ def test_a_clone_keeps_every_tracked_file_and_a_virtual_environment_round_trips(
     assert run(client, other, check)["stdout"] == "PORT=1\n/workspace/.venv\n"
 
 
+def test_an_unknown_route_is_named(client):
+    answer = client.get("/v1/v1/sandboxes")
+    assert refusal(answer) == (404, "invalid_request")
+    assert "/v1/v1/sandboxes" in answer.json()["message"]
+
+
 def test_a_job_is_activity_and_a_reset_is_reported(tmp_path):
     with _serving(tmp_path, "--limit=idle=0.3") as server, server.client("acme") as client:
         path, idler = create(client), create(client)

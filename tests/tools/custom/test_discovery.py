@@ -90,6 +90,15 @@ async def test_only_tool_modules_run_and_no_broken_one_stops_the_rest(workspace,
     assert not marker.exists()
 
 
+@pytest.mark.parametrize("is_broken", [False, True])
+async def test_a_missing_tool_points_at_modules_that_were_not_loaded(workspace, tmp_path, is_broken):
+    write_files(tmp_path, {"one.py": source("one", before="1 / 0" * is_broken)})
+    async with Sandbox(workspace, "read-only", tool_paths=[tmp_path / "one.py"]) as box:
+        answer = (await box.call("other", {})).text
+    assert ("`sandbox tools` says why" in answer) == is_broken
+    assert str(tmp_path) not in answer
+
+
 async def test_a_factory_that_hangs_is_given_up(workspace, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(admission, "_LOAD_SECONDS", 0.2)
     write_files(tmp_path, {"slow.py": "import anyio\nasync def factory(api): await anyio.sleep_forever()"})
