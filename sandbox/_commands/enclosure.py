@@ -17,6 +17,7 @@ from .._backends.plan import Boundary, Plan
 from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
 from .._base.text import printable
 from .._supervisor import frames
+from .descriptors import is_shortage
 from .egress import authority_for, serve_proxy
 from .furnishing import furnish
 from .greeting import greet
@@ -104,18 +105,20 @@ class Enclosure:
             )
         link.background_flags = 0
         if link.failure is not None:
-            await self._tear_down()
-            if not self.is_closed:
-                is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
-                self._journal.notify(f"{link.failure} {_LOST if is_lost else _FRESH}")
-                self._journal.record("restart", reason=str(link.failure))
+            try:
+                await self._tear_down()
+            finally:  # the processes are gone even if the last look fails
+                if not self.is_closed:
+                    is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
+                    self._journal.notify(f"{link.failure} {_LOST if is_lost else _FRESH}")
+                    self._journal.record("restart", reason=str(link.failure))
 
     async def _check(self, link: Link, *, is_boundary: bool) -> None:
         try:
             await self._protection.check(link, is_boundary=is_boundary)
         except SandboxError as error:
             if link.alive:  # nothing may run unwatched
-                link.fail(BackendError(str(error), code=error.code))
+                link.fail(BackendError(str(error), code="out_of_resources" if is_shortage(error) else error.code))
             raise
         if path := self._protection.exposed:
             message = f"The host replaced {path!r}, which lifted its protection for a moment."

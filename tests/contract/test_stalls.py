@@ -1,6 +1,7 @@
 """What is slow or scarce holds up only the call that needs it."""
 
 import fcntl
+import gc
 import os
 import resource
 import socket
@@ -151,6 +152,7 @@ async def test_a_log_that_stays_locked_refuses_calls_and_loses_no_ending(open_bo
 
 @contextmanager
 def descriptors_left(count):
+    gc.collect()  # or garbage could give some back
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 100, limits[1]))
     held = []
@@ -189,12 +191,27 @@ async def test_without_descriptors_a_sandbox_says_so_and_goes_on(open_box, works
                 await box.run("true", cwd=".git/objects")
             refused = await box.call("read_file", {"path": "tracked.txt"})
         assert refused.details["error"] == "out_of_resources"
+        assert ((await box.run("cat $TMPDIR/sandbox")).stdout, box.notices) == ("same\n", [])
         for count in range(6):
             with descriptors_left(count):
                 result = await box.call("bash", {"command": f"mkdir -p new/{count}"})
             assert result.details.get("error") in (None, "out_of_resources")
-        assert (await box.run("cat $TMPDIR/sandbox")).stdout == "same\n"
-    assert (box.notices, (workspace / ".envrc").read_text()) == ([], "kept")
+        is_the_same = (await box.run("cat $TMPDIR/sandbox")).stdout == "same\n"
+    # A look that happens to fall while mkdir still runs ends the sandbox, as in the next test.
+    assert all("start afresh" in notice for notice in box.notices)
+    assert (is_the_same, (workspace / ".envrc").read_text()) == (not box.notices, "kept")
+
+
+@among("bubblewrap", "landlock", "docker")
+async def test_a_command_that_cannot_be_watched_is_ended_and_the_loss_is_told(open_box, workspace):
+    repository(workspace)
+    async with open_box() as box:
+        await box.run("echo old >$TMPDIR/sandbox")
+        with descriptors_left(0):
+            result = await box.call("bash", {"command": "mkdir new; sleep 100"})
+        assert result.details["error"] == "out_of_resources"
+        assert (await box.run("cat $TMPDIR/sandbox || echo fresh")).stdout == "fresh\n"
+    assert ["start afresh" in notice for notice in box.notices] == [True]
 
 
 @on("bubblewrap")
