@@ -21,14 +21,13 @@ from .._base.units import Duration, Size, parse_duration
 from . import files
 from .destinations import parse_destination
 from .kubernetes import Kubernetes
+from .network import Destinations, ProxyAddress, Secret
 from .sections import (
     Commands,
     Container,
-    Destinations,
     Filesystem,
     HostPath,
     Limits,
-    Secret,
     Section,
     Text,
     VariableName,
@@ -49,12 +48,6 @@ def _redaction_pattern(pattern: str) -> str:
     if matches_nothing:
         raise ValueError(f"{pattern!r} matches the empty text; make it match at least one character")
     return pattern
-
-
-def _proxy_address(url: str) -> str:
-    if not re.fullmatch(r"http://[^/\s]+/?", url):
-        raise ValueError("write the proxy as 'http://proxy.example.com:3128'")
-    return url
 
 
 _Network = Annotated[
@@ -90,7 +83,7 @@ class SandboxPolicy(Section):
     )
     env: dict[VariableName, Text] = Field(default={}, description="Variables to set outright")
     network: _Network = Field(default="none", description="'none', 'open', or the destinations to allow")
-    upstream_proxy: Annotated[str, AfterValidator(_proxy_address)] | None = Field(
+    upstream_proxy: ProxyAddress | None = Field(
         default=None, description="An HTTP proxy that allowed connections go on through"
     )
     redact: tuple[Annotated[str, AfterValidator(_redaction_pattern)], ...] = Field(

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .._base.text import suggestion
 from .._base.units import Size
-from .destinations import parse_destination
 from .gitignore import translate
 
 # What git reads without complaint, but not as its writer meant.
@@ -100,17 +99,11 @@ def _enough_memory(size: int) -> int:
     return size
 
 
-def _destination(entry: str) -> str:
-    parse_destination(entry)
-    return entry
-
-
 Text = Annotated[str, AfterValidator(_text)]
 VariableName = Annotated[Text, AfterValidator(_variable_name)]
 HostPath = Annotated[Text, BeforeValidator(_host_path)]
 Patterns = tuple[Annotated[Text, AfterValidator(_pattern)], ...]
 Prefixes = tuple[Annotated[Text, AfterValidator(_prefix)], ...]
-Destinations = tuple[Annotated[str, AfterValidator(_destination)], ...]
 
 
 class Section(BaseModel):
@@ -208,31 +201,3 @@ class Commands(Section):
     allow: Prefixes = Field(default=(), description="If any is given, only commands that start with one of these run")
     deny: Prefixes = Field(default=(), description="Commands that never run")
     ask: Prefixes = Field(default=(), description="Commands that run once a person approves")
-
-
-class Secret(Section):
-    from_env: VariableName = Field(description="The host's environment variable that holds the value")
-    hosts: Destinations = Field(
-        default=(), description="Hosts whose requests get the secret; without any it is a variable"
-    )
-    header: str | None = Field(default=None, description="The header to add, such as 'Authorization: Bearer {value}'")
-    basic_user: str | None = Field(default=None, description="Send Basic authentication with this user name instead")
-    tools_only: bool = Field(default=False, description="Only custom tools that declare the secret get it")
-    https: bool = Field(default=False, description="The proxy ends TLS for `hosts`, and commands see a placeholder")
-    optional: bool = Field(default=False, description="If `from_env` is unset or empty, do without the secret")
-    url_from_env: VariableName | None = Field(
-        default=None, description="A host variable whose URL, if it is set, is allowed and takes the place of `hosts`"
-    )
-
-    @model_validator(mode="after")
-    def _check_delivery(self) -> Self:
-        ways = [way for way in (self.header, self.basic_user) if way is not None]
-        if len(ways) != (1 if self.hosts else 0):
-            raise ValueError("give `hosts` together with exactly one of `header` and `basic_user`, or none of them")
-        if (self.https and not self.hosts) or (self.url_from_env and not self.https):
-            raise ValueError("`https` needs `hosts`, and `url_from_env` needs `https = true`")
-        if self.tools_only and self.hosts:
-            raise ValueError("a `tools_only` secret is sent to no host; remove `hosts` or `tools_only`")
-        if self.header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+:[ -~]*\{value\}[ -~]*", self.header):
-            raise ValueError("write `header` as a name and a value, such as 'Authorization: Bearer {value}'")
-        return self
