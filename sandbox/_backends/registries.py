@@ -1,6 +1,6 @@
 """The package registries that the user has chosen on the host, in files for the sandbox's home.
 
-Only the keys named here pass, and addresses lose their passwords and queries. Everything here blocks.
+Only the keys named here pass, and addresses lose their credentials. Everything here blocks.
 """
 
 import configparser
@@ -16,8 +16,9 @@ import tomli_w
 
 from .._base.text import decode, unix_lines
 from .._git.disk import Disk
+from .addresses import addresses_in, without_credentials
 
-_URL = re.compile(r"((?:sparse\+)?https?://)(?:[^/\s]*@)?([^/?#\s,|]+)([^?#\s,|]*)[^\s,|]*")
+_WEB_HOST = re.compile(r"""https?://([^/\s,|"'<]+)""", re.IGNORECASE)
 _GO_VARIABLES = ("GOPROXY", "GOSUMDB", "GONOSUMDB", "GOPRIVATE", "GONOPROXY", "GOTOOLCHAIN")
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _UV_KEYS = {"index-url", "extra-index-url", "index", "name", "url", "default", "explicit"}
@@ -48,16 +49,16 @@ def users_registries(is_trusted: Callable[[str], bool], environ: Mapping[str, st
     for tool, convert, name, paths in tools:
         texts = dict(_texts(filter(is_trusted, paths)))
         try:
-            text = _without_credentials(convert(list(texts.values()), environ))
+            text = convert(list(texts.values()), environ)
         except (ValueError, AttributeError, RecursionError, configparser.Error, ElementTree.ParseError):
             # The parser's own words may quote a token.
             found.problems.append(f"{' or '.join(texts)} is not valid, so {tool} does not get your registry. Mend it.")
             continue
         if text:
-            found.files[name], found.hosts[tool] = text, [url[1] for url in _URL.findall(text)]
+            found.files[name], found.hosts[tool] = text, _WEB_HOST.findall(text)
     for name in filter(environ.get, _UV_VARIABLES):  # they overrule a project's own settings, as a file does not
-        found.variables[name] = _without_credentials(environ[name])
-        found.hosts.setdefault("uv", []).extend(url[1] for url in _URL.findall(found.variables[name]))
+        found.variables[name] = without_credentials(environ[name])
+        found.hosts.setdefault("uv", []).extend(_WEB_HOST.findall(found.variables[name]))
     return found
 
 
@@ -67,9 +68,8 @@ def _texts(paths: Iterator[str]) -> Iterator[tuple[str, str]]:
             yield path, unix_lines(decoded.text)
 
 
-def _without_credentials(text: str) -> str:
-    quoted_apart = re.split(r"""(["'<>])""", text)
-    return "".join(_URL.sub(r"\1\2\3", piece) for piece in quoted_apart)
+def _web_addresses(value: str) -> list[str]:
+    return [each for each in addresses_in(without_credentials(value)) if _WEB_HOST.match(each)]
 
 
 def _assignments(texts: list[str]) -> dict[str, str]:
@@ -81,9 +81,9 @@ def _npm(texts: list[str], environ: Mapping[str, str]) -> str:
     chosen = [f"registry={value}" for name, value in environ.items() if name.lower() == "npm_config_registry"]
     settings = _assignments([*texts, *chosen]).items()
     return "".join(
-        f"{key}={url[0]}\n"
+        f"{key}={urls[0]}\n"
         for key, value in settings
-        if re.fullmatch(r"(@[\w.-]+:)?registry", key) and (url := _URL.match(value))
+        if re.fullmatch(r"(@[\w.-]+:)?registry", key) and (urls := _web_addresses(value))
     )
 
 
@@ -100,7 +100,7 @@ def _pip(texts: list[str], environ: Mapping[str, str]) -> str:
     lines = []
     for key in ("index-url", "extra-index-url"):
         value = environ.get(f"PIP_{key.upper().replace('-', '_')}") or settings.get(key, "")
-        if urls := [url[0] for url in _URL.finditer(value)]:
+        if urls := _web_addresses(value):
             lines.append(f"{key} = {' '.join(urls)}\n")
     if hosts := environ.get("PIP_TRUSTED_HOST") or settings.get("trusted-host"):
         lines.append(f"trusted-host = {' '.join(hosts.split())}\n")
@@ -110,7 +110,9 @@ def _pip(texts: list[str], environ: Mapping[str, str]) -> str:
 def _only(value: Any, keys: set[str]) -> Any:
     if isinstance(value, dict):
         return {key: _only(each, keys) for key, each in value.items() if key in keys}
-    return [_only(each, keys) for each in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_only(each, keys) for each in value]
+    return without_credentials(value) if isinstance(value, str) else value
 
 
 def _uv(texts: list[str], environ: Mapping[str, str]) -> str:
@@ -127,7 +129,7 @@ def _cargo(texts: list[str], environ: Mapping[str, str]) -> str:
 
 def _go(texts: list[str], environ: Mapping[str, str]) -> str:
     settings = {**_assignments(texts), **environ}
-    return "".join(f"{name}={settings[name]}\n" for name in _GO_VARIABLES if settings.get(name))
+    return "".join(f"{name}={without_credentials(settings[name])}\n" for name in _GO_VARIABLES if settings.get(name))
 
 
 def _maven(texts: list[str], environ: Mapping[str, str]) -> str:
@@ -136,5 +138,6 @@ def _maven(texts: list[str], environ: Mapping[str, str]) -> str:
     for mirror in ElementTree.fromstring(texts[0].strip()).findall("{*}mirrors/{*}mirror") if texts else ():
         copy = ElementTree.SubElement(mirrors, "mirror")
         for name in ("id", "mirrorOf", "url"):
-            ElementTree.SubElement(copy, name).text = mirror.findtext(f"{{*}}{name}", "").strip()
+            value = mirror.findtext(f"{{*}}{name}", "").strip()
+            ElementTree.SubElement(copy, name).text = without_credentials(value)
     return ElementTree.tostring(settings, encoding="unicode") + "\n" if len(mirrors) else ""

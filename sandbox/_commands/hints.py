@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 
+from .._backends.addresses import WITHHELD
 from .._backends.capabilities import Capabilities
 from .._backends.plan import Plan
 from .._base.results import RunResult
@@ -78,6 +79,11 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
         found.append(
             "In this private view, a directory that was there at the start can be moved only by copying, as `mv` does. "
             "The operator can set filesystem.overlay = false."
+        )
+    if WITHHELD in output:
+        found.append(
+            f"A part of the registry's address may be a token, so {WITHHELD!r} stands in its place. The operator can "
+            "give the whole address in `env` or filesystem.home_files, or keep the token outside with `secrets`."
         )
     if _NOT_SIGNED.search(output):
         found.append(
