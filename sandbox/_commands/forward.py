@@ -1,5 +1,7 @@
 """A port on the host's loopback that leads to a server inside the sandbox."""
 
+import os
+import sys
 from contextlib import suppress
 from typing import Protocol
 
@@ -10,6 +12,8 @@ from .._backends.link import Tunnel
 from .._base.errors import RequestError, SandboxError
 from .._supervisor import frames
 from .enclosure import Enclosure
+from .journal import log
+from .socket_owners import owner_of
 
 _CONNECT_SECONDS = 120  # for a server whose queue is full, about as long as Linux itself tries
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -20,7 +24,7 @@ class Dialler(Protocol):
 
 
 class Forward:
-    """From `Sandbox.forward`. It lasts until it or the sandbox is closed."""
+    """From `Sandbox.forward`. It serves only this user and root, and lasts until it or the sandbox is closed."""
 
     host = "127.0.0.1"
 
@@ -29,6 +33,7 @@ class Forward:
         self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
+        self._has_refused = False
 
     @property
     def url(self) -> str:
@@ -55,7 +60,18 @@ class Forward:
         finally:
             self._closed.set()
 
-    async def _carry(self, client: anyio.abc.ByteStream, slots: anyio.Semaphore) -> None:
+    async def _admits(self, client: anyio.abc.SocketStream) -> bool:
+        """Every user of the machine shares its loopback, and the server inside may hand out the workspace."""
+        address, port = client.extra(anyio.abc.SocketAttribute.raw_socket).getpeername()
+        user = await anyio.to_thread.run_sync(owner_of, (address, port), (self.host, self.port))
+        if user in (os.geteuid(), 0):
+            return True
+        if user is not None and not self._has_refused:
+            self._has_refused = True
+            log.warning("Port %d refused user %d. It serves only the user who opened the sandbox.", self.port, user)
+        return False
+
+    async def _carry(self, client: anyio.abc.SocketStream, slots: anyio.Semaphore) -> None:
         async def copy(source: anyio.abc.ByteStream, sink: anyio.abc.ByteStream) -> None:
             try:
                 async for data in source:
@@ -65,14 +81,14 @@ class Forward:
                 both.cancel_scope.cancel()
 
         try:
-            with suppress(SandboxError):
-                async with (
-                    client,
-                    await self._enclosure.dial(self._inner_port) as tunnel,
-                    anyio.create_task_group() as both,
-                ):
-                    both.start_soon(copy, client, tunnel)
-                    both.start_soon(copy, tunnel, client)
+            with suppress(SandboxError, OSError):
+                async with client:
+                    if not await self._admits(client):
+                        return
+                    tunnel = await self._enclosure.dial(self._inner_port)
+                    async with tunnel, anyio.create_task_group() as both:
+                        both.start_soon(copy, client, tunnel)
+                        both.start_soon(copy, tunnel, client)
         finally:
             slots.release()
 
@@ -89,6 +105,8 @@ async def connect_inside(enclosure: Enclosure, port: int) -> anyio.abc.ByteStrea
 async def open_forward(port: int, host_port: int, inside: Dialler, tasks: anyio.abc.TaskGroup) -> Forward:
     if not (isinstance(port, int) and 0 < port < 65536 and 0 <= host_port < 65536):
         raise RequestError(f"Cannot forward port {port!r} to {host_port!r}. A port is a number from 1 to 65535.")
+    if sys.platform != "linux":
+        raise RequestError("Only on Linux can a forwarded port be kept from other users. Use `connect` instead.")
     try:
         listeners = (await anyio.create_tcp_listener(local_host=Forward.host, local_port=host_port)).listeners
     except OSError as error:
