@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from .._backends.link import Link, Tunnel
+from .._base.errors import BackendError
 from .._policy.model import SandboxPolicy
 from .journal import Journal
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .._guardrails.authority import Authority
     from .._guardrails.proxy import Connection
 
+_CONNECT_SECONDS = 10
 _decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
 
 
@@ -48,7 +50,13 @@ async def serve_proxy(
             if decisions and decisions[0].allowed:
                 journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
 
-    proxy = Proxy(policy, secrets, note, authority=authority)
+    async def dial_inside(addresses: list[str], port: int) -> Tunnel | None:
+        try:
+            return await Tunnel.connect(link, addresses, port, _CONNECT_SECONDS)
+        except BackendError:
+            return None
+
+    proxy = Proxy(policy, secrets, note, authority=authority, dial_inside=dial_inside)
     async with anyio.create_task_group() as connections:
         while True:
             while link.accepted:

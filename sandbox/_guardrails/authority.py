@@ -27,12 +27,12 @@ class Authority:
         self.certificate = self._signed(self._name, self._key, x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES)
         self.context_for = functools.lru_cache(maxsize=64)(self._context_for)
 
-    def _context_for(self, host: str | Address) -> ssl.SSLContext:
+    def _context_for(self, host: str | Address, protocol: str) -> ssl.SSLContext:
         key, password = ec.generate_private_key(ec.SECP256R1()), os.urandom(24).hex().encode()
         names = x509.SubjectAlternativeName([x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)])
         use = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols([protocol])
         with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` reads only files, so the key is encrypted
             locked = serialization.BestAvailableEncryption(password)
             file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked))

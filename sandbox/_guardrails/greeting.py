@@ -9,7 +9,8 @@ from anyio.abc import ByteReceiveStream
 from .reach import Refusal, Target, parse_target
 
 MAX_GREETING_BYTES = 64 << 10
-TLS_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = b"\x16", 1, b"\0\0"
+TLS_HANDSHAKE, _CLIENT_HELLO = b"\x16", 1
+_SERVER_NAME, _APPLICATION_PROTOCOLS = b"\0\0", b"\0\x10"  # extensions
 _NOT_TEXT = re.compile(rb"[^\t\r -~\x80-\xff]")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
@@ -40,7 +41,7 @@ async def checked_greeting(client: ByteReceiveStream, target: Target) -> bytes:
     try:
         if recorder.data.startswith(TLS_HANDSHAKE):
             what, names = "TLS server name", list(_server_names(await _client_hello(recorder)))
-            if not names and isinstance(target.host, str):
+            if not names and isinstance(target.host, str) and not target.is_loopback:
                 raise Refusal("its TLS greeting names no server. Have the client send the name (SNI).")
         else:
             what, names = "Host header", await _host_headers(recorder)
@@ -51,8 +52,21 @@ async def checked_greeting(client: ByteReceiveStream, target: Target) -> bytes:
     return bytes(recorder.data)
 
 
+async def offered_protocols(client: ByteReceiveStream) -> tuple[list[bytes], bytes]:
+    """What a TLS client offers to speak (ALPN), and the bytes that were read to learn it."""
+    recorder = _Recorder(client)
+    protocols = []
+    for rest in _extension_lists(await _client_hello(recorder), _APPLICATION_PROTOCOLS):
+        while rest:
+            protocol, rest = _vector(rest, 1)
+            protocols.append(bytes(protocol))
+    return protocols, bytes(recorder.data)
+
+
 def require_same_host(what: str, untrusted: bytes, target: Target) -> None:
     claimed = parse_target(untrusted.decode("latin-1"), target.port)
+    if claimed.is_loopback and target.is_loopback:
+        claimed = claimed._replace(host=target.host)  # `localhost` and 127.0.0.1 are one port inside
     if claimed != target:
         raise Refusal(f"its {what} is {claimed.authority(target.port)}, another host. Connect to that host by name.")
 
@@ -74,16 +88,22 @@ async def _client_hello(recorder: _Recorder) -> bytes:
 
 
 def _server_names(hello: bytes) -> Iterator[bytes]:
+    for names in _extension_lists(hello, _SERVER_NAME):
+        while names:
+            name, names = _vector(names[1:], 2)
+            yield bytes(name)
+
+
+def _extension_lists(hello: bytes, wanted: bytes) -> Iterator[memoryview]:
+    """The list in each extension of one kind."""
     rest = memoryview(hello)[34:]  # the version and the random bytes
     for width in (1, 2, 1):  # the session, the cipher suites and the compression methods
         _, rest = _vector(rest, width)
     extensions = _vector(rest, 2)[0] if rest else rest
     while extensions:
         kind, (content, extensions) = extensions[:2], _vector(extensions[2:], 2)
-        names = _vector(content, 2)[0] if kind == _SERVER_NAME else content[:0]
-        while names:
-            name, names = _vector(names[1:], 2)
-            yield bytes(name)
+        if kind == wanted:
+            yield _vector(content, 2)[0]
 
 
 def _vector(data: memoryview, width: int) -> tuple[memoryview, memoryview]:

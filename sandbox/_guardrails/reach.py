@@ -1,17 +1,17 @@
 """What an allow-list lets a sandbox reach, and which secrets go there. Nothing here does I/O."""
 
-import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
 from .._policy.destinations import DEFAULT_PORTS, Destination, parse_destination
 from .._policy.model import SandboxPolicy
-from .secrets import placeholder
+from .secrets import plain_gateway
 
 Address = IPv4Address | IPv6Address
 Headers = list[tuple[bytes, bytes]]
+LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 _GLOBAL_UNICAST = ip_network("2000::/3")  # leaves out the mapped and NAT64 spellings of IPv4 addresses
 # What some Python releases call global: protocol assignments, relays, tunnels, examples and Azure's host services.
 _NOT_PUBLIC = [
@@ -31,6 +31,10 @@ class Refusal(Exception):
 class Target(NamedTuple):
     host: str | Address
     port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host == "localhost" if isinstance(self.host, str) else self.host.is_loopback
 
     def authority(self, *implied_ports: int) -> str:
         host = f"[{self.host}]" if isinstance(self.host, IPv6Address) else str(self.host)
@@ -76,9 +80,11 @@ class Reach:
         self._allowed = [parse_destination(entry) for entry in self._entries]
         self._secrets = policy.secrets
         self._secret_hosts = {name: list(map(parse_destination, each.hosts)) for name, each in policy.secrets.items()}
+        urls = (policy.env.get(each.url_from_env, "") for each in policy.secrets.values() if each.url_from_env)
+        self._plain_gateways = {parse_target(entry, 80) for entry in map(plain_gateway, urls) if entry}
 
     def require(self, target: Target) -> None:
-        if not self._allows(target):
+        if not self.allows(target):
             raise Refusal(f"it is not on the allow-list. {self._remedy(target)}")
 
     def usable(self, target: Target, addresses: Sequence[Address]) -> list[Address]:
@@ -101,40 +107,9 @@ class Reach:
     def ends_tls_for(self, target: Target) -> list[str]:
         return [name for name in self.secrets_for(target) if self._secrets[name].https]
 
-    def filled_in(self, headers: Headers, names: Sequence[str], values: Mapping[str, str]) -> Headers:
-        """With each secret in the place of its placeholder, in the header that the policy names and in no other."""
-        for name in names:
-            secret, stand_in = self._secrets[name], placeholder(name).encode()
-            if secret.header is not None:
-                wanted, value = secret.header.partition(":")[0].lower().encode(), values[name].encode()
-                headers = [
-                    (key, old.replace(stand_in, value) if key.lower() == wanted else old) for key, old in headers
-                ]
-            # git sends no password until it is asked, and would then ask the person.
-            elif all(stand_in in _password(old) for key, old in headers if key.lower() == b"authorization"):
-                headers = [(key, old) for key, old in headers if key.lower() != b"authorization"]
-                headers.append((b"Authorization", basic(f"{secret.basic_user}:{values[name]}")))
-        return headers
-
-    def credentials(self, names: Sequence[str], values: Mapping[str, str]) -> dict[bytes, bytes]:
-        """The headers that carry these secrets, by lower-case name. Of two for one header, the first is sent."""
-        headers: dict[bytes, bytes] = {}
-        for name in names:
-            secret = self._secrets[name]
-            if secret.header is None:
-                header, value = "authorization", basic(f"{secret.basic_user}:{values[name]}")
-            else:
-                header, _, template = secret.header.partition(":")
-                value = template.strip().replace("{value}", values[name]).encode()
-            headers.setdefault(header.lower().encode(), value)
-        return headers
-
-    def own_loopback(self) -> list[str]:
-        """The loopback names that mean the sandbox itself. One that the allow-list names means the host instead."""
-        names: list[str | Address] = ["localhost", ip_address("127.0.0.1"), ip_address("::1")]
-        return [
-            str(name) for name in names if not any(_covers(each, name) for each in self._allowed if each.host != "*")
-        ]
+    def is_plain_gateway(self, target: Target) -> bool:
+        """Whether the operator has given this target as an http:// address on loopback, for its secrets to go to."""
+        return target in self._plain_gateways
 
     def secret_targets(self) -> list[Target]:
         """The targets that get a secret by http:// alone, as far as the policy spells their names out."""
@@ -143,16 +118,26 @@ class Reach:
         ports = {port for each in self._allowed for port in each.ports} - {80}
         targets = (Target(host, port) for host in hosts for port in ports if "*" not in str(host))
         return sorted(
-            (each for each in targets if self.secrets_for(each) != self.ends_tls_for(each) and self._allows(each)),
+            (each for each in targets if self.secrets_for(each) != self.ends_tls_for(each) and self.allows(each)),
             key=str,
         )
 
     def by_name(self) -> list[tuple[str, tuple[int, ...]]]:
         """The names, patterns and loopback addresses that a program may dial by itself, with their ports."""
-        hosts = ((str(each.host).removesuffix("/32"), each) for each in self._allowed)
-        return [(host, each.ports) for host, each in hosts if isinstance(each.host, str) or host == "127.0.0.1"]
+        found: list[tuple[str, tuple[int, ...]]] = []
+        for host, ports in self._allowed:
+            if isinstance(host, str):
+                found.append((host, ports))
+            elif host.num_addresses == 1 and host.is_loopback:
+                found.append((str(host.network_address), ports))
+            elif ports != DEFAULT_PORTS:
+                # A range without a port is there to let names lead into it. It takes no port from the sandbox.
+                found += [(str(address), ports) for address in LOOPBACK if address in host]
+        # Two spellings of loopback share a port inside. The first gets it, and that must be the one with a secret.
+        with_secrets = {str(each.host).partition("/")[0] for hosts in self._secret_hosts.values() for each in hosts}
+        return sorted(found, key=lambda entry: entry[0] not in with_secrets)
 
-    def _allows(self, target: Target) -> bool:
+    def allows(self, target: Target) -> bool:
         return any(_covers(each, target.host) and target.port in each.ports for each in self._allowed)
 
     def _names_localhost(self, port: int) -> bool:
@@ -165,22 +150,12 @@ class Reach:
         return f"The operator can allow it with --allow-host {entry} or with {how}"
 
 
-def _password(authorization: bytes) -> bytes:
-    try:
-        return base64.b64decode(authorization.removeprefix(b"Basic "))
-    except ValueError:
-        return b""
-
-
-def basic(user_and_password: str) -> bytes:
-    return b"Basic " + base64.b64encode(user_and_password.encode())
-
-
 def proxy_environment(policy: SandboxPolicy, port: int) -> dict[str, str]:
     """The variables that point a sandbox's programs at the proxy on its loopback."""
     reach = Reach(policy)
     variables = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{port}")
-    variables["no_proxy"] = ",".join(reach.own_loopback())
+    # Loopback means the sandbox. The host's ports that the list allows are opened there by the supervisor.
+    variables["no_proxy"] = "localhost,127.0.0.1,::1,0.0.0.0"
     variables |= {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
     # A secret is added only to requests that the proxy can read, so git is made to ask for http:// instead.
     own_settings = policy.env.get("GIT_CONFIG_COUNT", "")

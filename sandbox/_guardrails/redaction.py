@@ -1,9 +1,10 @@
 """Keeps known secrets out of text and streams. It catches accidents: a command can always invent another encoding."""
 
 import base64
+import html
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -24,7 +25,9 @@ def _forms(secret: str) -> Iterator[bytes]:
     plain = secret.encode()
     escaped = [quote(secret), quote(secret, safe=""), quote_plus(secret), quote(secret, safe="!*'()")]
     escaped += [re.sub("%..", lambda found: found[0].lower(), each) for each in escaped]
-    yield from (each.encode() for each in (secret, secret.strip(), json.dumps(secret)[1:-1], *escaped))
+    in_json = json.dumps(secret)[1:-1]
+    escaped += [in_json, in_json.replace("/", "\\/"), html.escape(secret)]
+    yield from (each.encode() for each in (secret, secret.strip(), *escaped))
 
     encodings = [base64.b64encode(plain), base64.b64encode(plain).rstrip(b"=")]
     for offset in range(3):
@@ -62,14 +65,26 @@ def _compiled(patterns: Sequence[str]) -> list[Any]:
     return [re2.compile(f"(?m){pattern}".encode()) for pattern in patterns]
 
 
-class Redactor:
-    """Replaces each secret with `[REDACTED:NAME]`, and each match of an RE2 pattern with `[REDACTED:pattern]`."""
+def _redacted(name: str, form: bytes) -> bytes:
+    return f"{PLACEHOLDER_PREFIX}{name}]".encode()
 
-    def __init__(self, secrets: Mapping[str, str], patterns: Sequence[str] = ()) -> None:
-        placeholders = {name: f"{PLACEHOLDER_PREFIX}{name}]".encode() for name in secrets}
-        self._placeholders = [*placeholders.values(), _PATTERN_PLACEHOLDER]
+
+class Redactor:
+    """Replaces each secret with `[REDACTED:NAME]`, and each match of an RE2 pattern with `[REDACTED:pattern]`.
+
+    `replacement` can choose other text. It gets a secret's name, and the form in which the secret was found.
+    """
+
+    def __init__(
+        self,
+        secrets: Mapping[str, str],
+        patterns: Sequence[str] = (),
+        *,
+        replacement: Callable[[str, bytes], bytes] = _redacted,
+    ) -> None:
+        forms = {form: replacement(name, form) for name, secret in secrets.items() for form in _forms(secret) if form}
+        self._placeholders = [*dict.fromkeys(forms.values()), _PATTERN_PLACEHOLDER]
         self._patterns = _compiled(patterns)
-        forms = {form: placeholders[name] for name, secret in secrets.items() for form in _forms(secret) if form}
         # A placeholder that happens to contain a secret stands for itself, so that a second pass leaves it whole.
         self._literals = {each: each for each in self._placeholders if any(form in each for form in forms)} | forms
         self._shortest = 1 if patterns else min((len(form.decode()) for form in forms), default=0)
@@ -81,8 +96,11 @@ class Redactor:
         if len(text) < self._shortest or not self:
             return text
         data = text.encode(errors="surrogatepass")
-        redacted = self._without_matches(_replaced(data, self._secrets_in(data)))
+        redacted = self.data(data)
         return text if redacted is data else redacted.decode(errors="surrogatepass")
+
+    def data(self, data: bytes) -> bytes:
+        return self._without_matches(_replaced(data, self._secrets_in(data)))
 
     def value(self, value: Any) -> Any:
         """A JSON-ready value with every string in it redacted."""
@@ -147,6 +165,11 @@ class RedactingStream:
         self._redactor = redactor
         self._holds_lines = holds_lines
         self._unfinished = self._line = b""
+        self.has_found_a_secret = False
+
+    @property
+    def is_holding_back(self) -> bool:
+        return bool(self._unfinished or self._line)
 
     def feed(self, chunk: bytes) -> bytes:
         data = self._line + self._past_secrets(self._unfinished + chunk)
@@ -156,9 +179,11 @@ class RedactingStream:
 
     def flush(self) -> bytes:
         """What was held back. Call it when the output has ended."""
-        if not (self._line or self._unfinished):
+        if not self.is_holding_back:
             return b""
-        data = self._line + _replaced(self._unfinished, self._redactor._secrets_in(self._unfinished))
+        spans = self._redactor._secrets_in(self._unfinished)
+        self.has_found_a_secret |= bool(spans)
+        data = self._line + _replaced(self._unfinished, spans)
         self._unfinished = self._line = b""
         return self._redactor._without_matches(data)
 
@@ -172,6 +197,7 @@ class RedactingStream:
             if end > cut:
                 cut = self._redactor._unfinished_secret(data, end)
         self._unfinished = data[cut:]
+        self.has_found_a_secret |= bool(settled)
         return _replaced(data[:cut], settled)
 
     def _line_cut(self, data: bytes) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from .._base.errors import PolicyError
-from .._policy.destinations import parse_destination
+from .._policy.destinations import DEFAULT_PORTS, parse_destination
 from .._policy.model import SandboxPolicy
 
 MAX_SECRET_CHARACTERS = 64 << 10  # a private key with its certificates is a tenth of this
@@ -31,17 +31,38 @@ def settled(policy: SandboxPolicy, environ: Mapping[str, str]) -> SandboxPolicy:
 
 
 def _destination(variable: str, url: str, *, needs_tls: bool) -> str:
-    found = re.fullmatch(r"(https?)://([^/?#@*]+)(/[^?#]*)?", url)
-    try:
-        parse_destination(found[2] if found else "")
-    except ValueError:
-        found = None
-    if found is None or (needs_tls and found[1] != "https"):
+    if gateway := plain_gateway(url):
+        return gateway
+    address = _scheme_and_host(url)
+    if address is None or (needs_tls and address[0] != "https"):
         raise PolicyError(
-            f"{variable} must be an https:// address with no password or query, since a secret is sent there. "
-            "Correct it, or unset it."
+            f"{variable} must be an https:// address, or an http:// one on this machine's loopback, with no password "
+            "or query, since a secret is sent there. Correct it, or unset it."
         )
-    return found[2]
+    return address[1]
+
+
+def plain_gateway(url: str) -> str | None:
+    """The allow-list entry for an http:// address on loopback, where a secret crosses no network and needs no TLS."""
+    address = _scheme_and_host(url)
+    if address is None or address[0] != "http":
+        return None
+    entry = address[1]
+    host, ports = parse_destination(entry)
+    if not (host == "localhost" if isinstance(host, str) else host.is_loopback):
+        return None
+    return f"{entry}:80" if ports == DEFAULT_PORTS else entry
+
+
+def _scheme_and_host(url: str) -> tuple[str, str] | None:
+    found = re.fullmatch(r"(https?)://([^/?#@*]+)(/[^?#]*)?", url)
+    if found is None:
+        return None
+    try:
+        parse_destination(found[2])
+    except ValueError:
+        return None
+    return found[1], found[2]
 
 
 def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -15,9 +16,23 @@ def _destination(entry: str) -> str:
 
 
 def _proxy_address(url: str) -> str:
-    if not re.fullmatch(r"http://[^/\s]+/?", url):
-        raise ValueError("write the proxy as 'http://proxy.example.com:3128'")
+    # No message quotes the address, which may hold a password.
+    found = re.fullmatch(r"http://(?:[^/?#\[\]\s]*@)?([^/?#@*\s]+)/?", url)
+    try:
+        parse_destination(found[1] if found else "")
+        urlsplit(url).port  # noqa: B018 (the proxy reads the address so, and this raises where it could not)
+    except ValueError:
+        raise ValueError(
+            "is not the address of a proxy; write it as 'http://proxy.example.com:3128', "
+            "and percent-encode any of '/?#[]' in a password"
+        ) from None
     return url
+
+
+def _place(place: str) -> str:
+    if not re.fullmatch(r"path|query:[\w.~-]+|header:[\w-]+", place, re.ASCII):
+        raise ValueError(f"{place!r} is no place in a request; write 'query:NAME', 'header:NAME' or 'path'")
+    return place
 
 
 Destinations = tuple[Annotated[str, AfterValidator(_destination)], ...]
@@ -33,6 +48,9 @@ class Secret(Section):
     basic_user: str | None = Field(default=None, description="Send Basic authentication with this user name instead")
     tools_only: bool = Field(default=False, description="Only custom tools that declare the secret get it")
     https: bool = Field(default=False, description="The proxy ends TLS for `hosts`, and commands see a placeholder")
+    also_in: tuple[Annotated[str, AfterValidator(_place)], ...] = Field(
+        default=(), description="Further places where the placeholder is filled in: 'query:NAME', 'header:NAME', 'path'"
+    )
     optional: bool = Field(default=False, description="If `from_env` is unset or empty, do without the secret")
     url_from_env: VariableName | None = Field(
         default=None, description="A host variable whose URL, if it is set, is allowed and takes the place of `hosts`"
@@ -45,6 +63,8 @@ class Secret(Section):
             raise ValueError("give `hosts` together with exactly one of `header` and `basic_user`, or none of them")
         if (self.https and not self.hosts) or (self.url_from_env and not self.https):
             raise ValueError("`https` needs `hosts`, and `url_from_env` needs `https = true`")
+        if self.also_in and not self.https:
+            raise ValueError("`also_in` needs `https = true`, which gives commands the placeholder")
         if self.tools_only and self.hosts:
             raise ValueError("a `tools_only` secret is sent to no host; remove `hosts` or `tools_only`")
         if self.header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+:[ -~]*\{value\}[ -~]*", self.header):

@@ -27,8 +27,8 @@ class Doors:
         self._count = 0
         self._listen(_LOOPBACK, proxy_port, b"")
         for name, ports in allowed:
-            if name in ("localhost", _LOOPBACK) and len(ports) == 1:
-                self._open(name, _LOOPBACK, ports)
+            for address in _loopback_addresses(name):
+                self._open(name, address, ports)
         self.resolver: socket.socket | None = socket.socket(type=socket.SOCK_DGRAM)
         self.resolver.setblocking(False)
         try:
@@ -41,14 +41,16 @@ class Doors:
         return [*(listener for listener, _ in self.listeners.values()), *filter(None, [self.resolver])]
 
     def _listen(self, address: str, port: int, request: bytes) -> None:
-        listener = socket.create_server((address, port), backlog=1024)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=1024)
         listener.setblocking(False)
         self.listeners[listener.fileno()] = listener, request
 
     def _open(self, name: str, address: str, ports: tuple[int, ...]) -> None:
+        host = f"[{name}]" if ":" in name else name
         for port in set(ports):
             try:
-                self._listen(address, port, _request(frames.DIRECT, f"{name}:{port}"))
+                self._listen(address, port, _request(frames.DIRECT, f"{host}:{port}"))
             except OSError:
                 continue  # a command's own server has it
 
@@ -77,6 +79,8 @@ class Doors:
         return _request(frames.LOOKUP, name)
 
     def _address_of(self, name: str) -> str | None:
+        if name == "localhost":
+            return _LOOPBACK
         matching = [
             ports for each, ports in self._allowed if name == each or (each[0] == "*" and name.endswith(each[1:]))
         ]
@@ -92,6 +96,14 @@ class Doors:
         address = self._addresses.pop(name)
         for fd in [fd for fd, (listener, _) in self.listeners.items() if listener.getsockname()[0] == address]:
             self.listeners.pop(fd)[0].close()
+
+
+def _loopback_addresses(name: str) -> list[str]:
+    """Where programs look for an entry that means the host's loopback. They ask no resolver for these."""
+    if name == "localhost":
+        return [_LOOPBACK, "::1"]
+    is_address = name == "::1" or (name.startswith("127.") and name.replace(".", "").isdecimal())
+    return [name] if is_address else []
 
 
 def _name_in(query: bytes) -> tuple[str, int]:

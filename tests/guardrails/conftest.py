@@ -1,12 +1,14 @@
 import ensurepip
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import trustme
 
+from sandbox import SyncSandbox
 from sandbox._guardrails import proxy
 from tests import support
 from tests.guardrails.servers import TOKEN, web_server
@@ -54,3 +56,36 @@ def server(site, project, monkeypatch):
     monkeypatch.setattr(proxy, "resolve", resolve)
     with web_server(site, authority.issue_cert("allowed.test", "other.test", "localhost")) as started:
         yield started
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    """For a server on the host's loopback, to which every name leads. The host trusts its authority."""
+
+    async def resolve(host):
+        return ["127.0.0.1"]
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("MADE_UP", TOKEN)
+    monkeypatch.setattr(proxy, "resolve", resolve)
+    return authority.issue_cert("allowed.test", "localhost")
+
+
+@pytest.fixture
+def open_keyed(workspace, certificate):
+    """Opens a sandbox whose secret KEY goes to $URL, on this port. It can use the tests' own Python packages."""
+
+    def open_on(port, **secret):
+        secret = {"from_env": "MADE_UP", "hosts": ["allowed.test"], "header": "X-Key: {value}", "https": True, **secret}
+        policy = support.policy_for(
+            "bubblewrap",
+            network=[f"allowed.test:{port}", "127.0.0.0/8"],
+            secrets={"KEY": secret},
+            env={"URL": f"https://allowed.test:{port}", "HOST": f"allowed.test:{port}"},
+            filesystem={"readable": [sys.prefix]},
+        )
+        return SyncSandbox(workspace, policy)
+
+    return open_on

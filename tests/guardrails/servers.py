@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "made-up-0123456789abcdef"
+PLACEHOLDER = "sandbox-placeholder-for-key-key"
 PIP = "python3 pip.whl/pip --disable-pip-version-check --no-cache-dir --retries 0"
 
 

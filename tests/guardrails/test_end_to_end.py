@@ -79,7 +79,7 @@ def test_a_server_gets_the_secret_and_the_sandbox_does_not(confined, project, se
         commands = [f"curl -fsS http://{host}/echo", f"git clone -q https://{host}/app.git", "env"]
         results = [box.call("bash", {"command": command}) for command in commands]
         assert [each.details["exit_code"] for each in results] == [0, 0, 0]
-        assert "[REDACTED:TOKEN]" in results[0].text
+        assert "sandbox-placeholder-for-token-key" in results[0].text
         sent = "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()
         assert {headers["Authorization"] for _, headers in server.requests} == {sent}
 

@@ -162,7 +162,7 @@ def test_an_address_from_the_hosts_variable_takes_the_place_of_the_hosts(project
     with SyncSandbox(project, policy) as box:
         box.run(f"{CURL} ${{GATEWAY}}hello.txt; {CURL} $URL/hello.txt")
     assert keys(server)[0] == TOKEN and "placeholder" in keys(server)[1]
-    for wrong in ("http://localhost:1", "https://me:word@localhost", "localhost", "https://*"):
+    for wrong in ("http://allowed.test:1", "https://me:word@localhost", "localhost", "https://*"):
         monkeypatch.setenv("GATEWAY", wrong)
         with pytest.raises(PolicyError, match="GATEWAY must be"):
             SyncSandbox(project, policy).open()

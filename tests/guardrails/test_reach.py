@@ -86,7 +86,7 @@ def test_the_environment_points_programs_and_git_at_the_proxy():
     policy = SandboxPolicy(network=network, secrets={"T": secret}, env={"GIT_CONFIG_COUNT": "1"})
     variables = proxy_environment(policy, 3128)
     assert variables["https_proxy"] == variables["HTTP_PROXY"] == "http://127.0.0.1:3128"
-    assert variables["NO_PROXY"] == "127.0.0.1,::1"
+    assert variables["NO_PROXY"] == "localhost,127.0.0.1,::1,0.0.0.0"
     assert {name: value for name, value in variables.items() if name.startswith("GIT")} == {
         "GIT_CONFIG_COUNT": "2",
         "GIT_CONFIG_KEY_1": "url.http://a.git.test/.insteadOf",
