@@ -1,7 +1,6 @@
 """Keeps known secrets out of text and streams. It catches accidents: a command can always invent another encoding."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +21,8 @@ _Span = tuple[int, int, bytes]  # start, end, replacement
 
 def _forms(secret: str) -> Iterator[bytes]:
     """The spellings in which a secret gets printed."""
+    import html  # its tables take time to load, and most sandboxes have no secret
+
     plain = secret.encode()
     escaped = [quote(secret), quote(secret, safe=""), quote_plus(secret), quote(secret, safe="!*'()")]
     escaped += [re.sub("%..", lambda found: found[0].lower(), each) for each in escaped]

@@ -4,9 +4,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
+import anyio
 import grpc
 import pytest
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from trio.testing import MockClock
 
 from tests import support
 from tests.guardrails.servers import PLACEHOLDER, TOKEN
@@ -183,3 +188,74 @@ def test_curl_speaks_http2_and_each_request_is_checked(node_server, open_keyed, 
         assert box.run(f"{curl} $URL/break").exit_code != 0
     node_server.terminate()
     assert node_server.stdout.read().split() == [TOKEN] * 25
+
+
+def recorded_exchange():
+    """What a client and a server send for two requests."""
+    client, server = (H2Connection(H2Configuration(client_side=side)) for side in (True, False))
+    client.initiate_connection()
+    server.initiate_connection()
+    for number in (1, 3):
+        head = {":method": "POST", ":scheme": "https", ":authority": "a.test", ":path": "/", "x-key": PLACEHOLDER}
+        client.send_headers(number, list(head.items()))
+        client.send_data(number, b"question", end_stream=True)
+    server.receive_data(asked := client.data_to_send())
+    for number, header in ((1, ("content-type", "application/grpc")), (3, ("content-length", str(len(TOKEN) + 5)))):
+        server.send_headers(number, [(":status", "200"), header])
+        server.send_data(number, len(TOKEN).to_bytes(5) + TOKEN.encode())
+        server.send_headers(number, [("x-trailer", "last")], end_stream=True)
+    return asked, server.data_to_send()
+
+
+class Peer:
+    """Says its piece once it may, and then hangs up or listens."""
+
+    def __init__(self, piece, *, is_server):
+        self.piece, self.is_server, self.heard = piece, is_server, b""
+
+    async def receive(self, max_bytes):
+        if self.is_server:
+            await anyio.wait_all_tasks_blocked()
+        if not self.piece:
+            if not self.is_server:
+                await anyio.sleep_forever()
+            raise anyio.EndOfStream
+        piece, self.piece = self.piece, b""
+        return piece
+
+    async def send(self, data):
+        self.heard += data
+
+
+def test_damaged_frames_end_only_their_connection_and_free_its_streams():
+    from sandbox._guardrails.credentials import Credentials
+    from sandbox._guardrails.http2 import Http2Relay
+    from sandbox._guardrails.interception import Interception
+    from sandbox._guardrails.reach import Target
+    from sandbox._policy.network import Secret
+
+    secret = Secret(from_env="V", hosts=("a.test",), header="X-Key: {value}", https=True)
+    credentials = Credentials({"KEY": secret}, {"KEY": TOKEN})
+
+    async def ignore(notice):
+        return "refused"
+
+    async def relay(asked, answered):
+        client, server = Peer(bytes(asked), is_server=False), Peer(bytes(answered), is_server=True)
+        slots = anyio.Semaphore(4)
+        await Http2Relay(client, server, Interception(Target("a.test", 443), credentials, ignore), ignore, slots).run()
+        assert slots.value == 4
+        return client.heard
+
+    async def main():
+        heard = await relay(*recorded_exchange())
+        assert PLACEHOLDER.encode() in heard and TOKEN.encode() not in heard
+        random = Random(1)
+        for _ in range(300):
+            sides = [bytearray(each) for each in recorded_exchange()]
+            damaged = random.choice(sides)
+            damaged[random.randrange(len(damaged))] = random.choice([0, 1, 3, 4, 7, 8, random.randrange(256)])
+            await relay(*sides)
+
+    # A peer may rightly wait for ever, for a window that was damaged. The clock jumps to the idle limit then.
+    anyio.run(main, backend="trio", backend_options={"clock": MockClock(autojump_threshold=0.001)})
