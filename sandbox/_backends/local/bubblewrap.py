@@ -24,6 +24,7 @@ from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Plan
 from . import host_paths, scope
 from .etc import shipped_etc
+from .hosts import hosts_file
 from .process import INTERPRETER, launch
 
 if TYPE_CHECKING:
@@ -144,6 +145,8 @@ def _files(plan: Plan, in_memory: Callable[[bytes], str]) -> Iterator[str]:
     if confined:
         yield from _system(plan, scaffolds)
         yield from ("--file", in_memory(_accounts()), "/etc/passwd")
+        if isinstance(plan.policy.network, tuple):
+            yield from ("--ro-bind-data", in_memory(hosts_file(plan.policy.network)), "/etc/hosts")
     else:
         yield from ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
     yield from ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
