@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .._base.durable import replace_file
 from .._base.errors import BackendError, RequestError
 from .._base.places import state_directory, state_root
 from .._workspace.resolver import LIST, opened
@@ -52,9 +53,7 @@ def locked(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """In one step."""
-    (scratch := path.with_suffix(".new")).write_text(json.dumps({"version": VERSION, **content}))
-    scratch.rename(path)
+    replace_file(path, json.dumps({"version": VERSION, **content}).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:

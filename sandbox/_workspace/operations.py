@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
+from .._base.durable import flush
 from .._base.errors import FileError
 from .resolver import ENTER, LIST, READ, Location, Root, change_mode, opened
 from .writing import Output, overwrite, take_after
@@ -87,6 +88,8 @@ def replacing(root: Root, location: Location, mode: int | None = None) -> Iterat
                     os.fchown(fd, *((old.st_uid, old.st_gid) if old else root.owner))
             if mode is not None:
                 os.fchmod(fd, mode)
+            if old:  # A crash after the rename must not leave an empty file in the place of a good one.
+                flush(fd)
         os.rename(temporary, location.name, src_dir_fd=location.parent, dst_dir_fd=location.parent)
     except BaseException:
         with suppress(OSError):

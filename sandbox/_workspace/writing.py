@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from .._base.durable import flush
 from .._base.errors import FileError, file_error
 from .resolver import LIST, PASS, Location
 
@@ -112,6 +113,7 @@ def overwrite(location: Location, old: os.stat_result, source: int) -> None:
         for offset in range(0, size, _CHUNK):
             file.write(os.pread(source, _CHUNK, offset))
         file.truncate(size)
+        flush(file.fileno())
 
 
 def _require_same(fd: int, old: os.stat_result) -> os.stat_result:
