@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base.errors import BackendError, FileError, file_error
+from .._base.places import NO_SPACE, state_is_full
 from .._workspace.operations import NO_DESCRIPTORS
 from .types import Checkpoint
 
@@ -67,6 +68,8 @@ def opened(path: Path) -> Iterator["Store"]:
     except OSError as error:
         if error.errno in NO_DESCRIPTORS:
             raise file_error(str(path), error.errno) from None
+        if error.errno in NO_SPACE:
+            raise state_is_full() from None
         raise BackendError(
             f"Cannot create {path}: {error.strerror}. Set SANDBOX_STATE_DIR to a directory that you can write."
         ) from None
@@ -76,7 +79,8 @@ def opened(path: Path) -> Iterator["Store"]:
             yield Store(database, path)
     except sqlite3.Error as error:
         remedy = {
-            sqlite3.SQLITE_FULL: "Free some space, or run `sandbox checkpoint --prune --keep 1` (0 drops them all).",
+            sqlite3.SQLITE_FULL: "Free some space on the state directory's disk. Old checkpoints go with "
+            "`sandbox checkpoint --prune --keep 1` (0 drops them all).",
             sqlite3.SQLITE_CANTOPEN: "Check its mode and its disk, and that `ulimit -n` leaves room for more files.",
             sqlite3.SQLITE_BUSY: "Another process is using it; try again when that has finished.",
         }.get(error.sqlite_errorcode, "Check the file and its disk; deleting it discards this workspace's checkpoints.")

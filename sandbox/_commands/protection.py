@@ -14,7 +14,7 @@ from .._backends.capabilities import Capabilities
 from .._backends.link import Link
 from .._backends.plan import OTHER_FILESYSTEM, granted_paths, narrower_grants
 from .._base.errors import BackendError, PolicyError, file_error
-from .._base.places import PACKAGE, is_within, state_root
+from .._base.places import NO_SPACE, PACKAGE, has_space, is_within, state_is_full, state_root
 from .._policy.model import SandboxPolicy, source_files
 from .._protection.guards import Guards
 from .._protection.look import Finding, Look
@@ -231,6 +231,8 @@ class Protection:
         except OSError as error:
             if error.errno in NO_DESCRIPTORS:
                 raise file_error(".", error.errno) from None
+            if error.errno in NO_SPACE and not has_space(str(state_root())):
+                raise BackendError(str(state_is_full())) from None
             raise BackendError(
                 f"Protected paths cannot be checked: {error.strerror} ({error.filename or 'in the workspace'}). "
                 f"Make room or mend the cause there and in {state_root()}; the next sandbox finishes the check."

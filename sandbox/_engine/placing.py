@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from .._backends.choice import Choice, choose_here
 from .._backends.plan import DEFAULT_WORKDIR, Plan
 from .._base.errors import PolicyError, file_error
+from .._base.places import writing_state
 from .._commands.journal import Journal
 from .._commands.protection import Protection
 from .._policy.model import SandboxPolicy
@@ -37,9 +38,10 @@ def placed(setup: Setup, policy: SandboxPolicy, journal: Journal) -> Iterator[Pl
     """Entering and leaving it block."""
     try:
         with ExitStack() as held:
-            place = _place(setup, policy, journal, held)
-            if policy.filesystem.home == "persistent" and place.choice.can.runs_commands:
-                place = replace(place, plan=replace(place.plan, home=held.enter_context(_home(setup))))
+            with writing_state():
+                place = _place(setup, policy, journal, held)
+                if policy.filesystem.home == "persistent" and place.choice.can.runs_commands:
+                    place = replace(place, plan=replace(place.plan, home=held.enter_context(_home(setup))))
             yield place
     except OSError as error:
         raise file_error(str(error.filename or "."), error.errno) from None

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, BinaryIO
 
+from pydantic import BaseModel
+
 from .._base.errors import DeniedError, RequestError
+from .._base.places import writing_state
+from .._base.results import ToolResult
 from .._checkpoints.types import Change
 from .._commands.journal import Journal
 from .._views.view import View
@@ -19,6 +23,10 @@ class PrivateFiles(HostFiles):
     def __init__(self, view: View, access: Access, journal: Journal, recorder: Recorder) -> None:
         super().__init__(access, journal.redactor, recorder, view.folder)
         self._view, self._journal = view, journal
+
+    async def use_tool(self, name: str, params: BaseModel) -> ToolResult:
+        with writing_state():
+            return await super().use_tool(name, params)
 
     def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         is_since_opening = method in ("changes", "write_patch") and arguments["since"] is None
