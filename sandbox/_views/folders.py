@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from .._workspace.resolver import LIST, opened
 
 VERSION = 1
 RECORD = "record.json"
+_LOCKING_SECONDS = 60
 
 
 def new_folder(kind: str) -> Path:
@@ -25,6 +27,11 @@ def new_folder(kind: str) -> Path:
 
 def all_folders(kind: str) -> list[Path]:
     return sorted((state_root() / kind).glob("*"))
+
+
+def is_being_made(folder: Path) -> bool:
+    """Its maker locks a folder before putting anything in it, and must not find that a sweep holds the lock."""
+    return not any(folder.iterdir()) and time.time() - folder.stat().st_mtime < _LOCKING_SECONDS
 
 
 def find_folder(kind: str, start: str, lists: str) -> Path:

@@ -1,8 +1,13 @@
-"""Snapshots: a record, with a copy of a workspace, an image in the engine, or both."""
+"""Snapshots: a record, with a copy of a workspace, an image in the engine, or both.
+
+The record is written last and removed first, and the folder is locked meanwhile. So an unlocked folder with no record
+is what a killed program has left, and `sweep_snapshots` removes it.
+"""
 
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,7 +15,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from .._base.durable import replace_file
 from .._base.errors import DeniedError, RequestError, SandboxError
+from .._base.places import writing_state
 from .._policy.model import SandboxPolicy, without_credentials
 from .._workspace.files import Access
 from .._workspace.operations import remove_workspace
@@ -20,6 +27,7 @@ from .trees import copy_tree, file_holding
 
 _KIND = "snapshots"
 _MAX_LABEL = 200
+_IMAGE_MARK = "has-image"  # made before the engine is asked for an image, whose tag is the folder's name
 
 
 class Snapshot(BaseModel):
@@ -54,24 +62,52 @@ def take(
     """`commit` saves a container under a tag, and returns the image's name."""
     if len(label) > _MAX_LABEL or not label.isprintable():
         raise RequestError(f"A label is one line of at most {_MAX_LABEL} printable characters.")
-    folder = folders.new_folder(_KIND)
-    try:
-        if files:
-            _copy(files, folder / "files", secrets)
-        taken = Snapshot(
-            id=folder.name,
-            created=datetime.now(UTC),
-            label=label,
-            workspace=workspace,
-            image=commit and commit(folder.name),
-            has_files=files is not None,
-            policy=without_credentials(policy),
-        )
-        folders.write_json(folder / folders.RECORD, taken.model_dump(mode="json", exclude_defaults=True))
-    except BaseException:
-        remove_workspace(folder)
-        raise
+    sweep_snapshots()
+    with writing_state(), folders.locked(folder := folders.new_folder(_KIND)):
+        try:
+            if files:
+                _copy(files, folder / "files", secrets)
+            if commit:
+                replace_file(folder / _IMAGE_MARK, b"")
+            taken = Snapshot(
+                id=folder.name,
+                created=datetime.now(UTC),
+                label=label,
+                workspace=workspace,
+                image=commit and commit(folder.name),
+                has_files=files is not None,
+                policy=without_credentials(policy),
+            )
+            folders.write_json(folder / folders.RECORD, taken.model_dump(mode="json", exclude_defaults=True))
+        except BaseException:
+            with suppress(SandboxError, OSError):  # A later sweep tries again.
+                _remove_unfinished(folder)
+            raise
     return taken
+
+
+def sweep_snapshots() -> None:
+    """Remove the files and images of snapshots whose program was killed while it took or removed them."""
+    for folder in folders.all_folders(_KIND):
+        with suppress(SandboxError, OSError):  # It is being taken, or the engine is out of reach for now.
+            if (folder / folders.RECORD).exists() or folders.is_being_made(folder):
+                continue
+            with folders.locked(folder):
+                if not (folder / folders.RECORD).exists():
+                    _remove_unfinished(folder)
+
+
+def _remove_unfinished(folder: Path) -> None:
+    remove_workspace(folder / "files")
+    mark = folder / _IMAGE_MARK
+    if mark.exists():
+        from .._backends.docker.saving import COMMIT_SECONDS, remove_unfinished
+
+        # An engine may go on saving after its client has died, so an image that is not there yet is looked for again.
+        may_yet_appear = time.time() - mark.stat().st_mtime < COMMIT_SECONDS
+        if not remove_unfinished(folder.name) and may_yet_appear:
+            return
+    remove_workspace(folder)
 
 
 def _copy(files: Access, directory: Path, secrets: Collection[str]) -> None:
@@ -119,6 +155,7 @@ def in_use(snapshot: Snapshot) -> Iterator[Root | None]:
 
 def list_snapshots() -> list[Snapshot]:
     """This user's snapshots on this machine, oldest first. It blocks."""
+    sweep_snapshots()
     found = [_read(folder) for folder in folders.all_folders(_KIND) if (folder / folders.RECORD).exists()]
     return sorted(found, key=lambda each: each.created)
 
@@ -134,6 +171,7 @@ def remove_snapshot(snapshot: Snapshot | str) -> Snapshot:
             from .._backends.docker.saving import remove_image
 
             remove_image(found.image)
+        (folder / _IMAGE_MARK).unlink(missing_ok=True)
         (folder / folders.RECORD).unlink()
         with suppress(SandboxError):
             remove_workspace(folder)

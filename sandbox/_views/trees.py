@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 
 from .._base.errors import FileError, RequestError
+from .._guardrails.redaction import Redactor
 from .._workspace.operations import NO_DESCRIPTORS, join, listing
 from .._workspace.resolver import LIST, READ, Root, opened
 
@@ -149,15 +150,36 @@ def _take_after(fd: int, status: os.stat_result) -> None:
 
 
 def file_holding(root: Root, secrets: Collection[str], skips: Skips = _never, since: int = 0) -> str | None:
-    """The first file, of those changed since that time, in which a secret stands as it is."""
-    wanted = [secret.strip().encode() for secret in secrets]
-    overlap = max(map(len, wanted), default=0)
-    for directory, parent, found in directories(root, "", skips) if wanted else ():
+    """The first file, of those changed since that time, that holds a secret in any form that redaction knows."""
+    if not secrets:
+        return None
+    redactor = Redactor({str(number): secret for number, secret in enumerate(secrets)})
+    for directory, parent, found in directories(root, "", skips):
         for name, status in found:
-            if stat.S_ISREG(status.st_mode) and status.st_ctime_ns >= since:
-                with suppress(PermissionError, FileNotFoundError), opened(name, READ, parent) as fd:
-                    offsets = (at for extent in _extents(fd, status.st_size) for at in range(*extent, _CHUNK))
-                    pieces = (os.pread(fd, _CHUNK + overlap, offset) for offset in offsets)
-                    if any(secret in piece for piece in pieces for secret in wanted):
-                        return join(directory, name)
+            if status.st_ctime_ns >= since and _would_be_redacted(redactor, _content(parent, name, status)):
+                return join(directory, name)
     return None
+
+
+def _content(parent: int, name: str, status: os.stat_result) -> Iterator[bytes]:
+    """A link's target, or a file in pieces and without its holes."""
+    with suppress(PermissionError, FileNotFoundError):
+        if stat.S_ISLNK(status.st_mode):
+            yield os.fsencode(os.readlink(name, dir_fd=parent))
+        elif stat.S_ISREG(status.st_mode):
+            with opened(name, READ, parent) as fd:
+                for start, end in _extents(fd, status.st_size):
+                    for offset in range(start, end, _CHUNK):
+                        yield os.pread(fd, min(_CHUNK, end - offset), offset)
+
+
+def _would_be_redacted(redactor: Redactor, pieces: Iterable[bytes]) -> bool:
+    """Asking the redactor itself means that a form which it learns is also found here."""
+    stream, held_back = redactor.stream(), b""
+    for piece in pieces:
+        held_back += piece
+        passed = stream.feed(piece)
+        if not held_back.startswith(passed):
+            return True
+        held_back = held_back[len(passed) :]
+    return stream.flush() != held_back

@@ -11,10 +11,10 @@ from ..._supervisor import FLAGS, pack
 from .. import kit
 from .engine import CALL_SECONDS, Engine, connect, engine_errors, remove_container, retried
 from .images import Image
-from .owners import owner_labels
+from .owners import owner_labels, prune_containers
 
 REPOSITORY = "workspace-sandbox-snapshot"
-_COMMIT_SECONDS = 1800
+COMMIT_SECONDS = 1800
 _EMPTY = """import os, shutil
 for entry in os.scandir():
     shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)"""
@@ -41,7 +41,7 @@ def _commit(engine: Engine, container: str, image: Image, tag: str) -> None:
     settings["Labels"] = dict.fromkeys(owner_labels(""), "")
     query = {"container": container, "repo": REPOSITORY, "tag": tag}
     api: Any = engine.api
-    api._raise_for_status(api.post(api._url("/commit"), params=query, json=settings, timeout=_COMMIT_SECONDS))
+    api._raise_for_status(api.post(api._url("/commit"), params=query, json=settings, timeout=COMMIT_SECONDS))
 
 
 def _commit_workdir(engine: Engine, container: str, config: dict[str, Any], image: Image, tag: str) -> None:
@@ -66,7 +66,16 @@ def _commit_workdir(engine: Engine, container: str, config: dict[str, Any], imag
         remove_container(api, second)
 
 
-def remove_image(name: str) -> None:
+def remove_image(name: str) -> bool:
+    """Returns whether there was one."""
     api = connect().api
     with engine_errors(f"remove the image {name}"), suppress(docker.errors.NotFound):
         retried(lambda: api.remove_image(name))
+        return True
+    return False
+
+
+def remove_unfinished(tag: str) -> bool:
+    """Remove what a `commit` that was cut short has left. Returns whether that included the image."""
+    prune_containers()  # The second container of `_commit_workdir` does not go by itself.
+    return remove_image(f"{REPOSITORY}:{tag}")

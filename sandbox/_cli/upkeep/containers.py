@@ -20,11 +20,15 @@ def ps(as_json: JsonOption = False) -> None:
 def prune(as_json: JsonOption = False) -> None:
     """Remove the Docker containers whose owner has gone. Those of another machine or container are left.
 
-    The private views of killed programs go too, unless they were kept.
+    What killed programs have left goes too: unfinished snapshots, and private views in which nothing was changed.
     """
     from ..._backends.docker.owners import prune_containers
+    from ..._views.snapshots import sweep_snapshots
     from ..._views.view import prune_views
 
     prune_views()
-    removed = [each.id for each in prune_containers()]
+    try:
+        removed = [each.id for each in prune_containers()]
+    finally:  # Unfinished snapshots also exist where there is no engine.
+        sweep_snapshots()
     print(json.dumps(removed) if as_json else f"Removed {', '.join(removed) or 'nothing'}.")
