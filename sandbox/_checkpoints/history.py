@@ -22,12 +22,13 @@ from .recall import Recall
 from .restore import obstacles, restore
 from .scan import Snapshot, scan
 from .scope import Scope
+from .small import small_files, tracked_files
 from .store import Saved, Store, opened
 from .types import Change, Checkpoint
 
 MAX_LABEL = 200
 _MAX_LEFT_OUT = 10_000
-Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that a user made
+Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that is not automatic
 
 
 def store_of(workspace: str, store: Path | None = None) -> Path:
@@ -49,8 +50,7 @@ class History:
     def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
         if len(label) > MAX_LABEL or not label.isprintable():
             raise RequestError(f"A label is one line of at most {MAX_LABEL} printable characters.")
-        rules = self._access.rules
-        scope = Scope(include_ignored, sorted(rules.exact), [*rules.protected_patterns])
+        scope = self._new_scope(include_ignored)
         with opened(self.path) as store:
             if recall := self._recall:  # the store's lock keeps other threads out
                 recall.begin(afresh=not store.has(recall.checkpoint))
@@ -59,6 +59,52 @@ class History:
                 recall.checkpoint = taken.id
             store.commit()
         return taken
+
+    def checkpoint_for_policy(self, keep: int, *, is_opening: bool) -> None:
+        """With small ignored files. Of the policy's own checkpoints, the newest `keep` of this kind are kept.
+
+        Only one of an opening is a rollback's default. A later one may already hold the damage.
+        """
+        with opened(self.path) as store:
+            earlier = [saved for saved in store.checkpoints() if saved.checkpoint.by_policy]
+            latest = earlier[-1] if earlier else None
+            scope, snapshot = self._scan_with_small_files(store, latest)
+            tree = store.put_json(snapshot.tree)
+            if latest and latest.tree == tree and not is_opening:
+                store.commit()
+                return
+            alike = [saved for saved in earlier if saved.checkpoint.automatic != is_opening]
+            # Runs that change nothing must not push out the checkpoint that holds what an earlier one destroyed.
+            if alike and alike[-1].tree == tree:
+                store.forget(alike.pop().checkpoint)
+            label = "at the start of a run" if is_opening else "during a run"
+            _save(store, scope, snapshot, label, automatic=not is_opening, by_policy=True)
+            surplus = max(len(alike) + 1 - keep, 0)
+            if dropped := alike[:surplus]:
+                _retain(store, [saved for saved in store.checkpoints() if saved not in dropped])
+            else:
+                store.commit()
+
+    def _scan_with_small_files(self, store: Store, latest: Saved | None) -> tuple[Scope, Snapshot]:
+        """Only a scan tells what is ignored. It starts with the last choice, so that a second is seldom needed."""
+        root = self._access.root
+        guess = Scope(**store.get_json(latest.scope)).small_ignored if latest else []
+        scope = replace(self._new_scope(False), small_ignored=guess)
+        snapshot = scan(root, store, scope, learn=True)
+        outermost = {*snapshot.left_out}
+        outermost |= {path for path in guess if not any(f"{above}/" in outermost for above in ancestors(path))}
+        small = small_files(root, outermost)
+        rest = [path for path in outermost - small.whole if path != ".git"]
+        chosen = sorted({*small.files, *tracked_files(self._access, rest)})
+        if chosen != guess:
+            scope = replace(self._new_scope(False), small_ignored=chosen)
+            snapshot = scan(root, store, scope, learn=True)
+        left_out = {path: stamp for path, stamp in snapshot.left_out.items() if path not in small.whole}
+        return scope, snapshot._replace(left_out=left_out)
+
+    def _new_scope(self, include_ignored: bool) -> Scope:
+        rules = self._access.rules
+        return Scope(include_ignored, sorted(rules.exact), [*rules.protected_patterns])
 
     def list(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -140,17 +186,15 @@ class History:
             return []
         with opened(self.path) as store:
             every = store.checkpoints()
-            spared = [*every[-keep:], *_by_users(every)[-1:]] if keep else []
+            spared = [*every[-keep:], *_defaults(every)[-1:], *_by_users(every)[-1:]] if keep else []
             ids = {saved.checkpoint.id for saved in spared}
-            kept = [saved for saved in every if saved.checkpoint.id in ids]
-            scopes = (Scope(**store.get_json(saved.scope)) for saved in kept)
-            store.retain(kept, [digest for scope in scopes for digest in scope.ignore_files.values()])
+            _retain(store, [saved for saved in every if saved.checkpoint.id in ids])
         return [saved.checkpoint for saved in every if saved.checkpoint.id not in ids]
 
     def _find(self, store: Store, reference: Reference) -> Saved:
         every = store.checkpoints()
         if reference is None:
-            if found := _by_users(every):
+            if found := _defaults(every):
                 return found[-1]
             raise RequestError(
                 f"{self._access.root.path} has no checkpoint yet. Take one first, with `sandbox checkpoint`.",
@@ -167,20 +211,32 @@ class History:
         return found[0]
 
 
-def _by_users(every: list[Saved]) -> list[Saved]:
+def _defaults(every: list[Saved]) -> list[Saved]:
     return [saved for saved in every if not saved.checkpoint.automatic]
+
+
+def _by_users(every: list[Saved]) -> list[Saved]:
+    return [saved for saved in _defaults(every) if not saved.checkpoint.by_policy]
+
+
+def _retain(store: Store, kept: list[Saved]) -> None:
+    scopes = (Scope(**store.get_json(saved.scope)) for saved in kept)
+    store.retain(kept, [digest for scope in scopes for digest in scope.ignore_files.values()])
 
 
 def _not_covered(scope: Scope, now: Snapshot) -> tuple[str, ...]:
     return tuple(sorted(path for path, stamp in scope.left_out.items() if now.left_out.get(path) != stamp))
 
 
-def _save(store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automatic: bool = False) -> Checkpoint:
+def _save(
+    store: Store, scope: Scope, snapshot: Snapshot, label: str, *, automatic: bool = False, by_policy: bool = False
+) -> Checkpoint:
     taken = Checkpoint(
         id=os.urandom(6).hex(),
         created=datetime.now(UTC),
         label=label,
         automatic=automatic,
+        by_policy=by_policy,
         include_ignored=scope.include_ignored,
         files=snapshot.files,
         unsaved=tuple(snapshot.unsaved),

@@ -184,6 +184,7 @@ class _Scanner:
             place.reach is Reach.ALL
             or (place.reach is Reach.UNIGNORED and not place.ignores.ignores(path, is_directory))
             or (place.reach is Reach.REPOSITORY and entry.is_symlink())
+            or entry.name in self._scope.small_ignored_in(place.path)
             or self._scope.watches(path, entry.name, is_directory, place.reach, bare)
         )
 
@@ -210,7 +211,8 @@ class _Scanner:
         found = _statuses(entries)
         # Unlike the mtime, the ctime cannot be put back by a command.
         stamps = {entry.name: (s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_size, s.st_mode) for entry, s in found}
-        fingerprint = hashlib.sha256(marshal.dumps((place.rules_key, place.reach.value, stamps), 2)).digest()
+        rules = place.rules_key, place.reach.value, *sorted(self._scope.small_ignored_in(place.path))
+        fingerprint = hashlib.sha256(marshal.dumps((*rules, stamps), 2)).digest()
         key = os.fsencode(place.path)
         known_row = self._store.sql("SELECT fingerprint, listing, files, partial FROM scans WHERE path = ?", (key,))
         known_fingerprint, digest, files, partial = known_row.fetchone() or (None, "", 0, False)

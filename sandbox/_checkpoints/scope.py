@@ -1,5 +1,6 @@
 """Which paths a checkpoint covers. It is saved with the checkpoint, so nothing done later can narrow or widen it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -29,6 +30,7 @@ class Scope:
     repositories: dict[str, int] = field(default_factory=dict)  # the path and inode of each .git directory
     obstacles: list[str] = field(default_factory=list)  # otherwise left out, but in the way of a rollback
     left_out: dict[str, int] = field(default_factory=dict)  # what was there but not saved: a stamp of each
+    small_ignored: list[str] = field(default_factory=list)  # files that are saved although they are ignored
 
     @cached_property
     def _exact(self) -> set[str]:
@@ -41,6 +43,17 @@ class Scope:
     @cached_property
     def _inodes(self) -> set[int]:
         return set(self.repositories.values())
+
+    @cached_property
+    def _small_ignored(self) -> dict[str, set[str]]:
+        by_directory: dict[str, set[str]] = {}
+        for path in self.small_ignored:
+            directory, _, name = path.rpartition("/")
+            by_directory.setdefault(directory, set()).add(name)
+        return by_directory
+
+    def small_ignored_in(self, directory: str) -> Collection[str]:
+        return self._small_ignored.get(directory, ())
 
     def watches(self, path: str, name: str, is_directory: bool, reach: Reach, in_bare_repository: bool) -> bool:
         """Whether this entry, with all below it, is recorded whatever the ignore rules say."""

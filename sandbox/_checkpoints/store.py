@@ -16,7 +16,7 @@ from .._base.places import NO_SPACE, state_is_full
 from .._workspace.operations import NO_DESCRIPTORS
 from .types import Checkpoint
 
-VERSION = 2  # format 1 differs only in that its scopes have no `left_out`
+VERSION = 3  # Scopes gained `left_out` in format 2, and `small_ignored` in 3, when checkpoints gained `by_policy`.
 CHUNK = 1 << 20
 MAX_FILE_BYTES = 4 << 30  # of data: holes do not count
 _LOCK_SECONDS = 600
@@ -158,6 +158,12 @@ class Store:
         record = saved.checkpoint.model_dump_json(exclude={"not_restored"})
         self.sql("INSERT INTO checkpoints VALUES (NULL, ?, ?, ?)", (record, saved.scope, saved.tree))
         self.sql(f"PRAGMA user_version = {VERSION}")
+
+    def forget(self, checkpoint: Checkpoint) -> None:
+        """Drop a checkpoint, and free none of its objects."""
+        for number, record in self.sql("SELECT number, record FROM checkpoints").fetchall():
+            if json.loads(record)["id"] == checkpoint.id:
+                self.sql("DELETE FROM checkpoints WHERE number = ?", (number,))
 
     def has(self, checkpoint: str | None) -> bool:
         rows = self.sql("SELECT record FROM checkpoints ORDER BY number DESC LIMIT 100")

@@ -37,7 +37,8 @@ class Checkpoint(_Record):
     id: str
     created: datetime
     label: str = ""
-    automatic: bool = Field(False, description="Taken by a rollback, of what it replaced")
+    automatic: bool = Field(False, description="Taken by a rollback or on a timer, and so never the default")
+    by_policy: bool = Field(default=False, description="Taken, and in time dropped, under the policy's `checkpoints`")
     include_ignored: bool = False
     files: int = Field(0, description="How many files and links it holds")
     unsaved: tuple[_Name, ...] = Field((), description="Paths that were too large, too deep or unreadable")

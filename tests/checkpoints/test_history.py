@@ -153,8 +153,8 @@ def test_a_damaged_or_newer_store_is_reported_and_nothing_is_lost(workspace, his
     with pytest.raises(FileError, match="damaged"):
         history.rollback()
     assert [path.read_text() for path in workspace.iterdir()] == ["new"]
-    run("PRAGMA user_version = 3")
-    with pytest.raises(BackendError, match="format 3"):
+    run("PRAGMA user_version = 4")
+    with pytest.raises(BackendError, match="format 4"):
         history.list()
     history.path.write_text("not a database" * 100)
     with pytest.raises(BackendError, match="deleting it"):

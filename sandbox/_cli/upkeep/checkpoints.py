@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..._checkpoints.patch import Diff
 
 _Id = Annotated[
-    str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: the latest you took.")
+    str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: your latest, or a run's.")
 ]
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "1;33", "36"
 _LINE_COLOURS = {b"-": _RED, b"+": _GREEN, b"@": _CYAN}
