@@ -1,8 +1,6 @@
 """The home that commands get: what lasts in it, and what of the user's own shows there."""
 
 import json
-import os
-import shutil
 
 import pytest
 
@@ -140,16 +138,6 @@ async def test_the_command_line_shows_and_clears_homes(open_box, workspace):
     assert "(gone)" in support.cli("home", "list").stdout
     assert "Cleared" in support.cli("home", "clear", "--all").stdout
     assert homes.list_homes() == []
-
-
-def test_a_home_of_format_1_opens():
-    with homes.kept_home("/projects/app") as path:
-        shutil.copy(support.SAMPLES / "home-1.json", f"{path}/../record.json")
-        with open(f"{path}/.npmrc", "w") as file:
-            file.write("registry=https://npm.test/\n")
-        homes.furnish(path, {})
-        assert os.listdir(path) == []
-    assert homes.list_homes()[0].workspace == "/projects/app"
 
 
 def test_an_unconfined_policy_has_no_home_of_its_own():

@@ -43,7 +43,15 @@ def clear(
     everywhere: Annotated[bool, typer.Option("--all", help="Those of all workspaces.")] = False,
 ) -> None:
     """Delete a workspace's home, with its caches and logins."""
-    from ..._backends.homes import clear_home, list_homes
+    from ..._backends.homes import clear_home, homes_of, list_homes
 
-    for each in [home.workspace for home in list_homes()] if everywhere else [os.path.realpath(workspace.expanduser())]:
-        print(printable(f"Cleared the home of {each}." if clear_home(each) else f"{each} has no persistent home."))
+    if everywhere:
+        chosen = {home.path: home.workspace for home in list_homes()}
+    else:
+        path = os.path.realpath(workspace.expanduser())
+        chosen = dict.fromkeys(homes_of(path), path)
+        if not chosen:
+            print(printable(f"{path} has no persistent home."))
+    for home, owner in chosen.items():
+        clear_home(home)
+        print(printable(f"Cleared the home of {owner}."))
