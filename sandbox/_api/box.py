@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
@@ -185,8 +186,17 @@ class Sandbox:
         return self
 
     async def aclose(self) -> None:
-        """End every process and check protected paths. A cancellation waits for it. Calling it twice is fine."""
+        """End every process and check protected paths. A cancellation waits for it. Calling it twice is fine.
+
+        A private view goes with it, unless `keep_view` was called. While an exception is on its way, as in a `finally`,
+        a view that holds changes is kept too, and named in a note on that exception.
+        """
+        await self._close(sys.exception())
+
+    async def _close(self, failure: BaseException | None) -> None:
         if held := self._held:
+            if self._last_engine:
+                self._last_engine.prepare_to_close(failure)
             try:
                 await held.leave()
             finally:
@@ -204,7 +214,7 @@ class Sandbox:
         return await self.open()
 
     async def __aexit__(self, *exception: Any) -> None:
-        await self.aclose()
+        await self._close(exception[1] if exception else None)
 
     @property
     def _engine(self) -> Engine:

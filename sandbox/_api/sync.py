@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import ExitStack
@@ -117,6 +118,7 @@ class SyncSandbox(_Twin[Sandbox]):
     ) -> None:
         super().__init__(Sandbox(workspace, policy, **_off_the_loop(options)), None)
         self._stack, self._closing = ExitStack(), threading.Lock()
+        self._failure: BaseException | None = None  # because of which it is being closed
 
     @classmethod
     def from_snapshot(cls, *arguments: Any, **options: Any) -> Self:
@@ -137,9 +139,9 @@ class SyncSandbox(_Twin[Sandbox]):
         with ExitStack() as stack:
             portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
             portal.call(self._inner.open)
-            stack.callback(portal.call, self._inner.aclose)
+            stack.callback(lambda: portal.call(self._inner._close, self._failure))
             self._portal, self._stack = portal, stack.pop_all()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
         return self
 
     def close(self) -> None:
@@ -148,12 +150,20 @@ class SyncSandbox(_Twin[Sandbox]):
         Raises:
             RequestError: It was called by one of this sandbox's own hooks or callbacks, which closing waits for.
         """
+        self._close(sys.exception())
+
+    def _close_at_exit(self) -> None:
+        """The program may have died of an exception, and has in no case said that a private view can go."""
+        self._close(SystemExit())
+
+    def _close(self, failure: BaseException | None) -> None:
         if _calling.get() is self._inner:
             raise RequestError(
                 "A sandbox cannot be closed by its own hook or callback. Close it after the call returns."
             )
         with self._closing:
-            atexit.unregister(self.close)
+            atexit.unregister(self._close_at_exit)
+            self._failure = failure
             try:
                 self._stack.close()
             finally:
@@ -162,8 +172,8 @@ class SyncSandbox(_Twin[Sandbox]):
     def __enter__(self) -> Self:
         return self.open()
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._close(exception[1] if exception else None)
 
     call = _blocking(Sandbox.call)
     run = _blocking(Sandbox.run)

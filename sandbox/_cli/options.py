@@ -32,7 +32,7 @@ PolicyOption = Annotated[
         "-p",
         envvar="SANDBOX_POLICY",
         metavar="FILE_OR_PRESET",
-        help="A TOML or JSON file, or a preset such as default, read-only, ci, untrusted, dev, claude or codex.",
+        help="A TOML or JSON file, or a preset such as default, read-only, ci, untrusted, dev, agent, claude or codex.",
     ),
 ]
 ServerOption = Annotated[
@@ -68,7 +68,9 @@ class Choices:
     ] = None
     env: Annotated[list[str] | None, option("--env", "NAME[=VALUE]", "Pass on a variable, or set one. Repeats.")] = None
     hosts: Annotated[list[str] | None, option("--allow-host", "HOST[:PORT]", "Add to the allow-list. Repeats.")] = None
-    readable: Annotated[list[Path] | None, option("--readable", "PATH", "Let commands read this too. Repeats.")] = None
+    readable: Annotated[
+        list[Path] | None, option("--readable", "PATH", "Let commands read this too, or show a secret file. Repeats.")
+    ] = None
     writable: Annotated[list[Path] | None, option("--writable", "PATH", "Let commands change this too. Repeats.")] = (
         None
     )

@@ -26,6 +26,7 @@ from .protection import Protection
 
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
+    from .._protection.mounts import Mount
 
 _START_ATTEMPTS = 5
 _WATCH_SECONDS = 0.05
@@ -54,6 +55,7 @@ class Enclosure:
         self.workdir = plan.inside(plan.workspace)
         self.image: str | None = None  # by a name that always means the same one
         self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
+        self.before_command: Callable[[], Awaitable[None]] | None = None
 
     @property
     def commit(self) -> Callable[[str], str]:
@@ -70,6 +72,8 @@ class Enclosure:
         async with self._lock:
             if self.is_closed:
                 raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+            if self.before_command:
+                await self.before_command()
             if self._running:
                 await self._inspect(self._running[1], before_command=True)
             link = self._running[1] if self._running else await self._start()
@@ -82,6 +86,14 @@ class Enclosure:
             async with self._lock:
                 if self._running and self._running[1] is link:
                     await self._inspect(link, before_command=False)
+
+    async def add_mounts(self, mounts: "list[Mount]") -> None:
+        """End the boundary, in which no command has run yet. Every later one has these mounts too."""
+        self._plan = replace(self._plan, mounts=[*self._plan.mounts, *mounts])
+        async with self._lock:
+            if self._running:
+                self._running[1].fail(BackendError("The sandbox is getting its masks."))
+                await self._tear_down()
 
     async def close(self) -> None:
         self.is_closed = True

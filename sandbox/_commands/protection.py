@@ -17,6 +17,7 @@ from .._base.errors import BackendError, PolicyError, file_error
 from .._base.places import NO_SPACE, PACKAGE, has_space, is_within, state_is_full, state_root
 from .._policy.model import SandboxPolicy, source_files
 from .._protection.guards import Guards
+from .._protection.later_masks import LaterMasks
 from .._protection.look import Finding, Look
 from .._protection.mounts import Mount
 from .._protection.placement import Means
@@ -59,6 +60,7 @@ class Protection:
             if is_within(self._workspace, mount.path) and root and (mount.kind == "writable" or rules.hides):
                 raise PolicyError(f"{mount.path} holds the workspace, which would then not be private. Grant less.")
         self._guards: Guards | None = None
+        self._later_masks: LaterMasks | None = None
         self._may_have_run = self._is_armed = self._is_looking = False
         self._previous_look = time.time_ns()
         self._fixed = narrower_grants(policy)
@@ -137,6 +139,12 @@ class Protection:
         by_path = {mount.path: mount for mount in mounts}
         return [by_path[path] for path in sorted(by_path)]
 
+    def mask_later(self, mask: Callable[[list[str]], bool]) -> None:
+        """For a boundary that has just started, and that can be given more masks while it runs."""
+        if self._guards and self._is_shared and self._rules.hides:
+            self._guards.each[0].masks_later = True
+            self._later_masks = LaterMasks(self._guards.each[0], mask)
+
     def do_without_shadows(self, error: BaseException, mounts: list[Mount]) -> bool:
         """Whether a start that failed so is worth another try. This program may itself be in a container."""
         if getattr(error, "code", None) != OTHER_FILESYSTEM or not any(mount.shadow for mount in mounts):
@@ -179,6 +187,8 @@ class Protection:
         """Whether a look would find nothing. It then counts as taken."""
         if self._guards is None:
             return True
+        if self._later_masks and self._later_masks.is_waiting:
+            return False
         began = time.time_ns()
         if self._is_looking or not self._guards.is_quiet(is_boundary=is_boundary):
             return False
@@ -199,6 +209,9 @@ class Protection:
         last_active = time.time_ns if link is None or is_idle else partial(_last_active, link)
         look = Look(self._may_have_run, is_idle, is_boundary, link is None, self._previous_look, last_active)
         self._reporting(lambda findings: guards.look(look), look.findings)
+        if link and (later := self._later_masks):
+            look.findings = []
+            self._reporting(lambda findings: later.look(look), look.findings)
         self._looked(guards, began, not is_idle)
 
     async def disarm(self) -> None:
@@ -208,6 +221,9 @@ class Protection:
                 await anyio.to_thread.run_sync(self._finish, self._guards)
 
     def _finish(self, guards: Guards) -> None:
+        if self._later_masks:
+            self._later_masks.close()
+            self._later_masks = None
         if self._is_armed:
             self._look(None, True, True)
             self._reporting(lambda findings: guards.disarm(Look(findings=findings)))

@@ -16,20 +16,23 @@ from pydantic import BaseModel
 
 from .._backends import kit
 from .._backends.link import Link
+from .._backends.plan import Plan
 from .._base.concurrency import is_on_the_loop
-from .._base.errors import BackendError, RequestError
+from .._base.errors import BackendError, PolicyError, RequestError
 from .._base.results import ToolResult
 from .._checkpoints.types import HISTORY_RESULTS
 from .._commands.enclosure import Enclosure
 from .._commands.service import Message, Service
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
+from .._protection.mounts import Mount, MountKind
 from .._tools.results import cleaned
 from .._workspace.distant import MAX_TRANSFER_BYTES, DistantWorkspace, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder, Workspace
 from .files import VIEW_METHODS, not_private
 
 _ANSWER_SECONDS, _GRACE_SECONDS = 900, 30
+_MAX_MASKS = 1500
 _AS_IT_IS = Redactor({})
 
 
@@ -56,6 +59,7 @@ class InImageFiles:
             recorder,
             twin,
         )
+        self._hides = bool(policy.filesystem.hidden or policy.filesystem.hidden_if_untracked)
         self._service: Service | None = None
         self._loop = anyio.lowlevel.current_token()
         self._importing = anyio.Lock()
@@ -65,10 +69,27 @@ class InImageFiles:
         """Before any command runs."""
         self._workdir = workdir
         self.workspace = DistantWorkspace(workdir, self, self._recorder)
-        if self._policy.filesystem.hidden or self._policy.filesystem.hidden_if_untracked:
+        if self._hides:
             self._service = file_server(link)
-            for method, arguments in (("open", self._opening()), ("remove_hidden", {})):
-                await self._service.ask(method, arguments, seconds=_ANSWER_SECONDS, grace=0)
+            await self._service.ask("open", self._opening(), seconds=_ANSWER_SECONDS, grace=0)
+
+    async def mask_hidden_files(self, plan: Plan) -> None:
+        """Only a container can say which files its image has. If one is hidden, a second is started, with masks."""
+        if not self._hides:
+            return
+        hidden = checked(dict[str, MountKind], await self.request("hidden", {}))
+        if not hidden:
+            return
+        if len(hidden) > _MAX_MASKS:
+            raise PolicyError(f"The image has over {_MAX_MASKS:,} hidden paths. Hide a few whole directories instead.")
+        top = plan.workspace if self._policy.container.workdir else self._workdir
+        await self._enclosure.add_mounts([Mount(f"{top}/{path}", kind) for path, kind in hidden.items()])
+        if showing := await self.request("hidden_with_content", {}):
+            raise PolicyError(
+                f"{showing[0]!r} could not be masked in the container, so nothing was run. Use another engine, or take "
+                "it out of the image.",
+                code="unenforceable_policy",
+            )
 
     def _opening(self) -> Message:
         policy = self._policy

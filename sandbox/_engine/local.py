@@ -1,10 +1,12 @@
 """The engine that runs on this machine: how its parts are put together, and how each operation passes them."""
 
+import itertools
 import os
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -14,7 +16,7 @@ from pydantic import BaseModel
 
 from .._backends.enforcement import describe
 from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved
-from .._base.errors import DeniedError, RequestError, file_error
+from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, file_error
 from .._base.places import is_within
 from .._base.results import RunResult, ToolResult
 from .._commands.descriptors import require_spare
@@ -34,29 +36,35 @@ from .._tools.builtin.shell import Shell
 from .._tools.context import ToolContext
 from .._tools.pipeline import Hooks, Pipeline
 from .._workspace.files import Workspace
+from .checkpointing import checkpoint_at_opening, keep_checkpointing
 from .files import HostFiles
 from .interface import Files, Setup
-from .placing import Place, placed
+from .placing import Place, placed, with_files_shown
 from .tooling import Tooling
 
 if TYPE_CHECKING:
     from .._tools.guests import Lodging
+    from .._views.hiding import HiddenFiles
     from .._views.snapshots import Snapshot
 
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
+_HIDING_SECONDS, _TURNS_A_POLL = 0.05, 20
 
 
 class LocalEngine(Tooling):
     id = None
+    _failure: BaseException | None = None  # because of which the sandbox is being closed
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.policy = settled(setup.policy, os.environ)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        setup, policy = self._setup, self.policy
         self._began = time.monotonic()
         require_spare()
+        if self.policy.filesystem.hidden_if_untracked:
+            self.policy = await anyio.to_thread.run_sync(with_files_shown, self.policy, self._setup.directory)
+        setup, policy = self._setup, self.policy
         self._secrets = secrets = load_secrets(policy, os.environ)
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
@@ -80,6 +88,9 @@ class LocalEngine(Tooling):
         self._tasks = tasks = await stack.enter_async_context(owned_tasks())
         if audit_path:
             tasks.start_soon(journal.keep_up)
+        if policy.checkpoints and place.access and not (place.view or policy.read_only):
+            history = await checkpoint_at_opening(place.access, policy.checkpoints)
+            tasks.start_soon(keep_checkpointing, history, policy.checkpoints, journal)
         self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
         self.enclosure = Enclosure(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
         self._files = self._serve_files(place, stack)
@@ -89,7 +100,11 @@ class LocalEngine(Tooling):
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
         if place.plan.in_image:
+            from .in_image import InImageFiles
+
             await self.enclosure.link()  # only the image can say where the workspace is
+            assert isinstance(self._files, InImageFiles)
+            await self._files.mask_hidden_files(place.plan)
         self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
 
     def _lodging(self) -> "Lodging":
@@ -125,7 +140,33 @@ class LocalEngine(Tooling):
         if view.overlay and view.record.is_checkout:
             self._tasks.start_soon(list_ahead)
             stack.callback(setattr, view, "is_abandoned", True)
+        if view.hidden_files:
+            self.enclosure.before_command = partial(_hide, view.hidden_files)
+            self._tasks.start_soon(self._keep_hiding, view.hidden_files)
+        view.on_rescue = self._tell_of_rescue
         return PrivateFiles(view, place.access, self._journal, recorder)
+
+    async def _keep_hiding(self, hidden: "HiddenFiles") -> None:
+        """An agent is one long command, during which the person may make a secret file."""
+        for turn in itertools.count():
+            await anyio.sleep(_HIDING_SECONDS)
+            link = self.enclosure.current_link
+            if link and link.alive:
+                try:
+                    await _hide(hidden, poll=turn % _TURNS_A_POLL == 0)
+                except SandboxError as error:
+                    link.fail(BackendError(str(error)))
+
+    def prepare_to_close(self, failure: BaseException | None) -> None:
+        self._failure = failure
+        if view := self._place.view:
+            view.is_given_up = failure is None
+
+    def _tell_of_rescue(self, notice: str) -> None:
+        self._journal.notify(notice)
+        self._journal.warn(notice)
+        if self._failure:
+            self._failure.add_note(notice)
 
     @asynccontextmanager
     async def _twin(self) -> AsyncIterator[Any]:
@@ -267,3 +308,14 @@ class LocalEngine(Tooling):
         except Exception as error:
             self._journal.warn(f"Asking for approval failed, which counts as a refusal: {error!r}")
             return False
+
+
+async def _hide(hidden: "HiddenFiles", *, poll: bool = True) -> None:
+    if hidden.may_have_news(poll=poll):
+        try:
+            await anyio.to_thread.run_sync(hidden.hide)
+        except (SandboxError, OSError) as error:
+            raise BackendError(
+                f"A hidden file that has appeared on the host cannot be kept out of this view ({error}). "
+                "Move it away, or set filesystem.overlay = false."
+            ) from None

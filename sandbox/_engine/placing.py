@@ -1,6 +1,7 @@
 """Where a sandbox's workspace lies: in the host's directory, in a view of it, or in the image."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -9,13 +10,14 @@ from typing import TYPE_CHECKING
 from .._backends.choice import Choice, choose_here
 from .._backends.plan import DEFAULT_WORKDIR, Plan
 from .._base.errors import PolicyError, file_error
-from .._base.places import writing_state
+from .._base.places import is_within, writing_state
 from .._commands.journal import Journal
 from .._commands.protection import Protection
 from .._policy.model import SandboxPolicy
 from .._protection.imports import frozen_imports
 from .._protection.mounts import Mount
 from .._workspace.files import Access
+from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
 from .interface import Setup
@@ -33,6 +35,25 @@ class Place:
     view: "View | None" = None
 
 
+def with_files_shown(policy: SandboxPolicy, directory: str | None) -> SandboxPolicy:
+    """Lift `hidden_if_untracked` from each path of the workspace that the policy grants by name. It blocks."""
+    filesystem = policy.filesystem
+    if directory is None or not filesystem.hidden_if_untracked:
+        return policy
+    top = os.path.realpath(directory)
+    granted = (os.path.realpath(os.path.expanduser(path)) for path in (*filesystem.readable, *filesystem.writable))
+    shown = [os.path.relpath(path, top) for path in granted if is_within(path, top) and path != top]
+    if not shown:
+        return policy
+    exceptions = ("!/" + re.sub(r"([\[*?\\ ])", r"\\\1", path) for path in shown)
+    filesystem = filesystem.model_copy(update={"hidden_if_untracked": (*filesystem.hidden_if_untracked, *exceptions)})
+    rules = PathRules(filesystem.model_copy(update={"hidden": ()}))
+    for path in shown:
+        if folder := next((above for above in ancestors(path) if rules.is_hidden(above, True)), None):
+            raise PolicyError(f"{path!r} cannot be shown alone, since all of {folder!r} is hidden. Name that instead.")
+    return policy.model_copy(update={"filesystem": filesystem})
+
+
 @contextmanager
 def placed(setup: Setup, policy: SandboxPolicy, journal: Journal) -> Iterator[Place]:
     """Entering and leaving it block."""
@@ -40,8 +61,6 @@ def placed(setup: Setup, policy: SandboxPolicy, journal: Journal) -> Iterator[Pl
         with ExitStack() as held:
             with writing_state():
                 place = _place(setup, policy, journal, held)
-                if policy.filesystem.home == "persistent" and place.choice.can.runs_commands:
-                    place = replace(place, plan=replace(place.plan, home=held.enter_context(_home(setup))))
             yield place
     except OSError as error:
         raise file_error(str(error.filename or "."), error.errno) from None
@@ -59,8 +78,10 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     protection = Protection(policy, choice.can, host, rules, journal, setup.tool_paths, is_shared=is_shared)
     held.callback(protection.close)
     workdir = policy.container.workdir
+    has_home = policy.filesystem.home == "persistent" and choice.can.runs_commands
+    home = held.enter_context(_home(setup)) if has_home else None
     if host and is_shared:
-        plan = Plan(policy, host.path, host.owner, [], setup.on_progress, None if workdir else host.alias)
+        plan = Plan(policy, host.path, host.owner, [], setup.on_progress, None if workdir else host.alias, home)
         host.go_by(host.path, workdir or host.alias)
         return Place(choice, protection, plan, Access(host, rules, read_only=policy.read_only))
     source, path = host, host.path if host else DEFAULT_WORKDIR
@@ -77,13 +98,13 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
 
     can_show = choice.can.mounts and policy.filesystem.confine
     options = {"is_checkout": host is not None, "overlays": choice.can.overlays and can_show}
-    view = held.enter_context(new_view(source, policy.filesystem, rules, journal.notify, **options))
+    view = held.enter_context(new_view(source, policy.filesystem, rules, journal.notify, home=home, **options))
     origin, alias = (host.path, host.alias) if host else (None, None)
     path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)
     view.root.go_by(path, workdir or alias or origin)
     mount = Mount(path, "read_only" if policy.read_only else "writable", view.directory)
     plan = Plan(policy, path, view.root.owner, [mount], setup.on_progress, None if workdir else alias)
-    plan = replace(plan, origin=origin, overlay=view.overlay)
+    plan = replace(plan, origin=origin, overlay=view.overlay, home=view.home)
     inner = PathRules(unprotected(policy.filesystem))
     inner.tracked, inner.hidden_aliases = rules.tracked, rules.hidden_aliases
     return Place(choice, protection, plan, Access(view.root, inner, read_only=policy.read_only), view)

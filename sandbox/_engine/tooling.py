@@ -125,6 +125,9 @@ class Tooling:
     def notify(self, notice: str) -> None:
         self._journal.notify(notice)
 
+    def prepare_to_close(self, failure: BaseException | None) -> None:
+        """Only an engine that holds a private view has anything to decide."""
+
     def redact(self, text: str) -> str:
         return self._journal.redactor.text(text)
 

@@ -22,8 +22,8 @@ from .._base.errors import FileError
 from .._engine.files import HostFiles
 from .._guardrails.redaction import Redactor
 from .._policy.sections import Filesystem
+from .._protection.mounts import MountKind
 from .._tools.builtin import FILE_TOOLS
-from .._workspace import operations
 from .._workspace.files import Access
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
@@ -109,33 +109,47 @@ class _Server:
         if not self._files.checkpoints.list():
             (_STORES / "new").rename(self._files.checkpoints.path)
 
-    def _hidden(self) -> list[str]:
+    def _outermost_hidden(self) -> dict[str, os.stat_result]:
+        """Without links, which a mount would follow. What they lead to is hidden under its own name."""
         from .._views.trees import entries
 
-        found = []
+        found = {}
 
         def take(path: str, status: os.stat_result) -> bool:
-            is_hidden = self._rules.is_hidden(path, stat.S_ISDIR(status.st_mode))
-            found.extend([path] * is_hidden)
+            is_hidden = self._rules.hides_whole(path, stat.S_ISDIR(status.st_mode))
+            if is_hidden and not stat.S_ISLNK(status.st_mode):
+                found[path] = status
             return is_hidden
 
         for _ in entries(self._root, "", take) if self._rules.hides else ():
             pass
         return found
 
-    def _remove_hidden(self, request: Request, download: object) -> None:
-        for path in self._hidden():
-            with self._root.reached(path) as location:
-                operations.remove_tree(location, unlock=True)
+    def _hidden(self, request: Request, download: object) -> dict[str, MountKind]:
+        return {
+            path: "masked_directory" if stat.S_ISDIR(status.st_mode) else "masked_file"
+            for path, status in self._outermost_hidden().items()
+        }
+
+    def _hidden_with_content(self, request: Request, download: object) -> list[str]:
+        """A mask is empty."""
+        from .._views.differences import names_in
+
+        showing = []
+        for path, status in self._outermost_hidden().items():
+            if names_in(self._root, path) if stat.S_ISDIR(status.st_mode) else status.st_size:
+                showing.append(path)
+        return showing
 
     def _find_secret(self, request: Request, download: object, secrets: list[str], age: float) -> str | None:
         """A file of the container's own that is hidden, or that was written in this many seconds and holds one."""
         from .._views.trees import file_holding
 
-        if hidden := self._hidden() if hasattr(self, "_root") else []:
+        is_serving = hasattr(self, "_root")
+        if is_serving and (hidden := self._hidden_with_content(request, download)):
             return hidden[0]
         mounts = {os.fsdecode(line.split()[4])[1:] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()}
-        mounts -= {self._root.path[1:]} if hasattr(self, "_root") else set()
+        mounts -= {self._root.path[1:]} if is_serving else set()
         with closing(Root("/")) as root:
             path = file_holding(root, secrets, lambda path, _: path in mounts, time.time_ns() - int(age * 1e9))
         return path and f"/{path}"

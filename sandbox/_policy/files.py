@@ -21,6 +21,7 @@ PRESETS = (
     "ci",
     "untrusted",
     "dev",
+    "agent",
     "claude",
     "codex",
     "hosted",

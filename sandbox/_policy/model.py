@@ -90,6 +90,12 @@ class SandboxPolicy(Section):
         default=(), description="RE2 patterns to redact, beside the secrets"
     )
     audit_log: HostPath | None = Field(default=None, description="The file that records every call")
+    checkpoints: int = Field(
+        default=0,
+        ge=0,
+        le=1000,
+        description="Checkpoint a shared workspace at opening and every five minutes, and keep this many of each",
+    )
     filesystem: Filesystem = Field(default_factory=Filesystem)
     limits: Limits = Field(default_factory=Limits)
     container: Container = Field(default_factory=Container)

@@ -129,7 +129,9 @@ class Filesystem(Section):
     )
     overlay: bool = Field(default=True, description="A private view may be an overlay; if false, it is a copy")
     confine: bool = Field(default=True, description="Commands see the workspace, the system's programs and little else")
-    readable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may read")
+    readable: tuple[HostPath, ...] = Field(
+        default=(), description="Further host paths that commands may read; it shows one that hidden_if_untracked hides"
+    )
     writable: tuple[HostPath, ...] = Field(default=(), description="Further host paths that commands may change")
     protected: Patterns = Field(
         default=(), description="gitignore patterns nothing may change, beside the built-in ones"
@@ -143,7 +145,7 @@ class Filesystem(Section):
         default=(), description="As hidden, but a file git tracks is skipped with a warning"
     )
     home: Literal["temporary", "persistent"] = Field(
-        default="temporary", description="'persistent' keeps one home for each workspace, in the state directory"
+        default="temporary", description="'persistent' keeps one home for each project, in the state directory"
     )
     home_files: dict[Annotated[Text, AfterValidator(_home_path)], Text] = Field(
         default={}, description="Files to put in the home, by their path from it"

@@ -60,6 +60,7 @@ class Guard:
         self._opened_at = time.time_ns()
         self.needs_survey = self.needs_saving = True
         self.needs_new_mounts = False
+        self.masks_later = False  # `LaterMasks` renews a mask that the host has lifted
         self.exposed: str | None = None  # a path that only a mount could protect, and that has lost it
 
     @property
@@ -119,7 +120,10 @@ class Guard:
                 shadow.abandon(look)
                 shadow.close()
                 self.repositories.drop_spares(mount.path)
-            if mount.kind.startswith("masked") or mount.path in self._bulky or self.means.prevent:
+            if mount.kind.startswith("masked"):
+                if not self.masks_later or self.rules.must_hide(mount.path, mount.kind == "masked_directory"):
+                    self.exposed = mount.path
+            elif mount.path in self._bulky or self.means.prevent:
                 self.exposed = mount.path
             self.needs_survey = self.needs_saving = True
             self.needs_new_mounts |= status_of(self.root, mount.path) is not None

@@ -172,8 +172,10 @@ class Comparison:
 
     def _compare(self) -> list[Move]:
         view, moves = self._view, []
-        baseline = view.baseline()
+        baseline, left_out = view.baseline(), set(view.record.left_out)
         for path, status in sorted(self._candidates().items()):
+            if status is None and not left_out.isdisjoint(ancestors(f"{path}/")):
+                continue  # It was never in the view, so no command has deleted it.
             on_host, in_view = baseline.get(path, (None, None))
             if matches(in_view, status):
                 continue

@@ -15,7 +15,7 @@ from .._base.errors import BackendError
 from .._base.places import is_within
 from .._protection.copies import opened_directory
 from .._supervisor import FLAGS
-from .._workspace.resolver import Root
+from .._workspace.resolver import Location, Root
 from .trees import entries
 
 _PROGRAM = [os.path.realpath(sys.executable), *FLAGS, str(Path(__file__).with_name("namespace.py"))]
@@ -25,6 +25,7 @@ _MOUNT_SECONDS = 30
 class Overlay(NamedTuple):
     fd: int  # of its top directory
     namespaces: tuple[int, ...]
+    home_fd: int | None = None  # of the overlay of a persistent home, in the same namespaces
 
     @property
     def entrance(self) -> list[str]:
@@ -32,14 +33,24 @@ class Overlay(NamedTuple):
         return [*_PROGRAM, "enter", ",".join(map(str, self.namespaces))]
 
 
-def mount(lower: str, folder: Path) -> Overlay:
-    """At `files` in the folder, with the changes in `upper`."""
+def mount(lower: str, folder: Path, home: str | None = None, *, renames: bool = True) -> Overlay:
+    """At `files` in the folder, with the changes in `upper`. That of `home` lies likewise in the subfolder `home`.
+
+    With `renames`, root can rename a directory of the host's without copying it. Other users never can.
+    """
+    if os.geteuid():
+        options = "userxattr"
+    elif renames:
+        options = "redirect_dir=on"
+    else:
+        options = "redirect_dir=follow"
+    lowers = [lower, home] if home else [lower]
     ours, theirs = socket.socketpair()
     needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
     with ours:
         with theirs:
             done = subprocess.run(
-                [*_PROGRAM, "mount", lower],
+                [*_PROGRAM, "mount", options, *lowers],
                 cwd=folder,
                 env=needed,
                 stdin=subprocess.DEVNULL,
@@ -47,13 +58,13 @@ def mount(lower: str, folder: Path) -> Overlay:
                 stderr=subprocess.PIPE,
                 timeout=_MOUNT_SECONDS,
             )
-        fds = socket.recv_fds(ours, 1, 3)[1]
+        fds = socket.recv_fds(ours, 1, 4)[1]
     for fd in fds:
         os.set_inheritable(fd, False)
     if not fds:
         why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise BackendError(f"No overlay can be mounted on {lower} ({why}). Check that user namespaces are allowed.")
-    return Overlay(fds[0], tuple(fds[1:]))
+    return Overlay(fds[0], tuple(fds[len(lowers) :]), fds[1] if home else None)
 
 
 def would_show_all(lower: Root) -> bool:
@@ -77,6 +88,25 @@ def renamed_directories(upper: Root) -> list[str]:
     """Their content is still read from its old place in the lower directory."""
     directories = (path for path, status in entries(upper, unlock=True) if stat.S_ISDIR(status.st_mode))
     return [path for path in directories if "redirect" in _marks(upper, path)]
+
+
+def is_whiteout(status: os.stat_result) -> bool:
+    """Whether this entry among the changes records a deletion."""
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+
+
+def make_whiteout(location: Location) -> None:
+    os.mknod(location.name, stat.S_IFCHR, 0, dir_fd=location.require_parent())
+
+
+def is_opaque(upper: Root, directory: str) -> bool:
+    """Whether nothing shows through from the host's directory of that name."""
+    return "opaque" in _marks(upper, directory)
+
+
+def make_opaque(upper: Root, directory: str) -> None:
+    with opened_directory(upper, directory) as fd:
+        os.setxattr(fd, "user.overlay.opaque" if os.geteuid() else "trusted.overlay.opaque", b"y")
 
 
 def _marks(upper: Root, path: str) -> set[str]:

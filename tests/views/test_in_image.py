@@ -58,7 +58,7 @@ async def test_bashrc_adds_to_the_images_path(image):
 async def test_hidden_and_read_only(image):
     policy = policy_for("docker", container={"image": image})
     async with Sandbox(None, policy.replace(filesystem={"hidden": [".env"]})) as box:
-        assert ((await box.run("ls -A")).stdout, await box.changes()) == ("code\n", [])
+        assert ((await box.run("cat .env code")).stdout, await box.changes()) == ("bug\n", [])
     async with Sandbox(None, policy.replace(read_only=True, allow_bash=True, container={"writable_root": True})) as box:
         assert (await box.run("cat code; echo changed >code")).exit_code == 1
     async with Sandbox(None, policy.replace(read_only=True)) as box:

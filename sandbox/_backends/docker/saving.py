@@ -52,6 +52,7 @@ def _commit_workdir(engine: Engine, container: str, config: dict[str, Any], imag
         "ReadonlyRootfs": False,
         "NetworkMode": "none",
         "Sysctls": {},
+        "Tmpfs": {path: options for path, options in host["Tmpfs"].items() if not is_within(path, workdir)},  # masks
         "Mounts": [mount for mount in host["Mounts"] if mount["Target"] == kit.DIRECTORY],
     }
     emptying = config | {"Entrypoint": pack.command(kit.DIRECTORY, _EMPTY, FLAGS), "HostConfig": host}
