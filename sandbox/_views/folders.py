@@ -4,17 +4,20 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .._base.durable import replace_file
 from .._base.errors import BackendError, RequestError
 from .._base.places import state_directory, state_root
 from .._workspace.resolver import LIST, opened
 
 VERSION = 1
 RECORD = "record.json"
+_LOCKING_SECONDS = 60
 
 
 def new_folder(kind: str) -> Path:
@@ -24,6 +27,11 @@ def new_folder(kind: str) -> Path:
 
 def all_folders(kind: str) -> list[Path]:
     return sorted((state_root() / kind).glob("*"))
+
+
+def is_being_made(folder: Path) -> bool:
+    """Its maker locks a folder before putting anything in it, and must not find that a sweep holds the lock."""
+    return not any(folder.iterdir()) and time.time() - folder.stat().st_mtime < _LOCKING_SECONDS
 
 
 def find_folder(kind: str, start: str, lists: str) -> Path:
@@ -52,9 +60,7 @@ def locked(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """In one step."""
-    (scratch := path.with_suffix(".new")).write_text(json.dumps({"version": VERSION, **content}))
-    scratch.rename(path)
+    replace_file(path, json.dumps({"version": VERSION, **content}).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:
