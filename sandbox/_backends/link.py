@@ -6,10 +6,11 @@ import math
 import select
 import socket
 import struct
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -19,6 +20,7 @@ import anyio.lowlevel
 from .._base.concurrency import Signal
 from .._base.errors import BackendError
 from .._supervisor import frames
+from .heartbeat import heartbeat
 from .plan import Ending
 
 _ENGINE_HEADER = struct.Struct("!BxxBI")  # Docker's: which of the container's outputs, and a length
@@ -27,6 +29,8 @@ _MAX_UNREAD = frames.WINDOW + 2 * (frames.LAST_OUTPUT + 2 * frames.CHUNK)
 _MAX_UNSENT = 256 << 20  # far more than the windows of all channels
 _MAX_DIAGNOSTICS = 2000
 _PROBE_SECONDS = 2
+_PAUSE_SECONDS = 30
+_IDLE_SECONDS = 30  # the heartbeat outlasts a command, so that the next need not start its thread
 _SIZES = {
     frames.EXIT: frames.PAIR.size,
     frames.GONE: frames.PAIR.size,
@@ -122,6 +126,9 @@ class Link:
         self._engine = frames.Decoder(16 << 20, _ENGINE_HEADER) if multiplexed else None
         self._decoder = frames.Decoder(frames.CHUNK)
         self._unsent = bytearray()
+        self._sending = threading.RLock()  # the heartbeat's thread sends too
+        self._last_beat = 0.0  # or the start of the latest command
+        self._suspended = 0.0  # seconds by which the deadlines in `alive` have yet to be put off
         self._numbers = itertools.count(1)
         self._backlog = Signal()
         self._scope = anyio.CancelScope(shield=True)  # a cancelled call still needs to hear that its command is dead
@@ -142,11 +149,58 @@ class Link:
         self.raise_if_failed()
         channel = Channel(self, next(self._numbers))
         self.channels[channel.number] = channel
-        self.send(kind, channel.number, marshal.dumps(request, 4))
         if kind == frames.SPAWN:  # and not SERVE
+            self._count_time_from_now()
+        self.send(kind, channel.number, marshal.dumps(request, 4))
+        if kind == frames.SPAWN:
             self.alive[channel.number] = time.monotonic() + (math.inf if seconds is None else seconds)
             self.became_busy.notify()
+            heartbeat.add(self._beat)
         return channel
+
+    def _count_time_from_now(self) -> None:
+        """A suspension that has just ended puts off the deadlines of earlier commands, and not that of a new one."""
+        with self._sending:
+            self._beat()
+            self._last_beat = time.monotonic()
+        self._postpone_deadlines()
+
+    def _beat(self) -> bool:
+        """From any thread. Returns whether further beats are wanted."""
+        with self._sending:
+            now = time.monotonic()
+            if self.failure is not None:
+                return False
+            if not self.alive:
+                return now - self._last_beat < _IDLE_SECONDS
+            suspended = max(now - self._last_beat - frames.SILENCE_SECONDS, 0)
+            self._last_beat = now
+            self._suspended += suspended
+            if suspended or not self._unsent:
+                self._unsent += frames.encode(frames.BEAT, 0, frames.NUMBER.pack(int(suspended * 1e9)))
+            self._write_some()
+            return True
+
+    def _postpone_deadlines(self) -> None:
+        """By our own measure of the suspension, since the supervisor's word could keep a command alive for ever."""
+        with self._sending:
+            seconds, self._suspended = self._suspended, 0.0
+        for number in self.alive if seconds else ():
+            self.alive[number] += seconds
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """All commands are stopped during the block."""
+        channel = self.open(frames.PAUSE, None)
+        try:
+            with anyio.move_on_after(_PAUSE_SECONDS) as waiting:
+                await channel.receive()
+            if waiting.cancelled_caught:
+                raise BackendError("The supervisor does not answer.")
+            yield
+        finally:
+            channel.send(frames.CLOSE)
+            channel.release()
 
     async def quiet_for(self) -> int:
         """For how many nanoseconds no command has used the processor. 0 without a prompt answer."""
@@ -162,7 +216,10 @@ class Link:
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
         """Never waits, so that a kill can be sent from anywhere."""
         if self.failure is None:
-            self._unsent += frames.encode(kind, channel, payload)
+            with self._sending:
+                if self.alive and time.monotonic() - self._last_beat > frames.SILENCE_SECONDS:
+                    self._beat()  # any frame lets commands go on, so their deadlines must be put off first
+                self._unsent += frames.encode(kind, channel, payload)
             self._flush()
 
     def fail(self, failure: BackendError) -> None:
@@ -189,20 +246,25 @@ class Link:
                         self._take_in()
         finally:
             self.fail(BackendError("The event loop is shutting down."))
-            self._stream.close()  # which tells the supervisor to end everything
+            with self._sending:
+                self._stream.close()  # which tells the supervisor to end everything
             self._finished.set()
 
     async def close(self) -> None:
         self.fail(BackendError("The sandbox was closed.", code="closed"))
         await self._finished.wait()
 
+    def _write_some(self) -> None:
+        with self._sending:
+            try:
+                del self._unsent[: self._stream.send(self._unsent)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._unsent.clear()  # the reading side reports it
+
     def _flush(self) -> None:
-        try:
-            del self._unsent[: self._stream.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # the reading side reports it
+        self._write_some()
         if len(self._unsent) > _MAX_UNSENT:
             self.fail(BackendError("The supervisor has stopped reading."))
         elif self._unsent:
@@ -247,6 +309,8 @@ class Link:
         if kind == frames.READY and self.greeting is None:
             self.greeting = payload
             self.changed.notify()
+        elif kind == frames.BEAT:
+            self._postpone_deadlines()
         elif kind == frames.ACCEPT and number >= frames.FIRST_INBOUND_CHANNEL:
             # Connections that the supervisor has forgotten may still be winding down here.
             if number in self.channels or len(self.channels) > 16 * frames.MAX_CONNECTIONS:

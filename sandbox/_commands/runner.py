@@ -12,6 +12,7 @@ import anyio
 import anyio.to_thread
 
 from .._backends.environment import encode_variables
+from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError
 from .._base.results import RunResult
@@ -119,7 +120,10 @@ class Runner:
                 process.resize(*size)
 
         keys = checked_input(stdin) or b""
-        process = await (await self.prepare(request, math.inf, has_input=True))()
+        env = dict(request.env or {})
+        if mark := env.pop(stop_mark.VARIABLE, ""):
+            on_output = self._pausing_at(mark, on_output)
+        process = await (await self.prepare(request._replace(env=env), math.inf, has_input=True, mark=mark))()
         async with owned_tasks() as tasks:
             tasks.start_soon(_feed, process, keys)
             if resizes:
@@ -127,8 +131,22 @@ class Runner:
             ended = await process.pump(on_output)
         return ended.code
 
+    def _pausing_at(self, mark: str, on_output: OnOutput) -> OnOutput:
+        """At the mark the caller suspends this process. So first all commands stop, and their work is checked."""
+        finder = stop_mark.MarkFinder(mark)
+
+        async def pass_on(stream: Stream, data: bytes) -> None:
+            if finder.ends_in(data) and (link := self._enclosure.current_link):
+                async with link.paused():
+                    await self._enclosure.settle(link)
+                    await on_output(stream, data)
+            else:
+                await on_output(stream, data)
+
+        return pass_on
+
     async def prepare(
-        self, request: Request, default_seconds: float, *, has_input: bool
+        self, request: Request, default_seconds: float, *, has_input: bool, mark: str = ""
     ) -> Callable[[], Awaitable[Process]]:
         """Check and authorise a command. Returns what starts it; pump that at once."""
         command, cwd, env, seconds, terminal_size = request
@@ -142,7 +160,7 @@ class Runner:
         encoded, variables = _encode(command, {**self.env, **env} if self.env and env else env or self.env)
         below = "" if cwd is None else await self._directory(cwd)
         directory = os.fsencode(f"{self._enclosure.workdir}/{below}" if below else self._enclosure.workdir)
-        spawn = (encoded, directory, variables, deadline, has_input, terminal_size)
+        spawn = (encoded, directory, variables, deadline, has_input, terminal_size, mark.encode())
         if self._rules:
             await self._authorise(["bash", "-i"] if command is None else command)
 

@@ -10,6 +10,7 @@ DATA = 1
 END = 2  # no more DATA in this direction
 CREDIT = 3  # the receiver has consumed this many bytes
 CLOSE = 4  # a connection is over
+BEAT = 5  # the host runs, after this many nanoseconds in which it did not; unless that is 0, it is answered
 # From the host.
 START = 10
 SPAWN = 11
@@ -19,6 +20,7 @@ SIGNAL = 14
 RESIZE = 15
 PROBE = 16  # asks for QUIET
 SERVE = 17  # as SPAWN, for a program of ours that only answers requests
+PAUSE = 18  # stop all commands until this channel is closed; answered by END
 # From the supervisor.
 READY = 20
 STDERR = 21
@@ -47,6 +49,7 @@ CHUNK = 128 << 10
 WINDOW = 512 << 10  # what may be under way on one channel without credit
 LAST_OUTPUT = 1 << 20  # what a pipe can hold, sent without credit when its command ends
 MAX_CONNECTIONS = 256
+SILENCE_SECONDS = 0.5  # a host that sends nothing for this long is taken to be suspended
 FIRST_INBOUND_CHANNEL = 1 << 31
 
 

@@ -15,6 +15,7 @@ from . import exports, frames, keeper, kernel, processes, reaper, waiting
 from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
 from .doors import Doors
+from .freezer import Freezer
 from .reaper import Reaper
 from .waiting import WaitingShell
 
@@ -50,6 +51,9 @@ class Supervisor:
         self._next_limit_check: float | None = None
         self._next_to_read: float | None = None
         self._activity = Activity()
+        self._freezer = Freezer()
+        self._pauses: set[int] = set()  # the channels that have asked for commands to be stopped
+        self._last_heard = 0.0
         # A shell from PATH could be the workspace's own.
         system = {b"PATH": b"/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin"}
         bash = reaper.find_program(b"bash", system)
@@ -123,6 +127,7 @@ class Supervisor:
             if fd == self._input:
                 if not (data := os.read(fd, frames.CHUNK)):
                     return False
+                self._last_heard = time.monotonic()
                 for frame in self._decoder.feed(data):
                     self._obey(*frame)
             elif self.doors:
@@ -160,11 +165,12 @@ class Supervisor:
 
     def _milliseconds_to_wait(self) -> float | None:
         times = [each.deadline for each in self._dials.values()]
-        times += [each.deadline for each in self._commands.values() if each.deadline is not None]
+        times += [each.deadline for each in self._mortal_commands() if each.deadline is not None]
         times += [] if self._next_to_read is None else [self._next_to_read]
         times += [self._prepare_at] if self._wanted and self._may_prepare() else []
         if self._is_busy():
             times += [each for each in (self._next_limit_check, self._activity.due) if each is not None]
+            times.append(self._freezer.next_check or self._last_heard + frames.SILENCE_SECONDS)
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
 
     def _may_prepare(self) -> bool:
@@ -174,14 +180,41 @@ class Supervisor:
         return not all(each.only_answers for each in self._commands.values())
 
     def _keep_time(self) -> None:
+        self._freeze_or_thaw()
         now = time.monotonic()
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
             self._enforce_process_limit()
         if self._is_busy() and self._activity.due <= now:
             self._activity.sample(self._reapers())
-        if due := [each for each in self._commands.values() if each.deadline is not None and each.deadline <= now]:
+        if due := [each for each in self._mortal_commands() if each.deadline is not None and each.deadline <= now]:
             self._kill(due)
+
+    def _mortal_commands(self) -> list[Command]:
+        """While commands are stopped their deadlines wait, but a kill that was asked for does not."""
+        return [each for each in self._commands.values() if not self._freezer.is_frozen or each.flags & frames.KILLED]
+
+    def _freeze_or_thaw(self) -> None:
+        reapers = [each.reaper.pid for each in self._commands.values() if not each.only_answers]
+        if reapers and (self._pauses or self._host_is_silent()):
+            self._freezer.freeze(reapers)
+        else:
+            self._freezer.thaw(reapers)
+
+    def _host_is_silent(self) -> bool:
+        if time.monotonic() < self._last_heard + frames.SILENCE_SECONDS:
+            return False
+        if self._freezer.is_frozen:
+            return True
+        poller = select.poll()  # it may be this process that was held up
+        poller.register(self._input, select.POLLIN)
+        return not poller.poll(0)
+
+    def _postpone_deadlines(self, nanoseconds: int) -> None:
+        for command in self._commands.values():
+            if command.deadline is not None and not command.flags & frames.KILLED:
+                command.deadline += nanoseconds / 1e9
+        self._outbox += frames.encode(frames.BEAT, 0)
 
     def _reapers(self) -> list[int]:
         return [command.reaper.pid for command in self._commands.values()]
@@ -206,6 +239,15 @@ class Supervisor:
             self._outbox += frames.encode(
                 frames.QUIET, number, frames.NUMBER.pack(self._activity.quiet(self._reapers()))
             )
+        elif kind == frames.BEAT:
+            if suspended := frames.NUMBER.unpack(payload)[0]:
+                self._postpone_deadlines(suspended)
+        elif kind == frames.PAUSE:
+            self._pauses.add(number)
+            self._freeze_or_thaw()
+            self._outbox += frames.encode(frames.END, number)
+        elif kind == frames.CLOSE and number in self._pauses:
+            self._pauses.remove(number)
         elif kind == frames.CONNECT:
             self._dials[number] = Dial(*marshal.loads(payload))
         elif kind == frames.CLOSE and number in self._dials:
@@ -239,6 +281,7 @@ class Supervisor:
         seconds: float | None,
         has_input: bool,
         terminal_size: tuple[int, int] | None,
+        stop_mark: bytes = b"",
     ) -> None:
         self._activity.note()
         script, wanted = (
@@ -258,6 +301,7 @@ class Supervisor:
                 variables,
                 bool(terminal_size),
                 has_input or not kernel.LINUX,
+                stop_mark,
             )
             try:
                 parent, sources, sink = self._launch(request, has_input, terminal_size)
@@ -314,7 +358,8 @@ class Supervisor:
         self._wanted = None
         if not (self._idle and waiting.suits(variables) and os.access(cwd, os.X_OK)):
             return
-        request = ([*self._shell, b"-c", b"--", waiting.PLACEHOLDER], cwd, variables | waiting.START_UP, False, True)
+        argv = [*self._shell, b"-c", b"--", waiting.PLACEHOLDER]
+        request = (argv, cwd, variables | waiting.START_UP, False, True, b"")
         gate: tuple[int, ...] = ()
         try:
             gate = waiting.new_gate()

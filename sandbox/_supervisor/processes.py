@@ -74,6 +74,25 @@ def descendants(root: int, table: Table) -> list[tuple[int, int, bool]]:
     return found
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal or by a debugger. One that has ended counts too."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(1024).rpartition(b")")[2].split()[0] in b"TtZX"
+    except (OSError, IndexError):
+        return True
+
+
+def is_about_to_stop(pid: int) -> bool:
+    """Whether it has yet to act on a SIGSTOP, as during a long system call. True if the kernel does not say."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            pending = int(file.read().partition(b"\nShdPnd:")[2].split()[0], 16)
+    except (OSError, IndexError):
+        return True
+    return bool(pending & 1 << (signal.SIGSTOP - 1))
+
+
 def send_signal(pid: int, number: int) -> None:
     try:  # noqa: SIM105 - importing contextlib would slow every start
         os.kill(pid, number)

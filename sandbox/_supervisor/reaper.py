@@ -10,7 +10,7 @@ import signal
 import socket
 import termios
 
-from . import frames, kernel, processes
+from . import frames, job_control, kernel, processes
 
 # What a reaper reports, beside a number. The first three carry an exit code or an errno.
 EXITED, EXITED_LEAVING_CHILDREN, COULD_NOT_START, STARTED, IDLE = range(5)
@@ -87,7 +87,7 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
             data = control.recv(1 << 20)
         if not data:
             return
-        argv, cwd, variables, terminal, announce = marshal.loads(requests[0][2])
+        argv, cwd, variables, terminal, announce, stop_mark = marshal.loads(requests[0][2])
         for fd in fds:
             os.set_inheritable(fd, False)
         defaults = {} if terminal else _WITHOUT_TERMINAL
@@ -96,7 +96,7 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
             subject = cwd
             os.chdir(cwd)
             subject = argv[0]
-            pid = _spawn(argv, {**defaults, **environment, b"PWD": cwd, **variables}, fds, terminal)
+            pid = _spawn(argv, {**defaults, **environment, b"PWD": cwd, **variables}, fds, terminal, stop_mark)
         except OSError as error:
             report = _explain(error, subject, fds[2])
         for fd in fds:
@@ -125,7 +125,7 @@ def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
     return None
 
 
-def _spawn(argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], terminal: bool) -> int:
+def _spawn(argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], terminal: bool, stop_mark: bytes) -> int:
     if not argv[0] or (program := find_program(argv[0], environment)) is None:
         raise OSError(errno.ENOENT, "command not found")
     if not terminal:
@@ -141,6 +141,8 @@ def _spawn(argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], t
         fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
         for target, fd in enumerate(fds):
             os.dup2(fd, target)
+        if stop_mark:
+            job_control.fork_foreground_job(stop_mark)
         for number in _DEFAULT_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         os.execve(program, argv, environment)
