@@ -10,7 +10,9 @@ import anyio
 
 from .. import PolicyError, RequestError
 from .options import SANDBOX, TOOLS, Choices, complain, opened, run_and_exit, takes
-from .terminal import COLOUR_ONLY, Output, claim_stdout, read_input
+from .output import Output
+from .sequences import STYLES
+from .terminal import claim_stdout, read_input
 
 _MAX_MESSAGE = 128 << 20
 
@@ -52,7 +54,7 @@ class _Wire:
     """Stdin and stdout, taken for the protocol alone."""
 
     def __init__(self) -> None:
-        self._input, self._output = os.dup(0), Output(claim_stdout(), COLOUR_ONLY)
+        self._input, self._output = os.dup(0), Output(claim_stdout(), STYLES)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         self.connected = anyio.CancelScope()

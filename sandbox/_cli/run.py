@@ -1,5 +1,6 @@
 """`sandbox run`."""
 
+import json
 import os
 import re
 import shlex
@@ -25,8 +26,9 @@ from .options import (
     run_interruptibly,
     takes,
 )
+from .output import command_output
 from .shell import converse, require_terminal
-from .terminal import COLOUR_ONLY, Output, TerminalUI, read_input
+from .terminal import TerminalUI, read_input
 
 _TIMED_OUT = 124
 _MAX_NAMED = 10
@@ -103,7 +105,7 @@ def run(
         if done is None:
             return 128 + signal.SIGPIPE
         if as_json:
-            print(done.model_dump_json())
+            print(json.dumps(done.model_dump(mode="json"), separators=(",", ":")))  # ASCII, so no control sequences
         for note in (*done.notices, *box.hints(done)):
             complain(note)
         if summary := _summary(denials):
@@ -174,7 +176,7 @@ async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float 
 
 async def _stream(box: Sandbox, command: str | list[str], seconds: float | None, quiet: bool) -> RunResult | None:
     """None if the reader of our output has gone."""
-    outputs = {"stdout": Output(1, COLOUR_ONLY), "stderr": Output(2, COLOUR_ONLY)}
+    outputs = {"stdout": command_output(1), "stderr": command_output(2)}
 
     async def pass_on(stream: str, data: bytes) -> None:
         try:
@@ -187,7 +189,11 @@ async def _stream(box: Sandbox, command: str | list[str], seconds: float | None,
             ) from None
 
     try:
-        return await box.run(command, stdin=read_input(), timeout=seconds, on_output=None if quiet else pass_on)
+        done = await box.run(command, stdin=read_input(), timeout=seconds, on_output=None if quiet else pass_on)
+        for notice in {await output.finish() for output in outputs.values()}:
+            if notice:
+                complain(notice)
+        return done
     except BrokenPipeError:
         return None
     finally:

@@ -4,13 +4,18 @@ import os
 import signal
 import termios
 import tty
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import anyio
 
 from .. import RequestError, Sandbox
+from .._base import stop_mark
+from .._base.concurrency import owned_tasks
 from .options import SANDBOX, Choices, opened, run_and_exit, takes
-from .terminal import SCREEN_ONLY, Output, TerminalUI, read_input
+from .output import Output
+from .sequences import SCREEN
+from .terminal import TerminalUI, read_input
 
 # Undoes what a program that was killed leaves on: the other screen (with the cursor kept where it is), a scroll
 # region, mouse and focus reports, bracketed paste, the keypad's mode, a hidden cursor, colours.
@@ -46,22 +51,64 @@ def _size() -> tuple[int, int]:
     return rows or 24, columns or 80
 
 
-async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str, str]) -> int:
-    """Lend this terminal's keys and screen to a terminal of the sandbox's own."""
-    screen, settings = Output(1, SCREEN_ONLY), termios.tcgetattr(0)
-    try:
+class _LentTerminal:
+    """The person's terminal, which is raw while the program inside has it."""
+
+    def __init__(self) -> None:
+        self.screen = Output(1, SCREEN)
+        self._settings = termios.tcgetattr(0)
+
+    def take(self) -> None:
+        """In the background this stops the process, until it is in the foreground again."""
         tty.setraw(0, termios.TCSANOW)
-        with anyio.open_signal_receiver(signal.SIGWINCH) as signals:
-            return await box.run_in_terminal(
-                command,
-                stdin=read_input(),
-                on_output=lambda stream, data: screen.write(data),
-                size=_size(),
-                resizes=(_size() async for _ in signals),
-                env=env,
-            )
-    finally:
-        screen.reset(_RESET)
+
+    def give_back(self) -> None:
         with suppress(termios.error):  # the terminal may have gone
             # TCSAFLUSH drops unread input, such as the answer to a query that would land at the user's own prompt.
-            termios.tcsetattr(0, termios.TCSAFLUSH, settings)
+            termios.tcsetattr(0, termios.TCSAFLUSH, self._settings)
+
+    def suspend(self) -> None:
+        """Stop our whole job, as Ctrl-Z would have. With no shell to resume it, the kernel lets it go on at once."""
+        self.give_back()
+        os.killpg(0, signal.SIGTSTP)
+        self.take()
+
+    async def sizes(self, signals: AsyncIterator[signal.Signals]) -> AsyncIterator[tuple[int, int]]:
+        async for number in signals:
+            if number == signal.SIGCONT:  # whatever stopped us, the shell has put its own settings back
+                self.take()
+            yield _size()
+
+
+async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str, str]) -> int:
+    """Lend this terminal's keys and screen to a terminal of the sandbox's own."""
+    terminal, mark = _LentTerminal(), stop_mark.new_mark()
+    stops = stop_mark.MarkFinder(mark)
+    to_program, program_input = anyio.create_memory_object_stream[bytes]()
+
+    async def pass_keys_on() -> None:
+        async for keys in read_input():
+            await to_program.send(keys)
+
+    async def show(stream: str, data: bytes) -> None:
+        await terminal.screen.write(data)
+        if stops.ends_in(data):
+            terminal.suspend()
+            tasks.start_soon(to_program.send, mark.encode())
+
+    try:
+        terminal.take()
+        with to_program, program_input, anyio.open_signal_receiver(signal.SIGWINCH, signal.SIGCONT) as signals:
+            async with owned_tasks() as tasks:
+                tasks.start_soon(pass_keys_on)
+                return await box.run_in_terminal(
+                    command,
+                    stdin=program_input,
+                    on_output=show,
+                    size=_size(),
+                    resizes=terminal.sizes(signals),
+                    env={**env, stop_mark.VARIABLE: mark},
+                )
+    finally:
+        terminal.screen.reset(_RESET)
+        terminal.give_back()

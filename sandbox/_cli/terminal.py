@@ -1,68 +1,14 @@
-"""The user's terminal: what untrusted output may send to it, and asking a person on it."""
+"""The user's terminal: reading from it, and asking a person on it."""
 
 import os
-import re
-import select
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 
-from .._base.text import printable, whole_characters
-
-_MAX_SEQUENCE = 4096
-_SEQUENCE = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-OQ-WYZ\\`-~]"
-    r"|(?P<unfinished>\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
-)
-COLOUR_ONLY = re.compile(r"\x1b\[[0-9;:]*m")
-# What full-screen programs need. Not the strings that reach the clipboard or the title, nor window operations.
-SCREEN_ONLY = re.compile(r"\x1b\[[0-?]*[ -/]*[@-su-~]|\x1b[ -/]*[0-OQ-WYZ`-~]|[\x07\x08\x0b\x0c\x0e\x0f]")
-
-
-class Output:
-    """Writes to a descriptor: unchanged to a file or pipe, and with only the `allowed` sequences to a terminal."""
-
-    def __init__(self, fd: int, allowed: re.Pattern[str]) -> None:
-        self._fd, self._allowed = fd, allowed
-        self._is_terminal = os.isatty(fd)
-        self._undecoded, self._unfinished = b"", ""
-        self._has_styled = False
-
-    async def write(self, data: bytes) -> None:
-        # In a thread, since a reader that has paused must not hold up a signal.
-        await anyio.to_thread.run_sync(self._write_all, self.filtered(data), abandon_on_cancel=True)
-
-    def filtered(self, data: bytes) -> bytes:
-        if not self._is_terminal:
-            return data
-        data = self._undecoded + data
-        text, used = whole_characters(data)
-        text, self._undecoded, self._unfinished = self._unfinished + text, data[used:], ""
-        return _SEQUENCE.sub(self._judge, text).encode()
-
-    def _judge(self, found: re.Match[str]) -> str:
-        if found["unfinished"]:
-            self._unfinished = found[0] if len(found[0]) < _MAX_SEQUENCE else ""
-        elif self._allowed.fullmatch(found[0]):
-            self._has_styled = True
-            return found[0]
-        return ""
-
-    def _write_all(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._fd, data) :]
-            except BlockingIOError:  # another program sharing the descriptor has made it non-blocking
-                select.select([], [self._fd], [], 1)
-
-    def reset(self, sequence: bytes = b"\x1b[0m") -> None:
-        if self._has_styled:
-            with suppress(OSError):
-                self._write_all(sequence)
+from .._base.text import printable
 
 
 async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
