@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from .._base.errors import DeniedError, FileError
+from .._base.host_programs import FLAGGED
 from .._base.places import is_within
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
@@ -20,7 +21,9 @@ _CI = re.compile(
     r"|(?:\.gitlab-ci|\.travis|\.drone|\.woodpecker|\.?appveyor|azure-pipelines|bitbucket-pipelines|cloudbuild)\.ya?ml)"
     r"(?:/|\Z)"
 )
-_AUTO_RUN = re.compile(rf"(?:^|/)(?:{'|'.join(map(re.escape, BUILT_IN))})(?:/|\Z)")  # protected only at the root
+# Those that are protected are so only at the root.
+_OBEYED = "|".join(re.escape(path).replace(r"\*", "[^/]*") for path in (*BUILT_IN, *FLAGGED))
+_AUTO_RUN = re.compile(rf"(?:^|/)(?:{_OBEYED})(?:/|\Z)")
 _REASONS: dict[FlagKind, str] = {
     "git_control": "git on the host runs or obeys it",
     "bare_repository": "part of a bare repository, whose configuration git obeys in that directory",

@@ -2,31 +2,14 @@
 
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator
 
+from .._base import host_programs
+from .._base.command_lines import files_run_by
 from .config import Setting
 from .layout import Layout, Repository
 
-_LEFTHOOK = [
-    f"{name}{local}.{ending}"
-    for name in ("lefthook", ".lefthook", ".config/lefthook")
-    for local in ("", "-local")
-    for ending in ("yml", "yaml", "toml", "json", "jsonc")
-]
-_SCRIPT_ENDINGS = ("js", "cjs", "mjs")
-# From the top of a work tree.
-HOOK_MANAGER_FILES = (
-    *(".husky", ".huskyrc", "husky.config.js", "husky.config.cjs"),
-    *(f".huskyrc.{ending}" for ending in ("json", "yaml", "yml", "js", "cjs")),
-    *(".pre-commit-config.yaml", ".pre-commit-config.yml", "prek.toml"),
-    *(*_LEFTHOOK, ".lefthook", ".lefthook-local"),
-    *(".overcommit.yml", ".local-overcommit.yml", ".git-hooks"),
-    *(f"{dot}simple-git-hooks.{ending}" for dot in ("", ".") for ending in (*_SCRIPT_ENDINGS, "json")),
-    ".lintstagedrc",
-    *(f".lintstagedrc.{ending}" for ending in (*_SCRIPT_ENDINGS, "ts", "json", "yaml", "yml")),
-    *(f"lint-staged.config.{ending}" for ending in (*_SCRIPT_ENDINGS, "ts")),
-)
+HOOK_MANAGER_FILES = host_programs.HOOK_MANAGER_FILES  # from the top of a work tree
 # The settings whose value is a command line.
 _COMMAND = re.compile(
     r"core\.(fsmonitor|editor|pager|askpass|sshcommand|gitproxy|alternaterefscommand)|sequence\.editor|pager\.[\w-]+"
@@ -35,7 +18,6 @@ _COMMAND = re.compile(
     r"|gpg\.(\*\.)?(program|defaultkeycommand)|remote\.\*\.(uploadpack|receivepack)|submodule\.\*\.update"
     r"|interactive\.difffilter|uploadpack\.packobjectshook|gc\.recentobjectshook|imap\.tunnel|sendemail\.(\*\.)?\w+cmd"
 )
-_INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|bun|deno|perl|ruby|php|pwsh|awk|sed|env|exec|source|\.")
 _PRE_COMMIT_CONFIG = re.compile(rb"hook-impl[^\n]*--config=(?:\"([^\"\n]+)\"|'([^'\n]+)'|([^\s)']+))")
 _MAX_HOOKS = 200
 
@@ -72,27 +54,9 @@ def obeyed_paths(layout: Layout, repository: Repository) -> Iterator[str]:
 
 
 def _programs(setting: Setting) -> Iterator[str]:
-    """The files that a command line runs: a program named by a path, and the script given to an interpreter."""
+    """The files that a setting runs, if it is a command line."""
     if not setting.value or not _COMMAND.fullmatch(setting.kind):
         return
     if setting.section == "alias" and not setting.value.startswith("!"):
         return
-    line = re.sub(r"\$\(git rev-parse --show-toplevel\)|\$\{?PWD\}?", ".", setting.value.removeprefix("!"))
-    line = re.sub(r"\$\{?HOME\}?", "~", line)
-    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        words = list(lexer)
-    except ValueError:
-        words = line.split()
-    expected: str | None = "program"
-    for word in words:
-        if not word.strip(";&|(){"):
-            expected = "program"
-        elif word in ("-c", "-e", "-m") and expected == "script":
-            expected = None
-        elif expected and not word.startswith(("-", "$", "%")) and "=" not in word:
-            is_interpreter = _INTERPRETER.fullmatch(posixpath.basename(word))
-            if "/" in word or (expected == "script" and "." in word and not is_interpreter):
-                yield word
-            expected = "script" if is_interpreter else None
+    yield from files_run_by(setting.value.removeprefix("!"))

@@ -12,6 +12,7 @@ from .._git.obeyed import obeyed_paths
 from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
+from .agent_hooks import hook_scripts
 from .copies import parent_of, statuses
 from .tree import Tree
 
@@ -68,6 +69,8 @@ class Survey:
             work_tree = os.path.relpath(repository.work_tree or "/", self._root.path) if is_nested else ""
             for path in obeyed_paths(layout, repository):
                 grown |= dict.fromkeys(self._extend(path, work_tree=work_tree), repository in trusted)
+        for script in hook_scripts(os.path.join(self._root.path, self._tree.top)):
+            grown |= dict.fromkeys(self._extend(script), True)
         grown |= dict.fromkeys(self._follow_links(), True)
         self._spare_tracked(layout, repositories)
         after = len(rules.exact), len(rules.git_directories), len(rules.hidden_aliases) + len(rules.tracked)

@@ -5,38 +5,16 @@ Names are compared without regard to case, since the host's file system may do t
 
 import re
 
-from .._git.obeyed import HOOK_MANAGER_FILES
+from .._base import host_programs
 from .._policy.gitignore import folded
 from .._policy.sections import Filesystem
 from .operations import ancestors
 from .patterns import Patterns
 
 # What the host's agents, editors, shells and hook managers run or obey, from the workspace root.
-BUILT_IN = (
-    *(f".claude/{name}" for name in ("tools", "hooks", "commands", "agents", "skills")),
-    ".claude/settings.json",
-    ".claude/settings.local.json",
-    ".codex/tools",
-    ".codex/config.toml",
-    ".codex/hooks.json",
-    ".xcsh",
-    ".cursor/mcp.json",
-    ".cursor/hooks.json",
-    ".gemini/settings.json",
-    ".mcp.json",
-    *(f".vscode/{name}.json" for name in ("settings", "tasks", "launch", "mcp")),
-    ".zed/settings.json",
-    ".zed/tasks.json",
-    ".idea/runconfigurations",
-    ".idea/startup.xml",
-    ".devcontainer",
-    ".envrc",
-    *HOOK_MANAGER_FILES,
-    *(f".hg/{name}" for name in ("hgrc", "hgrc-not-shared", "sharedpath")),
-    ".jj/repo/config.toml",
-    ".jj/workspace-config.toml",
-    ".sl/config",
-)
+BUILT_IN = host_programs.PROTECTED
+# The folders among their parents that a running program reads again by itself.
+RELOADED = host_programs.RELOADED
 REPOSITORY_NAMES = {name.lower(): name for name in ("HEAD", "objects", "refs", "commondir")}
 # From a git directory. A submodule's name may hold slashes and any word, so every depth counts there.
 _CONTROL = r"(?:(?:modules|worktrees)/(?:[^/]+/)+)?(?:(?:config|config\.worktree|commondir)\Z|hooks(?:/|\Z))"
