@@ -82,7 +82,7 @@ def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[s
     if plan.home:  # by the resolver, since an earlier command may have left links there
         from .._backends import homes
 
-        homes.furnish(plan.home, entries)
+        homes.furnish(plan.home, entries, plan.overlay.home_fd if plan.overlay else None)
         return variables
     for path, entry in entries.items():
         boundary.settings["directories"] += [f"{home}/{each}" for each in ancestors(path)]

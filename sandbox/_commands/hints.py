@@ -62,7 +62,8 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
     hides = policy.filesystem.hidden or policy.filesystem.hidden_if_untracked
     if hides and (name := _hidden_name(_lines(output, _NO_WRITE) + _lines(output, _NO_ACCESS), policy)):
         found.append(
-            f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it."
+            f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it. "
+            "If it is hidden_if_untracked, the operator can show it with --readable PATH."
         )
     elif _NO_WRITE.search(output) or (cannot_read and can.shares_hosts_view):
         found.append(
