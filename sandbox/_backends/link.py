@@ -28,7 +28,6 @@ _ENGINE_STDOUT = 1
 _MAX_UNREAD = frames.WINDOW + 2 * (frames.LAST_OUTPUT + 2 * frames.CHUNK)
 _MAX_UNSENT = 256 << 20  # far more than the windows of all channels
 _MAX_DIAGNOSTICS = 2000
-_PROBE_SECONDS = 2
 _PAUSE_SECONDS = 30
 _IDLE_SECONDS = 30  # the heartbeat outlasts a command, so that the next need not start its thread
 _SIZES = {
@@ -37,7 +36,6 @@ _SIZES = {
     frames.END: 0,
     frames.CLOSE: 0,
     frames.ACCEPT: 0,
-    frames.QUIET: frames.NUMBER.size,
 }
 
 
@@ -201,17 +199,6 @@ class Link:
         finally:
             channel.send(frames.CLOSE)
             channel.release()
-
-    async def quiet_for(self) -> int:
-        """For how many nanoseconds no command has used the processor. 0 without a prompt answer."""
-        with anyio.move_on_after(_PROBE_SECONDS, shield=True), suppress(BackendError):
-            channel = self.open(frames.PROBE, None)
-            try:
-                kind, payload = await channel.receive()
-                return max(frames.NUMBER.unpack(payload)[0], 0) if kind == frames.QUIET else 0
-            finally:
-                channel.release()
-        return 0
 
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
         """Never waits, so that a kill can be sent from anywhere."""

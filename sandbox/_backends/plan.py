@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from .._base.errors import PolicyError
 from .._base.places import is_within
 from .._policy.model import SandboxPolicy
-from .._protection.mounts import Mount
+from .._protection.mounts import Mount, Mounter
 
 if TYPE_CHECKING:
     from .._supervisor.main import Settings
@@ -93,6 +93,8 @@ class Boundary:
     passing_fault: str | None = None  # a start that fails with these words is worth another try
     image: str | None = None  # by a name that always means the same one
     commit: Callable[[str], str] | None = None  # saves its files under a tag, and returns the image's name; blocks
+    mounter: Mounter | None = None  # if mounts can be added while it runs
+    pid: int | None = None  # of the process that was started, if that is on this machine
 
 
 class Backend(Protocol):

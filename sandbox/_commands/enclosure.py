@@ -135,6 +135,9 @@ class Enclosure:
         if path := self._protection.exposed:
             message = f"The host replaced {path!r}, which lifted its protection for a moment."
             link.fail(BackendError(message, code="sandbox_restarted"))
+        elif link.alive and (path := self._protection.replanted):
+            message = f"A command wrote to {path!r} again, which is protected, and no mount here can keep it out."
+            link.fail(BackendError(message, code="sandbox_restarted"))
 
     async def _tear_down(self) -> None:
         assert self._running is not None
@@ -182,6 +185,8 @@ class Enclosure:
             abandoned = True
         link = Link(boundary.stream, multiplexed=boundary.multiplexed)
         self._running = boundary, link
+        if boundary.mounter:
+            self._protection.mount_later(boundary.mounter)
         services = [partial(self._watch, link)]
         if isinstance(plan.policy.network, tuple):
             services.append(partial(serve_proxy, link, plan.policy, self._secrets, authority, self._journal))

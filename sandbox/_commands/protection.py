@@ -4,10 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
-import anyio.from_thread
+import anyio
 import anyio.to_thread
 
 from .._backends.capabilities import Capabilities
@@ -15,11 +15,12 @@ from .._backends.link import Link
 from .._backends.plan import OTHER_FILESYSTEM, granted_paths, narrower_grants
 from .._base.errors import BackendError, PolicyError, file_error
 from .._base.places import NO_SPACE, PACKAGE, has_space, is_within, state_is_full, state_root
+from .._git.program import OLDEST_VERSION, find_git
 from .._policy.model import SandboxPolicy, source_files
 from .._protection.guards import Guards
 from .._protection.later_masks import LaterMasks
 from .._protection.look import Finding, Look
-from .._protection.mounts import Mount
+from .._protection.mounts import Mount, Mounter
 from .._protection.placement import Means
 from .._protection.set_aside import Held
 from .._protection.survey import survey_alone
@@ -29,7 +30,6 @@ from .._workspace.rules import PathRules
 from .journal import Journal
 
 _T = TypeVar("_T")
-_TICK_SECONDS = 0.012  # after this, the kernel has counted the time of a process that is still running
 _NAMED_IN_A_NOTICE = 3
 _NO_SHADOWS = (
     "The engine does not see the state directory, so protected paths are read-only, and git cannot change them. "
@@ -73,16 +73,32 @@ class Protection:
         if root and not (is_unruled or (is_guarded and is_shared)):
             self._warn(survey_alone(root, rules, own_code))
         if is_guarded:
-            means = Means(self._can.mounts, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
-            guarded = root if is_shared else None
-            self._guards = guards = self._on_disk(Guards, guarded, rules, self._shown(), means, own_code, self._fixed)
+            git = find_git(mount.path for mount in self._grants if self._reaches(mount.path))
+            prevents = policy.filesystem.protection == "prevent"
+            means = Means(self._can.mounts, self._shadows, prevents, policy.read_only, git)
+            parts = self._workspace, root if is_shared else None, rules, self._shown(), means, own_code, self._fixed
+            self._guards = guards = self._on_disk(Guards, *parts)
             try:
                 self._reporting(guards.open)
             except BaseException:
                 self.close()
                 raise
+            if git is None and not policy.read_only and any(guard.git_directories() for guard in guards.each):
+                self._do_without_git()
             if self._can.mounts and is_shared and guards.each[0].ignores_case:
                 self.gaps.append("the workspace ignores letter case, so protected paths are restored and not mounted")
+
+    def _do_without_git(self) -> None:
+        needed = "git {}.{} or later is not on this machine's PATH".format(*OLDEST_VERSION)
+        if self._can.mounts:
+            self._journal.notify(f"{needed}, so repositories are read-only. Install it for commands to commit.")
+        else:
+            self.gaps.append(f"{needed}, so commits are not checked for protected paths, and history has no copy")
+
+    def place_workspace(self, *, alias: str | None, view: Path | None) -> None:
+        """`alias` is another path at which commands see it. `view` is the folder of a private one."""
+        if self._guards:
+            self._guards.surroundings.alias, self._guards.surroundings.view = alias, view
 
     def _shown(self) -> list[Mount]:
         """A view, or the image's directory, takes the place of a workspace that is not shared."""
@@ -139,11 +155,13 @@ class Protection:
         by_path = {mount.path: mount for mount in mounts}
         return [by_path[path] for path in sorted(by_path)]
 
-    def mask_later(self, mask: Callable[[list[str]], bool]) -> None:
-        """For a boundary that has just started, and that can be given more masks while it runs."""
+    def mount_later(self, mounter: Mounter) -> None:
+        """For a boundary that has just started, and that can be given more mounts while it runs."""
+        for guard in self._guards.each if self._guards else ():
+            guard.shadows.mounter = mounter if guard.means.shadows else None
         if self._guards and self._is_shared and self._rules.hides:
             self._guards.each[0].masks_later = True
-            self._later_masks = LaterMasks(self._guards.each[0], mask)
+            self._later_masks = LaterMasks(self._guards.each[0], mounter.mask)
 
     def do_without_shadows(self, error: BaseException, mounts: list[Mount]) -> bool:
         """Whether a start that failed so is worth another try. This program may itself be in a container."""
@@ -157,6 +175,12 @@ class Protection:
     def exposed(self) -> str | None:
         """A path that only a mount can protect, and that the host has replaced."""
         return next((guard.exposed for guard in self._guards.each if guard.exposed), None) if self._guards else None
+
+    @property
+    def replanted(self) -> str | None:
+        """A protected path that no mount covers, and that a command has written again after it was put right."""
+        paths = (guard.originals.replanted for guard in self._guards.each) if self._guards else ()
+        return next(filter(None, paths), None)
 
     @property
     def needs_new_mounts(self) -> bool:
@@ -206,8 +230,7 @@ class Protection:
         guards = self._guards
         assert guards is not None
         began = time.time_ns()
-        last_active = time.time_ns if link is None or is_idle else partial(_last_active, link)
-        look = Look(self._may_have_run, is_idle, is_boundary, link is None, self._previous_look, last_active)
+        look = Look(self._may_have_run, is_idle, is_boundary, is_final=link is None)
         self._reporting(lambda findings: guards.look(look), look.findings)
         if link and (later := self._later_masks):
             look.findings = []
@@ -263,12 +286,6 @@ class Protection:
         """Blocks."""
         if self._guards:
             self._guards.close()
-
-
-def _last_active(link: Link) -> int:
-    time.sleep(_TICK_SECONDS)
-    quiet = anyio.from_thread.run(link.quiet_for)
-    return time.time_ns() - quiet
 
 
 def _notices(findings: list[Finding]) -> Iterable[str]:

@@ -83,6 +83,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     if host and is_shared:
         plan = Plan(policy, host.path, host.owner, [], setup.on_progress, None if workdir else host.alias, home)
         host.go_by(host.path, workdir or host.alias)
+        protection.place_workspace(alias=host.alias, view=None)
         return Place(choice, protection, plan, Access(host, rules, read_only=policy.read_only))
     source, path = host, host.path if host else DEFAULT_WORKDIR
     if setup.snapshot:
@@ -99,6 +100,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     can_show = choice.can.mounts and policy.filesystem.confine
     options = {"is_checkout": host is not None, "overlays": choice.can.overlays and can_show}
     view = held.enter_context(new_view(source, policy.filesystem, rules, journal.notify, home=home, **options))
+    protection.place_workspace(alias=None, view=view.folder)
     origin, alias = (host.path, host.alias) if host else (None, None)
     path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)
     view.root.go_by(path, workdir or alias or origin)

@@ -37,8 +37,12 @@ class Repository:
     configuration: Configuration = field(compare=False)
 
     @property
+    def object_format(self) -> str:
+        return "sha256" if self.configuration.last("extensions.objectformat") == "sha256" else "sha1"
+
+    @property
     def hash_size(self) -> int:
-        return 32 if self.configuration.last("extensions.objectformat") == "sha256" else 20
+        return 32 if self.object_format == "sha256" else 20
 
 
 class Layout:
@@ -105,6 +109,7 @@ class Layout:
         return self.expand(named) if named else f"{self._own_folder}/{name}"
 
     def expand(self, path: str) -> str:
+        path = path.removeprefix(":(optional)")  # Since git 2.52, such a path is used if it exists.
         return self.home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
     def tracked(self, repository: Repository) -> Iterator[index.Entry]:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from .._base.errors import FileError
 from .._workspace import operations
-from .._workspace.resolver import LIST, Root
+from .._workspace.resolver import LIST, PASS, Root, change_mode
 
 MAX_COPY_BYTES = 64 << 20
+# git ignores this file, and `git clean` then does not try to remove the mounted folder that holds it.
+KEEP_FILE = f"{operations.TEMPORARY_PREFIX}keep"
 _ABSENT = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
 
 
@@ -96,6 +98,23 @@ def put(root: Root, path: str, copy: Copy) -> None:
         elif stat.S_ISREG(copy.mode):
             with operations.replacing(root, location, stat.S_IMODE(copy.mode)) as file:
                 file.write(copy.content or b"")
+
+
+def overwrite(root: Root, path: str, copy: Copy) -> None:
+    """Write a regular file in place, which keeps a mount on it."""
+    with root.reached(path) as location:
+        with location.opened(PASS) as fd:
+            operations.require_regular(location, os.fstat(fd))
+            change_mode(fd, 0o600)
+        with open(location.open(os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
+            file.write(copy.content or b"")
+            file.truncate()
+            os.fchmod(file.fileno(), stat.S_IMODE(copy.mode))
+
+
+def is_placeholder(status: os.stat_result) -> bool:
+    """An empty file or folder that a sandbox made, to mount a shadow on. Its time of zero tells it from any other."""
+    return status.st_mtime_ns == 0 and (stat.S_ISDIR(status.st_mode) or status.st_size == 0)
 
 
 def parent_of(path: str) -> str:

@@ -1,16 +1,13 @@
 """The mounts and shadows of one running sandbox in one tree, and what becomes of them as the host changes it."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from .._base.errors import FileError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import PASS, Root
 from .copies import is_below
-from .mounts import Mount, pinned
-from .placement import Placement
+from .mounts import Mount
 from .shadow import Shadow
 
 
@@ -18,29 +15,28 @@ class Cover:
     def __init__(self, root: Root) -> None:
         self._root = root
         self.mounts: dict[str, Mount] = {}
-        self.shadows: dict[str, Shadow] = {}
+        self.shadows: dict[str, Shadow] = {}  # of folders
         self._inodes: dict[str, int] = {}
-        self._held: list[int] = []
+        # Each is held open so that its number is not used again: a file replaced twice would get its old one back.
+        self._held: dict[str, int] = {}
 
-    def lay(
-        self, placement: Placement, folder: Path, make: Callable[[str, Path, dict[str, bool]], Shadow], *, pin: bool
-    ) -> list[Mount]:
-        """Returns what the backend must mount."""
-        self.mounts = dict(placement.mounts)
-        for path, mount in placement.mounts.items():
-            with self._root.reached(path) as location:
-                fd = location.open(PASS | os.O_NONBLOCK)
-            self._inodes[path] = os.fstat(fd).st_ino
-            # Held open so that the number is not used again: a file replaced twice would get its old one back.
-            os.close(fd) if mount.kind == "writable" else self._held.append(fd)
-        for path in placement.shadows:
-            inside = (each for each in placement.mounts if is_below(each, path))
-            mounted = {each[len(path) + 1 :]: each in placement.directories for each in inside}
-            shadow = self.shadows[path] = make(path, folder / f"shadow-{os.urandom(4).hex()}", mounted)
-            self.mounts[path], self._inodes[path] = Mount(path, "writable", str(shadow.directory)), shadow.inode
-            shadow.fill()
-        chosen = pinned(self.mounts) if pin else sorted(self.mounts.values())
-        return [mount._replace(path=f"{self._root.path}/{mount.path}") for mount in chosen]
+    def add(self, mount: Mount) -> int:
+        """Returns the inode that it covers."""
+        self.forget(mount.path)
+        with self._root.reached(mount.path) as location:
+            fd = location.open(PASS | os.O_NONBLOCK)
+        self.mounts[mount.path], self._inodes[mount.path] = mount, os.fstat(fd).st_ino
+        if mount == Mount(mount.path, "writable"):  # It only keeps a folder in its place, and there can be many.
+            os.close(fd)
+        else:
+            self._held[mount.path] = fd
+        return self._inodes[mount.path]
+
+    def forget(self, path: str) -> Mount | None:
+        self._inodes.pop(path, None)
+        if path in self._held:
+            os.close(self._held.pop(path))
+        return self.mounts.pop(path, None)
 
     def covers(self, path: str) -> bool:
         """Whether commands cannot reach the host's entry."""
@@ -53,17 +49,20 @@ class Cover:
         """Mounts go with a directory that the host renames."""
         for path in [path for path in self.mounts if is_below(path, old)]:
             moved = new + path[len(old) :]
-            self.mounts[moved], self._inodes[moved] = self.mounts.pop(path)._replace(path=moved), self._inodes.pop(path)
+            self.mounts[moved] = self.mounts.pop(path)._replace(path=moved)
+            self._inodes[moved] = self._inodes.pop(path)
+            if path in self._held:
+                self._held[moved] = self._held.pop(path)
             if path in self.shadows:
                 self.shadows[moved] = self.shadows.pop(path)
                 self.shadows[moved].path = moved
 
     def lost(self) -> list[Mount]:
         """Forget the mounts whose paths the host has replaced, since the kernel then drops them."""
-        gone = [path for path, inode in self._inodes.items() if self._inode(path) != inode]
-        for path in gone:
-            del self._inodes[path]
-        return [self.mounts.pop(path) for path in gone]
+        gone = [self.mounts[path] for path, inode in self._inodes.items() if self._inode(path) != inode]
+        for mount in gone:
+            self.forget(mount.path)
+        return gone
 
     def _inode(self, path: str) -> int:
         try:
@@ -74,9 +73,8 @@ class Cover:
             return 0
 
     def lift(self) -> None:
-        self.mounts, self._inodes = {}, {}
-        while self._held:
-            os.close(self._held.pop())
+        for path in list(self.mounts):
+            self.forget(path)
         while self.shadows:
             with suppress(FileError):
                 self.shadows.popitem()[1].close()

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from .._base.errors import BackendError
@@ -12,11 +12,13 @@ from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
 from . import recovery
+from .exchange.repository import Exchange
 from .guard import Guard
 from .judge import Judge
 from .look import Finding, Look
 from .mounts import Mount
 from .placement import Means
+from .surroundings import HostSurroundings
 from .watch import hear
 
 _GRANT_DEPTH = 3  # a cache may hold millions of files, so repositories are looked for only this far into a grant
@@ -28,6 +30,7 @@ _WAIT_SECONDS = 1.0  # for a git that is at work on the host
 class Guards:
     def __init__(
         self,
+        workspace: str,
         root: Root | None,
         rules: PathRules,
         grants: list[Mount],
@@ -35,11 +38,11 @@ class Guards:
         own_code: set[str],
         fixed: list[str],
     ) -> None:
-        """`root` is a shared workspace. `fixed` are host paths that must not change, in whichever grant they lie."""
-        workspace = root.path if root else os.devnull
-        self._grants, self._fixed = grants, fixed
+        """`root` is the workspace, if it is shared. `fixed` are host paths that must not change, in whichever grant they lie."""
+        self._fixed = fixed
         writable = [mount.path for mount in grants if mount.kind == "writable"]
-        self._judge = Judge(workspace, [*writable, str(state_root() / "homes")])
+        self._judge = Judge(workspace, [*writable, str(state_root() / "homes")], rules.unprotect_patterns)
+        self.surroundings = HostSurroundings(self._judge, [workspace, *writable], self._exchanges)
         self._closing = ExitStack()
         self._closing.callback(self._judge.ledger.close)
         self.each: list[Guard] = []
@@ -48,11 +51,11 @@ class Guards:
         self._is_busy = False
         try:
             if root:
-                self._add(Guard(root, rules, "", None, self._judge, means, own_code))
+                self._add(Guard(root, rules, "", None, self._judge, self.surroundings, means, own_code))
                 self.each[0].survey.granted = [mount.path for mount in grants]
             for mount in grants:
                 if mount.kind == "writable" and mount.path not in (workspace, "/") and os.path.isdir(mount.path):
-                    self._guard_grant(mount.path, workspace, means._replace(read_only=False))
+                    self._guard_grant(mount.path, workspace if root else os.devnull, means._replace(read_only=False))
         except BaseException:
             self.close()
             raise
@@ -60,6 +63,10 @@ class Guards:
     def _add(self, guard: Guard) -> None:
         self.each.append(guard)
         self._closing.callback(lambda: guard.close(is_finished=not self._is_busy))
+
+    def _exchanges(self) -> Iterator[Exchange]:
+        for guard in self.each:
+            yield from guard.repositories.all_exchanges()
 
     def _guard_grant(self, path: str, workspace: str, means: Means) -> None:
         """Names count from the grant, as in a project, and from the folder above it, as in `~/.claude`."""
@@ -74,7 +81,7 @@ class Guards:
                 rules.protect(os.path.relpath(each, above), fixed=True)
         root = Root(above)
         self._closing.callback(root.close)
-        self._add(guard := Guard(root, rules, name, _GRANT_DEPTH, self._judge, means, set()))
+        self._add(guard := Guard(root, rules, name, _GRANT_DEPTH, self._judge, self.surroundings, means, set()))
         if Layout().is_git_directory(path):
             guard.survey.register(name)
 
@@ -82,6 +89,8 @@ class Guards:
         """Take the trees as they stand, and finish what killed sandboxes have left."""
         self.look(Look(findings=findings), is_opening=True)
         for guard in self.each:
+            if not guard.means.read_only:
+                guard.repositories.finish_exchanges(guard.git_directories(), Look(findings=findings))
             for unfinished in guard.session.unfinished():
                 for path in unfinished.record.exact:
                     guard.rules.protect(path)
@@ -91,15 +100,19 @@ class Guards:
                 self.look(Look(findings=findings), is_opening=True)
                 if not guard.means.read_only:
                     recovery.finish(guard, self._judge, unfinished, findings)
+            guard.repositories.drop()
             for path, copy in guard.originals.copies.items():
                 if self._judge.is_tainted(f"{guard.root.path}/{path}", copy):
                     findings.append(Finding(path, "warned", "is as a sandbox committed it. Review it, if you have not"))
 
     def arm(self, findings: list[Finding], *, shadows: bool) -> list[Mount]:
         """The mounts for a new boundary."""
+        for guard in self.each:
+            guard.prepare(shadows=shadows)
         self.look(Look(findings=findings))
-        mounts = [each for guard in self.each for each in guard.lay_mounts(self._is_in_reach, shadows=shadows)]
-        self._follow_histories()
+        for guard in self.each:
+            guard.lay_shadows()
+        mounts = [each for guard in self.each for each in guard.lay_mounts(Look(findings=findings))]
         self.look(Look(findings=findings))
         for guard in self.each:
             guard.needs_new_mounts = False
@@ -108,10 +121,6 @@ class Guards:
     def disarm(self, look: Look) -> None:
         for guard in self.each:
             guard.lift_mounts(look)
-        self._follow_histories()
-
-    def _is_in_reach(self, path: str) -> bool:
-        return any(is_within(path, mount.path) for mount in self._grants)
 
     def is_quiet(self, *, is_boundary: bool) -> bool:
         """Whether it is plain that nothing has changed. This is all that most commands cost."""
@@ -139,30 +148,30 @@ class Guards:
     def look(self, look: Look, *, is_opening: bool = False) -> None:
         began, now = time.monotonic(), time.time_ns()
         poll = look.is_boundary or began > self._next_poll
-        is_boundary, is_final = look.is_boundary, look.is_final
+        is_boundary = look.is_boundary
+        for guard in self.each if look.is_final else ():
+            guard.distrust_events()
         for _ in range(_ROUNDS):
             for guard in self.each:
                 guard.read(look, poll=poll)
-            look.forget_answer()
-            look.is_final = False
             for guard in self.each:
                 guard.accept_the_persons(look, is_opening=is_opening)
             look.is_boundary = is_boundary and not self._waits_for_git(began)
             for guard in self.each:
                 guard.reconcile_git(look, poll=poll)
             for guard in self.each:
-                guard.reconcile_the_rest(look)
+                guard.reconcile_the_rest(look, poll=poll)
             grew = not self.has_doubts and self._survey(look)
             if not grew and not (is_boundary and self._is_unsettled(look, now)):
                 break
         else:
             if is_opening and any(guard.needs_survey for guard in self.each):
                 raise BackendError("Protected paths refer to each other through too many links. Replace them by files.")
-        look.is_boundary, look.is_final = is_boundary, is_final
+        look.is_boundary = is_boundary
         self._judge.ledger.write()
         for guard in self.each:
             if guard.needs_saving and not is_opening:
-                guard.save(self._tips_in(guard))
+                guard.save()
         if poll:
             self._next_poll = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
 
@@ -186,10 +195,9 @@ class Guards:
                         "Resume or end the program that owns it."
                     )
         shadows = [shadow for guard in self.each for shadow in guard.cover.shadows.values()]
-        if is_locked_out := any(shadow.is_locked_out for shadow in shadows):
-            time.sleep(_WAIT_SECONDS / 50)
+        is_due = any(guard.repositories.is_due(is_boundary=False) for guard in self.each)
         # What was adopted is looked at as the command's, since it may have made a repository.
-        return bool(waiting) or not look.is_boundary or is_locked_out or any(each.has_adopted for each in shadows)
+        return bool(waiting) or not look.is_boundary or is_due or any(each.has_adopted for each in shadows)
 
     def _survey(self, look: Look) -> bool:
         """Returns whether the rules have grown."""
@@ -199,27 +207,10 @@ class Guards:
         trusted = self._known if look.may_have_run else set(repositories)
         grown = [guard.grow(repositories, trusted) for guard in self.each]
         self._known = set(repositories)
-        for authorship in self._judge.meet(repositories):
-            for guard in self._guards_of(authorship.directory):
-                guard.repositories.introduce(authorship, look)
-        self._follow_histories()
+        self._judge.meet(repositories)
+        for guard in self.each:
+            guard.watch_repositories(look)
         return any(grown)
-
-    def _guards_of(self, path: str) -> Iterable[Guard]:
-        return [guard for guard in self.each if is_within(path, guard.top) and not guard.means.read_only][:1]
-
-    def _follow_histories(self) -> None:
-        for directory in self._judge.authorships:
-            for guard in self._guards_of(directory):
-                guard.repositories.follow(os.path.relpath(directory, guard.root.path))
-
-    def _tips_in(self, guard: Guard) -> dict[str, list[bytes]]:
-        return {
-            directory: sorted(authorship.commits.tips)
-            for directory, authorship in self._judge.authorships.items()
-            if guard in self._guards_of(directory)
-            and not guard.cover.covers(os.path.relpath(directory, guard.root.path))
-        }
 
     def close(self) -> None:
         self._closing.close()

@@ -40,6 +40,9 @@ _SECTIONS = {
     "lfs": "repositoryformatversion",
 }
 _ALWAYS = {f"{section}.{name}" for section, names in _SECTIONS.items() for name in names.split()}
+# The others could send the person's work or a secret elsewhere, or change who their commits are by. So they pass only
+# in a repository that a sandbox made.
+_IN_THE_PERSONS = re.compile(r"branch\.\*\.(?!pushremote).*|submodule\..*|lfs\..*|(advice|color)\..*")
 # A change to one of these would spoil a repository that exists.
 _AT_CREATION = {"core.bare", "extensions.objectformat", "extensions.refstorage"}
 _FORMAT = Setting("core", None, "repositoryformatversion", "1")
@@ -61,10 +64,19 @@ def is_inert(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePla
         return is_safe_place(setting, value)
     if kind == _FORMAT.kind:
         return value in ("0", "1")
+    if not is_new_repository and not _IN_THE_PERSONS.fullmatch(kind):
+        return False
+    if not is_new_repository and kind == "branch.*.remote":  # A remote's name, and not an address.
+        return bool(re.fullmatch(r"\.|[\w-]+", value))
     if kind in _ALWAYS and setting.name in _PLACES:
         local = _LOCAL.fullmatch(value)
         return bool(_NETWORK.fullmatch(value) or (local and is_safe_place(setting, local[1])))
     return kind in _ALWAYS or setting.section in ("advice", "color") or (is_new_repository and kind in _AT_CREATION)
+
+
+def _may_go(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
+    is_an_address = is_new_repository and setting.name in _PLACES
+    return is_an_address or is_inert(setting, is_new_repository, is_safe_place)
 
 
 def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place: IsSafePlace) -> bytes | None:
@@ -82,7 +94,7 @@ def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place:
         key: settings
         for key, settings in changed.items()
         if all(is_inert(each, is_new, is_safe_place) for each in settings)
-        and all(each.name in _PLACES or is_inert(each, is_new, is_safe_place) for each in old.get(key, ()))
+        and all(_may_go(each, is_new, is_safe_place) for each in old.get(key, ()))
     }
     keeps_comments = set(_COMMENT.findall(before or b"")) <= set(_COMMENT.findall(now))
     if len(inert) == len(changed) and keeps_comments:

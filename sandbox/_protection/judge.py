@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +12,15 @@ from typing import NamedTuple
 from .._base.places import is_within
 from .._git.config import Setting
 from .._git.layout import Layout, Repository
-from .._policy.sections import Filesystem
-from .._workspace.rules import PathRules, names_commits
+from .._git.program import GitError
+from .._workspace.operations import ancestors
+from .._workspace.rules import PathRules
 from . import inert
-from .authorship import Authorship, scope_of
 from .copies import Copy
-from .ledger import Ledger
+from .exchange.gate import Gate, Standing, blobs_of
+from .exchange.unfinished import without_programs
+from .ledger import Ledger, scope_of
+from .look import Look
 
 # A branch of a submodule may be named `config` or `hooks/x`. With such content, that file does nothing.
 _REFERENCE = re.compile(rb"[0-9a-f]{40,64}\n|(?:[0-9a-f]{40,64} [0-9a-f]{40,64} [^\n]*\n)*+")
@@ -31,80 +34,60 @@ class Place(NamedTuple):
     top: str
     rules: PathRules
     originals: Mapping[str, Copy]  # by the path from `root`
+    shadowed: Callable[[], Collection[str]] = tuple  # the files that have a shadow of their own
+    write: Callable[[str, Copy | None, Look], None] = lambda path, copy, look: None  # for git, which cannot
 
 
 class Judge:
-    def __init__(self, workspace: str, writable: list[str]) -> None:
-        self.workspace, self._writable = workspace, writable
+    def __init__(self, workspace: str, writable: list[str], unprotected: tuple[str, ...] = ()) -> None:
+        self.workspace, self._writable, self.unprotected = workspace, writable, unprotected
         self.ledger = Ledger()
         self.places: list[Place] = []
-        self.authorships: dict[str, Authorship] = {}  # by common directory
+        self.gates: dict[str, Gate] = {}  # by common directory
+        self.obeyed: list[str] = []  # the common directories of the work trees that hold protected paths
         self._work_trees: dict[str, Repository] = {}
-        self._scopes: dict[str, str] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
         self._indexes: dict[str, set[str] | None] = {}
 
-    def _locate(self, path: str) -> tuple[Place, str] | None:
+    def locate(self, path: str) -> tuple[Place, str] | None:
         for place in sorted(self.places, key=lambda place: -len(place.top)):
             if is_within(path, place.top):
                 return place, path[len(place.root) :].lstrip("/")
         return None
 
     def guards(self, git_directory: str) -> bool:
-        found = self._locate(f"{git_directory}/config")
+        found = self.locate(f"{git_directory}/config")
         return bool(found and found[0].rules.is_git_control(found[1]))
 
-    def meet(self, repositories: list[Repository]) -> list[Authorship]:
-        """Returns the repositories whose history now matters, and did not before. Tell them their references."""
+    def meet(self, repositories: list[Repository]) -> None:
         self._work_trees = {
             each.work_tree: each for each in repositories if each.work_tree and os.path.isdir(each.git_directory)
         }
-        fresh, paths = [], self._obeyed_paths()
-        for top, repository in self._work_trees.items():
-            common = repository.common_directory
-            below = [path[len(top.lower()) + 1 :] for path in paths if path.startswith(f"{top.lower()}/")]
-            if not below or not self.guards(common):
-                continue
-            if self._scopes.get(common) != scope_of(common):
-                self._scopes[common] = scope_of(common)
-                on_host = partial(self._on_host, common)
-                fresh.append(Authorship(Layout(), repository, self.ledger, PathRules(Filesystem()), on_host))
-                self.authorships[common] = fresh[-1]
-            for path in below:
-                self.authorships[common].rules.protect(path)
-        return fresh
+        folders = {folder for place in self.places for folder in self._protected_folders(place)}
+        commons = (each.common_directory for top, each in self._work_trees.items() if top.lower() in folders)
+        self.obeyed = [common for common in dict.fromkeys(commons) if self.guards(common)]
 
-    def _obeyed_paths(self) -> list[str]:
-        return [
-            f"{place.root.lower()}/{path}"
-            for place in self.places
-            for path in place.rules.exact
-            if place.rules.inside_git(path) is None and is_within(f"{place.root.lower()}/{path}", place.top.lower())
-        ]
+    @staticmethod
+    def _protected_folders(place: Place) -> set[str]:
+        """Each folder that has a protected path of a work tree below it, in small letters."""
+        paths = (f"{place.root.lower()}/{path}" for path in place.rules.exact if place.rules.inside_git(path) is None)
+        return {folder for path in paths if is_within(path, place.top.lower()) for folder in ancestors(path)}
 
-    def _on_host(self, common: str, path: str) -> Iterator[Copy]:
-        for top, repository in self._work_trees.items():
-            found = self._locate(f"{top}/{path}") if repository.common_directory == common else None
-            if found and (copy := found[0].originals.get(found[1])):
-                yield copy
+    def work_tree_of(self, git_directory: str) -> str | None:
+        return next((top for top, each in self._work_trees.items() if each.git_directory == git_directory), None)
 
-    def history_of(self, path: str) -> tuple[Authorship, str, Repository] | None:
-        """The repository whose work tree holds `path`, and the path from its top."""
+    def _repository_of(self, path: str) -> tuple[Repository, str] | None:
+        """The one whose work tree holds `path`, and the path from its top."""
         top = path
         while (top := posixpath.dirname(top)) != "/":
             if repository := self._work_trees.get(top):
-                authorship = self.authorships.get(repository.common_directory)
-                return (authorship, path[len(top) + 1 :], repository) if authorship else None
+                return repository, path[len(top) + 1 :]
         return None
 
-    def listener(self, path: str) -> Callable[..., None] | None:
-        """What must be told the content of this file of a git directory, if it is a reference or an index."""
-        for common, authorship in self.authorships.items():
-            rest = path[len(common) + 1 :]
-            is_history = names_commits(rest) or re.fullmatch(r"(worktrees/[^/]+/)?(index|sharedindex\.\w+)", rest)
-            if path.startswith(f"{common}/") and is_history and not rest.startswith(("modules/", "objects/")):
-                return partial(authorship.saw, rest)
-        return None
+    def _gate_of(self, path: str) -> tuple[Gate, str] | None:
+        found = self._repository_of(path)
+        gate = found and self.gates.get(found[0].common_directory)
+        return (gate, found[1]) if found and gate else None
 
     def forget_indexes(self) -> None:
         self._indexes.clear()
@@ -121,20 +104,16 @@ class Judge:
                 self._indexes[top] = {entry.path for entry in Layout().tracked(self._work_trees[top])}
         return None if (paths := self._indexes[top]) is None else path[len(top) + 1 :] in paths
 
-    def is_gits(self, path: str, copy: Copy | None) -> bool:
-        """Whether git tracks it, or has this very version in a commit of the person's."""
-        if self.is_tracked(path):
-            return True
-        found = self.history_of(path)
-        return bool(found and copy and copy.text and found[0].is_stored(copy) and found[0].trusts(found[1], copy))
-
     def is_tainted(self, path: str, copy: Copy) -> bool:
-        found = self.history_of(path) if not copy.is_directory else None
-        return bool(found and found[0].is_tainted(found[1], copy))
+        if not self.ledger.exists or (found := self._repository_of(path)) is None:
+            return False
+        repository, name = found
+        scope = scope_of(repository.common_directory)
+        return any(self.ledger.is_tainted(scope, blob.key(name)) for blob in blobs_of(copy, repository.object_format))
 
     def admit(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
         """What may stand at `path`: `now`, or `before`, or git's configuration with only the harmless changes."""
-        if (found := self._locate(path)) is None:
+        if (found := self.locate(path)) is None:
             return before
         rules, name = found[0].rules, found[1]
         if now and now.is_directory and (before is None or before.is_directory):
@@ -156,6 +135,8 @@ class Judge:
 
     def _admit_git_control(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
         directory, _, name = path.rpartition("/")
+        if name in ("git-rebase-todo", "alternates"):
+            return self._admit_steps(before, now) if name == "git-rebase-todo" else self._admit_stores(path, before, now)
         if now is None and not os.path.lexists(f"{directory.partition('/hooks/')[0].removesuffix('/hooks')}/HEAD"):
             return None  # with the whole repository, of which the caller keeps a copy
         if before and before.text is None:
@@ -171,9 +152,29 @@ class Judge:
             return before
         if before is None and name == "config":
             self._born.add(path)
-        is_safe = partial(self._is_safe_place, directory)
-        content = inert.harmless_part(before and before.content, now.text, path in self._born, is_safe)
+        is_sandboxs = path in self._born or self.ledger.was_made(directory.partition("/modules/")[0])
+        is_safe = partial(self.is_safe_place, directory)
+        content = inert.harmless_part(before and before.content, now.text, is_sandboxs, is_safe)
         return now if content == now.text else before if content is None else Copy((before or now).mode, content)
+
+    @staticmethod
+    def _admit_steps(before: Copy | None, now: Copy | None) -> Copy | None:
+        """Of a rebase that has stopped. The person's `git rebase --continue` would run its `exec` lines."""
+        if now is None or now.text is None:
+            return now and before
+        persons = os.fsdecode((before and before.text) or b"")
+        return now._replace(content=os.fsencode(without_programs(os.fsdecode(now.text), persons)))
+
+    def _admit_stores(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
+        """The further places in which git looks for objects. Those of the host's other repositories stay closed."""
+        if now is None or now.text is None:
+            return now and before
+        known = os.fsdecode((before and before.text) or b"").splitlines()
+        added = [line for line in os.fsdecode(now.text).split("\n") if line and line not in known]
+        stores = (os.path.realpath(posixpath.join(posixpath.dirname(path), "..", line)) for line in added)
+        is_plain = all(line.isprintable() and not line.startswith('"') for line in added)
+        is_inside = is_plain and all(store.endswith("/objects") and self.guards(store[:-8]) for store in stores)
+        return now if is_inside else before
 
     def is_inert(self, path: str, copy: Copy) -> bool:
         """Whether a command could have made this file of a git directory."""
@@ -184,11 +185,11 @@ class Judge:
         return is_inert
 
     def is_inert_configuration(self, directory: str, content: bytes) -> bool:
-        return inert.harmless_part(None, content, True, partial(self._is_safe_place, directory)) == content
+        return inert.harmless_part(None, content, True, partial(self.is_safe_place, directory)) == content
 
-    def _is_safe_place(self, git_directory: str, setting: Setting, value: str) -> bool:
+    def is_safe_place(self, git_directory: str, setting: Setting, value: str) -> bool:
         if setting.kind == "core.worktree":  # a submodule's, whose files git would write there
-            found = self._locate(os.path.realpath(posixpath.join(git_directory, value)))
+            found = self.locate(os.path.realpath(posixpath.join(git_directory, value)))
             if found is None or "/modules/" not in git_directory or not found[1]:
                 return False
             rules, name = found[0].rules, found[1]
@@ -212,37 +213,54 @@ class Judge:
         return bool(target and self.guards(posixpath.normpath(target)) and self.guards(os.path.realpath(target)))
 
     def _is_persons(self, path: str, before: Copy | None, now: Copy | None) -> bool:
-        if (found := self.history_of(path)) is None:
+        if (found := self._gate_of(path)) is None:
             return False
-        authorship, name, _ = found
-        if now is None or now.is_directory:
-            if before is None or not authorship.is_stored(before):
-                return False
-            is_dropped = self.is_tracked(path) is False and authorship.comes_and_goes(name)
-            return is_dropped or authorship.was_brought(name, before)
-        if stat.S_ISLNK(now.mode):  # or else the command would have written what it leads to
-            target = os.path.realpath(posixpath.join(posixpath.dirname(path), os.fsdecode(now.content or b"")))
-            if (place := self._locate(target)) and not place[0].rules.is_protected(place[1], os.path.isdir(target)):
-                return False
-        elif not stat.S_ISREG(now.mode):
+        gate, name = found
+        try:
+            if now is None or now.is_directory:
+                if before is None or not gate.is_stored(before):
+                    return False
+                is_dropped = self.is_tracked(path) is False and gate.standing(name, None) is not Standing.NEW
+                return is_dropped or gate.was_brought(name, before)
+            return self._is_plain(path, now) and gate.standing_of_file(name, now) is not Standing.NEW
+        except GitError:
             return False
-        return authorship.trusts(name, now)
+
+    def _is_plain(self, path: str, copy: Copy) -> bool:
+        """A regular file, or a link to something that a command cannot have written."""
+        if not stat.S_ISLNK(copy.mode):
+            return stat.S_ISREG(copy.mode)
+        target = os.path.realpath(posixpath.join(posixpath.dirname(path), os.fsdecode(copy.content or b"")))
+        found = self.locate(target)
+        return found is None or found[0].rules.is_protected(found[1], os.path.isdir(target))
+
+    def would_lose(self, path: str, before: Copy | None) -> bool:
+        """Whether git has no copy of the person's version of a file of a work tree."""
+        found = self._gate_of(path)
+        return bool(before and before.text is not None and found and not found[0].is_stored(before))
+
+    def is_old(self, path: str, copy: Copy | None) -> bool:
+        """Whether this version is only further back in the person's history."""
+        found = self._gate_of(path) if copy and copy.text is not None else None
+        return bool(found and found[0].standing_of_file(found[1], copy) is Standing.OLD)
 
     def give_way(self, path: str, before: Copy | None, now: Copy | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
-        if before is None and now and not now.is_directory and (history := self.history_of(path)):
+        found = self.locate(path)
+        if found and found[0].rules.inside_git(found[1]) is not None:
+            return bool(before and not os.path.lexists(path) and not self.is_inert(path, before))
+        history = self._gate_of(path)
+        if before is None and now and history:
             history[0].note_brought(history[1], now)
         if before is None or before.is_directory:
             return False
-        found = self._locate(path)
-        if found and found[0].rules.inside_git(found[1]) is not None:
-            return not os.path.lexists(path) and not self.is_inert(path, before)
-        if (history := self.history_of(path)) is None:
+        if history is None:
             return True
-        authorship, name, _ = history
-        if not authorship.is_tainted(name, before):
-            authorship.approve(name, before)  # `git stash pop` may bring it back
-        return not authorship.is_stored(before)
+        gate, name = history
+        if not self.is_tainted(path, before):
+            for blob in gate.blobs_of(before):
+                gate.approve(name, blob)  # `git stash pop` may bring it back
+        return not gate.is_stored(before)
 
     def git_is_at_work(self) -> bool:
         return any(os.path.lexists(f"{each.git_directory}/index.lock") for each in self._work_trees.values())

@@ -1,7 +1,8 @@
-"""What sandboxes have committed and what the person has approved, remembered from one opening to the next."""
+"""What a history cannot tell about protected files, remembered from one opening to the next."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Literal
 
 from .._base.errors import BackendError
@@ -13,14 +14,20 @@ if TYPE_CHECKING:
 VERSION = 1
 EVERYWHERE = ""  # the scope of what holds in every repository
 Kind = Literal[
-    "commit",  # that a sandbox made or fetched
-    "unread",  # likewise, but nothing is known of its content or its parents
-    "tainted",  # a version of a protected file that came with one of those, or that a sandbox staged
+    "tainted",  # a version of a protected file that a sandbox put into a history, where no gate held it
+    "unread",  # a commit of a sandbox's whose content is not known; only stored ledgers have these
     "approved",  # a version that is the person's, though it may be in no commit of theirs
     "brought",  # a version that a sandbox checked out where the person had no file
     "made",  # a repository that a sandbox made
 ]
 _LOCK_SECONDS = 30
+
+
+def scope_of(common_directory: str) -> str:
+    """Stays the same when a repository is renamed."""
+    with suppress(OSError):
+        return str(os.stat(common_directory).st_ino)
+    return "gone"
 
 
 class Ledger:
@@ -44,6 +51,18 @@ class Ledger:
 
     def add(self, scope: str, kind: Kind, key: bytes) -> None:
         self._unwritten.add((scope, kind, key))
+
+    def is_tainted(self, scope: str, key: bytes) -> bool:
+        """Whether a sandbox put this version of a file into a history, and the person has not approved it since."""
+        is_marked = self.has(scope, "tainted", key) or self.has(EVERYWHERE, "tainted", key)
+        return is_marked and not self.has(scope, "approved", key)
+
+    def note_made(self, git_directory: str) -> None:
+        self.add(scope_of(git_directory), "made", os.fsencode(git_directory))
+
+    def was_made(self, git_directory: str) -> bool:
+        """Whether a sandbox made this repository."""
+        return self.has(scope_of(git_directory), "made", os.fsencode(git_directory))
 
     def write(self) -> None:
         if self._unwritten:

@@ -18,10 +18,10 @@ def plain(version: Version | None) -> Version | None:
     return Version(stat.S_IFDIR) if version and version.is_directory else version
 
 
-def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None, *, lock: bool) -> Version | None:
+def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None) -> Version | None:
     """Make the target's entry `copy`, which was read from the source. Returns its version.
 
-    Raises OSError or FileError if the target is locked, is not what its tracker knows, or has something in the way.
+    Raises OSError or FileError if the target is not what its tracker knows, or has something in the way.
     """
     version = source.versions.get(path) if copy and copy.content is None else copy and Version.of(copy)
     with target.root.reached(path) as location:
@@ -29,14 +29,12 @@ def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None, *, loc
         if old and not target.is_current(location, path, old):
             raise OSError(errno.EBUSY, "")
         if old and not (copy and stat.S_IFMT(copy.mode) == stat.S_IFMT(old.st_mode) != stat.S_IFLNK):
-            if lock and stat.S_ISREG(old.st_mode) and _is_locked(location):
-                raise OSError(errno.EEXIST, "")
             (os.rmdir if stat.S_ISDIR(old.st_mode) else os.unlink)(location.name, dir_fd=location.parent)
             target.wrote(path, old := None)
         if copy:
             target.root.make_parents(location)
             if stat.S_ISREG(copy.mode):
-                _write(source.root, target.root, location, copy, old, lock)
+                _write(source.root, target.root, location, copy, old)
             elif stat.S_ISLNK(copy.mode):
                 operations.make_link(target.root, location, os.fsdecode(copy.content or b""))
             elif copy.is_directory and not old:
@@ -46,14 +44,9 @@ def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None, *, loc
     return plain(version)
 
 
-def _is_locked(location: Location) -> bool:
-    return os.access(f"{location.name}.lock", os.F_OK, dir_fd=location.parent)
-
-
-def _write(source: Root, root: Root, location: Location, copy: Copy, old: os.stat_result | None, lock: bool) -> None:
-    """With `lock`, by git's own protocol, so that a git that is at work there and this exclude each other."""
+def _write(source: Root, root: Root, location: Location, copy: Copy, old: os.stat_result | None) -> None:
     name, parent = location.name, location.parent
-    temporary = f"{name}.lock" if lock else operations.TEMPORARY_PREFIX + os.urandom(8).hex()
+    temporary = operations.TEMPORARY_PREFIX + os.urandom(8).hex()
     fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
     try:
         with open(fd, "wb") as file, source.reached(location.path) as origin:
@@ -65,7 +58,7 @@ def _write(source: Root, root: Root, location: Location, copy: Copy, old: os.sta
             if os.geteuid() == 0:
                 os.fchown(fd, *((old.st_uid, old.st_gid) if old else root.owner))
             os.fchmod(fd, copy.mode & 0o777)
-            if status := origin.status():  # git compares the index's time with its entries'
+            if status := origin.status():  # or git would take the file for changed
                 os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
         if ((now := location.status()) and stamp(now)) != (old and stamp(old)):
             raise OSError(errno.EBUSY, "")

@@ -1,7 +1,7 @@
 """The mounts that protect and hide paths. Each backend turns this one list into its own flags. No I/O."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from .._workspace.operations import ancestors
 
@@ -13,11 +13,23 @@ class Mount(NamedTuple):
 
     path: str
     kind: MountKind
-    shadow: str | None = None  # the directory that is shown in its place
+    shadow: str | None = None  # what is shown in its place
 
     @property
     def source(self) -> str:
         return self.shadow or self.path
+
+
+class Mounter(Protocol):
+    """Adds mounts to a running sandbox. Each method blocks, and returns whether it worked."""
+
+    def mask(self, paths: list[str]) -> bool: ...
+
+    def mount_over(self, source: str, file: str, inode: int) -> bool:
+        """It fails unless the file still has this inode, and nobody has it open for writing."""
+
+    def mount_inside(self, source: str, folder: str, inode: int) -> bool:
+        """On a new entry of the source's kind, named `entry`, in a folder that commands cannot enter."""
 
 
 def pinned(mounts: Mapping[str, Mount]) -> list[Mount]:

@@ -6,20 +6,20 @@ import stat
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from .._base.errors import BackendError, SandboxError
 from .._workspace.operations import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .copies import Copy, is_below, parent_of, put, read_copy, status_of
+from .copies import Copy, is_below, is_placeholder, parent_of, put, read_copy, status_of
 from .judge import Judge
-from .look import Finding, Look
+from .look import PROTECTED, Finding, Look
 from .set_aside import Held, Shelf
 from .tracker import Tracker, Version
 
-PROTECTED = "is protected (filesystem.protected, filesystem.unprotect)"
 # git writes a file some time before the index and the references that explain it.
-_STILL_SECONDS, _PATIENCE_SECONDS = 0.1, 2.0
+_STILL_SECONDS, _PATIENCE_SECONDS = 0.1, 1.0
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Change:
     seen_at: int  # in nanoseconds, by the clock of file times
     first_seen: float
     last_seen: float
-    is_doubted: bool | None = None  # None until the processes have been asked
+    is_doubted: bool | None = None  # None until it is known whether a command could have made it
 
 
 class Originals:
@@ -38,6 +38,8 @@ class Originals:
         self.copies: dict[str, Copy] = {}
         self.changes: dict[str, Change] = {}
         self.has_accepted = False  # for the caller to clear
+        self._undone: set[tuple[str, bytes | None]] = set()  # since the last time that no process was alive
+        self.replanted: str | None = None  # a path that a command has written again after it was undone
 
     def is_sample(self, path: str) -> bool:
         """git never runs these."""
@@ -69,12 +71,18 @@ class Originals:
         else:
             self.copies.pop(path, None)
 
+    def forget_changes(self, top: str) -> None:
+        """The person's versions are back in place below `top`."""
+        for path in [path for path in self.changes if is_below(path, top)]:
+            del self.changes[path]
+            self.tracker.again(path)
+
     def move(self, old: str, new: str) -> None:
         for path in [path for path in self.copies if is_below(path, old)]:
             self.copies[new + path[len(old) :]] = self.copies.pop(path)
 
     def _read(self, path: str, change: Change) -> tuple[bool, Copy | None]:
-        """What is there, and whether it is still the version of which the processes were asked."""
+        """What is there, and whether it is still the version that was noted."""
         now = read_copy(self._root, path)
         if now and now.content is None:
             return change.version is not None, now
@@ -94,40 +102,76 @@ class Originals:
                 elif is_same:
                     self.accept(path, now)
 
-    def settle_the_doubted(self, look: Look) -> None:
+    def settle_the_doubted(self, look: Look, shadow: Callable[[str], bool] = lambda path: False) -> None:
+        """`shadow` is first asked to take a refused change into a new shadow, and returns whether it did."""
         failures = []
-        doubted = [(path, change) for path, change in self.changes.items() if change.is_doubted]
-        is_busy = bool(doubted) and self._judge.git_is_at_work()
-        for path, change in sorted(doubted, key=lambda each: each[0]):
-            try:
-                self._settle(path, change, look, is_busy)
-            except (OSError, SandboxError) as error:  # one that fails must not shield the others
-                if getattr(error, "errno", None) == errno.ENOENT:
-                    self.tracker.again(path)
-                else:
-                    failures.append(f"{path!r}: {getattr(error, 'strerror', None) or error}")
+        is_busy = self._judge.git_is_at_work()
+        refused: list[tuple[str, Copy | None, Copy | None]] = []
+        steps: list[tuple[str, Callable[[], None]]] = [
+            (path, partial(self._admit, path, change, look, is_busy, refused))
+            for path, change in sorted(self.changes.items(), key=lambda each: each[0])
+            if change.is_doubted
+        ]
+        for path, step in steps:
+            failures += self._attempt(path, step)
+        for path, now, admitted in refused:
+            if path in self.changes and not shadow(path):
+                failures += self._attempt(path, partial(self._undo, path, self.copies.get(path), now, admitted, look))
+        if look.is_idle:
+            self._undone.clear()
+            self.replanted = None
         if failures:
             raise BackendError(
                 f"{len(failures)} protected paths could not be put right ({failures[0]}). Mend the cause; "
                 "the originals are kept, and the next sandbox on this workspace finishes the check."
             )
 
-    def _settle(self, path: str, change: Change, look: Look, git_is_busy: bool) -> None:
+    def _attempt(self, path: str, step: Callable[[], None]) -> list[str]:
+        """Returns the failure, if there is one, since it must not shield the other paths."""
+        try:
+            step()
+        except (OSError, SandboxError) as error:
+            if getattr(error, "errno", None) != errno.ENOENT:
+                return [f"{path!r}: {getattr(error, 'strerror', None) or error}"]
+            self.tracker.again(path)
+        return []
+
+    def _admit(
+        self,
+        path: str,
+        change: Change,
+        look: Look,
+        git_is_busy: bool,
+        refused: list[tuple[str, Copy | None, Copy | None]],
+    ) -> None:
         is_same, now = self._read(path, change)
         before, clock = self.copies.get(path), time.monotonic()
         is_overdue = clock - change.first_seen > _PATIENCE_SECONDS
-        if not is_same and not is_overdue:
+        is_new_file = before is None and self._rules.inside_git(path) is None
+        if not (is_same or is_overdue or is_new_file):
             return
-        admitted = now if now == before else self._judge.admit(self._full(path), before, now)
-        is_still = clock - change.last_seen > _STILL_SECONDS * (1 if now else 5) and not git_is_busy
-        if admitted == now:
-            if now != before:
-                self.give_way(path, now, look)
+        if now == before or (is_new_file and self._is_placeholder(path)):  # Another sandbox has made that.
             self.accept(path, now)
-        elif look.is_boundary or is_still or is_overdue:
-            self._undo(path, before, now, admitted, look)
+            return
+        admitted = self._judge.admit(self._full(path), before, now)
+        if admitted == now:
+            self.give_way(path, now, look)
+            self.accept(path, now)
+            return
+        is_still = clock - change.last_seen > _STILL_SECONDS * (1 if now else 5)
+        # An empty file may be one that git has yet to fill.
+        is_due = (is_still or (is_new_file and bool(now and now.content))) and not git_is_busy
+        # git reads its list of steps again after each, so that stays whole for as long as the rebase may be running.
+        if look.is_boundary or ((is_due or is_overdue) and not path.endswith("/git-rebase-todo")):
+            refused.append((path, now, admitted))
+
+    def _is_placeholder(self, path: str) -> bool:
+        status = status_of(self._root, path)
+        return bool(status and is_placeholder(status) and path != "HEAD" and not self._rules.is_fixed(path, False))
 
     def give_way(self, path: str, now: Copy | None, look: Look) -> None:
+        if self._judge.is_old(self._full(path), now):
+            look.findings.append(Finding(path, "warned", "is protected, and a command brought back an earlier version"))
         if self._judge.give_way(self._full(path), before := self.copies.get(path), now):
             kept = self._shelf.keep(path, before, "yours, replaced by a command")
             look.findings.append(Finding(path, "kept", "held uncommitted work of the person's, which is kept", kept))
@@ -136,8 +180,14 @@ class Originals:
     def _undo(self, path: str, before: Copy | None, now: Copy | None, admitted: Copy | None, look: Look) -> None:
         reason = "changed while a command ran"
         kept: Held | str | None = None
+        is_configuration = bool(now and now.text is not None and path.endswith(("/config", "/config.worktree")))
+        is_configuration &= self._rules.is_git_control(path)
+        # Ordinary work sets one key after another, so a configuration counts as planted again only if it is the same.
+        planting = (path, now.content if now and is_configuration else None)
+        if planting in self._undone:
+            self.replanted = path
+        self._undone.add(planting)
         if now and not (now.is_directory and admitted and admitted.is_directory):
-            is_configuration = now.text is not None and self._rules.is_git_control(path) and "/hooks/" not in path
             kept = self._shelf.take(path, reason, (admitted.content if admitted else b"") if is_configuration else None)
         elif now is None:
             kept = self._keep_deletion(path, reason)

@@ -16,10 +16,8 @@ from .tree import Tree
 
 MAX_SHADOWS = 200
 _MAX_MOUNTS = 1500
-_SETTINGS_FOLDERS = {path.partition("/")[0] for path in BUILT_IN if "/" in path} - {".hg", ".jj", ".sl", ".config"}
+SETTINGS_FOLDERS = {path.partition("/")[0] for path in BUILT_IN if "/" in path} - {".hg", ".jj", ".sl", ".config"}
 _BULK = (200, 8 << 20)  # entries and bytes of a folder that is not protected, past which it is shared and not copied
-_GIT_BULK = (20_000, 256 << 20)
-_STORES = ("objects", "lfs", "annex")
 TOO_MUCH = "Protect or hide a few whole directories, or lift some with filesystem.unprotect."
 
 
@@ -30,13 +28,16 @@ class Means(NamedTuple):
     shadows: bool
     prevent: bool = False
     read_only: bool = False
+    git: str | None = None  # the host's program
 
 
 class Placement:
     def __init__(self, root: Root, rules: PathRules, tree: Tree, means: Means) -> None:
         self._root, self._rules, self._tree, self._means = root, rules, tree, means
         self.mounts: dict[str, Mount] = {}  # without the shadows
-        self.shadows: list[str] = []
+        self.repositories: list[str] = []  # the git directories that get an inner repository
+        self.shadows: list[str] = []  # of folders
+        self.files: list[str] = []  # those that get a shadow of their own
         self.directories: set[str] = set()
 
     def choose(
@@ -44,9 +45,9 @@ class Placement:
         git_directories: list[str],
         bulky: set[str],
         is_free: Callable[[str], bool],
-        is_tracked: Callable[[str], bool],
+        may_shadow: Callable[[str], bool],
     ) -> None:
-        """`is_free`: commands may remove it. `is_tracked`: git must be able to replace it, which a mount refuses."""
+        """`is_free`: commands may remove it. `may_shadow`: it is a file of which a private copy will do."""
         tree, means = self._tree, self._means
         modes = {path: status.st_mode for path in tree.protected | tree.hidden if (status := self._status(path))}
         self.directories = {path for path, mode in modes.items() if stat.S_ISDIR(mode)}
@@ -58,56 +59,53 @@ class Placement:
             return
         protected = sorted(path for path in tree.protected & modes.keys() if not self._is_masked(path))
         fixed = {path for path in protected if path in bulky or self._rules.is_fixed(path, path in self.directories)}
-        wanted = [*git_directories, *self._settings_folders(), *(set(protected) & self.directories) - fixed]
+        for path in git_directories:
+            if self._is_masked(path) or self._shadow_of(path) or is_free(path) or not self._is_repository(path):
+                continue
+            if means.git is None:
+                self.mounts[path] = Mount(path, "read_only")
+            elif means.shadows and len(self.repositories) < MAX_SHADOWS:
+                self.repositories.append(path)
+        wanted = [*self._settings_folders(), *sorted(set(protected) & self.directories - fixed)]
         for path in wanted if means.shadows else ():
-            if len(self.shadows) < MAX_SHADOWS and not (
-                self._is_masked(path) or self._shadow_of(path) or is_free(path)
-            ):
-                self._shadow(path, path in git_directories)
+            is_taken = self._is_masked(path) or self._shadow_of(path) or self._rules.inside_git(path) is not None
+            if len(self.shadows) < MAX_SHADOWS and not (is_taken or is_free(path)):
+                self._shadow(path)
         for path in protected:
-            if self._shadow_of(path) and (path not in fixed or path in links):
+            above = self._shadow_of(path)
+            if above and (path not in fixed or path in links or above in self.repositories):
                 continue
             if path in links and means.prevent:
                 raise PolicyError(
                     f'{path!r} is a link, which can only be restored, but filesystem.protection is "prevent". '
                     'Replace the link, list it in filesystem.unprotect, or set protection = "restore".'
                 )
-            is_crowded = len(self.shadows) >= MAX_SHADOWS and self._rules.inside_git(path) is not None
-            is_watched = is_crowded or is_free(path) or (means.shadows and is_tracked(path))
-            if path not in links and (path in fixed or means.prevent or not is_watched):
+            is_crowded = len(self.repositories) >= MAX_SHADOWS and self._rules.inside_git(path) is not None
+            is_strict = path in fixed or means.prevent
+            if path in links or ((is_crowded or is_free(path)) and not is_strict):
+                continue
+            if means.shadows and not is_strict and may_shadow(path):
+                self.files.append(path)
+            else:
                 self.mounts[path] = Mount(path, "read_only")
 
     def require_few(self) -> None:
-        if len(self.mounts) > _MAX_MOUNTS:
+        if len(self.mounts) + len(self.files) > _MAX_MOUNTS:
             raise PolicyError(f"Protected and hidden paths need over {_MAX_MOUNTS:,} mounts. {TOO_MUCH}")
 
     def _settings_folders(self) -> list[str]:
         top = self._tree.top
         paths = [top, *(join(top, name) for name in self._subfolders(top))]
-        return [path for path in paths if path.lower().rpartition("/")[2] in _SETTINGS_FOLDERS]
+        return [path for path in paths if path.lower().rpartition("/")[2] in SETTINGS_FOLDERS]
 
-    def _shadow(self, path: str, is_git: bool) -> None:
-        shared = self._stores(path) if is_git else self._bulk(path)
-        names = self._subfolders(path) if is_git else []
-        if any(is_larger(self._root, f"{path}/{name}", *_GIT_BULK) for name in {"refs", "logs"}.intersection(names)):
-            return
+    def _shadow(self, path: str) -> None:
+        shared = self._bulk(path)
         self.shadows.append(path)
         self.directories.update(shared)
         self.mounts.update({each: Mount(each, "writable") for each in shared if not self._is_masked(each)})
 
-    def _stores(self, git_directory: str) -> list[str]:
-        """What holds the data of a repository and of its submodules."""
-        found, folders = [], [git_directory]
-        for folder in folders:  # it grows as it is read
-            names = self._subfolders(folder)
-            if folder == git_directory or self._status(f"{folder}/HEAD"):
-                usual = ("refs", "logs", "hooks", "worktrees", "modules", "info")
-                found += [f"{folder}/{name}" for name in names if name in _STORES]
-                others = (f"{folder}/{name}" for name in names if name not in (*usual, *_STORES))
-                found += [each for each in others if is_larger(self._root, each, *_BULK)]
-                names = [name for name in names if name == "modules"]
-            folders += [f"{folder}/{name}" for name in names if len(folders) < 2000]
-        return found
+    def _is_repository(self, path: str) -> bool:
+        return {"objects", "refs"}.issubset(self._subfolders(path)) and bool(self._status(f"{path}/HEAD"))
 
     def _bulk(self, top: str) -> list[str]:
         paths = (f"{top}/{name}" for name in self._subfolders(top))
@@ -121,8 +119,10 @@ class Placement:
 
     def _shadow_of(self, path: str) -> str | None:
         for above in reversed(ancestors(f"{path}/")):
-            if above in self.shadows or above in self.mounts:
-                return above if above in self.shadows else None
+            if above in self.shadows or above in self.repositories:
+                return above
+            if above in self.mounts:
+                return None
         return None
 
     def _is_masked(self, path: str) -> bool:

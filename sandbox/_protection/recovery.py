@@ -1,7 +1,7 @@
 """Finishes the check of a sandbox whose owner was killed, from the originals that it had put on disk."""
 
 from .._workspace.operations import ancestors
-from .copies import Copy, read_copy
+from .copies import Copy
 from .guard import Guard
 from .judge import Judge
 from .look import Finding, Look
@@ -15,7 +15,7 @@ def finish(guard: Guard, judge: Judge, unfinished: Unfinished, findings: list[Fi
     """`guard` has taken the tree as it stands, by rules that include the record's."""
     record, originals = unfinished.record, guard.originals
     end, covered = unfinished.last_look + _GRACE_NANOSECONDS, set(record.covered)
-    look = Look(may_have_run=True, last_active=lambda: end, findings=findings)
+    look = Look(may_have_run=True, findings=findings)
     told = len(findings)
     later = []
     for path in sorted(originals.copies.keys() | record.originals.keys()):
@@ -27,7 +27,7 @@ def finish(guard: Guard, judge: Judge, unfinished: Unfinished, findings: list[Fi
             originals.note(path)
         else:
             later.append((path, before, now))
-    _claim_commits(guard, judge, unfinished, end)
+    guard.repositories.finish_check(end, look)
     for path, before, now in later:
         if judge.admit(f"{guard.root.path}/{path}", before, now) != now:
             findings.append(_left_alone(guard, path, before))
@@ -43,16 +43,3 @@ def finish(guard: Guard, judge: Judge, unfinished: Unfinished, findings: list[Fi
 def _left_alone(guard: Guard, path: str, before: Copy | None) -> Finding:
     kept = guard.shelf.keep(path, before, "yours, as it was before a sandbox was killed") if before else None
     return Finding(path, "kept", "has changed since that sandbox was killed, and is taken for the person's", kept)
-
-
-def _claim_commits(guard: Guard, judge: Judge, unfinished: Unfinished, end: int) -> None:
-    for directory, tips in unfinished.record.tips.items():
-        if (authorship := judge.authorships.get(directory)) is None:
-            continue
-        authorship.start_over(tips, unfinished.last_look / 1e9)
-        top = directory[len(guard.root.path) + 1 :]
-        dated = sorted((guard.originals.last_trace(f"{top}/{name}") <= end, name) for name in authorship.references())
-        for by_sandbox, name in dated:
-            if (copy := read_copy(guard.root, f"{top}/{name}")) and copy.text:
-                authorship.saw(name, copy.text, by_sandbox=by_sandbox)
-    judge.ledger.write()

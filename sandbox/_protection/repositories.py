@@ -1,156 +1,169 @@
-"""What one tree's git directories need beside their protected files: a record of who commits, and a spare."""
+"""The repositories of one tree: which have an inner one mounted over them, and which commands use in place."""
 
+import hashlib
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .._base.errors import FileError
 from .._workspace.operations import tree as walk
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .authorship import WITHOUT_REFERENCES, Authorship
-from .copies import Copy, is_below, put, read_copy, status_of, statuses, unless_absent
-from .cover import Cover
-from .git_shadow import SPARE_PREFIX, GitShadow
+from .copies import is_below, read_copy, statuses, unless_absent
+from .exchange.base import Slot, free_slot, slots_with_work
+from .exchange.directory import GitDirectory
+from .exchange.in_place import InPlace
+from .exchange.repository import BORROWED, Exchange
 from .judge import Judge
 from .look import Finding, Look
-from .originals import PROTECTED, Originals
-from .session import remove
+from .mounts import Mount
 from .set_aside import HARMLESS_PREFIX, Shelf
-from .spare import Spare
-from .tracker import Tracker
+from .surroundings import HostSurroundings
 from .watch import Watch
+
+VIEW_FOLDER = "repositories"  # in a view's own, for those that lie outside its workspace
+_INNER, _MIRROR = "inner", "mirror"
 
 
 class Repositories:
     def __init__(
-        self, root: Root, rules: PathRules, judge: Judge, originals: Originals, shelf: Shelf, cover: Cover
+        self, root: Root, rules: PathRules, judge: Judge, shelf: Shelf, surroundings: HostSurroundings, git: str | None
     ) -> None:
-        self._root, self._rules, self._judge = root, rules, judge
-        self._originals, self._shelf, self._cover = originals, shelf, cover
-        self._trackers: dict[str, Tracker] = {}  # of those that have no shadow
-        self._news: list[tuple[str, bytes, int]] = []
-        self._spares: dict[str, Spare] = {}
+        self._root, self._rules, self._judge, self._shelf = root, rules, judge, shelf
+        self._surroundings, self.git = surroundings, git
+        self.exchanges: dict[str, Exchange] = {}
+        self._in_place: dict[str, InPlace] = {}
+        self._closers: dict[str, ExitStack] = {}
+
+    def all_exchanges(self) -> Iterator[Exchange]:
+        for exchange in self.exchanges.values():
+            yield from exchange.family()
 
     @property
     def watches(self) -> list[Watch]:
-        return [each.watch for each in self._trackers.values()] + [each.watch for each in self._spares.values()]
+        exchanges = self.all_exchanges() if self._surroundings.sends else ()
+        return [watch for each in (*exchanges, *self._in_place.values()) for watch in each.watches]
 
-    def introduce(self, authorship: Authorship, look: Look) -> None:
-        """Tell it the references that are there. Those that may be the sandbox's come second."""
-        path = os.path.relpath(authorship.directory, self._root.path)
-        if old := self._trackers.pop(path, None):
-            old.watch.close()
-        self._news += self._read([f"{path}/{name}" for name in authorship.references()])
-        self.tell(look, is_new=True)
-        self.follow(path)
+    def is_due(self, *, is_boundary: bool) -> bool:
+        exchanges = self.all_exchanges() if self._surroundings.sends else ()
+        return any(each.is_due(is_boundary=is_boundary) for each in (*exchanges, *self._in_place.values()))
 
-    def follow(self, path: str) -> None:
-        """Unless a shadow does."""
-        if self._cover.covers(path):
-            if old := self._trackers.pop(path, None):
-                old.watch.close()
-        elif path not in self._trackers:
-            skipped = {f"{path}/{name}" for name in WITHOUT_REFERENCES}
-            tracker = Tracker(self._root, lambda each: each in skipped or each.endswith(".lock"), use_kernel=True)
-            tracker.follow(path)
-            self._trackers[path] = tracker
+    def finish_exchanges(self, paths: list[str], look: Look) -> None:
+        """Bring out what earlier sandboxes could not, since their owner was killed or a lock was in the way."""
+        for path in paths if self.git and self._surroundings.sends else ():
+            for slot in slots_with_work(self._judge.workspace, f"{self._root.path}/{path}", _INNER):
+                self._open_exchange(path, slot).exchange(look, poll=True, is_starting=True)
+                self.drop(path)
 
-    def read(self, *, poll: bool) -> None:
-        for tracker in self._trackers.values():
-            self._news += self._read(list(tracker.refresh(poll=poll)))
+    def mount(self, path: str, look: Look) -> list[Mount]:
+        """The inner repository, and then the host's stores in it. Paths are from the root."""
+        full = f"{self._root.path}/{path}"
+        if view := self._surroundings.view:
+            (view / VIEW_FOLDER).mkdir(exist_ok=True)
+            slot = Slot.take(view / VIEW_FOLDER / hashlib.sha256(os.fsencode(full)).hexdigest()[:16])
+            assert slot is not None  # A view has one sandbox.
+            is_new = not (slot.folder / "path").exists()
+            (slot.folder / "path").write_bytes(os.fsencode(full))
+        else:
+            slot, is_new = free_slot(self._judge.workspace, full, _INNER), True
+        exchange = self._open_exchange(path, slot)
+        if is_new:
+            exchange.exchange(look, poll=True, is_starting=True)
+        else:  # A view's files are as they were at its opening, and so its repository must be.
+            exchange.resume(look)
+        mounts = [Mount(path, "writable", exchange.inner.path)]
+        for each in exchange.family():
+            for store in each.borrowed:
+                inside = os.path.normpath(f"{path}/{each.inner.prefix}/{BORROWED}/{store}")
+                mounts.append(Mount(inside, "read_only", f"{each.host.files.path}/{store}"))
+        return mounts
 
-    def _read(self, paths: list[str]) -> list[tuple[str, bytes, int]]:
-        found = []
-        for path in paths:
-            copy = read_copy(self._root, path) if self._judge.listener(f"{self._root.path}/{path}") else None
-            if copy and copy.text and (status := status_of(self._root, path)):
-                found.append((path, copy.text, status.st_ctime_ns))
-        return found
+    def _open_exchange(self, path: str, slot: Slot) -> Exchange:
+        assert self.git is not None
+        self.drop(path)
+        self._closers[path] = closer = ExitStack()
+        closer.callback(slot.close)
+        host = closer.enter_context(closing(self._root.below(path)))
+        inner = closer.enter_context(closing(_own_root(slot.folder / "git", host.owner)))
+        slot.note_work(True)
+        sides = GitDirectory(host), GitDirectory(inner)
+        exchange = Exchange(self.git, *sides, slot.folder / "notes", self._shelf, self._surroundings)
+        closer.callback(exchange.close)
+        closer.callback(lambda: slot.note_work(exchange.has_work))
+        self.exchanges[path] = exchange
+        return exchange
 
-    def tell(self, look: Look, *, is_new: bool = False) -> None:
-        news = [(look.doubts(None if is_new else at, is_new=True), path, content) for path, content, at in self._news]
-        for by_sandbox, path, content in sorted(news, key=lambda each: each[0]):
-            if listener := self._judge.listener(f"{self._root.path}/{path}"):
-                listener(content, by_sandbox=by_sandbox)
-        self._judge.ledger.write()
-        self._news.clear()
+    def watch_in_place(self, path: str, *, is_new: bool) -> None:
+        """`is_new`: a command may have made it just now, so nothing in it counts as the person's."""
+        if self.git and path not in self._closers:
+            slot = free_slot(self._judge.workspace, f"{self._root.path}/{path}", _MIRROR)
+            self._open_in_place(path, slot).begin(is_new=is_new)
 
-    def keep_spare(self, path: str, folder: Path) -> None:
-        with unless_absent():
-            git = self._root.below(path)
-            directory = folder / f"spare-{os.urandom(4).hex()}"
-            if os.fstat(git.fd).st_dev != folder.stat().st_dev:  # no link can lead there, but a shadow hides this
-                if path not in self._cover.shadows:
-                    git.close()
-                    return
-                for name in os.listdir(git.fd):
-                    if name.startswith(SPARE_PREFIX) and not (folder.parent / name[len(SPARE_PREFIX) :]).exists():
-                        remove(Path(git.path, name))
-                directory = Path(git.path, SPARE_PREFIX + folder.name)
+    def _open_in_place(self, path: str, slot: Slot) -> InPlace:
+        assert self.git is not None
+        self._closers[path] = closer = ExitStack()
+        closer.callback(slot.close)
+        (slot.folder / "git").mkdir(exist_ok=True)
+        mirror = closer.enter_context(closing(Root(slot.folder / "git")))
+        slot.note_work(True)
+        is_sandboxs = self._judge.ledger.was_made(f"{self._root.path}/{path}")
+        files = GitDirectory(self._root, path)
+        in_place = InPlace(self.git, files, mirror, self._shelf, self._surroundings, is_sandboxs=is_sandboxs)
+        closer.callback(in_place.close)
+        closer.callback(lambda: slot.note_work(in_place.is_unchecked))
+        self._in_place[path] = in_place
+        return in_place
 
-            def skips(name: str) -> bool:
-                return name.startswith(SPARE_PREFIX) or self._rules.is_git_control(f"{path}/{name}")
+    def finish_check(self, until: int, look: Look) -> None:
+        """Of the repositories that a killed sandbox used in place. What changed after `until` is the person's."""
+        for git_directory in self._judge.obeyed if self.git else ():
+            path = os.path.relpath(git_directory, self._root.path)
+            for slot in slots_with_work(self._judge.workspace, git_directory, _MIRROR) if ".." not in path else ():
+                self.drop(path)
+                self._open_in_place(path, slot).finish(until, look)
 
-            try:
-                self._spares[path] = Spare(git, directory, skips, use_kernel=True)
-            except BaseException:
-                git.close()
-                raise
-            self._spares[path].update(poll=True)
-            self._remember_controls(path)
+    def exchange(self, look: Look, *, poll: bool) -> None:
+        for exchange in self.exchanges.values() if self._surroundings.sends else ():
+            exchange.exchange(look, poll=poll)
+        for path, in_place in list(self._in_place.items()):
+            if not in_place.check(look, poll=poll):
+                self.drop(path)
 
-    def _remember_controls(self, path: str) -> None:
-        """A look in the middle of `rm -rf` may let them go before the loss is plain."""
-        if path not in self._cover.shadows:
-            copies = self._originals.copies
-            self._spares[path].controls |= {name: copy for name, copy in copies.items() if is_below(name, path)}
+    def again(self) -> None:
+        for exchange in self.exchanges.values():
+            exchange.again()
+
+    def has_decisions(self) -> bool:
+        return any(exchange.holding.has_decisions() for exchange in self.all_exchanges())
+
+    def return_borrowed(self, git_directory: str) -> None:
+        self._surroundings.return_borrowed(GitDirectory(self._root, git_directory))
 
     def move(self, old: str, new: str) -> None:
-        if old in self._spares:
-            self._spares[new] = self._spares.pop(old)
+        if exchange := self.exchanges.pop(old, None):
+            exchange.host.files.root.go_by(f"{self._root.path}/{new}", None)
+            self.exchanges[new], self._closers[new] = exchange, self._closers.pop(old)
+            self._judge.gates[f"{self._root.path}/{new}"] = exchange.gate
+        self.drop(old)
 
-    def mend(self, look: Look, *, poll: bool) -> set[str]:
-        """Bring back the repositories that a command has deleted. Returns those that must wait for that."""
-        waiting = set()
-        for path, spare in list(self._spares.items()):
-            shadow = self._cover.shadows.get(path)
-            spare.is_suspect |= look.may_have_run and (spare.is_needed or bool(shadow and shadow.is_wrecked))
-            if not spare.is_suspect:
-                spare.update(poll=poll)
-                self._remember_controls(path)
-                if look.is_idle and not spare.is_needed:
-                    spare.let_go()
-            elif not look.is_boundary:
-                waiting.add(path)
-            elif isinstance(shadow, GitShadow):
-                spare.bring_back()
-                shadow.start_over()
-                look.findings.append(Finding(path, "restored", f"{PROTECTED}, so its history was brought back"))
-            else:
-                self._keep_whole(path, self._spares.pop(path), look)
-        return waiting
-
-    def _keep_whole(self, path: str, spare: Spare, look: Look) -> None:
-        """Without a shadow it may have been the person, and another repository may be in its place."""
-        with suppress(OSError, FileError):
-            kept = Root(spare.directory)
-            for name, copy in sorted(spare.controls.items()):
-                put(kept, name[len(path) + 1 :], copy)
-            kept.close()
-        held = self._shelf.keep_directory(path, str(spare.directory), "yours, deleted while a command ran")
-        look.findings.append(Finding(path, "kept", "was deleted while a command ran, and its history is kept", held))
-        spare.close()
+    def drop(self, top: str = "") -> None:
+        for path in [path for path in self._closers if is_below(path, top)]:
+            self._closers.pop(path).close()
+            self.exchanges.pop(path, None)
+            self._in_place.pop(path, None)
+            for git_directory in [each for each in self._judge.gates if is_below(each, f"{self._root.path}/{path}")]:
+                del self._judge.gates[git_directory]
 
     def is_inert(self, git_directory: str) -> bool:
         """Whether nothing that git would run is in a directory that the rules do not know yet."""
         for name in ("config", "config.worktree"):
-            copy = read_copy(self._root, f"{git_directory}/{name}") or Copy(stat.S_IFREG)
-            directory = f"{self._root.path}/{git_directory}"
-            if copy.text is None or not self._judge.is_inert_configuration(directory, copy.text):
+            copy = read_copy(self._root, f"{git_directory}/{name}")
+            content = copy.text if copy else b""
+            if content is None or not self._judge.is_inert_configuration(f"{self._root.path}/{git_directory}", content):
                 return False
-        others = [*statuses(self._root, f"{git_directory}/hooks"), *statuses(self._root, f"{git_directory}/commondir")]
+        names = ("hooks", "commondir", "objects/info/alternates", "rebase-merge")
+        others = [each for name in names for each in statuses(self._root, f"{git_directory}/{name}")]
         is_empty = all(path.endswith(".sample") or stat.S_ISDIR(status.st_mode) for path, status in others)
         return is_empty and self._rules.inside_git(git_directory) is None
 
@@ -163,11 +176,10 @@ class Repositories:
                     message = f"is too deep to be checked, so a {name} below it is now named {HARMLESS_PREFIX}…"
                     look.findings.append(Finding(f"{top[:100]}…", "removed", message))
 
-    def drop_spares(self, path: str = "") -> None:
-        for each in [each for each in self._spares if is_below(each, path)]:
-            self._spares.pop(each).close()
 
-    def close(self) -> None:
-        self.drop_spares()
-        while self._trackers:
-            self._trackers.popitem()[1].watch.close()
+def _own_root(directory: Path, owner: tuple[int, int]) -> Root:
+    directory.mkdir(exist_ok=True)
+    if os.geteuid() == 0:
+        os.chown(directory, *owner)
+    directory.chmod(0o755)  # A command may have closed it.
+    return Root(directory)

@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from .._base.durable import replace_file
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory
 from .._workspace import operations
 from .copies import Copy
 
-VERSION = 1
+VERSION = 2
 _PULSE = struct.Struct("!?q")  # whether a command may have run since the last look, and when that look began
 _WAIT_SECONDS = _LOCK_SECONDS = 20
 _swept: set[Path] = set()  # once for each process, what idle sandboxes on other trees have left goes too
@@ -28,12 +29,10 @@ class Record(NamedTuple):
     git_directories: list[str]
     originals: dict[str, Copy]
     covered: list[str]  # where mounts kept commands out
-    tips: dict[str, list[bytes]]  # of each repository that had no shadow
 
     def encoded(self) -> bytes:
         fields = self._asdict() | {
             "originals": {path: [mode, _text(content)] for path, (mode, content) in self.originals.items()},
-            "tips": {path: [tip.hex() for tip in tips] for path, tips in self.tips.items()},
         }
         return json.dumps({"version": VERSION, **fields}).encode()
 
@@ -44,7 +43,7 @@ class Record(NamedTuple):
             if (version := fields.pop("version")) > VERSION:
                 raise BackendError(f"{file} has format {version}. Upgrade sandbox, which has a check to finish there.")
             fields["originals"] = {path: Copy(mode, _bytes(text)) for path, (mode, text) in fields["originals"].items()}
-            fields["tips"] = {path: [bytes.fromhex(tip) for tip in tips] for path, tips in fields["tips"].items()}
+            fields.pop("tips", None)  # Version 1 had the references of each repository here.
             return cls(**fields)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BackendError(
@@ -83,8 +82,7 @@ class Session:
 
     def save(self, record: Record) -> None:
         if (content := record.encoded()) != self._saved:
-            (self.directory / "new").write_bytes(content)
-            os.rename(self.directory / "new", self.directory / "record.json")
+            replace_file(self.directory / "record.json", content)
             self._saved = content
 
     def _others(self, prefix: str) -> Iterator[tuple[Path, bool, bool, int]]:
@@ -104,6 +102,11 @@ class Session:
         """The time up to which every other live sandbox here has answered for its commands; None if all are idle."""
         times = [looked for _, lives, is_busy, looked in self._others(self._prefix) if lives and is_busy]
         return min(times, default=None)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other sandbox is open on this tree."""
+        return not any(lives for _, lives, _, _ in self._others(self._prefix))
 
     def wait_for_others(self, until: int) -> bool:
         deadline = time.monotonic() + _WAIT_SECONDS
@@ -128,7 +131,12 @@ class Session:
         """While no other sandbox changes the protected files of this tree."""
         deadline = time.monotonic() + _LOCK_SECONDS
         with open(self._all / f"lock-{self._prefix[-2]}", "ab") as file:
-            while not _try_to_lock(file.fileno()) and time.monotonic() < deadline:
+            while not _try_to_lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    raise BackendError(
+                        f"Another sandbox has been changing protected paths for over {_LOCK_SECONDS} s. "
+                        "Resume or end the program that owns it."
+                    )
                 time.sleep(0.002)
             yield
 

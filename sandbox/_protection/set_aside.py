@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import hashlib
 import json
 import os
 import stat
@@ -10,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._base.durable import replace_file
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory, state_root
 from .._workspace import operations
 from .._workspace.resolver import Root
-from .copies import MAX_COPY_BYTES, Copy
+from .copies import MAX_COPY_BYTES, Copy, is_placeholder, status_of
 
-VERSION = 1
+VERSION = 2
 HARMLESS_PREFIX = ".sandbox-set-aside-"
 _ROOM = 4 * MAX_COPY_BYTES  # for each sandbox; past it, what was taken from the workspace stays there, renamed
 
@@ -30,7 +32,8 @@ class Held(NamedTuple):
     mode: int | None  # None for a deletion
     reason: str
     workspace: str | None = None  # of the sandbox; `root` differs for a granted path
-    base: bytes | None = None  # for git's configuration, what it was a change to
+    base: bytes | None = None  # for git's configuration or a reference, what it was a change to
+    commit: str | None = None  # If it is set, `root` is a git directory, and `path` the reference that is to name this.
 
     @property
     def file(self) -> Path:
@@ -47,9 +50,25 @@ class Shelf:
     """Each look that holds something back gets a folder, and beside it a manifest with a line for each path."""
 
     def __init__(self, root: Root, workspace: str) -> None:
-        self._root, self._workspace, self._room = root, workspace, _ROOM
+        self.root, self._workspace, self._room = root, workspace, _ROOM
         self._label = ""
         self._paths: set[str] = set()
+        self._folder = str(state_root() / "set-aside")
+        self._changed_at = self._last_change()
+
+    def _last_change(self) -> int:
+        try:
+            return os.stat(self._folder).st_mtime_ns
+        except FileNotFoundError:
+            return 0
+
+    def has_news(self, *, take: bool = False) -> bool:
+        """Whether anything has been set aside, accepted or dropped since the news was last taken."""
+        changed_at = self._last_change()
+        has_news = changed_at != self._changed_at
+        if take:
+            self._changed_at = changed_at
+        return has_news
 
     def begin(self) -> None:
         self._label = ""
@@ -58,13 +77,11 @@ class Shelf:
         if not self._label or not self._paths.isdisjoint(operations.ancestors(f"{path}/")):
             self._label, self._paths = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}", set()
         self._paths.add(path)
-        return Held(self._label, self._root.path, path, mode, reason, self._workspace, base)
+        return Held(self._label, self.root.path, path, mode, reason, self._workspace, base)
 
     def _list(self, held: Held) -> Held:
-        line: dict[str, Any] = {"version": VERSION, **held._asdict()}
-        line["base"] = None if held.base is None else base64.b64encode(held.base).decode()
-        with open(state_directory("set-aside") / f"{held.label}.jsonl", "a") as manifest:
-            manifest.write(json.dumps(line) + "\n")
+        with open(state_directory("set-aside") / f"{held.label}.jsonl", "ab") as manifest:
+            manifest.write(_line(held))
         return held
 
     def keep(self, path: str, copy: Copy | None, reason: str, base: bytes | None = None) -> Held:
@@ -76,6 +93,11 @@ class Shelf:
         if copy:
             _write(held.file, copy.mode, copy.content or b"")
         return self._list(held)
+
+    def keep_commit(self, git_directory: str, reference: str, old: str | None, new: str, reason: str) -> Held:
+        """The caller must keep its objects in that repository."""
+        held = self._entry(reference, None, reason, old.encode() if old else None)
+        return self._list(held._replace(root=git_directory, commit=new))
 
     def keep_directory(self, path: str, directory: str, reason: str) -> Held:
         """Move a directory of our own here, whole."""
@@ -89,9 +111,9 @@ class Shelf:
         """Take an entry out of the workspace. If it cannot be kept here, returns its harmless name there."""
         harmless = HARMLESS_PREFIX + os.urandom(6).hex()
         # First a rename, which is quick and needs no space. If the copy then fails, the entry is harmless and whole.
-        with self._root.reached(path) as location:
-            os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=self._root.fd)
-        with suppress(SandboxError), self._root.locate(harmless, links=False) as location:
+        with self.root.reached(path) as location:
+            os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=self.root.fd)
+        with suppress(SandboxError), self.root.locate(harmless, links=False) as location:
             held = self._entry(
                 path, os.stat(harmless, dir_fd=location.parent, follow_symlinks=False).st_mode, reason, base
             )
@@ -102,7 +124,33 @@ class Shelf:
             self._list(held)
             operations.remove_tree(location)
             return held
-        return f"{self._root.path}/{harmless}"
+        return f"{self.root.path}/{harmless}"
+
+    def show(self, held: Held) -> None:
+        """Have later sandboxes on this tree see it in the place of the host's version, until the person decides."""
+        self._shown.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._shown / _digest(held.path)).write_bytes(os.fsencode(f"{held.label}\0{held.path}"))
+
+    def hide(self, path: str) -> None:
+        (self._shown / _digest(path)).unlink(missing_ok=True)
+
+    def shown(self) -> dict[str, Held]:
+        """By path. What the person has decided about, or has replaced by a version of their own, is not shown."""
+        found = {}
+        for marker in self._shown.glob("*"):
+            with suppress(FileNotFoundError):
+                label, _, path = os.fsdecode(marker.read_bytes()).partition("\0")
+                status = status_of(self.root, path)
+                is_replaced = status and not is_placeholder(status) and status.st_ctime_ns > marker.stat().st_mtime_ns
+                if not is_replaced and (held := find(label, path)):
+                    found[path] = held
+                else:
+                    marker.unlink()
+        return found
+
+    @property
+    def _shown(self) -> Path:
+        return state_root() / "shown" / _digest(f"{self.root.path}\0{self._workspace}")
 
     def _spend(self, size: int) -> None:
         if size + 4096 > self._room:
@@ -116,6 +164,39 @@ def _write(destination: Path, mode: int, content: bytes) -> None:
     (destination if stat.S_ISDIR(mode) else destination.parent).mkdir(parents=True, exist_ok=True)
     if not stat.S_ISDIR(mode):
         destination.write_bytes(b"link to " + content if stat.S_ISLNK(mode) else content)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
+
+
+def _line(held: Held) -> bytes:
+    fields: dict[str, Any] = {"version": VERSION, **held._asdict()}
+    fields["base"] = None if held.base is None else base64.b64encode(held.base).decode()
+    return json.dumps(fields).encode() + b"\n"
+
+
+def _manifest(label: str) -> Path:
+    return state_root() / "set-aside" / f"{label}.jsonl"
+
+
+def find(label: str, path: str) -> Held | None:
+    """None once it has been accepted or dropped."""
+    return next((held for held in _listed(_manifest(label)) if held.path == path), None)
+
+
+def drop(held: Held) -> None:
+    """Take it off the list, and delete its copy."""
+    manifest = _manifest(held.label)
+    others = [each for each in _listed(manifest) if each.path != held.path]
+    if not manifest.exists():  # An early release kept it, as a file alone.
+        held.file.unlink(missing_ok=True)
+    elif others:
+        replace_file(manifest, b"".join(map(_line, others)))
+        operations.remove_workspace(held.file)
+    else:
+        operations.remove_workspace(manifest.with_suffix(""))
+        manifest.unlink(missing_ok=True)
 
 
 def everything_held() -> list[Held]:
@@ -132,7 +213,11 @@ def everything_held() -> list[Held]:
 
 def _listed(manifest: Path) -> list[Held]:
     found = []
-    for line in manifest.read_bytes().splitlines():
+    try:
+        lines = manifest.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    for line in lines:
         with suppress(ValueError, TypeError, KeyError, AttributeError):  # a full disk cuts a line short
             fields = json.loads(line)
             if (version := fields.pop("version")) > VERSION:

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from .._workspace.operations import join
 from .._workspace.resolver import Root
 
 Changes = dict[str, set[str] | None]  # the names to look at in each directory; None is all of them
@@ -109,6 +110,8 @@ class _Inotify:
                     watch.note_gone(path)
                 elif mask & watch.mask:
                     watch.note(*((path, name) if name else path.rpartition("/")[::2]))
+                    if name and mask & (_CLOSE_WRITE | _MOVED_TO) and (full := join(path, name)) in watch.saves:
+                        watch.saves[full] += 1
         if mask & _IGNORED:
             self._listeners.pop(number, None)
 
@@ -123,6 +126,7 @@ class Watch:
         self._root, self._use_kernel = root, use_kernel
         self.mask = _NAMES | (_CONTENT if content else 0)
         self.overflowed = False
+        self.saves: dict[str, int] = {}  # for the paths that the caller puts here, how often each has been written
         self._changes: Changes = {}
         self._numbers: dict[str, int] = {}
         self._files: set[str] = set()

@@ -18,7 +18,6 @@ CONNECT = 12
 KILL = 13
 SIGNAL = 14
 RESIZE = 15
-PROBE = 16  # asks for QUIET
 SERVE = 17  # as SPAWN, for a program of ours that only answers requests
 PAUSE = 18  # stop all commands until this channel is closed; answered by END
 # From the supervisor.
@@ -27,7 +26,6 @@ STDERR = 21
 EXIT = 22
 GONE = 23  # the last process that a command left behind has ended
 ACCEPT = 24  # a connection is open
-QUIET = 25  # for how many nanoseconds no command has used the processor
 
 # Methods of the request that the supervisor puts before a connection which a program made with no word of a proxy.
 DIRECT = b"DIRECT"

@@ -12,7 +12,6 @@ import termios
 import time
 
 from . import exports, frames, keeper, kernel, processes, reaper, waiting
-from .activity import Activity
 from .channels import Channel, Command, Connection, Dial
 from .doors import Doors
 from .freezer import Freezer
@@ -50,7 +49,6 @@ class Supervisor:
         self._max_processes: int | None = None
         self._next_limit_check: float | None = None
         self._next_to_read: float | None = None
-        self._activity = Activity()
         self._freezer = Freezer()
         self._pauses: set[int] = set()  # the channels that have asked for commands to be stopped
         self._last_heard = 0.0
@@ -169,7 +167,7 @@ class Supervisor:
         times += [] if self._next_to_read is None else [self._next_to_read]
         times += [self._prepare_at] if self._wanted and self._may_prepare() else []
         if self._is_busy():
-            times += [each for each in (self._next_limit_check, self._activity.due) if each is not None]
+            times += [] if self._next_limit_check is None else [self._next_limit_check]
             times.append(self._freezer.next_check or self._last_heard + frames.SILENCE_SECONDS)
         return min(max(min(times) - time.monotonic(), 0), 3600) * 1000 if times else None
 
@@ -185,8 +183,6 @@ class Supervisor:
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
             self._enforce_process_limit()
-        if self._is_busy() and self._activity.due <= now:
-            self._activity.sample(self._reapers())
         if due := [each for each in self._mortal_commands() if each.deadline is not None and each.deadline <= now]:
             self._kill(due)
 
@@ -216,9 +212,6 @@ class Supervisor:
                 command.deadline += nanoseconds / 1e9
         self._outbox += frames.encode(frames.BEAT, 0)
 
-    def _reapers(self) -> list[int]:
-        return [command.reaper.pid for command in self._commands.values()]
-
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
         if processes.orphans_are_marked:
@@ -235,10 +228,6 @@ class Supervisor:
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
         if kind in (frames.SPAWN, frames.SERVE):
             self._spawn(number, kind == frames.SERVE, *marshal.loads(payload))
-        elif kind == frames.PROBE:
-            self._outbox += frames.encode(
-                frames.QUIET, number, frames.NUMBER.pack(self._activity.quiet(self._reapers()))
-            )
         elif kind == frames.BEAT:
             if suspended := frames.NUMBER.unpack(payload)[0]:
                 self._postpone_deadlines(suspended)
@@ -283,7 +272,6 @@ class Supervisor:
         terminal_size: tuple[int, int] | None,
         stop_mark: bytes = b"",
     ) -> None:
-        self._activity.note()
         script, wanted = (
             command if isinstance(command, bytes) and not terminal_size else None,
             (cwd, variables, has_input),
@@ -407,7 +395,6 @@ class Supervisor:
 
     def _hear_reaper(self, command: Command) -> None:
         event, value = command.reaper.report()
-        self._activity.note()
         if event == reaper.STARTED:
             command.pid = value
             return

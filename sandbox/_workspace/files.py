@@ -97,7 +97,7 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
-        if self.rules.is_history(path) or any(map(self._completes_a_repository, operations.ancestors(f"{path}/"))):
+        if self.rules.is_gits_own(path) or any(map(self._completes_a_repository, operations.ancestors(f"{path}/"))):
             raise DeniedError(f"{path!r} is git's own. Change it with a git command.", code="protected")
 
     def _completes_a_repository(self, path: str) -> bool:

@@ -17,14 +17,15 @@ BUILT_IN = host_programs.PROTECTED
 RELOADED = host_programs.RELOADED
 REPOSITORY_NAMES = {name.lower(): name for name in ("HEAD", "objects", "refs", "commondir")}
 # From a git directory. A submodule's name may hold slashes and any word, so every depth counts there.
-_CONTROL = r"(?:(?:modules|worktrees)/(?:[^/]+/)+)?(?:(?:config|config\.worktree|commondir)\Z|hooks(?:/|\Z))"
+_CONTROL_FILES = r"config|config\.worktree|commondir|objects/info/alternates|rebase-merge/git-rebase-todo"
+_CONTROL = rf"(?:(?:modules|worktrees)/(?:[^/]+/)+)?(?:(?:{_CONTROL_FILES})\Z|hooks(?:/|\Z))"
+_CONTROL_FOLDERS = ("", "objects", "objects/info", "rebase-merge")
 _GIT_CONTROL = re.compile(rf"(?:^|/)\.git/{_CONTROL}")
 _INSIDE_GIT = re.compile(r"(?:^|/)\.git(?:/|\Z)")
-_REFERENCES = re.compile(r"(?:^|/)(?:(?:[a-z_]*head|packed-refs)\Z|(?:refs|logs)/)")
 
 
 def is_git_control(path: str) -> bool:
-    """A repository's hooks or configuration, or a file that redirects them."""
+    """What tells git which programs to run, or where else to look, in a repository."""
     return bool(_GIT_CONTROL.search(path.lower()))
 
 
@@ -37,11 +38,6 @@ def is_repository(folded_names: set[str]) -> bool:
     return "head" in folded_names and ("commondir" in folded_names or {"objects", "refs"} <= folded_names)
 
 
-def names_commits(path: str) -> bool:
-    """Whether this path of a git directory is a reference, or the log of one."""
-    return bool(_REFERENCES.search(path.lower()))
-
-
 def unprotected(filesystem: Filesystem) -> Filesystem:
     """For files that no program of the host obeys."""
     return filesystem.model_copy(update={"protected": (), "unprotect": ("*",)})
@@ -52,6 +48,7 @@ class PathRules:
         self._protected = Patterns(filesystem.protected, fold=True)
         self.protected_patterns = filesystem.protected
         self._unprotected = Patterns(filesystem.unprotect, fold=True)
+        self.unprotect_patterns = filesystem.unprotect
         self._hidden = Patterns(filesystem.hidden, fold=True)
         self._hidden_if_untracked = Patterns(filesystem.hidden_if_untracked, fold=True)
         self._has_exceptions = any(pattern.startswith("!") for pattern in filesystem.hidden)
@@ -101,7 +98,7 @@ class PathRules:
 
     def may_hold_git_control(self, directory: str) -> bool:
         rest = self.inside_git(directory)
-        return rest is not None and rest.partition("/")[0] in ("", "modules", "worktrees")
+        return rest is not None and (rest in _CONTROL_FOLDERS or rest.partition("/")[0] in ("modules", "worktrees"))
 
     def is_on_the_way(self, directory: str) -> bool:
         return folded(directory) in self._on_the_way
@@ -131,11 +128,9 @@ class PathRules:
         )
         return built_in and not self._unprotected.covers(path, is_directory)
 
-    def is_history(self, path: str) -> bool:
-        """git's references and index. What changes them from outside a command is taken for the person."""
-        rest = self.inside_git(path) or ""
-        is_history = names_commits(rest) or rest.rpartition("/")[2] == "index"
-        return is_history and not self._unprotected.covers(path, False)
+    def is_gits_own(self, path: str) -> bool:
+        """Whether it lies in a git directory, where what changes from outside a command is taken for the person's."""
+        return self.inside_git(path) is not None and not self._unprotected.covers(path, False)
 
     def is_hidden(self, path: str, is_directory: bool) -> bool:
         if not self.hides:

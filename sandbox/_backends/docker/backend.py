@@ -6,6 +6,7 @@ import ssl
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import docker
@@ -15,6 +16,7 @@ from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
 from ..bridge import bridge
 from ..environment import encode_variables
+from ..mounter import NamespaceMounter
 from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
 from . import container as wanted
 from .engine import ENGINE_ERRORS, Engine, check_answers, connect, engine_errors, remove_container
@@ -110,11 +112,33 @@ def start(plan: Plan) -> Boundary:
         other_filesystem=_OTHER_FILESYSTEM,
         warning=wanted.warning(engine, plan),
         image=image.name,
+        mounter=_mounter(engine, plan, container),
         # A runtime with its own kernel may keep changes where the engine does not see them.
         commit=None
         if wanted.has_own_kernel(engine, policy)
         else partial(commit, engine, container, config, image, plan.in_image),
     )
+
+
+def _mounter(engine: Engine, plan: Plan, container: str) -> NamespaceMounter | None:
+    """Root may enter a container's namespaces, and so may the user of a rootless engine."""
+    may_enter = os.geteuid() == 0 or engine.has("rootless")
+    # With these, a command could reach a mount point while it is being made.
+    has_powers = not {"DAC_OVERRIDE", "FOWNER"}.isdisjoint(plan.policy.container.capabilities)
+    if not may_enter or has_powers or plan.in_image or wanted.has_own_kernel(engine, plan.policy):
+        return None
+    return NamespaceMounter(plan, partial(_first_process, engine, container), partial(wanted.names_inside, plan))
+
+
+def _first_process(engine: Engine, container: str) -> int | None:
+    try:
+        process = int(engine.api.inspect_container(container)["State"]["Pid"])
+    except ENGINE_ERRORS:
+        return None
+    # If this program is in a container or on another machine, the number means another process here. Only in the
+    # container itself is one of the engine's files for it mounted as /etc/hostname.
+    mounts = Path(f"/proc/{process}/mountinfo").read_bytes().splitlines()
+    return process if any(container.encode() in line and b" /etc/hostname " in line for line in mounts) else None
 
 
 def _user_and_image(engine: Engine, plan: Plan) -> tuple[tuple[int, int] | None, Image]:

@@ -91,8 +91,11 @@ def configuration(
         "CapDrop": ["ALL"],
         "CapAdd": list(policy.container.capabilities),
         # The other way to share files under SELinux is to relabel them on the host, for good.
-        "SecurityOpt": ["no-new-privileges", *(["label=disable"] if engine.has("selinux") and plan.mounts else [])],
-        "UsernsMode": "host" if engine.has("userns") and plan.mounts else "",
+        "SecurityOpt": [
+            "no-new-privileges",
+            *(["label=disable"] if engine.has("selinux") and not plan.in_image else []),
+        ],
+        "UsernsMode": "host" if engine.has("userns") and not plan.in_image else "",
         "ReadonlyRootfs": not _has_writable_root(plan),
         "NetworkMode": "bridge" if policy.network == "open" else "none",
         "IpcMode": "private",
@@ -124,6 +127,14 @@ def _mount(mount: Mount, blanks: Volume | None) -> dict[str, Any]:
     }[mount.kind]
     # Before Docker 25, what is mounted below a read-only bind stays writable; leaving it out is safe.
     return {"Type": "bind", "Source": source, "ReadOnly": read_only, "BindOptions": {"NonRecursive": read_only}}
+
+
+def names_inside(plan: Plan, path: str) -> list[str]:
+    """Where commands see a path of the host. The workspace may have a second name."""
+    names = [plan.inside(path)]
+    if plan.alias in _targets(plan) and is_within(path, plan.workspace):
+        names.append(f"{plan.alias}{path.removeprefix(plan.workspace)}")
+    return names
 
 
 def _targets(plan: Plan) -> dict[str, Mount]:
@@ -196,8 +207,8 @@ def warning(engine: Engine, plan: Plan) -> str | None:
     said = []
     if unlimited := _unlimited(engine):
         said.append(f"This Docker engine cannot limit {', '.join(unlimited)}, so the defaults do not apply.")
-    if engine.has("userns") and plan.mounts:
+    if engine.has("userns") and not plan.in_image:
         said.append("The engine's userns-remap is off for this container, which could not use the workspace under it.")
-    if engine.has("selinux") and plan.mounts:
+    if engine.has("selinux") and not plan.in_image:
         said.append("SELinux labels are off for this container, so that the workspace need not be relabelled.")
     return " ".join(said) or None

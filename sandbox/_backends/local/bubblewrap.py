@@ -21,6 +21,7 @@ from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from ..._supervisor import FLAGS, landlock, seccomp
 from ..environment import encode_variables
+from ..mounter import NamespaceMounter, only_child
 from ..plan import PRIVATE_HOME, Boundary, Plan
 from . import host_paths, scope
 from .etc import shipped_etc
@@ -125,6 +126,8 @@ def start(plan: Plan) -> Boundary:
             their_info.close()
             _open_low_ports(info)
     boundary.passing_fault = _LOST_RACE
+    if boundary.pid:
+        boundary.mounter = NamespaceMounter(plan, functools.partial(only_child, boundary.pid), lambda path: [path])
     return boundary
 
 

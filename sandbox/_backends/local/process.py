@@ -95,4 +95,4 @@ def launch(
 
             remove_private_directory(private)
 
-    return Boundary(stream, settings, home, stop, explain)
+    return Boundary(stream, settings, home, stop, explain, pid=child.pid)

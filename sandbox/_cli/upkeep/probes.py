@@ -48,7 +48,7 @@ async def examine(
 ) -> tuple[Enforcement, list[Finding]]:
     """Works in a scratch workspace inside `parent`. The policy's command rules and audit log are left out."""
     token = os.urandom(12).hex()
-    policy = policy.model_copy(update={"commands": Commands(), "audit_log": None})
+    policy = policy.model_copy(update={"commands": Commands(), "audit_log": None, "checkpoints": 0})
     if policy.filesystem.home != "temporary":
         policy = policy.replace(filesystem={"home": "temporary"})
     if policy.filesystem.hidden or policy.filesystem.hidden_if_untracked:

@@ -1,0 +1,154 @@
+"""Runs git's plumbing on the host, with everything switched off by which it would run another program."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import IO
+
+from .._base.places import is_within
+from .config import Setting
+
+# The first release that takes settings from the environment, which is how they are switched off here.
+OLDEST_VERSION = (2, 31)
+_SECONDS = 600  # enough to index a pack of several gigabytes
+_ENVIRONMENT = {
+    "PATH": os.defpath,
+    "LC_ALL": "C",
+    "HOME": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "",
+    "GIT_LITERAL_PATHSPECS": "1",
+    "GIT_COMMITTER_NAME": "Sandbox",
+    "GIT_COMMITTER_EMAIL": "sandbox@localhost",
+}
+_SETTINGS = {
+    "core.hooksPath": os.devnull,
+    "core.fsmonitor": "",
+    "core.packedRefsTimeout": "100",
+    "core.warnAmbiguousRefs": "false",
+    "log.showSignature": "false",
+    "pack.useBitmaps": "false",
+}
+
+
+class GitError(Exception):
+    """git refused, and this is what it said."""
+
+
+def find_git(writable: Iterable[str]) -> str | None:
+    """A git that is recent enough. PATH may lead into a place that commands can write, and those are skipped."""
+    places = list(writable)
+    for folder in os.get_exec_path():
+        program = shutil.which("git", path=folder) if os.path.isabs(folder) else None
+        if program is None:
+            continue
+        spellings = (program, os.path.realpath(folder), os.path.realpath(program))
+        if not any(is_within(path, place) for path in spellings for place in places):
+            return program if _version(program) >= OLDEST_VERSION else None
+    return None
+
+
+@functools.cache
+def _version(program: str) -> tuple[int, ...]:
+    try:
+        done = subprocess.run([program, "version"], env=_ENVIRONMENT, cwd="/", capture_output=True, timeout=_SECONDS)
+    except (PermissionError, FileNotFoundError, subprocess.TimeoutExpired):
+        return ()
+    found = re.match(rb"git version (\d+)\.(\d+)", done.stdout)
+    return (int(found[1]), int(found[2])) if found else ()
+
+
+def disarming(settings: Iterable[Setting]) -> dict[str, str]:
+    """What switches off a repository's filters and configured hooks, which git can only be told by their names."""
+    found = {}
+    for setting in settings:
+        name = setting.subsection
+        if name is not None and setting.section == "filter":
+            found[f"filter.{name}.clean"] = ""
+            found[f"filter.{name}.process"] = ""
+            found[f"filter.{name}.required"] = "false"
+        elif name is not None and setting.section == "hook":
+            found[f"hook.{name}.enabled"] = "false"
+    return found
+
+
+class Git:
+    def __init__(
+        self, program: str, directory: str, work_tree: str | None = None, settings: Mapping[str, str] | None = None
+    ) -> None:
+        """`directory` is a git directory that no command can write."""
+        self.program, self.directory, self.work_tree = program, directory, work_tree
+        self.settings = dict(settings or {})
+
+    def read(
+        self, *arguments: str, stdin: bytes = b"", output: IO[bytes] | None = None, **variables: str
+    ) -> bytes:
+        """For commands that leave the repository as it is. `variables` are added to git's environment."""
+        return self._run(arguments, stdin, output, variables, None)
+
+    def write(self, *arguments: str, stdin: bytes | IO[bytes] = b"") -> bytes:
+        """Root writes as the repository's owner, who could otherwise not replace the new files."""
+        status = os.stat(self.directory)
+        owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid != 0 else None
+        return self._run(arguments, stdin, None, {}, owner)
+
+    def _run(
+        self,
+        arguments: tuple[str, ...],
+        stdin: bytes | IO[bytes],
+        output: IO[bytes] | None,
+        variables: dict[str, str],
+        owner: tuple[int, int] | None,
+    ) -> bytes:
+        # Input comes from a file, and git has a session of its own. So if this process is killed, git still
+        # finishes what it began, and leaves no lock behind.
+        with tempfile.TemporaryFile() as file:
+            if isinstance(stdin, bytes):
+                file.write(stdin)
+                stdin = file
+            stdin.seek(0)
+            try:
+                done = subprocess.run(
+                    [self.program, *arguments],
+                    cwd=self.work_tree or "/",
+                    env=self._environment() | variables,
+                    stdin=stdin,
+                    stdout=output or subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    timeout=_SECONDS,
+                    start_new_session=True,
+                    user=owner and owner[0],
+                    group=owner and owner[1],
+                    extra_groups=[] if owner else None,
+                )
+            except subprocess.TimeoutExpired:
+                raise GitError(f"git {arguments[0]} took over {_SECONDS} s") from None
+            except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+                raise GitError(f"{error.filename}: {error.strerror}") from None
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise GitError(said[:300].removeprefix("fatal: ").removeprefix("error: "))
+        return done.stdout or b""
+
+    def _environment(self) -> dict[str, str]:
+        environment = _ENVIRONMENT | {"GIT_DIR": self.directory}
+        if self.work_tree:
+            environment["GIT_WORK_TREE"] = self.work_tree
+        settings = _SETTINGS | self.settings
+        environment["GIT_CONFIG_COUNT"] = str(len(settings))
+        for number, (key, value) in enumerate(settings.items()):
+            environment[f"GIT_CONFIG_KEY_{number}"] = key
+            environment[f"GIT_CONFIG_VALUE_{number}"] = value
+        return environment
+
+
+def lines(items: Iterable[str]) -> bytes:
+    """Input for a command that reads one item a line."""
+    return os.fsencode("".join(f"{item}\n" for item in items))

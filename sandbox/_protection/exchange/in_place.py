@@ -1,0 +1,295 @@
+"""A repository that commands use directly: under Landlock, on a shared claim, or because one of them made it.
+
+Commands are then a plain second user of git, and all protection comes after the write. A mirror in the state directory
+has a copy of the objects, and the references as they were last accepted. The gate reads the mirror, so git still never
+runs where a command can write. What it refuses is taken back, and history that a command destroys is put back.
+"""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..._git import config
+from ..._git.config import Setting
+from ..._git.program import GitError, lines
+from ..._workspace.operations import join
+from ..._workspace.resolver import Root
+from ..copies import Copy, put, read_copy, statuses
+from ..look import Finding, Look
+from ..set_aside import Shelf
+from ..watch import Watch
+from .directory import SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
+from .gate import Standing
+from .holding import held_commits, keeper, some
+from .host import DELETED, OURS, STASH, HostRepository, heads_of
+from .index import changes, entries_of, index_info
+from .objects import copy_files, object_files, store_of
+from .references import holds_work, is_id
+from .repository import Surroundings
+from .stash import ids_of, write_stash
+from .worktrees import work_tree_of
+
+_COMPARED_BYTES = 1 << 20
+_AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash")
+_MAX_INDEX_BYTES = 1 << 30
+
+
+class InPlace:
+    def __init__(
+        self, program: str, files: GitDirectory, mirror: Root, shelf: Shelf, trees: Surroundings, *, is_sandboxs: bool
+    ) -> None:
+        """`is_sandboxs`: a command made it. Its commits then stay, and the ledger notes which files they bring."""
+        self.watches = [Watch(files.root, content=True, use_kernel=True)]
+        self._files = GitDirectory(files.root, files.prefix, self.watches[0])
+        self._mirror, self._shelf, self._trees, self._is_sandboxs = GitDirectory(mirror), shelf, trees, is_sandboxs
+        self._make_mirror()
+        self._host = HostRepository(program, self._mirror)
+        self._work_trees: dict[str, str] = {}
+        self._gate = trees.gate_for(self._host, files.path, self._work_trees.values)
+        self._accepted: References = {}
+        self._stash: list[Stashed] = []
+        self._indexes: dict[str, bytes] = {}  # the listing of each, once a command may have changed it
+        self._copied = set(object_files(store_of(self._mirror)))
+        self._controls: dict[str, Copy] = {}
+        self._inode = (status := files.status("")) and status.st_ino
+        self._is_due = self._looks_damaged = False
+        self.is_unchecked = True
+
+    def _make_mirror(self) -> None:
+        own = config.parse_leniently(self._files.read("config") or b"")
+        settings = [each for each in own if each.key == "extensions.objectformat"]
+        for folder in ("refs", "objects/pack"):
+            self._mirror.make_folder(folder)
+        self._mirror.write("config", config.render([Setting("core", None, "repositoryformatversion", "1"), *settings]))
+        self._mirror.write("HEAD", f"{SYMBOLIC}refs/heads/main\n".encode())
+
+    def is_due(self, *, is_boundary: bool) -> bool:
+        return self._is_due or (self._looks_damaged and is_boundary)
+
+    def begin(self, *, is_new: bool) -> None:
+        present = set(object_files(store_of(self._files)))
+        for name in self._copied - present:
+            self._mirror.remove(f"objects/{name}")
+        self._copied &= present
+        self._is_due = True
+        if not is_new:
+            self.check(Look(), poll=True)
+
+    def finish(self, until: int, look: Look) -> None:
+        """For a killed owner. A reference whose file changed after `until` is the person's."""
+        self._accepted = self._mirror.references()
+        self._stash = self._files.stash() if self._accepted.get(STASH) == self._files.reference(STASH) else []
+        with suppress(DamagedError):
+            for name, value in self._files.references().items():
+                status = self._files.status(name) or self._files.status("packed-refs")
+                if status and status.st_ctime_ns > until:
+                    self._accepted[name] = value
+        self._is_due = True
+        self.check(look, poll=True)
+
+    def check(self, look: Look, *, poll: bool) -> bool:
+        """Returns False once the repository has gone."""
+        news = self.watches[0].take(poll=poll)
+        if not (news or self.is_due(is_boundary=look.is_boundary)):
+            self.is_unchecked = not look.is_idle
+            return True
+        self._is_due = False
+        status = self._files.status("")
+        if not status or status.st_ino != self._inode or "HEAD" not in self._files.entries():
+            return self._mourn(look)
+        try:
+            self._check(news, look)
+        except (LockedError, DamagedError, GitError):  # git is at work there, and its next step is news again.
+            self._looks_damaged |= look.may_have_run
+        self.is_unchecked = not look.is_idle
+        return True
+
+    def _check(self, news: dict[str, set[str] | None], look: Look) -> None:
+        linked = [f"worktrees/{name}" for name in self._files.folders("worktrees")]
+        found = {name: work_tree_of(self._files, name, self._files.path) for name in linked}
+        found[""] = self._trees.work_tree_of(self._files.path)
+        self._work_trees.clear()
+        self._work_trees.update({name: work_tree for name, work_tree in found.items() if work_tree})
+        references, stash = self._files.references() | heads_of(self._files, ["", *linked]), self._files.stash()
+        is_doubted = look.may_have_run or self._looks_damaged
+        self._keep_objects(news, references, look, is_doubted=is_doubted)
+        if is_doubted and not self._files.entries().get("reftable"):
+            self._gate.hear(self._accepted, ids_of(self._stash))
+            self._judge_references(references, stash, look)
+            references, stash = self._files.references() | heads_of(self._files, ["", *linked]), self._files.stash()
+        for name in self._work_trees:
+            self._check_index(name, look, is_doubted=is_doubted and not self._is_sandboxs)
+        self._accepted, self._stash = references, stash
+        self._gate.hear(references, ids_of(stash))
+        named = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
+        self._mirror.write("packed-refs", packed(named))
+        self._remember_controls()
+
+    def _keep_objects(
+        self, news: dict[str, set[str] | None], references: References, look: Look, *, is_doubted: bool
+    ) -> None:
+        theirs, ours = self._files.below("objects"), store_of(self._mirror)
+        listed = list(object_files(theirs))
+        copy_files(theirs, ours, (name for name in listed if name not in self._copied))
+        gone = self._copied.difference(listed)
+        touched = {join(folder, name) for folder, names in news.items() for name in names or ()}
+        spoilt = {name for name in self._copied - gone if theirs.at(name) in touched and _differs(theirs, ours, name)}
+        self._copied.update(listed)
+        if is_doubted and (gone or spoilt) and not look.is_boundary:
+            self._looks_damaged = True  # It may be `git gc`, halfway.
+            copy_files(ours, theirs, spoilt)
+            return
+        self._looks_damaged = False
+        if is_doubted and (spoilt or (gone and not self._is_whole(listed, references))):
+            copy_files(ours, theirs, sorted(gone | spoilt, key=lambda name: name.endswith(".idx")))
+            message = "lost objects while a command ran, and its history was brought back from a copy"
+            look.findings.append(Finding(self._files.prefix, "restored", message))
+        else:
+            self._copied -= gone  # Their copies stay until the next opening, for what was deleted with them.
+
+    def _is_whole(self, present: list[str], references: References) -> bool:
+        """Whether these files have all that the references lead to. git is shown our copies of them."""
+        with tempfile.TemporaryDirectory(dir=self._mirror.root.path) as store:
+            for name in present:
+                Path(store, name).parent.mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):
+                    os.link(f"{self._mirror.path}/objects/{name}", Path(store, name))
+            tips = lines(value for name, value in references.items() if is_id(value) and "ORIG_HEAD" not in name)
+            self._mirror.write("shallow", self._files.read("shallow"))
+            try:
+                self._host.git.read("rev-list", "--objects", "--quiet", "--stdin", stdin=tips, GIT_OBJECT_DIRECTORY=store)
+            except GitError:
+                return False
+        return True
+
+    def _judge_references(self, references: References, stash: list[Stashed], look: Look) -> None:
+        self._mirror.write("shallow", self._files.read("shallow"))
+        moved = {
+            name: value
+            for name, value in references.items()
+            if is_id(value) and value != self._accepted.get(name) and name != STASH and not name.startswith(OURS)
+        }
+        stashed = set(ids_of(stash)) - set(ids_of(self._stash))
+        autostashes = {name: value for name in _AUTOSTASHES if is_id(value := self._files.reference(name))}
+        commits = self._host.resolve({*moved.values(), *stashed, *filter(None, autostashes.values())}, "^{commit}")
+        verdict = self._gate.judge(set(commits.values()))
+        refused = {value: verdict.refused[commit] for value, commit in commits.items() if commit in verdict.refused}
+        if self._is_sandboxs:
+            for change in verdict.new:
+                if change.after:
+                    self._gate.taint(change.path, change.after)
+            return
+        for name, value in moved.items():
+            if value in refused:
+                self._take_back(name, value, refused[value], look)
+        for name, autostash in autostashes.items():
+            if autostash and autostash in refused:
+                self._hold(STASH, None, autostash, refused[autostash], look)
+                self._files.remove(name)
+        if held := stashed & refused.keys():
+            for value in held:
+                self._hold(STASH, None, value, refused[value], look)
+            write_stash(self._files, stash, [each for each in stash if each.id not in held], self._host.no_object)
+        deleted = {name: value for name, value in self._accepted.items() if name not in references and holds_work(name)}
+        deleted |= {f"stash {each.id[:7]}": each.id for each in self._stash if each.id not in ids_of(stash)}
+        for name, value in deleted.items():
+            if is_id(value):
+                self._remember(name, value)
+
+    def _take_back(self, name: str, value: str, paths: set[str], look: Look) -> None:
+        old = self._accepted.get(name)
+        if holds_work(name) or name.startswith("refs/"):
+            self._hold(name, old if is_id(old) else None, value, paths, look)
+        if old is None and name.startswith("refs/heads/"):
+            old = self._gate.judge([value]).last_passed(value)
+        if old is None:
+            self._files.delete({name: value})
+        else:
+            self._files.move(name, value, old)
+
+    def _hold(self, name: str, old: str | None, value: str, paths: set[str], look: Look) -> None:
+        held = self._shelf.keep_commit(self._files.path, name, old, value, f"commits that change {some(paths)}")
+        self._files.move(keeper(held), None, value)
+        look.findings.append(held_commits(held, "They were taken back, and wait for review"))
+
+    def _remember(self, name: str, value: str) -> None:
+        old = self._files.reference(DELETED)
+        self._files.move(DELETED, old, value)
+        line = f"{old or self._host.no_object} {value} Sandbox <sandbox@localhost> {int(time.time())} +0000"
+        self._files.write(f"logs/{DELETED}", self._files.log(DELETED) + os.fsencode(f"{line}\tdeleted {name}\n"))
+
+    def _check_index(self, checkout: str, look: Look, *, is_doubted: bool) -> None:
+        """The mirror has a copy of the index as it was last accepted."""
+        name = join(checkout, "index")
+        content, before = self._files.read(name, _MAX_INDEX_BYTES), self._mirror.read(name, _MAX_INDEX_BYTES)
+        if content is None or content == before:
+            return
+        if is_doubted:
+            old = self._indexes.get(name) or (self._listing(name) if before else b"")
+            self._mirror.write("next", content)
+            self._indexes[name] = new = self._listing("next")
+            if refused := self._refused(old, new):
+                info = index_info(entries_of(old.split(b"\0"), refused), self._host.no_object)
+                self._on("next", "update-index", "-z", "--index-info", stdin=info)
+                with self._files.locked(name) as file:
+                    if self._files.read(name, _MAX_INDEX_BYTES) != content:
+                        self._indexes[name] = old
+                        raise LockedError(name)
+                    file.write(content := self._mirror.read("next", _MAX_INDEX_BYTES) or b"")
+                del self._indexes[name]
+                message = f"had changes to {some(refused)} staged, which the policy protects, so they were unstaged"
+                look.findings.append(Finding(self._files.at(name), "restored", message))
+        else:
+            self._indexes.pop(name, None)
+        self._mirror.write(name, content)
+
+    def _refused(self, old: bytes, new: bytes) -> set[str]:
+        protected = {path: stages for path, stages in changes(old, new).items() if self._gate.protects(path)}
+        versions = ((path, blob) for path, stages in protected.items() for blob in stages.values())
+        return {path for path, blob in versions if self._gate.standing(path, blob) is Standing.NEW}
+
+    def _listing(self, name: str) -> bytes:
+        return self._on(name, "ls-files", "--stage", "-z")
+
+    def _on(self, name: str, *arguments: str, stdin: bytes = b"") -> bytes:
+        return self._host.git.read(*arguments, stdin=stdin, GIT_INDEX_FILE=f"{self._mirror.path}/{name}")
+
+    def _remember_controls(self) -> None:
+        """With these, the mirror is a whole repository. They are kept in memory, where git cannot obey them."""
+        tops = (self._files.at(name) for name in ("config", "HEAD", "hooks", "reftable", "logs/refs/stash"))
+        paths = [path for top in tops for path, _ in statuses(self._files.root, top) if not path.endswith(".sample")]
+        found = {path[len(self._files.prefix) + 1 :]: read_copy(self._files.root, path) for path in paths}
+        self._controls |= {name: copy for name, copy in found.items() if copy}
+
+    def _mourn(self, look: Look) -> bool:
+        """It may have been the person who deleted it, and another repository may be in its place."""
+        self._looks_damaged |= look.may_have_run
+        if self._looks_damaged and not look.is_boundary:
+            return True
+        self.is_unchecked = False
+        if self._looks_damaged and self._accepted.keys() - {"HEAD"} and not self._is_sandboxs:
+            for name, copy in sorted(self._controls.items()):
+                if not copy.is_directory:
+                    self._mirror.remove(name)
+                put(self._mirror.root, name, copy)
+            reason = "yours, deleted while a command ran"
+            held = self._shelf.keep_directory(self._files.prefix, self._mirror.path, reason)
+            message = "was deleted while a command ran, and its history is kept"
+            look.findings.append(Finding(self._files.prefix, "kept", message, held))
+        return False
+
+    def close(self) -> None:
+        self.watches[0].close()
+
+
+def _differs(theirs: GitDirectory, ours: GitDirectory, name: str) -> bool:
+    """git renews the time of an object that it would have written again, so an event alone shows nothing."""
+    sides = []
+    for directory in (theirs, ours):
+        if (file := directory.open(name)) is None:
+            return directory is theirs
+        with file:
+            sides.append((os.fstat(file.fileno()).st_size, file.read(_COMPARED_BYTES)))
+    return sides[0] != sides[1]
