@@ -25,6 +25,7 @@ from .._protection.survey import survey_alone
 from .._workspace.operations import NO_DESCRIPTORS
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
+from .hard_links import HardLinks
 from .journal import Journal
 
 _T = TypeVar("_T")
@@ -70,10 +71,15 @@ class Protection:
         is_guarded = self._can.confines and (has_writable or (rules.hides and is_shared)) and not self._reaches_state()
         if root and not (is_unruled or (is_guarded and is_shared)):
             self._warn(survey_alone(root, rules, own_code))
+        self._links: HardLinks | None = None
+        if root and is_shared and can.confines and policy.filesystem.confine and not policy.read_only:
+            self._links = HardLinks(root, rules, has_mounts=can.mounts)
         if is_guarded:
             means = Means(self._can.mounts, self._shadows, policy.filesystem.protection == "prevent", policy.read_only)
             guarded = root if is_shared else None
             self._guards = guards = self._on_disk(Guards, guarded, rules, self._shown(), means, own_code, self._fixed)
+            if self._links:
+                guards.each[0].tree.visitor = self._links.notice
             try:
                 self._reporting(guards.open)
             except BaseException:
@@ -130,12 +136,20 @@ class Protection:
         if self._can.confines and self._policy.filesystem.confine:
             remedy = "Use a narrower directory, or set SANDBOX_STATE_DIR to a place outside it."
             self.require_out_of_reach(str(state_root()), "The state directory", remedy)
+        if self._links and not self._guards:
+            self._on_disk(self._links.notice_all)
+        self._separate_links()  # before any mount is laid, since a mount goes with the file that it covers
         if guards := self._guards:
             self._finish(guards)
             self._is_armed = True
             self._reporting(lambda findings: mounts.extend(guards.arm(findings, shadows=self._shadows)))
+        self._separate_links()
         by_path = {mount.path: mount for mount in mounts}
         return [by_path[path] for path in sorted(by_path)]
+
+    def _separate_links(self) -> None:
+        if self._links and (notice := self._on_disk(self._links.separate)):
+            self._journal.notify(notice)
 
     def do_without_shadows(self, error: BaseException, mounts: list[Mount]) -> bool:
         """Whether a start that failed so is worth another try. This program may itself be in a container."""
@@ -180,6 +194,8 @@ class Protection:
         if self._guards is None:
             return True
         began = time.time_ns()
+        if self._links and self._links.has_work:
+            return False
         if self._is_looking or not self._guards.is_quiet(is_boundary=is_boundary):
             return False
         self._looked(self._guards, began, is_alive)
@@ -200,6 +216,8 @@ class Protection:
         look = Look(self._may_have_run, is_idle, is_boundary, link is None, self._previous_look, last_active)
         self._reporting(lambda findings: guards.look(look), look.findings)
         self._looked(guards, began, not is_idle)
+        if link:
+            self._separate_links()
 
     async def disarm(self) -> None:
         """After the last process has ended."""

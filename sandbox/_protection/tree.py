@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ class _Named(NamedTuple):
 
 
 _Entry = os.DirEntry[str] | _Named
+Listing = Sequence[_Entry]
+Visitor = Callable[[int, str, Listing], None]  # is shown a directory's descriptor, its path, and entries that are new
 
 
 class _Directory(NamedTuple):
@@ -51,6 +53,7 @@ class Tree:
         self.heads: set[str] = set()  # each HEAD that makes a git directory of one that the rules do not know
         self.too_deep: set[str] = set()
         self.touched: set[str] = set()  # the members of those sets that were looked at; for the caller to clear
+        self.visitor: Visitor | None = None
         self.watch.again(top)
 
     def reconsider(self, *, everywhere: bool) -> None:
@@ -94,6 +97,8 @@ class Tree:
             entries: Sequence[_Entry] = list(os.scandir(fd))
         else:
             entries = [entry for name in names if (entry := _entry(fd, name))]
+        if self.visitor:
+            self.visitor(fd, directory, entries)
         for name in list(known.found if names is None else known.found & names):
             self._unmark(directory, name, known)
         directories = self._classify(fd, directory, entries, known)
