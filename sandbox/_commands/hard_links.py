@@ -10,6 +10,7 @@ shoulder, and `separate` makes the copies. Everything here blocks.
 
 import errno
 import hashlib
+import itertools
 import os
 import shutil
 import stat
@@ -20,7 +21,7 @@ from pathlib import Path
 from .._base.errors import BackendError, FileError
 from .._base.places import state_root
 from .._policy.sections import Filesystem
-from .._protection.copies import status_of, unless_absent
+from .._protection.copies import opened_directory, parent_of, status_of, unless_absent
 from .._protection.tree import Listing, Tree, Visitor
 from .._protection.watch import settled_stamp
 from .._workspace.operations import TEMPORARY_PREFIX, join, open_regular
@@ -77,14 +78,14 @@ class HardLinks:
             return None
         shared = [path for paths in self._shared_with_outside() for path in paths if self._is_exposed(path)]
         self._require_room(shared)
-        copied = [path for path in shared if self._replace(path)]
+        copied = self._replace(shared)
         self._linked = {}
         if not copied:
             return None
-        subject = repr(copied[0])
-        if len(copied) > 1:
-            subject = f"Each of {subject} and {len(copied) - 1:,} more"
-        return f"{subject} was a hard link to a file outside the workspace. It is now a copy, so no write reaches that."
+        return (
+            "Hard links to files outside the workspace were replaced by copies, so that no write reaches those files "
+            f"({len(copied):,}, such as {copied[0]!r})."
+        )
 
     def _end_first_pass(self) -> None:
         if not self._is_first_pass:
@@ -155,24 +156,32 @@ class HardLinks:
                 f"for copies of them ({needed:,} bytes). Make room. Or: {_REMEDY}"
             )
 
-    def _replace(self, path: str) -> bool:
-        """Returns whether the file still needed that."""
-        try:
-            with self._root.reached(path) as location:
-                status = location.status()
-                if status is None or not stat.S_ISREG(status.st_mode) or status.st_nlink == 1:
-                    return False
-                if not _can_change(location, status):
-                    return False
-                _replace_by_copy(location)
-                return True
-        except FileError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EBUSY, errno.EROFS):
-                return False  # it has gone or been replaced meanwhile, or nothing can write it
-            raise BackendError(
-                f"{path!r} is a hard link to a file outside the workspace, and cannot be replaced by a copy "
-                f"({os.strerror(error.errno or errno.EIO)}). {_REMEDY}"
-            ) from None
+    def _replace(self, paths: list[str]) -> list[str]:
+        """Returns those that still needed it."""
+        copied = []
+        for directory, siblings in itertools.groupby(sorted(paths, key=parent_of), parent_of):
+            with unless_absent(), opened_directory(self._root, directory) as fd:
+                locations = (Location(fd, path.rpartition("/")[2], path) for path in siblings)
+                copied += [location.path for location in locations if _replace_if_linked(location)]
+        return copied
+
+
+def _replace_if_linked(location: Location) -> bool:
+    try:
+        status = location.status()
+        if status is None or not stat.S_ISREG(status.st_mode) or status.st_nlink == 1:
+            return False
+        if not _can_change(location, status):
+            return False
+        _replace_by_copy(location)
+    except (OSError, FileError) as error:
+        if error.errno in (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EBUSY, errno.EROFS):
+            return False  # it has gone or been replaced meanwhile, or nothing can write it
+        raise BackendError(
+            f"{location.path!r} is a hard link to a file outside the workspace, and cannot be replaced by a copy "
+            f"({os.strerror(error.errno or errno.EIO)}). {_REMEDY}"
+        ) from None
+    return True
 
 
 def _by_file(statuses: dict[str, os.stat_result]) -> list[list[str]]:

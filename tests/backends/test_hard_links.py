@@ -46,7 +46,7 @@ def test_the_copy_is_like_the_file_and_the_person_is_told_once(backend, workspac
     copy.parent.chmod(0o500)
     for notices in (1, 0):
         with SyncSandbox(workspace, policy_for(backend)) as box:
-            assert sum("'closed/file' was a hard link" in notice for notice in box.run("true").notices) == notices
+            assert sum("(1, such as 'closed/file')" in notice for notice in box.run("true").notices) == notices
     status = copy.stat()
     assert (status.st_nlink, status.st_mode & 0o777, status.st_mtime_ns) == (1, 0o555, 1_000_000_007)
     assert (os.getxattr(copy, "user.label"), os.listdir(copy.parent)) == (b"kept", ["file"])
