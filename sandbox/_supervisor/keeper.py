@@ -5,11 +5,12 @@ import select
 import socket
 
 from . import kernel, processes
+from .metadata import Mediator
 
 _CHECK_MILLISECONDS = 1000
 
 
-def fork_supervisor(stream: int, private_directory: str | None) -> socket.socket:
+def fork_supervisor(stream: int, private_directory: str | None, mediator: Mediator | None) -> socket.socket:
     """Returns only in the child, with a socket on which it can ask for terminals."""
     kernel.adopt_orphans()
     ours, theirs = socket.socketpair()
@@ -18,7 +19,7 @@ def fork_supervisor(stream: int, private_directory: str | None) -> socket.socket
         return theirs
     theirs.close()
     try:
-        _watch(stream, ours, supervisor)
+        _watch(stream, ours, supervisor, mediator)
     finally:
         processes.kill_descendants([os.getpid()])
         processes.reap()
@@ -27,20 +28,34 @@ def fork_supervisor(stream: int, private_directory: str | None) -> socket.socket
         os._exit(0)
 
 
-def _watch(stream: int, requests: socket.socket, supervisor: int) -> None:
+def _watch(stream: int, requests: socket.socket, supervisor: int, mediator: Mediator | None) -> None:
     # The stream is watched here too, in case a command has stopped the supervisor.
     poller = select.poll()
     poller.register(stream, getattr(select, "POLLRDHUP", select.POLLHUP))
     poller.register(requests, select.POLLIN)
     while not os.waitpid(supervisor, os.WNOHANG)[0]:
         for fd, _ in poller.poll(_CHECK_MILLISECONDS):
-            if fd == stream or not requests.recv(1):
+            if fd == stream:
                 return
+            request, listeners, _, _ = socket.recv_fds(requests, 1, 1)
+            if not request:
+                return
+            if listeners and mediator:
+                mediator.start(listeners[0])
+                requests.sendall(b".")
+                continue
             # Opened here since access to /dev/pts would also be access to the user's own terminals.
             terminal = os.openpty()
             socket.send_fds(requests, [b"."], terminal)
             for end in terminal:
                 os.close(end)
+
+
+def hand_over(keeper: socket.socket, listener: int) -> None:
+    """Have the keeper answer the calls that the filter hands on. No process inside may hold their descriptor."""
+    socket.send_fds(keeper, [b"."], [listener])
+    os.close(listener)
+    keeper.recv(1)
 
 
 def open_terminal(keeper: socket.socket | None) -> tuple[int, int]:

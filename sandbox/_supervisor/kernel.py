@@ -11,6 +11,7 @@ SHRUGGED_OFF = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, si
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PDEATHSIG, _DUMPABLE, _NAME, _SECCOMP, _SUBREAPER, _NO_NEW_PRIVS = 1, 4, 15, 22, 36, 38
+_SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 8, 32
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
@@ -51,6 +52,32 @@ def drop_capabilities() -> None:
     call("capset", (0x20080522).to_bytes(4, sys.byteorder) + bytes(4), bytes(24))
 
 
+def use_files_as(uid: int, gid: int) -> None:
+    """For this thread alone, as `drop_capabilities` is, but that the whole process leaves its further groups."""
+    os.setgroups([])
+    call("setfsgid", gid)
+    call("setfsuid", uid)
+    _prctl(_DUMPABLE, 0)  # a change of user resets it
+
+
+def is_at_least(major: int, minor: int) -> bool:
+    """Whether Linux is this version or a later one."""
+    numbers = os.uname().release.replace("-", ".").split(".")[:2]
+    return all(each.isdecimal() for each in numbers) and tuple(map(int, numbers)) >= (major, minor)
+
+
 def install_filter(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program, len(program))
-    _prctl(_SECCOMP, 2, bytes((ctypes.c_ulong * 2)(len(program) // 8, ctypes.addressof(instructions))))
+    _prctl(_SECCOMP, 2, _header(instructions))
+
+
+def install_filter_with_listener(program: bytes, seccomp_call: int) -> int:
+    """Returns the descriptor on which the calls arrive that the filter hands on."""
+    instructions = ctypes.create_string_buffer(program, len(program))
+    # Without the second flag, a signal could have a call repeated that has been carried out.
+    flags = _NEW_LISTENER | (_WAIT_KILLABLE if is_at_least(5, 19) else 0)
+    return call("syscall", seccomp_call, _SET_FILTER, flags, _header(instructions))
+
+
+def _header(instructions: "ctypes.Array[ctypes.c_char]") -> bytes:
+    return bytes((ctypes.c_ulong * 2)(len(instructions) // 8, ctypes.addressof(instructions)))

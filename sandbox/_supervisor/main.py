@@ -7,6 +7,7 @@ import resource
 from . import checks, frames, keeper, kernel, landlock, processes, seccomp
 from .doors import Allowed, Doors
 from .loop import Supervisor
+from .metadata import Mediator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
         waiting_shell: bool
         workdir: str  # the image's own, which must be there
         umask: int
-        read_only: bool  # under Landlock, refuse changes to metadata too
         keeper: bool  # nothing else would end what the supervisor leaves
         private_directory: str  # made at the start, removed at the end
         directories: list[str]
@@ -52,13 +52,16 @@ def main() -> None:
     private = settings.get("private_directory")
     if private:
         os.mkdir(private, 0o700)
-    terminals = keeper.fork_supervisor(stream[0], private) if settings.get("keeper") else None
+    mediator = _mediator(settings)
+    terminals = keeper.fork_supervisor(stream[0], private, mediator) if settings.get("keeper") else None
     try:
         if problem := checks.broken_promise(settings.get("expected", {})):
             raise SystemExit(problem)
         supervisor = Supervisor(stream, _environment(settings), terminals)
         _prepare(settings, supervisor)
-        _confine(settings)
+        listener = _confine(settings, guards_metadata=mediator is not None)
+        if terminals and listener is not None:
+            keeper.hand_over(terminals, listener)
         if settings.get("bashrc"):
             supervisor.take_exports()
         if settings.get("waiting_shell"):
@@ -137,11 +140,19 @@ def _copy_into(directory: str, source: str) -> None:
                 os.chmod(target, entry.stat().st_mode & 0o777)
 
 
-def _confine(settings: "Settings") -> None:
+def _mediator(settings: "Settings") -> Mediator | None:
+    if "landlock" not in settings:
+        return None
+    _, _, writable = settings["landlock"]
+    return None if "/" in writable else Mediator(writable, settings.get("user"))
+
+
+def _confine(settings: "Settings", *, guards_metadata: bool) -> int | None:
+    """Returns the filter's listener, if it has one."""
     if settings.get("die_with_parent"):
         kernel.die_with_parent()
     if not settings.get("seccomp"):
-        return
+        return None
     kernel.forbid_new_privileges()
     abi = 0
     if "landlock" in settings:
@@ -152,7 +163,7 @@ def _confine(settings: "Settings") -> None:
         kernel.drop_capabilities()
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
-    seccomp.install(abi, settings.get("network", False), settings.get("read_only", False))
+    return seccomp.install(abi, settings.get("network", False), guards_metadata)
 
 
 def _become(uid: int, gid: int, settings: "Settings") -> None:

@@ -15,22 +15,21 @@ from typing import NamedTuple
 import pytest
 
 from sandbox import SyncSandbox
-from sandbox._backends.local import landlock
-from sandbox._supervisor import seccomp
+from sandbox._supervisor import kernel, seccomp
 from tests.support import missing, on, policy_for
 
 SCRIPT = Path(__file__).with_name("system_calls.py").read_text()
-# The Landlock ABI, whether there is a network, and whether the workspace is read-only.
+# The Landlock ABI, whether there is a network, and whether metadata is guarded.
 PROFILES = {
     "namespaces": (0, False, False),
     "landlock": (6, False, False),
     "network": (6, True, False),
     "old": (2, False, False),
-    "read_only": (6, False, True),
+    "metadata": (6, False, True),
 }
 EVERY, LANDLOCK = tuple(PROFILES), tuple(PROFILES)[1:]
-OFFLINE = ("landlock", "old", "read_only")
-NEW_USER, INVALID_FLAG, THREAD, HIGH_POINTER = 0x10000000, 1, 0x10000, 1 << 62
+OFFLINE, METADATA = ("landlock", "old", "metadata"), ("metadata",)
+NEW_USER, INVALID_FLAG, THREAD = 0x10000000, 1, 0x10000
 
 
 class Row(NamedTuple):
@@ -63,14 +62,15 @@ ROWS = [
     Row("unshare", (INVALID_FLAG,), ()),
     Row("clone", (NEW_USER | THREAD,), EVERY),
     Row("clone", (THREAD,), ()),
-    *(Row(call, (), EVERY, ENOSYS) for call in ("clone3", "openat2", "io_uring_setup")),
+    *(Row(call, (), EVERY, ENOSYS) for call in ("clone3", "io_uring_setup")),
+    Row("openat2", (), ("old",) if kernel.is_at_least(6, 1) else EVERY, ENOSYS),
     Row("ioctl", (-1, 0x5412), EVERY),
     Row("ioctl", (-1, 1 << 32 | 0x5412), EVERY),  # the kernel ignores the upper half
     Row("ioctl", (-1, 0x5413), ()),
     *(Row(call, (), EVERY) for call in ("add_key", "request_key", "perf_event_open")),
     *(Row(call, (-1,), EVERY) for call in ("keyctl", "bpf", "syslog")),
     *(Row(call, arguments, EVERY) for call, arguments in with_mode(0o4755)),
-    *(Row(call, arguments, ("read_only",) * ("chmod" in call)) for call, arguments in with_mode(0o755)),
+    *(Row(call, arguments, METADATA * ("chmod" in call), ENOSYS) for call, arguments in with_mode(0o755)),
     *opening(os.O_RDONLY, 0o4755, ()),  # the mode means nothing here
     *opening(os.O_DIRECTORY, 0o4755, ()),
     Row("socket", (socket.AF_PACKET, -1), ("namespaces",), EAFNOSUPPORT),
@@ -86,14 +86,12 @@ ROWS = [
     *opening(os.O_TRUNC, 0, ("old",)),
     *opening(os.O_TRUNC | 3, 0, ("old",)),
     *opening(os.O_TRUNC | os.O_WRONLY, 0, ()),
-    *(Row(call, (), ("read_only",)) for call in ("chown", "lchown", "utime", "utimes")),
-    *(Row(call, (), ("read_only",)) for call in ("setxattr", "lsetxattr", "removexattr", "lremovexattr")),
-    *(Row(call, (-1,), ("read_only",)) for call in ("fchown", "fchownat", "futimesat", "fsetxattr", "fremovexattr")),
-    *(Row(call, (-1,), ("read_only",)) for call in ("setxattrat", "removexattrat", "file_setattr")),
-    *(Row("ioctl", (-1, request), ("read_only",)) for request in (0x40086602, 0x401C5820)),
-    *(Row("utimensat", (-1, pointer, 0), ("read_only",)) for pointer in (1, HIGH_POINTER)),
-    *(Row("utimensat", (-1, 0, pointer), ("read_only",)) for pointer in (1, HIGH_POINTER)),
-    Row("utimensat", (-1, 0, 0), ()),
+    *(Row(call, (), METADATA, ENOSYS) for call in ("chown", "lchown", "utime", "utimes")),
+    *(Row(call, (), METADATA, ENOSYS) for call in ("setxattr", "lsetxattr", "removexattr", "lremovexattr")),
+    *(Row(call, (-1,), METADATA, ENOSYS) for call in ("fchown", "fchownat", "futimesat", "utimensat")),
+    *(Row(call, (-1,), METADATA, ENOSYS) for call in ("fsetxattr", "fremovexattr")),
+    *(Row(call, (-1,), METADATA, ENOSYS) for call in ("setxattrat", "removexattrat", "file_setattr")),
+    *(Row("ioctl", (-1, request), METADATA) for request in (0x40086602, 0x401C5820, 0x40087602, 0x40806685)),
 ]
 ROWS = [row for row in ROWS if row.number is not None]
 
@@ -111,6 +109,9 @@ def marking(number):
 
 
 def under(rules, row):
+    # The marking filter would outrank a listener, so what is handed on is refused here.
+    handed_on = {each: seccomp.Rule(each.call, error=ENOSYS) for each in rules if each.error == seccomp.HAND_ON}
+    rules = [handed_on.get(each, each) for each in rules]
     return [marking(row.number), seccomp.assemble(rules).hex()], row.number, row.arguments
 
 
@@ -180,7 +181,6 @@ def test_the_numbers_are_those_that_libseccomp_knows(machine):
         ("landlock", "landlock", {}),
         ("landlock", "network", {"network": "open"}),
         ("landlock-1", "old", {}),
-        ("landlock", "read_only", {"read_only": True, "allow_bash": True}),
     ],
     indirect=["backend"],
 )
@@ -225,11 +225,7 @@ def test_a_read_only_workspace_keeps_its_metadata(backend, workspace, read_only)
     label = """/usr/bin/python3 -c 'import os; os.setxattr("file", "user.label", b"x")'"""
     with SyncSandbox(workspace, policy_for(backend, read_only=read_only, allow_bash=True)) as box:
         result = box.call("bash", {"command": f"{label}; touch file; touch -d @5 file; chmod 000 file"})
-        assert box.run("touch $TMPDIR/new").exit_code == 0
+        assert box.run("touch $TMPDIR/new && chmod +x $TMPDIR/new").exit_code == 0
     state = stat.S_IMODE(file.stat().st_mode), file.stat().st_mtime, os.listxattr(file).count("user.label")
     assert state == ((0o644, 1, 0) if read_only else (0, 5, 1))
     assert ("read_only = true" in result.text, "network" in result.text) == (read_only, False)
-
-
-def test_what_read_only_leaves_open_under_landlock_is_reported():
-    assert any("times of your readable files" in gap for gap in landlock.gaps(policy_for("landlock", read_only=True)))

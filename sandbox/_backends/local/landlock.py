@@ -34,13 +34,11 @@ def obstacle() -> str | None:
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = [
         "memory, processor time and the number of processes are not limited",
-        "commands can change the modes and times of your files outside the workspace, and see that files exist",
+        "commands can see that a file exists, with its size and times",
         "commands can list the host's processes with their arguments, and change the priority and limits of yours",
     ]
     if policy.mechanism == "auto":
         found.append(f"(not a gap in safety) {_what_fails(policy)}")
-    if policy.read_only:
-        found[1] = "commands can set the times of your readable files to now, and see that files exist"
     if not policy.filesystem.confine:
         found.append("commands can read and change all files that you can")
     if abi() < landlock.ABI_SCOPES:
@@ -94,7 +92,6 @@ def start(plan: Plan) -> Boundary:
             "directories": [home, scratch],
             "seccomp": True,
             "network": plan.policy.network == "open",
-            "read_only": plan.policy.read_only,
             "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
         },
         home=home,
