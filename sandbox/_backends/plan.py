@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -138,6 +139,11 @@ def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
                 )
             if not is_within(real, workspace):
                 grants[real] = Mount(real, "writable" if key == "writable" else "read_only")
+            if key == "readable" and is_channel(real) and real not in changeable:
+                raise PolicyError(
+                    f"filesystem.readable: {given} is a socket or a FIFO, and whatever listens there acts on what a "
+                    "command sends. Pass it to --writable, or list it in filesystem.writable, if that is what you mean."
+                )
     # Inside a writable place nothing more is needed, and a mount there could be redirected.
     return sorted(
         grant
@@ -145,6 +151,15 @@ def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
         if grant.path == workspace
         or not any(is_within(os.path.dirname(grant.path), place) for place in changeable if place != grant.path)
     )
+
+
+def is_channel(path: str) -> bool:
+    """Whether this is a socket or a FIFO, which a read-only mount does not keep from being written."""
+    try:
+        mode = os.lstat(path).st_mode
+    except OSError:
+        return False
+    return stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)
 
 
 def narrower_grants(policy: SandboxPolicy) -> list[str]:

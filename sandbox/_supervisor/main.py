@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         seccomp: bool
         network: bool
         landlock: tuple[int, list[str], list[str]]  # the ABI, and the readable and writable paths
+        connectable: list[str]  # the only paths in which the host's sockets may be used
         close_abstract_sockets: bool
         die_with_parent: bool
         user: tuple[int, int]  # to become, under Landlock
@@ -157,10 +158,12 @@ def _confine(settings: "Settings", *, guards_metadata: bool) -> int | None:
     abi = 0
     if "landlock" in settings:
         abi, readable, writable = settings["landlock"]
-        landlock.restrict(abi, readable, writable)
+        landlock.restrict(abi, readable, writable, settings.get("connectable", []))
         if "user" in settings:
             _become(*settings["user"], settings)
         kernel.drop_capabilities()
+    elif "connectable" in settings:
+        landlock.close_named_sockets(settings["connectable"])
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
     return seccomp.install(abi, settings.get("network", False), guards_metadata)

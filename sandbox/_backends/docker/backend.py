@@ -13,6 +13,7 @@ import docker.errors
 
 from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
+from .. import sockets
 from ..bridge import bridge
 from ..environment import encode_variables
 from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
@@ -69,6 +70,7 @@ def start(plan: Plan) -> Boundary:
     check_answers(engine)
     user, image = _user_and_image(engine, plan)
     began = int(time.time())
+    plan = sockets.with_channels_masked(plan)
     files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
     lent = kit_volume(engine, image.name) if plan.needs_kit else None
     config = wanted.configuration(engine, plan, image, user, files, lent) | {"Labels": owner_labels(plan.workspace)}
@@ -98,6 +100,8 @@ def start(plan: Plan) -> Boundary:
     }
     if plan.in_image:
         settings["workdir"] = wanted.workdir_of(plan, image)
+    if sockets.has_read_only_grants(plan):
+        settings["connectable"] = wanted.writable_targets(plan)
     if gvisor:
         settings["max_processes"] = policy.limits.processes or DEFAULT_PROCESSES
     return Boundary(

@@ -139,6 +139,10 @@ def _targets(plan: Plan) -> dict[str, Mount]:
     return targets
 
 
+def writable_targets(plan: Plan) -> list[str]:
+    return [path for path, mount in _targets(plan).items() if mount.kind == "writable"]
+
+
 def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]]:
     """Sizes and modes. What these hold counts as memory, so filling them all must leave room to run."""
     scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}

@@ -20,6 +20,7 @@ from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from ..._supervisor import FLAGS, landlock, seccomp
+from .. import sockets
 from ..environment import encode_variables
 from ..plan import PRIVATE_HOME, Boundary, Plan
 from . import host_paths, scope
@@ -92,6 +93,10 @@ def start(plan: Plan) -> Boundary:
         "die_with_parent": True,
         "close_abstract_sockets": network and landlock.kernel_abi() >= landlock.ABI_SCOPES,
     }
+    if confined and sockets.has_read_only_grants(plan):
+        settings["connectable"] = [mount.path for mount in plan.mounts if mount.kind == "writable"]
+    if confined:
+        plan = sockets.with_channels_masked(plan)
     with ExitStack() as held:
         passed: list[int] = []
 

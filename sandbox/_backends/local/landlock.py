@@ -75,7 +75,8 @@ def start(plan: Plan) -> Boundary:
         *_system_git_configuration(),
         *(mount.path for mount in plan.mounts),
     ]
-    writable = [home, scratch, *_DEVICES, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
+    granted = [mount.path for mount in plan.mounts if mount.kind == "writable"]
+    writable = [home, scratch, *_DEVICES, *granted]
     if plan.policy.read_only and (above := [path for path in writable if is_within(plan.workspace, path)]):
         raise PolicyError(
             f"Landlock cannot keep the workspace read-only inside the writable {above[0]}. "
@@ -92,6 +93,7 @@ def start(plan: Plan) -> Boundary:
             "directories": [home, scratch],
             "seccomp": True,
             "network": plan.policy.network == "open",
+            "connectable": [path for path in granted if path != plan.workspace],
             "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
         },
         home=home,
