@@ -22,6 +22,8 @@ PRIVATE_HOME = "/home/sandbox"
 DEFAULT_WORKDIR = "/workspace"  # with no host directory, unless the image or the policy names one
 # For containers, when the policy names none.
 DEFAULT_MEMORY, DEFAULT_CPUS, DEFAULT_PROCESSES = 2 << 30, 2.0, 1024
+# For local commands: their part of the memory that the machine would have available without them.
+MEMORY_SHARE = 7 / 8
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
         witnesses: list[str]  # paths whose modification times go into READY
         doors: tuple[int, Allowed]  # the proxy's port, and the names that it allows
         max_processes: int
+        memory_share: float  # of the machine's, where no cgroup limits it
+        bounded: list[str]  # the scratch places that have a size
         seccomp: bool
         network: bool
         landlock: tuple[int, list[str], list[str]]  # the ABI, and the readable and writable paths

@@ -96,6 +96,7 @@ def start(plan: Plan) -> Boundary:
         "container": True,
         "seccomp": True,
         "expected": wanted.expected(engine, plan),
+        "bounded": wanted.bounded_places(plan),
         "copies": wanted.volume_contents(plan, image),
     }
     if plan.in_image:

@@ -7,6 +7,7 @@ from ..._base.errors import PolicyError
 from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
+from ..._supervisor.limits import FULL
 from .. import kit, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
 from .engine import Engine
@@ -152,6 +153,11 @@ def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]
         scratch.setdefault(path, (memory // 8 // len(image.volumes), 0o755))
     targets = _targets(plan)
     return {path: options for path, options in scratch.items() if path not in targets}
+
+
+def bounded_places(plan: Plan) -> list[str]:
+    targets = _targets(plan)
+    return [path for path in FULL if path not in targets and not (plan.in_image and path == PRIVATE_HOME)]
 
 
 def volume_contents(plan: Plan, image: Image) -> dict[str, str]:

@@ -22,10 +22,10 @@ from ..._protection.mounts import Mount
 from ..._supervisor import FLAGS, landlock, seccomp
 from .. import sockets
 from ..environment import encode_variables
-from ..plan import PRIVATE_HOME, Boundary, Plan
+from ..plan import MEMORY_SHARE, PRIVATE_HOME, Boundary, Plan
 from . import host_paths, scope
 from .etc import shipped_etc
-from .process import INTERPRETER, launch
+from .process import INTERPRETER, UNLIMITED, launch
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
@@ -43,6 +43,9 @@ _LOST_RACE = "Can't bind mount"
 # No verdict on bubblewrap: one would be remembered, and a weaker mechanism picked from then on.
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")  # private, and writable
+# What these hold is memory that no kill frees, so each gets one part in so many of it.
+_PARTS = {"/tmp": 4, PRIVATE_HOME: 4, "/var/tmp": 16, "/dev/shm": 16}
+_without_sizes: set[str | None] = set()  # the programs that were found to be older than 0.7, which brought --size
 
 
 def _program() -> str | None:
@@ -59,7 +62,10 @@ def obstacle() -> str | None:
     for path in ("/usr", "/etc", "/nix/store", *host_paths.TOP_LEVEL):  # not /, where containers' mounts come and go
         trial += ("--ro-bind-try", path, path)
     try:
-        done = subprocess.run([*trial, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+        done = _try([*trial, "--size", "4096", "--tmpfs", "/tmp"])
+        if b"Unknown option --size" in done.stderr:
+            _without_sizes.add(program)
+            done = _try(trial)
     except (OSError, subprocess.TimeoutExpired) as error:
         if getattr(error, "errno", None) in _PASSING:
             raise BackendError(f"bwrap could not be tried ({error}). Try again.", code="out_of_resources") from None
@@ -72,10 +78,16 @@ def obstacle() -> str | None:
     return None
 
 
+def _try(command: list[str]) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run([*command, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+
+
 def gaps(policy: SandboxPolicy) -> list[str]:
-    found = ["memory, processor time and the number of processes are not limited"]
+    found = [UNLIMITED]
     if any(limit for _, limit in policy.limits):
         found = [f"limits.{name} is not set" for name, limit in policy.limits if not limit]
+    if _program() in _without_sizes and not policy.limits.memory:
+        found.append("/tmp and the home may each take half of the machine's memory (bubblewrap 0.7 can bound them)")
     if not policy.filesystem.confine:
         found.append("commands can read and change all that you can, and reach the host's Unix sockets")
     if policy.network == "open" and landlock.kernel_abi() < landlock.ABI_SCOPES:
@@ -91,12 +103,14 @@ def start(plan: Plan) -> Boundary:
         "environment": encode_variables(own),
         "seccomp": True,
         "die_with_parent": True,
+        "memory_share": MEMORY_SHARE,
         "close_abstract_sockets": network and landlock.kernel_abi() >= landlock.ABI_SCOPES,
     }
-    if confined and sockets.has_read_only_grants(plan):
-        settings["connectable"] = [mount.path for mount in plan.mounts if mount.kind == "writable"]
     if confined:
+        if sockets.has_read_only_grants(plan):
+            settings["connectable"] = [mount.path for mount in plan.mounts if mount.kind == "writable"]
         plan = sockets.with_channels_masked(plan)
+        settings["bounded"] = _bounded_places(plan)
     with ExitStack() as held:
         passed: list[int] = []
 
@@ -156,6 +170,8 @@ def _files(plan: Plan, in_memory: Callable[[bytes], str]) -> Iterator[str]:
         yield from _flags(mount)
     for path in scaffolds:
         yield from ("--remount-ro", path)
+    if confined and not any(is_within("/dev", mount.path) for mount in plan.mounts):
+        yield from ("--remount-ro", "/dev")  # it is in memory too, with no bound; its devices are mounts of their own
     if confined and not plan.can_write("/"):
         yield from ("--remount-ro", "/")
 
@@ -187,9 +203,25 @@ def _scaffolds(plan: Plan) -> list[str]:
     return sorted(top for top in outermost if not any(is_within(top, path) for path in paths))
 
 
+def _bounded_places(plan: Plan) -> list[str]:
+    """The scratch places for which no directory of the host is shown."""
+    shown = {mount.path for mount in plan.mounts}
+    if plan.home:
+        shown.add(PRIVATE_HOME)
+    return [path for path in _PARTS if path not in shown]
+
+
 def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
-    yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp")
-    yield from ("--bind", plan.home, PRIVATE_HOME) if plan.home else ("--tmpfs", PRIVATE_HOME)
+    yield from ("--proc", "/proc", "--dev", "/dev")
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min(plan.policy.limits.memory or machine, machine)
+    has_sizes = _program() not in _without_sizes
+    for path in _bounded_places(plan):
+        if has_sizes:
+            yield from ("--size", str(memory // _PARTS[path]))
+        yield from ("--tmpfs", path)
+    if plan.home:
+        yield from ("--bind", plan.home, PRIVATE_HOME)
     for path in scaffolds:
         yield from ("--tmpfs", path)
     for path in host_paths.TOP_LEVEL:

@@ -12,9 +12,9 @@ from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import landlock, seccomp
 from ..environment import encode_variables
-from ..plan import Boundary, Plan, must_act_as_owner
+from ..plan import MEMORY_SHARE, Boundary, Plan, must_act_as_owner
 from . import host_paths
-from .process import launch
+from .process import UNLIMITED, launch
 
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
 
@@ -33,7 +33,7 @@ def obstacle() -> str | None:
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = [
-        "memory, processor time and the number of processes are not limited",
+        UNLIMITED,
         "commands can see that a file exists, with its size and times",
         "commands can list the host's processes with their arguments, and change the priority and limits of yours",
     ]
@@ -92,6 +92,7 @@ def start(plan: Plan) -> Boundary:
             "private_directory": private,
             "directories": [home, scratch],
             "seccomp": True,
+            "memory_share": MEMORY_SHARE,
             "network": plan.policy.network == "open",
             "connectable": [path for path in granted if path != plan.workspace],
             "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
