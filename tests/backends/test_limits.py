@@ -78,6 +78,7 @@ def test_a_bubblewrap_without_sizes_still_works_and_says_so(backend, workspace, 
     )
     old.chmod(0o755)
     monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+    monkeypatch.setattr(bubblewrap, "_lacking", set())
     monkeypatch.setattr(bubblewrap, "obstacle", bubblewrap.obstacle.__wrapped__)
     with SyncSandbox(workspace, policy_for(backend)) as box:
         assert int(box.run("df -B1 --output=size /tmp").stdout.split()[1]) > MACHINE // 3

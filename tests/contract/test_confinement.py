@@ -145,6 +145,13 @@ async def test_the_machines_own_secrets_cannot_be_read(box):
     assert (await box.run('test -n "$(head -c1 /etc/shadow)"')).exit_code == 1
 
 
+@on("trusted", "bubblewrap", "landlock", "docker")
+async def test_root_cannot_change_the_kernels_settings(box, backend):
+    """The file is only opened, and nothing is written."""
+    opened = (await box.run(": >>/proc/sys/vm/swappiness")).exit_code == 0
+    assert opened == (backend == "trusted" and os.access("/proc/sys/vm/swappiness", os.W_OK))
+
+
 @on(*CONFINED)
 async def test_read_only_workspace(open_box, workspace):
     (workspace / "file").write_text("kept")

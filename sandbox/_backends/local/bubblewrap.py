@@ -1,4 +1,4 @@
-"""The supervisor as the first process of new namespaces, made by bubblewrap."""
+"""The supervisor as the first process of new namespaces, made by bubblewrap or, if that is missing, by `launcher`."""
 
 import ctypes
 import errno
@@ -45,48 +45,61 @@ _PASSING = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")  # private, and writable
 # What these hold is memory that no kill frees, so each gets one part in so many of it.
 _PARTS = {"/tmp": 4, PRIVATE_HOME: 4, "/var/tmp": 16, "/dev/shm": 16}
-_without_sizes: set[str | None] = set()  # the programs that were found to be older than 0.7, which brought --size
+_lacking: set[str] = set()  # as the trial has found: "bwrap" itself, or "--size", which came with its version 0.7
 
 
 def _program() -> str | None:
     return shutil.which("bwrap", path=_SYSTEM_PATH)
 
 
+def _command() -> list[str]:
+    """Both take the same options."""
+    if program := _program():
+        return [program]
+    return [INTERPRETER, *FLAGS, str(PACKAGE / "_backends/local/launcher.py")]
+
+
 @functools.cache
 def obstacle() -> str | None:
     if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES:
         return "it needs Linux on x86-64 or ARM64"
-    if (program := _program()) is None:
-        return "bwrap is not installed (the package is `bubblewrap`)"
-    trial = [program, *_NAMESPACES, "--unshare-net", "--proc", "/proc", "--dev", "/dev"]
+    if _program() is None:
+        _lacking.add("bwrap")
+    trial = [*_command(), *_NAMESPACES, "--unshare-net", "--proc", "/proc", "--dev", "/dev"]
     for path in ("/usr", "/etc", "/nix/store", *host_paths.TOP_LEVEL):  # not /, where containers' mounts come and go
         trial += ("--ro-bind-try", path, path)
     try:
         done = _try([*trial, "--size", "4096", "--tmpfs", "/tmp"])
         if b"Unknown option --size" in done.stderr:
-            _without_sizes.add(program)
+            _lacking.add("--size")
             done = _try(trial)
     except (OSError, subprocess.TimeoutExpired) as error:
         if getattr(error, "errno", None) in _PASSING:
             raise BackendError(f"bwrap could not be tried ({error}). Try again.", code="out_of_resources") from None
         return f"bwrap cannot be run ({error})"
-    if done.returncode:
-        return (
-            f"{done.stderr.decode(errors='replace').strip()[:200]} (it needs unprivileged user namespaces; "
-            "on Ubuntu 24.04 and later, an AppArmor profile that allows them for bwrap)"
-        )
-    return None
+    if not done.returncode:
+        return None
+    said = done.stderr.decode(errors="replace").strip()[:200]
+    if "bwrap" in _lacking:
+        return f"bwrap is not installed (the package is `bubblewrap`), and Python may not make namespaces ({said})"
+    return (
+        f"{said} (it needs unprivileged user namespaces; "
+        "on Ubuntu 24.04 and later, an AppArmor profile that allows them for bwrap)"
+    )
 
 
 def _try(command: list[str]) -> "subprocess.CompletedProcess[bytes]":
-    return subprocess.run([*command, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+    whole = [*command, "--", "/bin/sh", "-c", ":"]
+    return subprocess.run(whole, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
 
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = [UNLIMITED]
     if any(limit for _, limit in policy.limits):
         found = [f"limits.{name} is not set" for name, limit in policy.limits if not limit]
-    if _program() in _without_sizes and not policy.limits.memory:
+    if "bwrap" in _lacking:
+        found.append("(not a gap in safety) bwrap is not installed, so this package's own launcher takes its steps")
+    if "--size" in _lacking and not policy.limits.memory:
         found.append("/tmp and the home may each take half of the machine's memory (bubblewrap 0.7 can bound them)")
     if not policy.filesystem.confine:
         found.append("commands can read and change all that you can, and reach the host's Unix sockets")
@@ -135,7 +148,7 @@ def start(plan: Plan) -> Boundary:
             wrapper += plan.overlay.entrance
             passed += plan.overlay.namespaces
         # In a file, since systemd-run would expand a `$` in a path.
-        wrapper += (str(_program()), "--args", in_memory(os.fsencode("\0".join(arguments) + "\0")), "--")
+        wrapper += (*_command(), "--args", in_memory(os.fsencode("\0".join(arguments) + "\0")), "--")
         boundary = launch(
             settings, home=PRIVATE_HOME if confined else None, wrapper=wrapper, package=_PACKAGE_INSIDE, fds=passed
         )
@@ -165,6 +178,8 @@ def _files(plan: Plan, in_memory: Callable[[bytes], str]) -> Iterator[str]:
         yield from ("--file", in_memory(_accounts()), "/etc/passwd")
     else:
         yield from ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+    if os.geteuid() == 0:  # the kernel lets user 0 change its settings, even with no capabilities
+        yield from ("--ro-bind", "/proc/sys", "/proc/sys")
     yield from ("--ro-bind", str(PACKAGE / "_supervisor"), f"{_PACKAGE_INSIDE}/_supervisor")
     for mount in plan.mounts:
         yield from _flags(mount)
@@ -215,9 +230,8 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
     yield from ("--proc", "/proc", "--dev", "/dev")
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = min(plan.policy.limits.memory or machine, machine)
-    has_sizes = _program() not in _without_sizes
     for path in _bounded_places(plan):
-        if has_sizes:
+        if "--size" not in _lacking:
             yield from ("--size", str(memory // _PARTS[path]))
         yield from ("--tmpfs", path)
     if plan.home:
