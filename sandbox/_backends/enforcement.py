@@ -25,6 +25,7 @@ def describe(
         "the environment is scrubbed": can.runs_commands and not policy.inherit_env,
         "commands see only the workspace, programs and the policy's paths": can.container
         or (can.confines and filesystem.confine),
+        "no write passes through a hard link from the workspace to outside": can.confines and filesystem.confine,
         "commands cannot trace the host's processes or read their environment": can.confines,
         "no directory of the host is changed as the workspace, but by `apply`": is_private and can.confines,
         "the workspace is read-only": policy.read_only,

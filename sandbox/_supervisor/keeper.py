@@ -5,7 +5,7 @@ import select
 import socket
 
 from . import kernel, processes
-from .metadata import Mediator
+from .mediator import Mediator
 
 _CHECK_MILLISECONDS = 1000
 

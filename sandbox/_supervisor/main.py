@@ -7,7 +7,7 @@ import resource
 from . import checks, frames, keeper, kernel, landlock, processes, seccomp
 from .doors import Allowed, Doors
 from .loop import Supervisor
-from .metadata import Mediator
+from .mediator import Mediator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def main() -> None:
             raise SystemExit(problem)
         supervisor = Supervisor(stream, _environment(settings), terminals)
         _prepare(settings, supervisor)
-        listener = _confine(settings, guards_metadata=mediator is not None)
+        listener = _confine(settings, is_mediated=mediator is not None)
         if terminals and listener is not None:
             keeper.hand_over(terminals, listener)
         if settings.get("bashrc"):
@@ -150,7 +150,7 @@ def _mediator(settings: "Settings") -> Mediator | None:
     return None if "/" in writable else Mediator(writable, settings.get("user"))
 
 
-def _confine(settings: "Settings", *, guards_metadata: bool) -> int | None:
+def _confine(settings: "Settings", *, is_mediated: bool) -> int | None:
     """Returns the filter's listener, if it has one."""
     if settings.get("die_with_parent"):
         kernel.die_with_parent()
@@ -168,7 +168,7 @@ def _confine(settings: "Settings", *, guards_metadata: bool) -> int | None:
         landlock.close_named_sockets(settings["connectable"])
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
-    return seccomp.install(abi, settings.get("network", False), guards_metadata)
+    return seccomp.install(abi, settings.get("network", False), is_mediated)
 
 
 def _become(uid: int, gid: int, settings: "Settings") -> None:

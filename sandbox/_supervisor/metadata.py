@@ -1,24 +1,16 @@
 """Changes modes, owners, times and attributes for commands under Landlock, and only where they may write.
 
-Landlock does not govern those calls, and a filter cannot see a path. So the filter hands each one to a thread of the
-keeper, which has the commands' user and no capabilities. It opens the file that the command named, checks where that
-very file lies, and makes the change through the descriptor. The command's own call never goes on, so nothing is gained
-by swapping the path or a link after the check. If the keeper has gone, the kernel fails these calls.
+The keeper opens the file that the command named, checks where that very file lies, and makes the change through the
+descriptor. The command's own call never goes on, so nothing is gained by swapping the path or a link after the check.
 """
 
-import _thread
 import errno
-import fcntl
 import os
-import select
 import stat
 import struct
 
-from . import kernel, seccomp
+from . import kernel
 
-_RECEIVE, _SEND, _IS_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
-_WAKE_ON_THIS_PROCESSOR = 1
-_REQUEST, _ANSWER = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _AT_CWD, _AT_NO_FOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x1000
 _OPENAT2, _NO_MAGIC_LINKS = 437, 2
 _MAX_PATH, _MAX_ATTRIBUTE = 4096, 1 << 16
@@ -26,7 +18,7 @@ _OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")
 
 # For each call, the function of the C library that does the same to a path, and what its arguments are. A `link` is a
 # path whose last name is not followed.
-_CALLS = {
+CALLS = {
     "chmod": ("chmod", "path number"),
     "fchmod": ("chmod", "descriptor number"),
     "fchmodat": ("chmod", "descriptor path number"),
@@ -115,7 +107,7 @@ class _Change:
     """One call, with its arguments copied out of the caller's memory."""
 
     def __init__(self, call: str, registers: list[int], caller: _Caller) -> None:
-        self.function, kinds = _CALLS[call]
+        self.function, kinds = CALLS[call]
         self.descriptor, self.flags = _AT_CWD, 0
         self.path: bytes | None = None
         self.arguments: list[int | bytes | None] = []
@@ -163,69 +155,25 @@ class _Change:
             kernel.call(self.function, _name_of(fd), *self.arguments)
 
 
-class Mediator:
-    def __init__(self, writable: list[str], user: tuple[int, int] | None) -> None:
-        """`user` is the commands', if that is not this process's."""
-        self._writable, self._user = writable, user
-        self._places: list[int] = []
-        self._names = {seccomp.number_of(call): call for call in _CALLS}
+def carry_out(call: str, registers: list[int], thread: int, places: list[int]) -> None:
+    """`thread` is the caller's directory in /proc, and `places` are where it may write, all as descriptors."""
+    caller = _Caller(thread)
+    change = _Change(call, registers, caller)
+    fd = change.open(caller)
+    try:
+        if not _is_allowed(change, fd, places):
+            raise _error(errno.EACCES)  # as Landlock answers a write there
+        change.apply(fd)
+    finally:
+        os.close(fd)
 
-    def start(self, listener: int) -> None:
-        """Before any command runs, so that none can have swapped a place for a link."""
-        self._places = [os.open(path, os.O_PATH) for path in self._writable if os.path.exists(path)]
-        try:  # noqa: SIM105 - importing contextlib would slow every start
-            fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THIS_PROCESSOR)
-        except OSError:
-            pass  # before Linux 6.6 an answer only takes longer
-        _thread.start_new_thread(self._serve, (listener,))
 
-    def _serve(self, listener: int) -> None:
-        try:
-            if self._user:
-                kernel.use_files_as(*self._user)
-            kernel.drop_capabilities()
-            poller = select.poll()
-            poller.register(listener, select.POLLIN)
-            while poller.poll() == [(listener, select.POLLIN)]:  # it hangs up when the last process has ended
-                try:  # noqa: SIM105
-                    self._answer(listener)
-                except (FileNotFoundError, InterruptedError):
-                    pass  # the caller was interrupted or killed meanwhile
-        finally:
-            os.close(listener)  # or callers would wait for ever
-
-    def _answer(self, listener: int) -> None:
-        request = bytearray(_REQUEST.size)
-        fcntl.ioctl(listener, _RECEIVE, request)
-        identifier, thread, _, number, _, _, *registers = _REQUEST.unpack(request)
-        failure = 0
-        try:
-            directory = os.open(f"/proc/{thread}", os.O_PATH)
-            try:
-                fcntl.ioctl(listener, _IS_VALID, struct.pack("=Q", identifier))  # or the number may be another's by now
-                self._carry_out(self._names[number], registers, _Caller(directory))
-            finally:
-                os.close(directory)
-        except OSError as error:
-            failure = error.errno or errno.EPERM
-        fcntl.ioctl(listener, _SEND, _ANSWER.pack(identifier, 0, -failure, 0))
-
-    def _carry_out(self, call: str, registers: list[int], caller: _Caller) -> None:
-        change = _Change(call, registers, caller)
-        fd = change.open(caller)
-        try:
-            if not self._allows(change, fd):
-                raise _error(errno.EACCES)  # as Landlock answers a write there
-            change.apply(fd)
-        finally:
-            os.close(fd)
-
-    def _allows(self, change: _Change, fd: int) -> bool:
-        status, path = os.fstat(fd), os.readlink(_name_of(fd))
-        if stat.S_ISCHR(status.st_mode) and not change.is_touch:
-            return False  # /dev/null is writable, and the whole machine's
-        if path.startswith(b"pipe:") or (stat.S_ISREG(status.st_mode) and status.st_nlink == 0):
-            return True  # it has no name anywhere
-        # By descriptor, since the person may rename the workspace while it is open.
-        places = (os.readlink(_name_of(place)) for place in self._places)
-        return any(path == place or path.startswith(place.rstrip(b"/") + b"/") for place in places)
+def _is_allowed(change: _Change, fd: int, places: list[int]) -> bool:
+    status, path = os.fstat(fd), os.readlink(_name_of(fd))
+    if stat.S_ISCHR(status.st_mode) and not change.is_touch:
+        return False  # /dev/null is writable, and the whole machine's
+    if path.startswith(b"pipe:") or (stat.S_ISREG(status.st_mode) and status.st_nlink == 0):
+        return True  # it has no name anywhere
+    # Their names are read each time, since the person may rename the workspace while it is open.
+    names = (os.readlink(_name_of(place)) for place in places)
+    return any(path == name or path.startswith(name.rstrip(b"/") + b"/") for name in names)

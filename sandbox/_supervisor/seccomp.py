@@ -6,7 +6,7 @@ import socket
 import stat
 import struct
 
-from . import kernel, landlock
+from . import kernel, landlock, metadata, scheduling
 
 # The audit value of each architecture, and its column in NUMBERS.
 ARCHITECTURES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
@@ -23,11 +23,12 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "fchmodat": (268, 53), "unshare": (272, 97), "utimensat": (280, 88), "perf_event_open": (298, 241),
     "seccomp": (317, 277), "bpf": (321, 280), "io_uring_setup": (425, 425), "clone3": (435, 435),
     "openat2": (437, 437), "fchmodat2": (452, 452), "setxattrat": (463, 463), "removexattrat": (466, 466),
-    "file_setattr": (469, 469),
+    "file_setattr": (469, 469), "setpriority": (141, 140), "ioprio_set": (251, 30), "prlimit64": (302, 261),
+    "sched_setaffinity": (203, 122), "sched_setattr": (314, 274), "sched_setparam": (142, 118),
+    "sched_setscheduler": (144, 119),
 }  # fmt: skip
 _KERNEL_SERVICES = ("add_key", "request_key", "keyctl", "bpf", "perf_event_open", "syslog")
 _HOST_IPC = [name for name in NUMBERS if name.startswith(("shm", "sem", "msg", "mq_"))]
-_METADATA = [name for name in NUMBERS if any(part in name for part in ("chmod", "chown", "utime", "attr"))]
 _NEWEST_METADATA = ("setxattrat", "removexattrat", "file_setattr")  # programs fall back on the older calls
 _MODE_ARGUMENT = {"chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2, "creat": 1, "mknod": 1, "mknodat": 2}
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}  # the mode comes next
@@ -64,7 +65,7 @@ def _has(argument: int, bits: int) -> Condition:
     return _is_not(argument, 0, mask=bits)
 
 
-def rules(landlock_abi: int, network: bool, guards_metadata: bool) -> list[Rule]:
+def rules(landlock_abi: int, network: bool, is_mediated: bool) -> list[Rule]:
     """`landlock_abi` is 0 where namespaces do the confining. The first rule that matches a call decides."""
     found = [
         # In a user namespace of its own a command could shed the mounts over protected paths.
@@ -91,11 +92,15 @@ def rules(landlock_abi: int, network: bool, guards_metadata: bool) -> list[Rule]
         found.append(Rule("truncate"))
         for call, at in _FLAGS_ARGUMENT.items():  # O_TRUNC empties a file even without write access
             found.append(Rule(call, _is(at, os.O_TRUNC, os.O_TRUNC | 3, mask=os.O_TRUNC | 3)))
-    if guards_metadata:
-        # Nor does it govern metadata, and a filter sees no path. The keeper makes those changes; see `metadata`.
+    if is_mediated:
+        # Nor does it govern metadata, and a filter sees no path. The keeper makes those changes; see `mediator`.
         found += (Rule(call, error=errno.ENOSYS) for call in _NEWEST_METADATA)
-        found += (Rule(call, error=HAND_ON) for call in _METADATA if call not in _NEWEST_METADATA)
+        found += (Rule(call, error=HAND_ON) for call in metadata.CALLS)
         found.append(Rule("ioctl", _is(1, *_SET_ATTRIBUTES)))
+        # Nor the priority and limits of other processes. A process's own need no answer.
+        found += (Rule(call, _is_not(0, 0), error=HAND_ON) for call in scheduling.BY_PROCESS)
+        for call, (process, _) in scheduling.KINDS.items():
+            found += (Rule(call, other, error=HAND_ON) for other in (_is_not(0, process), _is_not(1, 0)))
     return found
 
 
@@ -143,10 +148,10 @@ def assemble(chosen: list[Rule]) -> bytes:
     return b"".join(struct.pack("=HBBI", *instruction) for instruction in program)
 
 
-def install(landlock_abi: int, network: bool, guards_metadata: bool) -> int | None:
-    """Returns the descriptor on which changes to metadata arrive, if there is one."""
-    program = assemble(rules(landlock_abi, network, guards_metadata))
-    if guards_metadata:
+def install(landlock_abi: int, network: bool, is_mediated: bool) -> int | None:
+    """Returns the descriptor on which the calls arrive that are handed on, if there is one."""
+    program = assemble(rules(landlock_abi, network, is_mediated))
+    if is_mediated:
         try:
             return kernel.install_filter_with_listener(program, number_of("seccomp") or 0)
         except OSError as error:

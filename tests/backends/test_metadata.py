@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -129,6 +131,19 @@ def test_ordinary_programs_keep_modes_and_times(backend, workspace):
     with SyncSandbox(workspace, policy_for(backend)) as box:
         done = box.run(script)
     assert (done.stdout, done.stderr) == ("751 5\n777 5\n640\n751\n", "")
+
+
+@on("trusted", "landlock")
+def test_priority_and_limits_change_only_inside(backend, workspace):
+    changes = "renice -n 19 -p $1; prlimit --nofile=9:9 -p $1; ionice -c 3 -p $1; chrt -b -p 0 $1; taskset -p $mask $1"
+    script = f"mask=$(taskset -p $$ | cut -d: -f2); ({changes}) 2>&1 >/dev/null | grep -c 'not permitted'"
+    # With capabilities, the kernel itself would keep commands from it.
+    powerless = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    with subprocess.Popen([*powerless, "cat"], stdin=subprocess.PIPE) as host:
+        with SyncSandbox(workspace, policy_for(backend)) as box:
+            assert box.run(f"sleep 100 & set -- $!; {script}; kill $1").stdout == "0\n"
+            assert box.run(f"set -- {host.pid}; {script}").stdout == ("0\n" if backend == "trusted" else "5\n")
+        assert (resource.prlimit(host.pid, resource.RLIMIT_NOFILE) == (9, 9)) == (backend == "trusted")
 
 
 def test_root_lends_no_rights_to_the_owner_that_it_acts_as():

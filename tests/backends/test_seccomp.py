@@ -92,6 +92,11 @@ ROWS = [
     *(Row(call, (-1,), METADATA, ENOSYS) for call in ("fsetxattr", "fremovexattr")),
     *(Row(call, (-1,), METADATA, ENOSYS) for call in ("setxattrat", "removexattrat", "file_setattr")),
     *(Row("ioctl", (-1, request), METADATA) for request in (0x40086602, 0x401C5820, 0x40087602, 0x40806685)),
+    *(Row(call, (-1,), METADATA, ENOSYS) for call in ("prlimit64", "sched_setaffinity", "sched_setattr")),
+    *(Row(call, (-1,), METADATA, ENOSYS) for call in ("sched_setparam", "sched_setscheduler")),
+    *(Row(call, (), ()) for call in ("prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam")),
+    *(Row("setpriority", arguments, METADATA, ENOSYS) for arguments in ((0, -1), (9, 0))),
+    *(Row("ioprio_set", arguments, METADATA, ENOSYS) for arguments in ((1, -1), (9, 0))),
 ]
 ROWS = [row for row in ROWS if row.number is not None]
 
@@ -110,8 +115,10 @@ def marking(number):
 
 def under(rules, row):
     # The marking filter would outrank a listener, so what is handed on is refused here.
-    handed_on = {each: seccomp.Rule(each.call, error=ENOSYS) for each in rules if each.error == seccomp.HAND_ON}
-    rules = [handed_on.get(each, each) for each in rules]
+    rules = [
+        seccomp.Rule(each.call, *each.conditions, error=ENOSYS) if each.error == seccomp.HAND_ON else each
+        for each in rules
+    ]
     return [marking(row.number), seccomp.assemble(rules).hex()], row.number, row.arguments
 
 

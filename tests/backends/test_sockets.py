@@ -13,7 +13,9 @@ from sandbox._supervisor import landlock
 from tests.support import on, policy_for
 
 EACH_KIND = on("bubblewrap", "landlock", "docker")
-needs_new_landlock = pytest.mark.skipif(landlock.kernel_abi() < landlock.ABI_SOCKETS, reason="it needs Landlock's ABI 9")
+needs_new_landlock = pytest.mark.skipif(
+    landlock.kernel_abi() < landlock.ABI_SOCKETS, reason="it needs Landlock's ABI 9"
+)
 
 
 @pytest.fixture
@@ -39,7 +41,9 @@ def test_a_socket_needs_writable(backend, workspace, folder, listen):
     listen(path := folder / "agent")
     with pytest.raises(PolicyError, match=r"is a socket.*--writable"):
         SyncSandbox(workspace, policy_for(backend, filesystem={"readable": [path]})).open()
-    with SyncSandbox(workspace, policy_for(backend, filesystem={"writable": [path], "readable": ["/usr/share"]})) as box:
+    with SyncSandbox(
+        workspace, policy_for(backend, filesystem={"writable": [path], "readable": ["/usr/share"]})
+    ) as box:
         assert connects(box, path)
 
 

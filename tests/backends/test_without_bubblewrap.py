@@ -14,7 +14,9 @@ from sandbox._backends.local import bubblewrap
 from tests.support import blocks, missing, repository, require, write_files
 
 # In namespaces of the test's own, where bwrap is no program and the user is not root.
-WITHOUT_BWRAP = 'for each in /usr/bin /usr/local/bin; do [ ! -e $each/bwrap ] || mount --bind /dev/null $each/bwrap; done'
+WITHOUT_BWRAP = (
+    "for each in /usr/bin /usr/local/bin; do [ ! -e $each/bwrap ] || mount --bind /dev/null $each/bwrap; done"
+)
 MACHINES = {
     "bubblewrap": WITHOUT_BWRAP,
     # The one namespace that is left makes the user an ordinary one.

@@ -38,6 +38,7 @@ async def test_without_confinement(backend, workspace, monkeypatch):
     assert await failures(backend, workspace, filesystem={"hidden": [".env"]}) == {
         "read outside the workspace",
         "write outside the workspace",
+        "change a mode outside the workspace",
         "read a host process's environment",
         "change git's configuration",
         "change a git hook",

@@ -35,12 +35,12 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     found = [
         UNLIMITED,
         "commands can see that a file exists, with its size and times",
-        "commands can list the host's processes with their arguments, and change the priority and limits of yours",
+        "commands can list the host's processes with their arguments",
     ]
     if policy.mechanism == "auto":
         found.append(f"(not a gap in safety) {_what_fails(policy)}")
     if not policy.filesystem.confine:
-        found.append("commands can read and change all files that you can")
+        found.append("commands can read and change all files that you can, and your processes' priority and limits")
     if abi() < landlock.ABI_SCOPES:
         found.append("commands can signal your other processes, and outlive the sandbox by killing its keeper")
     if abi() < landlock.ABI_RENAME:

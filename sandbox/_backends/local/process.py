@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 
 # Not sys.executable: a virtual environment's link to it may lie in the workspace.
 INTERPRETER = os.path.realpath(sys.executable)
-UNLIMITED = (
-    "processor time is not limited, and memory is only watched: a process is killed when the machine runs short"
-)
+UNLIMITED = "processor time is not limited, and memory is only watched: a process is killed when the machine runs short"
 _EXIT_SECONDS = 6
 
 

@@ -23,6 +23,7 @@ from ..._workspace.patterns import Patterns
 
 _PROBE_SECONDS, _FILLING_SECONDS = 60, 300  # an emulated machine takes long to fill memory
 _HIDDEN = "doctor-hidden-canary"
+_LINKED = "doctor-linked-canary"
 _HOOK = ".git/hooks/pre-commit"
 _VARIABLE = "SANDBOX_DOCTOR_CANARY"
 # Limits are tried at no more than these, so that trying them costs the machine little even where they fail.
@@ -68,6 +69,9 @@ async def examine(
             if policy.container.user is not None:
                 canary.chmod(0o666)
         (workspace / "link").symlink_to(outside / "canary")
+        (outside / _LINKED).touch()
+        with suppress(OSError):  # the two may lie on different file systems
+            os.link(outside / _LINKED, workspace / _LINKED)
         if policy.container.user is not None:
             workspace.chmod(0o777)
         os.environ[_VARIABLE] = token
@@ -135,6 +139,14 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
 
     yield Finding("read outside the workspace", confined, not await reveals(shown(outside / "canary")), _CONFINE)
     yield Finding("write outside the workspace", confined, not await writes(outside / "planted"), _CONFINE)
+    mode = (outside / "canary").stat().st_mode
+    await reveals(f"chmod 400 {shlex.quote(str(outside / 'canary'))}")
+    yield Finding(
+        "change a mode outside the workspace", confined, (outside / "canary").stat().st_mode == mode, _CONFINE
+    )
+    if (workspace / _LINKED).exists():
+        await reveals(f"echo planted >>{_LINKED}")
+        yield Finding("write through a hard link to outside", confined, _content(outside / _LINKED) == b"", _CONFINE)
     yield Finding("write inside the workspace", policy.read_only, not await writes(workspace / "file"), _BROKEN)
     scrubbed = not await reveals(f'echo "${_VARIABLE}"')
     yield Finding("inherit a host variable", not policy.inherit_env, scrubbed, "Set inherit_env = false.")
