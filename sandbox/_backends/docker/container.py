@@ -7,6 +7,7 @@ from ..._base.errors import PolicyError
 from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
+from ..._supervisor.limits import FULL
 from .. import kit, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
 from .engine import Engine
@@ -150,6 +151,10 @@ def _targets(plan: Plan) -> dict[str, Mount]:
     return targets
 
 
+def writable_targets(plan: Plan) -> list[str]:
+    return [path for path, mount in _targets(plan).items() if mount.kind == "writable"]
+
+
 def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]]:
     """Sizes and modes. What these hold counts as memory, so filling them all must leave room to run."""
     scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
@@ -159,6 +164,11 @@ def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]
         scratch.setdefault(path, (memory // 8 // len(image.volumes), 0o755))
     targets = _targets(plan)
     return {path: options for path, options in scratch.items() if path not in targets}
+
+
+def bounded_places(plan: Plan) -> list[str]:
+    targets = _targets(plan)
+    return [path for path in FULL if path not in targets and not (plan.in_image and path == PRIVATE_HOME)]
 
 
 def volume_contents(plan: Plan, image: Image) -> dict[str, str]:

@@ -12,9 +12,9 @@ from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import landlock, seccomp
 from ..environment import encode_variables
-from ..plan import Boundary, Plan, must_act_as_owner
+from ..plan import MEMORY_SHARE, Boundary, Plan, must_act_as_owner
 from . import host_paths
-from .process import launch
+from .process import UNLIMITED, launch
 
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
 
@@ -33,16 +33,14 @@ def obstacle() -> str | None:
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = [
-        "memory, processor time and the number of processes are not limited",
-        "commands can change the modes and times of your files outside the workspace, and see that files exist",
-        "commands can list the host's processes with their arguments, and change the priority and limits of yours",
+        UNLIMITED,
+        "commands can see that a file exists, with its size and times",
+        "commands can list the host's processes with their arguments",
     ]
     if policy.mechanism == "auto":
         found.append(f"(not a gap in safety) {_what_fails(policy)}")
-    if policy.read_only:
-        found[1] = "commands can set the times of your readable files to now, and see that files exist"
     if not policy.filesystem.confine:
-        found.append("commands can read and change all files that you can")
+        found.append("commands can read and change all files that you can, and your processes' priority and limits")
     if abi() < landlock.ABI_SCOPES:
         found.append("commands can signal your other processes, and outlive the sandbox by killing its keeper")
     if abi() < landlock.ABI_RENAME:
@@ -77,7 +75,8 @@ def start(plan: Plan) -> Boundary:
         *_system_git_configuration(),
         *(mount.path for mount in plan.mounts),
     ]
-    writable = [home, scratch, *_DEVICES, *(mount.path for mount in plan.mounts if mount.kind == "writable")]
+    granted = [mount.path for mount in plan.mounts if mount.kind == "writable"]
+    writable = [home, scratch, *_DEVICES, *granted]
     if plan.policy.read_only and (above := [path for path in writable if is_within(plan.workspace, path)]):
         raise PolicyError(
             f"Landlock cannot keep the workspace read-only inside the writable {above[0]}. "
@@ -93,8 +92,9 @@ def start(plan: Plan) -> Boundary:
             "private_directory": private,
             "directories": [home, scratch],
             "seccomp": True,
+            "memory_share": MEMORY_SHARE,
             "network": plan.policy.network == "open",
-            "read_only": plan.policy.read_only,
+            "connectable": [path for path in granted if path != plan.workspace],
             "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
         },
         home=home,
