@@ -1,4 +1,8 @@
-"""Bytes to text, and untrusted text made fit for a model or a terminal."""
+"""Bytes to text, and untrusted text made fit for a model or a terminal.
+
+There are two ways to read. `decode` is for what a model reads, and may guess; nothing is written or decided on such a
+guess. `utf8_text` is for our own formats, and never guesses. git's files take neither way, since git reads bytes.
+"""
 
 import codecs
 import difflib
@@ -8,7 +12,6 @@ from typing import NamedTuple
 
 BOM = "\ufeff"
 LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
-_SAMPLE_BYTES = 64 << 10
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -25,48 +28,53 @@ class Decoded(NamedTuple):
         return (self.mark + text).encode(self.encoding, "surrogateescape")
 
 
-def decode_utf8(data: bytes) -> Decoded | None:
-    """Nearly every file, for which nothing need be imported or guessed."""
+def utf8_text(data: bytes) -> str:
+    """The text of a file in one of our formats: UTF-8, with or without a BOM. `ValueError` names the first bad line."""
     try:
-        return None if 0 in data else _decoded(data.decode(), "utf-8")
-    except UnicodeDecodeError:
-        return None
+        return data.decode().removeprefix(BOM)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8") from None
 
 
-def decode(data: bytes, encoding: str | None = None) -> Decoded | None:
-    """None if `data` is not text, or not in the `encoding` that was named."""
-    if encoding is None and (plain := decode_utf8(data)):
+def decode_utf8(data: bytes, *, is_whole: bool = True) -> Decoded | None:
+    """Nearly every file, for which nothing need be imported or guessed."""
+    return _decoded(data, "utf-8", "strict", is_whole)
+
+
+def decode(data: bytes, encoding: str | None = None, *, is_whole: bool = True) -> Decoded | None:
+    """None if `data` is not text, or not in the `encoding` that was named.
+
+    Unless it `is_whole`, it is the start of a file, and may end in half a character.
+    """
+    if encoding is None and (plain := decode_utf8(data, is_whole=is_whole)):
         return plain
     if (name := encoding or _guess(data)) is None:
         return None
     name = codecs.lookup(name).name
     if name in ("utf-16", "utf-32"):  # these would write this machine's byte order, and always a mark
         name += "-be" if data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "-le"
-    name = name.removesuffix("-sig")
+    decoded = _decoded(data, name.removesuffix("-sig"), "surrogateescape", is_whole)
+    if decoded is None or encoding or decoded.mark:
+        return decoded
+    return decoded._replace(is_guess=True)
+
+
+def _decoded(data: bytes, encoding: str, errors: str, is_whole: bool) -> Decoded | None:
     try:
-        decoded = _decoded(data.decode(name, "surrogateescape"), name)
+        text = codecs.getincrementaldecoder(encoding)(errors).decode(data, final=is_whole)
     except UnicodeError:
         return None
-    return None if "\0" in decoded.text else decoded._replace(is_guess=not (encoding or decoded.mark))
-
-
-def _decoded(text: str, encoding: str) -> Decoded:
+    if "\0" in text:
+        return None
     return Decoded(text.removeprefix(BOM), encoding, BOM if text.startswith(BOM) else "")
 
 
 def _guess(data: bytes) -> str | None:
     import chardet
 
-    start = 0
-    if 0 not in data:
-        # chardet rules UTF-8 out for one bad byte, and would garble every other character.
-        valid = data.decode(errors="ignore")
-        if len(valid) - len(valid.encode("ascii", "ignore")) >= len(data) - len(valid.encode()):
-            return "utf-8"
-        start = max(data.decode("ascii", "replace").find("\ufffd") - _SAMPLE_BYTES // 2, 0)
     return chardet.detect(
-        data[start : start + 2 * _SAMPLE_BYTES],
-        max_bytes=_SAMPLE_BYTES,
+        data,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         exclude_encodings=["shift_jis_2004"],  # it reads a backslash as a yen sign; cp932 stands in
         prefer_superset=True,

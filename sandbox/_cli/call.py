@@ -11,7 +11,7 @@ from typing import IO, Annotated
 import typer
 
 from .. import UI, RequestError, Sandbox, ToolResult
-from .._base.text import decode
+from .._base.text import utf8_text
 from .options import SANDBOX, TOOLS, Choices, JsonOption, complain, opened, run_and_exit, takes
 from .terminal import TerminalUI, claim_stdout
 
@@ -79,11 +79,12 @@ def _pending(box: Sandbox) -> int:
 
 def _read_arguments() -> str:
     data = sys.stdin.buffer.read(_MAX_ARGUMENTS + 1)
-    if len(data) > _MAX_ARGUMENTS or (decoded := decode(data)) is None:
+    if len(data) > _MAX_ARGUMENTS:
         raise RequestError(f"The arguments on stdin must be JSON text of at most {_MAX_ARGUMENTS >> 20} MiB.")
-    if decoded.is_guess and not decoded.text.isascii():
-        raise RequestError("The arguments on stdin are not UTF-8, and could be misread. Send them as UTF-8.")
-    return decoded.text
+    try:
+        return utf8_text(data)
+    except ValueError as error:
+        raise RequestError(f"In the arguments on stdin, {error}. Send them as UTF-8.") from None
 
 
 async def _shown_call(

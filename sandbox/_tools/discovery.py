@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from .._base.errors import RequestError
 from .._base.places import APPLICATION
-from .._base.text import decode
+from .._base.text import utf8_text
 
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 ENTRY_POINTS = "workspace_sandbox.tools"
@@ -151,8 +151,7 @@ def _plugin_folders(home: Path, workspace: str) -> list[Candidate]:
 
     def read(path: Path, shape: type[_Manifest]) -> _Manifest:
         try:
-            decoded = decode(read_small(str(path)))
-            return shape.model_validate_json(decoded.text if decoded else "")
+            return shape.model_validate_json(utf8_text(read_small(str(path))))
         except (FileNotFoundError, NotADirectoryError):
             return shape()
         except (OSError, ValueError, RequestError) as error:

@@ -183,7 +183,7 @@ class Workspace:
             return operations.read_bounded(file, location.path, limit)
 
     def read_text(self, path: AnyPath, *, encoding: str | None = None) -> str:
-        """A file's text, with its own line endings. If it is not UTF-8, the encoding is guessed unless named.
+        """A file's text, with its own line endings. Name the encoding unless it is UTF-8, or the file has a BOM.
 
         A byte that the encoding does not allow becomes a lone surrogate, which `write_text` turns back.
         """
@@ -193,6 +193,12 @@ class Workspace:
             raise RequestError(f"{error}.") from None
         if (decoded := decode(self.read_bytes(path), encoding or None)) is None:
             raise FileError(f"{os.fspath(path)!r} is not text. Use read_bytes.", errno.EILSEQ)
+        if decoded.is_guess:
+            # A string cannot say that it is a guess, and its caller may well write it back.
+            raise FileError(
+                f"{os.fspath(path)!r} is not valid UTF-8. Name its `encoding`, which may be {decoded.encoding}.",
+                errno.EILSEQ,
+            )
         return decoded.text
 
     def write_bytes(self, path: AnyPath, data: bytes) -> None:

@@ -1,9 +1,9 @@
 """The .gitignore files in force at one place in the tree."""
 
+import codecs
 import os
 import stat
 
-from .._base.text import decode
 from .operations import NO_DESCRIPTORS
 from .patterns import Patterns
 from .resolver import READ
@@ -25,6 +25,18 @@ def read_ignore_file(directory_fd: int) -> bytes:
         return b""
 
 
+def _lines(gitignore: bytes) -> list[str]:
+    """The patterns as git cuts them out. It knows no encoding, so each byte stays what it is."""
+    if not gitignore:
+        return []
+    lines = []
+    for line in gitignore.removeprefix(codecs.BOM_UTF8).split(b"\n"):
+        # git keeps a pattern as a C string, which is why most lines of a UTF-16 file are empty to it.
+        pattern = line.removesuffix(b"\r").partition(b"\0")[0]
+        lines.append(pattern.decode("utf-8", "surrogateescape"))
+    return lines
+
+
 class Ignores:
     def __init__(self, files: tuple[tuple[int, Patterns], ...] = ()) -> None:
         self._files = files  # innermost first, each with the length of its directory's prefix
@@ -34,8 +46,7 @@ class Ignores:
 
     def below(self, directory: str, gitignore: bytes) -> "Ignores":
         """The rules inside `directory`, whose own .gitignore has this content."""
-        decoded = decode(gitignore) if gitignore else None
-        patterns = Patterns(decoded.text.replace("\r\n", "\n").split("\n") if decoded else ())
+        patterns = Patterns(_lines(gitignore))
         return Ignores(((len(directory) + bool(directory), patterns), *self._files)) if patterns else self
 
     def may_ignore(self, directory: str, names: list[str]) -> bool:

@@ -56,6 +56,7 @@ class Walk:
         self._glob = Glob("**" if pattern is None else pattern)
         self._top = os.path.join(untrusted_path, self._glob.directory) if self._glob.directory else untrusted_path
         self._given = untrusted_path
+        self.is_of_one_file = False  # the call has named a file, and no directory
         self.skipped: Counter[str] = Counter()  # directories, by the reason
         self.build_output: list[str] = []  # the directories skipped for their name alone
         self.directories: list[str] = []  # those passed so far whose own name matches, each ending in a slash
@@ -69,6 +70,7 @@ class Walk:
                 return
             if not stat.S_ISDIR(status.st_mode):
                 require_regular(location, status)
+                self.is_of_one_file = True
                 if self._top == self._given and self._glob.file_test(self._glob.start)(location.name):
                     yield location.parent, location.name, location.path, False
                 return

@@ -107,6 +107,8 @@ def test_editing_and_writing_keep_how_a_file_was_saved(tools, workspace, encodin
     (file := workspace / "f").write_bytes(saved("café\n\tone\nend"))
     file.chmod(0o751)
     assert read(tools).details["content"] == "     1\tcafé\n     2\t\tone\n     3\tend\n"
+    if encoding == "latin-1":
+        read(tools, encoding=encoding)
     assert not edit(tools, "café\n\tone", "thé\n$$ \\1\n\tone").is_error
     assert file.read_bytes() == saved("thé\n$$ \\1\n\tone\nend")
     tools.call("write_file", {"path": "f", "content": "é\nnew\n"})

@@ -85,15 +85,16 @@ def test_other_encodings_are_read_searched_and_edited(call, file, encoding, comm
     assert shown(read) == text
     assert f"Encoding: {read.details['encoding']}, which is a guess" in read.text
     assert [match["line"] for match in call("grep", pattern=word).details["matches"]] == [1]
-    assert not call("edit_file", old_string="= 1", new_string=f"= 2  # {word}").is_error
+    change = {"old_string": "= 1", "new_string": f"= 2  # {word}"}
+    assert not call("edit_file", **change, encoding=read.details["encoding"]).is_error
     assert file.read_bytes() == text.replace("= 1", f"= 2  # {word}").encode(encoding)
 
 
 def test_one_bad_byte_spoils_nothing_else(call, file):
     file.write_bytes(saved := "café = 1\n".encode() + b"\xff\n")
-    read = call("read_file")
-    assert (shown(read), "not valid UTF-8" in read.text) == ("café = 1\n\ufffd\n", True)
-    assert call("grep", pattern="café").details["count"] == 1
+    assert "needs 'utf-8'" in call("read_file").text
+    assert shown(call("read_file", encoding="utf-8")) == "café = 1\n\ufffd\n"
+    assert call("grep", pattern="café", encoding="utf-8").details["count"] == 1
     assert not call("edit_file", old_string="café", new_string="thé").is_error
     assert file.read_bytes() == saved.replace(b"caf", b"th")
 
@@ -114,7 +115,7 @@ def test_a_named_encoding_overrules_the_guess(call, file):
 
 def test_a_character_that_would_be_stored_as_another_is_refused(call, file):
     file.write_bytes(saved := (JAPANESE + CODE).encode("cp932"))
-    call("read_file")
+    call("read_file", encoding="cp932")
     assert call("edit_file", old_string="limit", new_string="\N{WAVE DASH}").details == {"error": "unencodable"}
     assert file.read_bytes() == saved
 

@@ -14,6 +14,7 @@ from ..._guardrails.redaction import PLACEHOLDER_PREFIX
 from ..._workspace.operations import open_regular, read_bounded
 from ..._workspace.resolver import Location
 from ..tool import Parameters
+from . import notebooks
 from .files import MAX_EDIT_BYTES, Encoding, Files, how_saved
 from .replacing import replace
 
@@ -24,7 +25,7 @@ _PATH = "Relative to the workspace root, or absolute and inside it"
 class WriteFile(Parameters):
     path: str = Field(description=_PATH)
     content: str = Field(max_length=_MAX_WRITE, description="The whole new content")
-    encoding: Encoding | None = Field(None, description="Only to change the encoding, such as to 'utf-8'")
+    encoding: Encoding | None = Field(None, description="Only to change the encoding, or to confirm a guess")
     line_ends: Literal["lf", "crlf", "cr"] | None = Field(None, description="Only to change the line ends")
 
 
@@ -44,6 +45,11 @@ def write_file(files: Files, params: WriteFile) -> ToolResult:
             data = read_bounded(file, path, MAX_EDIT_BYTES)
         if before and files.is_as_seen(location.path, data) is False:
             raise _stale(path)
+        if before and files.was_shown_as_cells(location.path) and notebooks.render(params.content) is None:
+            raise RequestError(
+                f"{path!r} is a notebook, which read_file showed as cells, but the content is not a notebook's JSON. "
+                "Change a cell with edit_file, or read the file with raw=true first."
+            )
         old = None if data is None else files.decode(location.path, data, None)
         if before:
             _refuse_placeholder(files, old.text if old else None, params.content)
@@ -52,7 +58,9 @@ def write_file(files: Files, params: WriteFile) -> ToolResult:
             like = like._replace(is_guess=False)  # the bad bytes go with the old content
         content = params.content.removeprefix(BOM) if like.mark else params.content
         content = _with_line_ends(content, params.line_ends, old.text if old else "")
-        size = _save(files, location, before, like, content, content)
+        saved = _save(files, location, before, like, content, content)
+        files.remember(location.path, saved, like)
+    size = len(saved)
     notes, details = how_saved(like, line_ends(content))
     text = " ".join([f"Wrote {size:,} bytes to {path}.", *notes])
     return ToolResult.of(text, details={"path": path, "bytes_written": size, **details})
@@ -94,8 +102,11 @@ def edit_file(files: Files, params: EditFile) -> ToolResult:
             )
         _refuse_placeholder(files, old.text, params.old_string + params.new_string)
         old_string, new_string = (each.replace("\r\n", "\n") for each in (params.old_string, params.new_string))
-        edit = replace(old.text, old_string, new_string, params.replace_all, files.clip)
-        _save(files, location, before, old, edit.text, new_string)
+        as_cells = files.was_shown_as_cells(location.path)
+        replacing = notebooks.replace_in_cells if as_cells else replace
+        edit = replacing(old.text, old_string, new_string, params.replace_all, files.clip)
+        saved = _save(files, location, before, old, edit.text, new_string)
+        files.remember(location.path, saved, old, as_cells=as_cells)
     diff = f"--- a/{path}\n+++ b/{path}\n{edit.hunks}"
     summary = f"Made {edit.replacements} replacement{'s' * (edit.replacements != 1)} in {path}."
     text = f"{summary}\n{shorten(files.redactor.text(diff), 4000)}"
@@ -116,17 +127,18 @@ def _stale(path: str) -> RequestError:
     return RequestError(f"{path!r} has changed since it was read. Read it again, then change it.", code="stale")
 
 
-def _save(files: Files, location: Location, before: os.stat_result | None, like: Decoded, text: str, added: str) -> int:
+def _save(
+    files: Files, location: Location, before: os.stat_result | None, like: Decoded, text: str, added: str
+) -> bytes:
+    if like.is_guess:
+        _require_plain_ascii(like, added)
     data = _encoded(like, text)
-    if like.is_guess and not added.isascii():
-        _require_same_guess(like, data, added)
     with files.access.replacing(location) as file:
         file.write(data)
         # An editor takes no lock, so look once more at the last moment.
         if _stamp(location.status()) != _stamp(before):
             raise _stale(valid_text(location.path))
-    files.remember(location.path, data, like)
-    return len(data)
+    return data
 
 
 def _stamp(status: os.stat_result | None) -> tuple[int, ...] | None:
@@ -150,12 +162,12 @@ def _encoded(like: Decoded, text: str) -> bytes:
     )
 
 
-def _require_same_guess(like: Decoded, data: bytes, added: str) -> None:
-    """The next reader guesses afresh, and must find the characters that were meant."""
-    again = decode(data)
-    if again is None or like._replace(mark="").encode(added).decode(again.encoding, "replace") != added:
-        raise RequestError(
-            f"This file's encoding ({like.encoding}) is a guess, and the new text would read back differently. "
-            "Pass `encoding` to say which it is.",
-            code="unencodable",
-        )
+def _require_plain_ascii(guessed: Decoded, added: str) -> None:
+    """Only text that is stored as ASCII has the same bytes whether the guess is right or wrong."""
+    if added.isascii() and guessed.encode(added) == added.encode():
+        return
+    raise RequestError(
+        f"This file's encoding ({guessed.encoding}) is a guess. If it is wrong, the new text would be stored as other "
+        "characters. Check that the file's text reads correctly, and pass `encoding` to say which it is.",
+        code="unencodable",
+    )

@@ -13,6 +13,7 @@ from ..._workspace.files import Access
 MAX_EDIT_BYTES = 10 << 20
 TEXT_BUDGET = 29_000  # leaves room for the notes on what was cut
 _REMEMBERED_FILES = 10_000
+_IF_WRONG = "If the text looks wrong, pass `encoding`; UTF-8 with a damaged byte needs 'utf-8'."
 
 Encoding = Annotated[str, AfterValidator(text_encoding)]
 
@@ -21,6 +22,7 @@ class _Seen(NamedTuple):
     digest: bytes
     encoding: str | None
     is_guess: bool
+    as_cells: bool  # a notebook, shown without its JSON
 
 
 class Files:
@@ -28,11 +30,11 @@ class Files:
         self.access, self.redactor = access, redactor
         self._seen: OrderedDict[str, _Seen] = OrderedDict()
 
-    def remember(self, path: str, content: bytes, shown: Decoded | None) -> None:
+    def remember(self, path: str, content: bytes, shown: Decoded | None, *, as_cells: bool = False) -> None:
         """By content, since a command can put a modification time back."""
         self.forget(path)
         encoding, is_guess = (shown.encoding, shown.is_guess) if shown else (None, False)
-        self._seen[path] = _Seen(hashlib.sha256(content).digest(), encoding, is_guess)
+        self._seen[path] = _Seen(hashlib.sha256(content).digest(), encoding, is_guess, as_cells)
         if len(self._seen) > _REMEMBERED_FILES:
             self._seen.popitem(last=False)
 
@@ -43,6 +45,10 @@ class Files:
         """None if the model has not seen the file at all."""
         seen = self._seen.get(path)
         return None if seen is None else content is not None and seen.digest == hashlib.sha256(content).digest()
+
+    def was_shown_as_cells(self, path: str) -> bool:
+        seen = self._seen.get(path)
+        return seen is not None and seen.as_cells
 
     def decode(self, path: str, content: bytes, encoding: str | None) -> Decoded | None:
         """Unless an encoding is named, a file that has not changed reads as the model last saw it."""
@@ -66,7 +72,7 @@ def how_saved(saved: Decoded, ends: str) -> tuple[list[str], dict[str, str]]:
     if saved.is_guess and saved.encoding == "utf-8":
         notes.append("[Some bytes are not valid UTF-8; edits keep them. Pass `encoding` if it is another encoding.]")
     elif saved.is_guess:
-        notes.append(f"[Encoding: {saved.encoding}, which is a guess. Pass `encoding` if the text looks wrong.]")
+        notes.append(f"[Encoding: {saved.encoding}, which is a guess. {_IF_WRONG}]")
     elif saved.encoding != "utf-8":
         notes.append(f"[Encoding: {saved.encoding}.]")
     if notes:

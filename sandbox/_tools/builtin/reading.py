@@ -19,6 +19,7 @@ from ..._base.results import ImageBlock, TextBlock, ToolResult
 from ..._base.text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
 from ..._workspace.operations import open_regular
 from ..tool import Parameters
+from . import notebooks
 from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Encoding, Files, how_saved
 
 _DEFAULT_LINES = 2000
@@ -27,6 +28,10 @@ _KEPT_OF_A_LINE = 32_000  # enough past the cut to recognise a secret that strad
 _MAX_IMAGE_BYTES = 5 << 20  # what model APIs take
 _SMALL_FILE = 32 << 10
 _CHUNK = 256 << 10
+_AS_CELLS = (
+    "[A notebook, shown as its cells; edit_file changes their text. "
+    "Pass raw=true for its JSON, whose lines are the ones that grep counts.]"
+)
 _IMAGE = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.S
 )
@@ -37,14 +42,19 @@ class ReadFile(Parameters):
     offset: int | None = Field(None, ge=1, description="The first line to return, counting from 1")
     limit: int | None = Field(None, ge=1, description=f"The most lines to return; {_DEFAULT_LINES} by default")
     encoding: Encoding | None = Field(None, description="Only to overrule a wrong guess, such as 'cp1251'")
+    raw: bool = Field(False, description="Show a notebook's JSON in place of its cells")
 
 
 def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolResult:
-    """Read a text file with numbered lines, or an image. Page through a long file with offset and limit."""
+    """Read a text file with numbered lines, a notebook's cells, or an image. Page with offset and limit."""
     with files.access.readable(params.path) as location, open_regular(location) as file:
         path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
         if up_to is not None and size > up_to:
             raise _TooSlowForTheLoop
+        if notebooks.is_notebook(path) and not (params.raw or params.encoding) and size <= notebooks.MAX_BYTES:
+            if cells := _read_cells(files, location.path, file.read(size), params):
+                return cells
+            file.seek(0)
         is_whole = size <= MAX_EDIT_BYTES
         if not is_whole:
             files.forget(location.path)
@@ -59,7 +69,7 @@ def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolR
             if is_whole:
                 decoded = files.decode(location.path, head, params.encoding)
             else:
-                decoded = decode(_whole_characters(head), params.encoding)
+                decoded = decode(head, params.encoding, is_whole=False)
         if is_whole:
             files.remember(location.path, head, decoded)
         if decoded is None:
@@ -76,9 +86,18 @@ def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolR
         lines, total = _page(texts, first, params.limit or _DEFAULT_LINES)
     if not is_whole and any("\ufffd" in line for line in lines):  # only its start was examined
         decoded = decoded._replace(is_guess=True)
-    if first > max(total, 1):
-        raise RequestError(f"{path!r} has only {total:,} lines. Use an offset up to that.")
     return _numbered(files, path, lines, first, total, decoded, ends)
+
+
+def _read_cells(files: Files, path: str, data: bytes, params: ReadFile) -> ToolResult | None:
+    """None if it is no sound notebook. It is then read as text, so that it can be repaired."""
+    decoded = decode_utf8(data)
+    if decoded is None or (cells := notebooks.render(decoded.text)) is None:
+        return None
+    files.remember(path, data, decoded, as_cells=True)
+    first = params.offset or 1
+    lines, total = _page([cells], first, params.limit or _DEFAULT_LINES)
+    return _numbered(files, valid_text(path), lines, first, total, decoded, "lf", _AS_CELLS)
 
 
 class _TooSlowForTheLoop(Exception):
@@ -101,13 +120,6 @@ def _refuse_sparse(file: BinaryIO, path: str, size: int) -> None:
             f"{path!r} is a sparse file of {size:,} bytes, not text. Inspect it with a command.", errno.EILSEQ
         )
     os.lseek(file.fileno(), 0, os.SEEK_SET)
-
-
-def _whole_characters(sample: bytes) -> bytes:
-    """A sample that ends in half a character would not pass for its encoding."""
-    if b"\0" in sample:
-        return sample[:-2] if any(0xD8 <= byte <= 0xDB for byte in sample[-2:]) else sample
-    return sample[: sample.rfind(b"\n") + 1] or sample.rstrip(bytes(range(0x80, 0x100))) or sample
 
 
 def _rest(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -140,8 +152,10 @@ def _page(chunks: Iterable[str], first: int, limit: int) -> tuple[list[str], int
 
 
 def _numbered(
-    files: Files, path: str, lines: list[str], first: int, total: int, saved: Decoded, ends: str
+    files: Files, path: str, lines: list[str], first: int, total: int, saved: Decoded, ends: str, note: str = ""
 ) -> ToolResult:
+    if first > max(total, 1):
+        raise RequestError(f"{path!r} has only {total:,} lines. Use an offset up to that.{note}")
     rows, room, cut_lines = [], TEXT_BUDGET, 0
     for number, line in enumerate(lines, first):
         line = line.removesuffix("\r")
@@ -159,7 +173,7 @@ def _numbered(
     if end < total:
         text += f"[Lines {first}-{end} of {total}. Continue with offset={end + 1}.]"
     notes, saving = how_saved(saved, ends)
-    text += "".join(notes)
+    text += "".join(notes) + note
     details = {"path": path, "content": content, "total_lines": total, "returned_lines": len(rows), **saving}
     return ToolResult.of(text, details={**details, "truncated": end < total or bool(cut_lines)})
 

@@ -1,9 +1,8 @@
 """The `glob` and `grep` tools."""
 
-import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,22 +11,18 @@ from pydantic import Field
 
 from ..._base.errors import RequestError, SandboxError
 from ..._base.results import ToolResult
-from ..._base.text import decode, unix_lines, valid_text
-from ..._workspace.operations import NO_DESCRIPTORS
-from ..._workspace.resolver import READ
+from ..._base.text import valid_text
 from ..tool import Parameters
 from .files import TEXT_BUDGET, Encoding, Files
+from .searchable import Reader
 from .suggesting import nearest_match
 
 if TYPE_CHECKING:
     from ..._workspace.walk import Walk
 
 _MAX_PATHS, _MAX_MATCHES = 1000, 500
-_MAX_FILE_BYTES = 5 << 20
-_FIRST_READ = 120 << 10  # most files fit, which saves asking for their size
 _MAX_LINE = 500
 _MAX_NAMED = 5
-_GUESSED = "guessed"
 _NOT_SEARCHED = "Ignored files and build directories are searched only when `path` names them."
 _PATH = "Where to search; the workspace root by default. Name an ignored or build directory to search it"
 
@@ -83,21 +78,18 @@ def _leads_to_file(files: Files, link: str) -> bool:
 
 def grep(files: Files, params: Grep) -> ToolResult:
     """Search the lines of files for a regular expression. Skips what .gitignore ignores, version-control and build
-    directories, and binary and very large files."""
+    directories, binary files, and very large files unless `path` names one."""
     expression = _compile(params)
     matches: list[dict[str, Any]] = []
     rows: dict[tuple[str, int], str] = {}
-    skipped: Counter[str] = Counter()
+    reader = Reader(params.encoding)
     walk = _walk(files, params.path, params.glob or None)
     with closing(walk.files()) as found:
         for parent, name, path, is_link in found:
-            if (
-                is_link
-                or (data := _searchable(parent, name, params.encoding, skipped)) is None
-                or not expression.search(data)
-            ):
+            if is_link:
                 continue
-            for match in _matches(files, expression, data, valid_text(path), params.context or 0):
+            blocks = reader.blocks(parent, name, path, is_named=walk.is_of_one_file)
+            for match in _matches(files, expression, blocks, path, params.context or 0):
                 matches.append(match)
                 if len(matches) > _MAX_MATCHES:
                     break
@@ -110,11 +102,17 @@ def grep(files: Files, params: Grep) -> ToolResult:
         for number, text in enumerate([*before, match["text"], *match.get("after", ())], line - len(before)):
             rows.setdefault((path, number), f"{path}-{number}-{text}")
         rows[path, line] = f"{path}:{line}:{match['text']}"
-    skipped += walk.skipped
-    guessed = skipped.pop(_GUESSED, 0)
-    text = _report(list(rows.values()), f"No matches. {_NOT_SEARCHED}", truncated, skipped, walk.build_output)
-    if guessed:
-        text += f"\n[The encoding of {guessed} of the files is a guess. Pass `encoding` to overrule it.]"
+    skipped = reader.skipped + walk.skipped
+    if_none = f"No matches. {_NOT_SEARCHED}"
+    if reader.skipped:
+        if_none = f"No matches in the files that were searched. {_NOT_SEARCHED}"
+    if reader.skipped and walk.is_of_one_file:
+        if_none = "The file could not be searched as text. Name its `encoding`, or search it with a command."
+    text = _report(list(rows.values()), if_none, truncated, skipped, walk.build_output)
+    if reader.oversized:
+        text += f"\n[Not searched, for their size: {_some_of(reader.oversized)}. Name one as `path` to search it.]"
+    if reader.guesses:
+        text += f"\n[The encoding of {reader.guesses} of the files is a guess. Pass `encoding` to overrule it.]"
     details = {"matches": matches, "count": len(matches), "truncated": truncated, "skipped": dict(+skipped)}
     return ToolResult.of(text, details=details)
 
@@ -136,54 +134,59 @@ def _compile(params: Grep) -> Any:
         ) from None
 
 
-def _searchable(parent: int, name: str, encoding: str | None, skipped: Counter[str]) -> bytes | None:
-    """A file as UTF-8 with Unix line endings."""
-    try:
-        fd = os.open(name, READ, dir_fd=parent)
-        try:
-            data = os.read(fd, _FIRST_READ)
-            if len(data) == _FIRST_READ:
-                if (size := os.fstat(fd).st_size) > _MAX_FILE_BYTES:
-                    skipped["oversized"] += 1
-                    return None
-                data += os.read(fd, max(size - len(data), 0))
-        finally:
-            os.close(fd)
-    except OSError as error:
-        if error.errno in NO_DESCRIPTORS:
-            raise
-        skipped["unreadable"] += 1
-        return None
-    if not encoding and data.isascii() and 0 not in data and 13 not in data:
-        return data
-    if (decoded := decode(data, encoding)) is None:
-        skipped["binary"] += 1
-        return None
-    if decoded.is_guess:
-        skipped[_GUESSED] += 1
-    elif decoded.encoding == "utf-8" and not decoded.mark and 13 not in data:
-        return data
-    return unix_lines(decoded.text).encode(errors="replace")
+def _matches(
+    files: Files, expression: Any, blocks: Iterable[bytes], path: str, context: int
+) -> Iterator[dict[str, Any]]:
+    """The lines of a file that match. A match's context may lie in the blocks before and after its own."""
+    number, previous = 1, b""
+    earlier: list[bytes] = []  # the last lines before this block
+    waiting: list[dict[str, Any]] = []  # the matches that still lack lines after them
+    for block in blocks:
+        number += previous.count(b"\n")
+        previous = block
+        if not context:
+            yield from _matches_in(files, expression, block, path, number)
+            continue
+        for match in waiting:
+            lacking = context - len(match["after"])
+            following = block.removesuffix(b"\n").split(b"\n", lacking)[:lacking]
+            match["after"] += [_shown(files, line) for line in following]
+        lines: list[bytes] = []
+        for match in _matches_in(files, expression, block, path, number):
+            lines = lines or earlier + block.removesuffix(b"\n").split(b"\n")
+            at = len(earlier) + match["line"] - number
+            match["before"] = [_shown(files, line) for line in lines[max(at - context, 0) : at]]
+            match["after"] = [_shown(files, line) for line in lines[at + 1 : at + 1 + context]]
+            waiting.append(match)
+            yield match
+        waiting = [match for match in waiting if len(match["after"]) < context]
+        last_lines = block.removesuffix(b"\n").rsplit(b"\n", context)[-context:]
+        earlier = (earlier + last_lines)[-context:]
 
 
-def _matches(files: Files, expression: Any, data: bytes, path: str, context: int) -> Iterator[dict[str, Any]]:
-    def shown(line: bytes, column: int = 0) -> str:
-        text = line.decode(errors="replace")
-        return files.clip(text, _MAX_LINE, max(column - _MAX_LINE // 2, 0) * len(text) // (len(line) or 1))
-
-    position, number, lines = 0, 1, data.removesuffix(b"\n").split(b"\n") if context else []
-    while position < len(data) and (found := expression.search(data, position)):
-        start = data.rfind(b"\n", 0, found.start()) + 1
-        if start == len(data):
+def _matches_in(files: Files, expression: Any, block: bytes, path: str, number: int) -> Iterator[dict[str, Any]]:
+    """`number` is that of the block's first line."""
+    position = 0
+    while position < len(block) and (found := expression.search(block, position)):
+        start = block.rfind(b"\n", 0, found.start()) + 1
+        if start == len(block):
             return  # an empty match after the last line break
-        end = data.find(b"\n", found.start()) % (len(data) + 1)
-        number += data.count(b"\n", position, start)
-        match: dict[str, Any] = {"path": path, "line": number, "text": shown(data[start:end], found.start() - start)}
-        if context:
-            match["before"] = [shown(line) for line in lines[max(number - 1 - context, 0) : number - 1]]
-            match["after"] = [shown(line) for line in lines[number : number + context]]
-        yield match
+        end = block.find(b"\n", found.start()) % (len(block) + 1)
+        number += block.count(b"\n", position, start)
+        yield {"path": valid_text(path), "line": number, "text": _shown(files, block[start:end], found.start() - start)}
         position, number = end + 1, number + 1
+
+
+def _shown(files: Files, line: bytes, column: int = 0) -> str:
+    text = line.decode(errors="replace")
+    return files.clip(text, _MAX_LINE, max(column - _MAX_LINE // 2, 0) * len(text) // (len(line) or 1))
+
+
+def _some_of(paths: list[str]) -> str:
+    named = ", ".join(valid_text(path)[:100] for path in paths[:_MAX_NAMED])
+    if len(paths) > _MAX_NAMED:
+        return f"{named} and {len(paths) - _MAX_NAMED:,} more"
+    return named
 
 
 def _report(rows: list[str], if_none: str, truncated: bool, skipped: Counter[str], build_output: list[str]) -> str:
@@ -198,7 +201,5 @@ def _report(rows: list[str], if_none: str, truncated: bool, skipped: Counter[str
     if +skipped:
         notes.append(f"[Skipped: {', '.join(f'{count} {why}' for why, count in (+skipped).items())}.]")
     if build_output:
-        named = ", ".join(valid_text(path)[:100] for path in build_output[:_MAX_NAMED])
-        more = f" and {len(build_output) - _MAX_NAMED:,} more" if len(build_output) > _MAX_NAMED else ""
-        notes.append(f"[Not searched, as build output: {named}{more}. Name one as `path` to search it.]")
+        notes.append(f"[Not searched, as build output: {_some_of(build_output)}. Name one as `path` to search it.]")
     return "\n".join([*(shown or [if_none]), *notes])

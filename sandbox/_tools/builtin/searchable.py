@@ -1,0 +1,80 @@
+"""Files as `grep` searches them: blocks of whole lines, in UTF-8 with Unix line ends."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import anyio.from_thread
+
+from ..._base.text import decode, line_ends, unix_lines
+from ..._workspace.operations import NO_DESCRIPTORS
+from ..._workspace.resolver import READ
+
+_FIRST_READ = 120 << 10  # most files fit, which saves asking for their size
+# A larger file is mostly data, and would slow the search of a tree. It is searched only where a call names it.
+_MAX_WHOLE_FILE = 5 << 20
+_BLOCK = 1 << 20
+_MAX_LINE = 32 << 20  # a longer one is searched in pieces, so that memory stays bounded
+
+
+class Reader:
+    """Reads the files of one search, and keeps count of those that it left out or had to guess at."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding
+        self.skipped: Counter[str] = Counter()  # by the reason
+        self.oversized: list[str] = []
+        self.guesses = 0
+
+    def blocks(self, parent: int, name: str, path: str, *, is_named: bool) -> Iterator[bytes]:
+        try:
+            fd = os.open(name, READ, dir_fd=parent)
+            try:
+                data = os.read(fd, _FIRST_READ)
+                size = os.fstat(fd).st_size if len(data) == _FIRST_READ else len(data)
+                if size <= _MAX_WHOLE_FILE:
+                    if size > len(data):
+                        data += os.read(fd, size - len(data))
+                    yield from self._whole(data)
+                elif is_named:
+                    yield from self._in_blocks(fd, data, size)
+                else:
+                    self.skipped["oversized"] += 1
+                    self.oversized.append(path)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if error.errno in NO_DESCRIPTORS:
+                raise
+            self.skipped["unreadable"] += 1
+
+    def _whole(self, data: bytes) -> Iterable[bytes]:
+        if not self._encoding and data.isascii() and b"\0" not in data and b"\r" not in data:
+            return [data]
+        if (decoded := decode(data, self._encoding)) is None:
+            self.skipped["binary"] += 1
+            return []
+        if decoded.is_guess:
+            self.guesses += 1
+        elif decoded.encoding == "utf-8" and not decoded.mark and b"\r" not in data:
+            return [data]
+        return [unix_lines(decoded.text).encode(errors="replace")]
+
+    def _in_blocks(self, fd: int, head: bytes, size: int) -> Iterator[bytes]:
+        decoded = decode(head, self._encoding, is_whole=False)
+        # A hole reads as NUL bytes, and may be terabytes long.
+        if decoded is None or os.lseek(fd, 0, os.SEEK_HOLE) < size:
+            self.skipped["binary"] += 1
+            return
+        if decoded.is_guess:
+            self.guesses += 1
+        os.lseek(fd, len(decoded.encode("")), os.SEEK_SET)
+        newline = None if line_ends(decoded.text) == "cr" else "\n"
+        with io.TextIOWrapper(open(fd, "rb", closefd=False), decoded.encoding, "replace", newline) as file:
+            # A file that keeps growing is not followed.
+            while size > 0 and (text := file.read(_BLOCK)):
+                anyio.from_thread.check_cancelled()
+                text += file.readline(_MAX_LINE)
+                size -= len(text)
+                yield text.replace("\r\n", "\n").encode(errors="replace")
