@@ -1,5 +1,6 @@
 # Two replicas on a PostgreSQL database of yours, with no volume that they share. First:
 #   kubectl -n sandbox create secret generic sandbox-database --from-literal=url=postgresql://USER:PASSWORD@HOST/NAME
+#   kubectl -n sandbox create secret generic sandbox-key --from-file=key=<(openssl rand -hex 32)
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: sandbox

@@ -12,7 +12,7 @@ from .. import PolicyError
 from .options import print_table
 
 if TYPE_CHECKING:
-    from .._server.records import Records
+    from .._server.store.tokens import Tokens
 
 tokens = typer.Typer(help="Create, list and revoke the server's tokens.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -32,11 +32,11 @@ def _require_extra() -> None:
         raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
 
 
-def _records(database: str | None) -> "AbstractContextManager[Records]":
+def _tokens(database: str | None) -> "AbstractContextManager[Tokens]":
     _require_extra()
-    from .._server.records import open_records
+    from .._server.records import open_tokens
 
-    return open_records(database)
+    return open_tokens(database)
 
 
 def serve(
@@ -71,12 +71,15 @@ def serve(
     advertise: Annotated[
         str | None, _option("advertise", "HOST[:PORT]", "Where other replicas reach this one.")
     ] = None,
+    key_file: Annotated[
+        Path | None, _option("key-file", "FILE", "The key that encrypts tenants' variables; by default one is made.")
+    ] = None,
 ) -> None:
     """Give tenants sandboxes over HTTP. Records and checkpoints are kept in SANDBOX_STATE_DIR."""
     _require_extra()
     from .._server.settings import load_settings
 
-    offered, further = policy or ["hosted", "untrusted"], (allow_origin or (), pool or (), port_domain)
+    offered, further = policy or ["hosted", "untrusted"], (allow_origin or (), pool or (), port_domain, key_file)
     settings = load_settings(offered, limit or (), workspaces, user, image, allow_uncontained, *further)
     from .._server import main
 
@@ -88,23 +91,23 @@ def create_token(
     tenant: Annotated[str, typer.Argument(help="Whose sandboxes it reaches.")], database: Database = None
 ) -> None:
     """Print a new token. Only its hash is kept."""
-    with _records(database) as records:
-        print(records.tokens.create(tenant))
+    with _tokens(database) as stored:
+        print(stored.create(tenant))
 
 
 @tokens.command("list")
 def list_tokens(database: Database = None) -> None:
     """Show each token's id, which is its middle part."""
-    with _records(database) as records:
-        rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in records.tokens.all()]
+    with _tokens(database) as stored:
+        rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in stored.all()]
     print_table(("ID", "TENANT", "CREATED", "REVOKED"), rows)
 
 
 @tokens.command("revoke")
 def revoke_token(token_id: Annotated[str, typer.Argument(metavar="ID")], database: Database = None) -> None:
     """Refuse a token, and those of single sandboxes that were made with it, from the next request on."""
-    with _records(database) as records:
-        records.tokens.revoke(token_id.strip().lower())
+    with _tokens(database) as stored:
+        stored.revoke(token_id.strip().lower())
 
 
 def _when(moment: float | None) -> str:

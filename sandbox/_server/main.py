@@ -39,7 +39,18 @@ class _Uvicorn(uvicorn.Server):
 def serve(
     settings: Settings, host: str, port: int, first_token: Path | None, database: str | None, advertise: str | None
 ) -> None:
-    with _lock(is_shared=bool(database)), open_records(database) as records, _listen(host, port) as listener:
+    shares_no_files = any(policy.kubernetes.own_claim_size for policy in settings.policies.values())
+    if database and shares_no_files and settings.key_file is None:
+        # A key that one of them made for itself would go with its pod, and the tenants' variables with it.
+        raise PolicyError(
+            "Replicas that share no volume need one key for the tenants' variables. "
+            "Make it with `openssl rand -hex 32`, and give it to each with --key-file."
+        )
+    with (
+        _lock(is_shared=bool(database)),
+        open_records(database, settings.key_file) as records,
+        _listen(host, port) as listener,
+    ):
         address = _advertised(advertise, listener) if database else ""
         log_as_json()
         if first_token:

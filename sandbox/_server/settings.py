@@ -49,6 +49,7 @@ class Settings:
     origins: frozenset[str]  # of the web pages that may use MCP
     pools: dict[str, int]  # how many sandboxes of a policy wait, started
     port_domain: str | None  # below which browsers reach the ports of sandboxes
+    key_file: Path | None = None  # for the tenants' variables, if the operator supplies the key
 
 
 def parse_limits(entries: Iterable[str]) -> Limits:
@@ -76,6 +77,7 @@ def load_settings(
     origins: Iterable[str] = (),
     pools: Iterable[str] = (),
     port_domain: str | None = None,
+    key_file: Path | None = None,
 ) -> Settings:
     owner = _owner(user)
     directory = _workspaces_directory(workspaces)
@@ -89,10 +91,10 @@ def load_settings(
             policy = policy.replace(container={"image": image})
         if policy.kubernetes.own_claim:
             raise PolicyError(f"The policy {name!r} names one claim for all. Set kubernetes.own_claim_size instead.")
-        offered[name] = policy if allow_uncontained else _contained(name, policy, directory)
+        offered[name] = policy if allow_uncontained else _contained(name, policy, directory, key_file)
     sizes = dict(_pool(entry, list(offered)) for entry in pools)
     allowed = frozenset(map(_origin, origins))
-    return Settings(offered, parse_limits(limits), directory, owner, allowed, sizes, _domain(port_domain))
+    return Settings(offered, parse_limits(limits), directory, owner, allowed, sizes, _domain(port_domain), key_file)
 
 
 def _pool(entry: str, offered: list[str]) -> tuple[str, int]:
@@ -117,7 +119,7 @@ def _origin(given: str) -> str:
     return origin
 
 
-def _contained(name: str, policy: SandboxPolicy, workspaces: Path) -> SandboxPolicy:
+def _contained(name: str, policy: SandboxPolicy, workspaces: Path, key_file: Path | None) -> SandboxPolicy:
     def refuse(problem: str, remedy: str) -> PolicyError:
         return PolicyError(f"The policy {name!r} {problem}. {remedy}, or pass --allow-uncontained.")
 
@@ -129,6 +131,8 @@ def _contained(name: str, policy: SandboxPolicy, workspaces: Path) -> SandboxPol
         granted = os.path.realpath(os.path.expanduser(path))
         if any(is_within(granted, own) or is_within(own, granted) for own in (str(workspaces), str(state_root()))):
             raise refuse(f"grants {path}, which would show one tenant another's files", "Remove it")
+        if key_file and is_within(os.path.realpath(key_file), granted):
+            raise refuse(f"grants {path}, which holds the server's key", "Move the key")
     return policy.replace(backend="docker") if policy.backend == "auto" else policy
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import httpx
 
-from sandbox._server.records import open_records
+from sandbox._server.records import open_tokens
 from tests import support
 
 DATABASE = "SANDBOX_SERVER_DATABASE"
@@ -36,8 +36,8 @@ class Server:
         return [json.loads(line) for line in self.log.read_text().split("\n")[:-1] if f'"event": "{name}"' in line]
 
     def token(self, tenant):
-        with mock.patch.dict(os.environ, self.environment), open_records(self.environment.get(DATABASE)) as records:
-            return records.tokens.create(tenant)
+        with mock.patch.dict(os.environ, self.environment), open_tokens(self.environment.get(DATABASE)) as tokens:
+            return tokens.create(tenant)
 
     def client(self, tenant=None, token=None):
         headers = {"Authorization": f"Bearer {token or self.token(tenant)}"} if tenant or token else {}

@@ -151,7 +151,7 @@ def test_records_of_version_1_open_and_later_ones_are_refused():
         assert records.sandboxes.of("acme") == [Record("0" * 24, "acme", "untrusted", 1.0, 2.0, fresh=False)]
         assert (records.tokens.caller("sample-live").tenant, records.tokens.caller("sample-revoked")) == ("acme", None)
     with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 1000")
     with pytest.raises(PolicyError, match="later release"), open_records():
         pass
 

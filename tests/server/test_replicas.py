@@ -36,6 +36,8 @@ def replicas(directory, backend, *options):
                 if own_claims:  # they share nothing but the database
                     server.workspaces = directory / f"workspaces-{number}"
                     server.environment["SANDBOX_STATE_DIR"] = str(directory / f"state-{number}")
+                    server.environment["SANDBOX_SERVER_KEY_FILE"] = str(directory / "key")
+                    (directory / "key").write_text("0" * 64)
                 server.start()
             support.wait_until(lambda: all(server.events("ready") for server in pair), 120)
             yield database, pair

@@ -1,5 +1,7 @@
 """The connection, and all that differs between SQLite and PostgreSQL."""
 
+import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,21 +11,24 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
 from alembic.util import CommandError
-from sqlalchemy import Connection, Double, Engine, create_engine, event, insert, literal_column, make_url, select
+from sqlalchemy import Connection, Double, Engine, Table, create_engine, event, insert, literal_column, make_url, select
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ... import BackendError, PolicyError
 from ..._base.concurrency import shielded_in_a_thread
 from ..._base.places import state_directory
-from .tables import replicas, schema, tokens
+from .tables import encryption, replicas, schema, tokens
 
 _T = TypeVar("_T")
 _Arguments = TypeVarTuple("_Arguments")
-_VERSION = 2  # also in SQLite's header, where the first release looks for it
+_VERSION = 3  # also in SQLite's header, where the first release looks for it
 _LOCK = 0x53424F58
 # A replica that stalls must not keep the lock from the others.
-_TIMEOUTS = "-c idle_in_transaction_session_timeout=5s -c statement_timeout=15s"
+_BEGIN_SHARED = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'; SELECT pg_advisory_xact_lock({_LOCK})"
+_OLDEST_SQLITE = (3, 30)  # which brought FILTER to counts
+_LEASE_WAIT_SECONDS = 10  # a replica that was killed still has its lease for a moment
 
 
 class Database:
@@ -52,8 +57,7 @@ class Database:
         """A transaction beside which no other such runs, in any process."""
         with self.connected() as connection:
             try:
-                begin = f"BEGIN; SELECT pg_advisory_xact_lock({_LOCK})" if self.is_shared else "BEGIN IMMEDIATE"
-                connection.exec_driver_sql(begin)
+                connection.exec_driver_sql(_BEGIN_SHARED if self.is_shared else "BEGIN IMMEDIATE")
                 yield connection
                 connection.exec_driver_sql("COMMIT")
             except BaseException:
@@ -65,6 +69,8 @@ class Database:
         later = PolicyError("The server's records are from a later release. Upgrade workspace-sandbox.")
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
+        if self.is_shared:
+            self._require_no_earlier_replica()
         with self.alone() as connection:
             if not self.is_shared:
                 if connection.exec_driver_sql("PRAGMA user_version").scalar_one() > _VERSION:
@@ -76,19 +82,46 @@ class Database:
             except CommandError:
                 raise later from None
 
+    def _require_no_earlier_replica(self) -> None:
+        """One of version 2 would go on writing plain text, and run commands without the encrypted variables."""
+        deadline = time.monotonic() + _LEASE_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            with self.connected() as connection:
+                if MigrationContext.configure(connection).get_current_revision() != "2":
+                    return
+                if connection.execute(select(replicas).where(replicas.c.until > self.now)).first() is None:
+                    return
+            time.sleep(0.2)
+        raise PolicyError("Replicas of an earlier release still use the database. Stop them all, then start this one.")
+
+    def erase_old_rows(self, table: Table) -> None:
+        """Both databases keep what was changed or deleted in their files, until those are written afresh."""
+        with self.connected() as connection:
+            if self.is_shared:
+                connection.exec_driver_sql(f"VACUUM FULL {table.name}")
+                return
+            connection.exec_driver_sql("VACUUM")
+            is_busy = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+        if is_busy:
+            raise BackendError("Another program is reading the server's records. End it, and start again.")
+
     def adopt(self, file: Path) -> None:
         """A database that has never had a token starts with what this machine's SQLite file holds."""
         with self.alone() as connection:
             if file.exists() and connection.execute(select(tokens.c.id)).first() is None:
                 with open_database(None) as earlier, earlier.connected() as source:
-                    for table in (each for each in schema.sorted_tables if each is not replicas):
+                    for table in (each for each in schema.sorted_tables if each not in (replicas, encryption)):
                         for row in source.execute(select(table)).mappings():
                             connection.execute(insert(table), dict(row))
 
 
+def sqlite_file() -> Path:
+    return state_directory("server") / "records.sqlite"
+
+
 @contextmanager
 def open_database(address: str | None) -> Iterator[Database]:
-    file = state_directory("server") / "records.sqlite"
+    file = sqlite_file()
     engine = _postgresql(address) if address else _sqlite(file)
     database = Database(engine)
     try:
@@ -107,6 +140,11 @@ def open_database(address: str | None) -> Iterator[Database]:
 
 
 def _sqlite(file: Path) -> Engine:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise PolicyError(
+            f"The server needs SQLite 3.30 or later, and this Python has {sqlite3.sqlite_version}. "
+            "Use another Python, or PostgreSQL with --database."
+        )
     engine = create_engine(make_url("sqlite://").set(database=str(file)), isolation_level="AUTOCOMMIT", max_overflow=-1)
 
     @event.listens_for(engine, "connect")
@@ -126,6 +164,6 @@ def _postgresql(address: str) -> Engine:
         raise PolicyError("--database: write postgresql://USER:PASSWORD@HOST/NAME, or leave it out.") from None
     if find_spec("psycopg") is None:
         raise PolicyError("--database needs its extra: pip install 'workspace-sandbox[postgres]'")
-    defaults = {"connect_timeout": "3", "tcp_user_timeout": "3000", "options": _TIMEOUTS, "client_encoding": "utf8"}
-    url = url.set(drivername="postgresql+psycopg", query=defaults | dict(url.query))
-    return create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True, pool_size=10, pool_timeout=5)
+    from .postgresql import engine_for
+
+    return engine_for(url)

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, or_, sel
 from ..problems import Refusal, not_held
 from ..settings import Limits
 from .database import Database
+from .sealing import Key
 from .tables import replicas, sandbox_tokens, sandboxes
 
 OWN_TENANT = ""  # of those that wait in a pool, or are being filled; no token has it
@@ -42,8 +43,10 @@ class Record:
     details: Details = field(default_factory=Details)
 
     def row(self) -> dict[str, Any]:
+        """A copy for `Sandboxes` to store, which encrypts its variables."""
         flags = {"fresh": int(self.fresh), "doomed": int(self.doomed)}
-        return vars(self) | flags | {"details": self.details.model_dump(exclude_defaults=True)}
+        details = self.details.model_dump(exclude_defaults=True, exclude={"env"})
+        return vars(self) | flags | {"details": details, "variables": dict(self.details.env)}
 
 
 class Elsewhere(NamedTuple):
@@ -51,8 +54,8 @@ class Elsewhere(NamedTuple):
 
 
 class Sandboxes:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, key: Key) -> None:
+        self._database, self._key = database, key
         self._living = select(replicas.c.id).where(replicas.c.until > database.now)
 
     def join(self, replica: str, address: str, seconds: float) -> None:
@@ -76,7 +79,7 @@ class Sandboxes:
     def of(self, tenant: str) -> list[Record]:
         with self._database.connected() as connection:
             query = select(sandboxes).filter_by(tenant=tenant, doomed=0).order_by(sandboxes.c.created)
-            return [_record(row) for row in connection.execute(query)]
+            return [self._record(row) for row in connection.execute(query)]
 
     def neglected(self) -> list[str]:
         """Those whose holder has died, and those with none that are due to go."""
@@ -100,9 +103,11 @@ class Sandboxes:
                     return Elsewhere(row.address)
                 unchanged = update(sandboxes).filter_by(id=sandbox_id, holder=row.holder)
                 is_free = or_(sandboxes.c.holder.is_(None), sandboxes.c.holder.not_in(self._others(replica)))
-                taking = unchanged.where(is_free).values(holder=replica).returning(sandboxes)
-                if taken := connection.execute(taking).first():
-                    return _record(taken), row.holder is not None
+                if not connection.execute(unchanged.where(is_free).values(holder=replica)).rowcount:
+                    continue
+                # It is read again, since another replica may have held it and changed it meanwhile.
+                if taken := connection.execute(select(sandboxes).filter_by(id=sandbox_id, holder=replica)).first():
+                    return self._record(taken), row.holder is not None
         raise not_held()
 
     def _others(self, replica: str) -> Any:
@@ -110,11 +115,11 @@ class Sandboxes:
 
     def add(self, row: dict[str, Any], replica: str) -> None:
         with self._database.connected() as connection:
-            connection.execute(insert(sandboxes), row | {"holder": replica})
+            connection.execute(insert(sandboxes), self._sealed(row) | {"holder": replica})
 
     def save(self, row: dict[str, Any], replica: str) -> None:
         with self._database.connected() as connection:
-            _save(connection, row, replica)
+            _save(connection, self._sealed(row), replica)
 
     def require_room(self, tenant: str, limits: Limits) -> None:
         with self._database.connected() as connection:
@@ -123,12 +128,20 @@ class Sandboxes:
     def assign(self, row: dict[str, Any], replica: str, limits: Limits) -> None:
         with self._database.alone() as connection:
             _require_room(connection, row["tenant"], limits)
-            _save(connection, row, replica)
+            _save(connection, self._sealed(row), replica)
 
     def forget(self, sandbox_id: str) -> None:
         with self._database.alone() as connection:
             connection.execute(delete(sandbox_tokens).filter_by(sandbox=sandbox_id))
             connection.execute(delete(sandboxes).filter_by(id=sandbox_id))
+
+    def _sealed(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row | {"variables": self._key.seal(row["id"], row["variables"])}
+
+    def _record(self, row: Any) -> Record:
+        details = Details.model_validate({**row.details, "env": self._key.unseal(row.id, row.variables)})
+        flags = bool(row.fresh), bool(row.doomed)
+        return Record(row.id, row.tenant, row.policy, row.created, row.expires, *flags, details)
 
 
 def _save(connection: Connection, row: dict[str, Any], replica: str) -> None:
@@ -145,8 +158,3 @@ def _require_room(connection: Connection, tenant: str, limits: Limits) -> None:
     for name, count in zip(whose, connection.execute(counts).one(), strict=True):
         if count >= getattr(limits, name):
             raise Refusal(429, "too_many_sandboxes", f"The limit of {count} ({name}) is reached. Delete one first.")
-
-
-def _record(row: Any) -> Record:
-    flags = bool(row.fresh), bool(row.doomed)
-    return Record(row.id, row.tenant, row.policy, row.created, row.expires, *flags, Details.model_validate(row.details))

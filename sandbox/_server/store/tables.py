@@ -24,6 +24,13 @@ sandboxes = Table(
     Column("doomed", Integer),
     Column("details", JSON),
     Column("holder", Text),  # a replica's id
+    Column("variables", LargeBinary),  # encrypted
+)
+encryption = Table(  # it has one row, from a server's first start
+    "encryption",
+    schema,
+    Column("fingerprint", LargeBinary, primary_key=True),  # of the key
+    Column("is_erased", Integer),  # whether the plain text of earlier releases has left the database's files
 )
 sandbox_tokens = Table(
     "sandbox_tokens",
