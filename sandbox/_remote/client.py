@@ -3,7 +3,8 @@
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,9 +15,12 @@ import httpx
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
 from .._base.text import printable
 from .._base.websocket import WebSocket, upgrade_headers
+from .silence import SilenceWatch
 
 NOT_BEGUN, NOTICE = "sandbox-not-begun", "sandbox-notice"  # headers
 _PATIENCE, _FIRST_PATIENCE = 30.0, 2.0  # seconds of trying again; less, while the address may simply be wrong
+USUAL_SECONDS = 25.0  # after which an answer is overdue, unless its request has a deadline; a long poll takes 20
+_START_SECONDS = 900  # the most that a server which still answers gets beyond that, to pull an image or start a pod
 _MAX_ANSWER = 256 << 20
 _KINDS = {
     400: RequestError,
@@ -42,13 +46,18 @@ class Client:
         self.base, self._host, self._on_notice = url, parts.hostname, on_notice
         options: dict[str, Any] = {
             "headers": {"authorization": f"Bearer {token}"},
-            "timeout": httpx.Timeout(900, connect=10),
+            "timeout": _timeout(USUAL_SECONDS),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=30),
             "verify": parts.scheme == "https" and httpx.create_ssl_context(),  # loading the authorities is slow
         }
         self._async, self._blocking = httpx.AsyncClient(**options), httpx.Client(**options)
-        self._patience = _FIRST_PATIENCE
+        self.silence = SilenceWatch(self._host, self._async, self._blocking, self._cheap_address)
+        self._root, self._patience = url, _FIRST_PATIENCE
         self.is_closed = False
+
+    def _cheap_address(self) -> str:
+        """The sandbox's own, once there is one, so that the answer comes from the replica that holds it."""
+        return f"{self._root}/healthz" if self.base == self._root else self.base
 
     async def aclose(self) -> None:
         self.is_closed = True
@@ -138,7 +147,8 @@ class Client:
             request = self._request(method, path, body, options)
             outcome: httpx.Response | Exception
             try:
-                outcome = response = self._blocking.send(request, stream=True)
+                send = partial(self._blocking.send, request, stream=True)
+                outcome = response = self.silence.call_due_in(USUAL_SECONDS, send)
                 self._heard(response)
                 if response.status_code < 300:
                     break
@@ -156,9 +166,15 @@ class Client:
         finally:
             response.close()
 
-    async def ask(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
+    async def ask(
+        self, method: str, path: str, body: Any = None, *, seconds: float = USUAL_SECONDS, **options: Any
+    ) -> Any:
+        """The answer is overdue after `seconds`."""
         content = bytearray()
-        async with self.stream(method, path, body, **options) as response:
+        async with (
+            self.silence.due_in(seconds),
+            self.stream(method, path, body, timeout=_timeout(seconds), **options) as response,
+        ):
             async for piece in response.aiter_bytes():
                 _add(content, piece)
         return parsed(content)
@@ -172,11 +188,17 @@ class Client:
 
     @asynccontextmanager
     async def socket(self, path: str) -> AsyncIterator[WebSocket]:
-        async with self.stream("GET", path, headers=upgrade_headers()) as response:
+        async with AsyncExitStack() as stack:
+            async with self.silence.due_in(USUAL_SECONDS):
+                response = await stack.enter_async_context(self.stream("GET", path, headers=upgrade_headers()))
             if response.status_code != 101:
                 raise BackendError(f"{self._host} did not open a WebSocket. Let its reverse proxy pass them on.")
             stream = response.extensions["network_stream"]
             yield WebSocket(lambda: stream.read(1 << 16), stream.write)
+
+
+def _timeout(seconds: float) -> httpx.Timeout:
+    return httpx.Timeout(seconds + _START_SECONDS, connect=10)
 
 
 def _add(content: bytearray, piece: bytes) -> None:

@@ -1,8 +1,9 @@
 """A sandbox on a server. Hooks and custom tools run here; commands, files and built-in tools there."""
 
+import math
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -31,8 +32,9 @@ from .._tools.pipeline import Operation, Pipeline
 from .._views.snapshots import Snapshot
 from .._workspace.distant import DistantWorkspace, checked, write_bounded
 from .._workspace.files import Workspace
-from .client import Client, lines
-from .processes import RemoteJob, Tunnel, converse, described
+from .client import USUAL_SECONDS, Client, lines
+from .processes import Tunnel, converse, described
+from .standing import Hints, JobList, Variables
 
 # The method and path of each, and the arguments go in the body or else the query.
 _HISTORY = {
@@ -43,6 +45,7 @@ _HISTORY = {
     "rollback": ("POST", "/rollback"),
 }
 _CHUNK = 256 << 10
+_WITH_HINTS = "/process?hints=true"
 
 
 class RemoteEngine(Tooling):
@@ -54,7 +57,6 @@ class RemoteEngine(Tooling):
         assert server is not None
         self._journal = Journal(Redactor({}), None)
         self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
-        self._jobs: dict[str, RemoteJob] = {}
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended, self._is_closing, self._deletes = Signal(), False, False
         stack.push_async_callback(self._close)
@@ -65,6 +67,10 @@ class RemoteEngine(Tooling):
             client.base += f"/v1/sandboxes/{quote(self.id, safe='')}"
             self._deletes = not server.keep
         self._tasks = await stack.enter_async_context(owned_tasks())
+        self._variables, self._jobs = Variables(client, self._tasks), JobList(client, self._tasks)
+        self._hints = Hints(client)
+        if not self._deletes:
+            stack.push_async_callback(self._leave_variables)
         session = checked(dict[str, Any], await client.ask("GET", "/session"))
         self.enforcement = checked(Enforcement, session.get("enforcement"))
         told = checked(dict[str, Any], session.get("policy"))
@@ -73,6 +79,16 @@ class RemoteEngine(Tooling):
         )
         self._pipeline = Pipeline(self._setup.session, {}, self._journal, self._setup.hooks)
         self._workspace = DistantWorkspace(str(session.get("workspace")), self, self._pipeline.blocking_operation)
+        if server.id:
+            await self._jobs.refresh()
+
+    async def _leave_variables(self) -> None:
+        """The sandbox outlasts this client, and its next user expects them."""
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._variables.settle()
+            except SandboxError as error:
+                self._journal.warn(f"The variables of the last set_env did not reach the server. {error}")
 
     async def _close(self) -> None:
         self._is_closing = True
@@ -122,15 +138,28 @@ class RemoteEngine(Tooling):
         self._client.ask_blocking("PUT", "/content", params=query, content=content, before=partial(content.seek, 0))
 
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
-        arguments, told = vars(params), self._journal.told
+        # What was left at its default is not sent, since a server of an earlier release may not know the parameter.
+        arguments, told = params.model_dump(exclude_unset=True), self._journal.told
+        seconds = self._due_in(arguments.get("timeout_secs")) if name == "bash" else USUAL_SECONDS
+        seconds += arguments.get("wait_secs") or 0
         async with self._ended_by_closing():
+            await self._variables.settle()
             if context._updates is None or name != "bash":
-                answer = await self._client.ask("POST", f"/tools/{name}", arguments)
+                answer = await self._client.ask("POST", f"/tools/{name}", arguments, seconds=seconds)
             else:
-                answer = await self._streamed_call(name, arguments, context)
+                async with self._client.silence.due_in(seconds):
+                    answer = await self._streamed_call(name, arguments, context)
+            if name == "job" or arguments.get("background"):
+                await self._jobs.refresh()
         result = checked(ToolResult, answer)
         self._note(checked(list[str], result.details.get("notices", [])), told)
         return result
+
+    def _due_in(self, timeout: float | None) -> float:
+        """When the result of a command with this timeout should be here. One that is no number the server refuses."""
+        if isinstance(timeout, int | float) and timeout > 0:
+            return min(timeout, self.policy.max_timeout)
+        return self.policy.bash_timeout
 
     async def _streamed_call(self, name: str, arguments: dict[str, Any], context: ToolContext) -> Any:
         answer = None
@@ -170,11 +199,17 @@ class RemoteEngine(Tooling):
             )
         recorded = self._pipeline.operation("run", request.for_the_record(), on_update=on_update)
         async with recorded as operation, self._ended_by_closing():
+            await self._variables.settle()
+            seconds = self._due_in(request.timeout)
             if stdin is None and not (on_update or on_output):
-                answer = await self._client.ask("POST", "/run", wanted)
+                answer = await self._client.ask("POST", "/run", wanted, seconds=seconds, params={"hints": True})
             else:
-                answer = await converse(self._client, wanted, checked_input(stdin), pass_on)
+                async with self._client.silence.due_in(seconds):
+                    answer = await converse(self._client, wanted, checked_input(stdin), pass_on, path=_WITH_HINTS)
+        answer = checked(dict[str, Any], answer)
+        hints = checked(list[str], answer.pop("hints", []))
         done = checked(RunResult, answer)
+        self._hints.remember(done, hints)
         return done.model_copy(update={"notices": self._note(done.notices, told)})
 
     async def converse(
@@ -182,25 +217,20 @@ class RemoteEngine(Tooling):
     ) -> int:
         name, arguments = ("shell", {}) if request.command is None else ("run", request.for_the_record())
         async with self._pipeline.operation(name, arguments), self._ended_by_closing():
+            await self._variables.settle()
             keys = checked_input(stdin) or b""
             answer = await converse(self._client, described(request), keys, on_output, resizes)
         return checked(int, answer.get("exit_code"))
 
     async def start(self, request: Request) -> Job:
         async with self._pipeline.operation("start", request.for_the_record()):
-            request = request._replace(timeout=None) if request.timeout == float("inf") else request
-            return self._job(await self._client.ask("POST", "/jobs", described(request)))
-
-    def _job(self, told: dict[str, Any]) -> RemoteJob:
-        job = self._jobs.setdefault(told["id"], RemoteJob(self._client, told))
-        job.hear(told)
-        return job
+            request = request._replace(timeout=None) if request.timeout == math.inf else request
+            await self._variables.settle()
+            return self._jobs.hear(await self._client.ask("POST", "/jobs", described(request)))
 
     @property
     def jobs(self) -> list[Job]:
-        if not self._client.is_closed:
-            self._jobs = {told["id"]: self._job(told) for told in self._client.ask_blocking("GET", "/jobs")}
-        return list(self._jobs.values())
+        return self._jobs.all()
 
     async def forward(self, port: int, host_port: int) -> Forward:
         async with self._pipeline.operation("forward", {"port": port}):
@@ -219,7 +249,10 @@ class RemoteEngine(Tooling):
         plain = {name: getattr(each, "id", each) for name, each in arguments.items() if each is not None}
         if method == "write_patch":
             output = plain.pop("output")
-            async with self._client.stream("GET", "/diff", params=plain) as response:
+            async with (
+                self._client.silence.due_in(USUAL_SECONDS),
+                self._client.stream("GET", "/diff", params=plain) as response,
+            ):
                 async for data in response.aiter_bytes(_CHUNK):
                     await anyio.to_thread.run_sync(output.writelines, [data])
             return None
@@ -238,15 +271,10 @@ class RemoteEngine(Tooling):
         return checked(Snapshot, told | {"workspace": str(self.workspace.root), "policy": self.policy})
 
     def hints(self, result: RunResult) -> list[str]:
-        if result.exit_code or result.stderr:
-            ends = {"stdout": result.stdout[-4000:], "stderr": result.stderr[-4000:]}
-            with suppress(SandboxError):
-                return checked(list[str], self._client.ask_blocking("POST", "/hints", result.model_dump() | ends))
-        return []
+        return self._hints.of(result)
 
     def set_env(self, env: Mapping[str, str]) -> None:
-        if not self._client.is_closed:
-            self._client.ask_blocking("PATCH", "", {"env": dict(env)})
+        self._variables.set(env)
 
 
 def _named(path: str) -> str:

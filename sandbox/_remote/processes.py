@@ -49,6 +49,7 @@ async def converse(
     stdin: bytes | AsyncIterable[bytes] | None,
     on_output: OnOutput,
     resizes: AsyncIterable[tuple[int, int]] | None = None,
+    path: str = "/process",
 ) -> dict[str, Any]:
     """Returns the result. If this is interrupted, the command is dead before it ends."""
     room = anyio.Semaphore(_UNTAKEN)
@@ -70,7 +71,7 @@ async def converse(
         async for size in sizes:
             await _send(socket, json.dumps({"type": "resize", "size": size}))
 
-    async with client.socket("/process") as socket:
+    async with client.socket(path) as socket:
         await socket.send(json.dumps(wanted | {"has_input": stdin is not None}))
         try:
             async with owned_tasks() as tasks:
@@ -80,7 +81,8 @@ async def converse(
                     tasks.start_soon(follow, resizes)
                 ending = await _listen(socket, on_output, room)
         except BaseException:
-            with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(Exception):
+            patience = 0 if client.silence.is_silent else _CANCEL_SECONDS
+            with anyio.move_on_after(patience, shield=True), suppress(Exception):
                 await socket.send('{"type": "cancel"}')
                 while await socket.receive() is not None:
                     pass
@@ -115,10 +117,12 @@ class RemoteJob(Job):
     def __init__(self, client: Client, told: dict[str, Any]) -> None:
         self._client, self.id, self.command = client, told["id"], told["command"]
         self._path = f"/jobs/{self.id}"
+        self._is_running = True
         self.hear(told)
 
     def hear(self, told: dict[str, Any]) -> None:
-        self.exit_code, self._is_running = told["exit_code"], told["running"]
+        if self._is_running:  # answers may arrive out of order, and a job that has ended stays so
+            self.exit_code, self._is_running = told["exit_code"], told["running"]
 
     @property
     def running(self) -> bool:

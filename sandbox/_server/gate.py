@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import SandboxError
+from .._base.concurrency import owned_tasks
 from .e2b import wire
 from .exchange import Exchange
 from .fleet import Fleet
@@ -92,12 +93,29 @@ class Gate:
         scope["sandbox"] = target.sandbox_id
         if not isinstance(found, Hosted):
             scope["counted_as"] = "relayed"
-            headers = [*scope["headers"], (_RELAYED.encode(), b"true")]
-            return partial(relay, await stack.enter_async_context(found), headers, 0, list)
+            address, stream = found
+            return partial(self._relay, address, await stack.enter_async_context(stream))
         scope["hosted"], exchange.further_headers = found, partial(_notice, found)
         if target.front in ("envd", "port"):
             await wire.require_awake(found)
         return {"port": serve_port, "envd": self._envd}.get(target.front, self._app)
+
+    async def _relay(self, address: str, stream: ByteStream, scope: Scope, receive: Receive, send: Send) -> None:
+        """A holder that has frozen keeps the connection open, so the request ends when its lease does."""
+        records = self._fleet.records
+
+        async def watch() -> None:
+            is_served = True
+            while is_served:
+                await anyio.sleep(self._limits.lease / 2)
+                with suppress(SandboxError):  # nothing is known while the database is away
+                    is_served = await records.run(records.sandboxes.is_served, address)
+            problem = "The replica that held the sandbox stopped. The request may have done all or part of its work."
+            raise Refusal(502, "connection_lost", problem)
+
+        async with owned_tasks() as tasks:
+            tasks.start_soon(watch)
+            await relay(stream, [*scope["headers"], (_RELAYED.encode(), b"true")], 0, list, scope, receive, send)
 
     async def _authenticate(self, target: Target) -> Caller:
         records = self._fleet.records
@@ -116,7 +134,7 @@ class Gate:
             raise needs_the_tenant()
         return caller
 
-    async def _reach(self, tenant: str, sandbox_id: str, was_relayed: bool) -> Hosted | ByteStream:
+    async def _reach(self, tenant: str, sandbox_id: str, was_relayed: bool) -> Hosted | tuple[str, ByteStream]:
         """A holder that does not answer is waited for, until its lease runs out."""
         deadline = time.monotonic() + self._limits.lease + 2 * _CONNECT_SECONDS
         while not isinstance(found := await self._fleet.find(tenant, sandbox_id), Hosted):
@@ -124,7 +142,7 @@ class Gate:
                 raise not_held()
             holder = urlsplit(found.address)
             with anyio.move_on_after(_CONNECT_SECONDS), suppress(OSError):
-                return await anyio.connect_tcp(holder.hostname or "", holder.port or 80)
+                return found.address, await anyio.connect_tcp(holder.hostname or "", holder.port or 80)
             await anyio.sleep(_RETRY_SECONDS)
         return found
 

@@ -168,10 +168,10 @@ def test_any_replica_answers_and_one_that_stalls_is_replaced(backend, tmp_path):
             try:
                 support.wait_until(lambda: not _left(backend, [holder]))
                 done = box.run("cat ran")
+                assert isinstance(cut_short.exception(60), BackendError)
             finally:
                 holder.process.send_signal(signal.SIGCONT)
             assert (done.stdout, "The server that held" in done.notices[0]) == ("once\n", True)
-            assert isinstance(cut_short.exception(60), BackendError)
             support.wait_until(lambda: holder.events("lease taken"))
         with holder.client(token=token) as client:
             assert run(client, f"/v1/sandboxes/{sandbox_id}", "cat ran")["stdout"] == "once\n"

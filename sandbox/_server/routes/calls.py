@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from ... import Enforcement, RequestError, RunResult, Sandbox, ToolResult, ToolUpdate
@@ -45,12 +46,22 @@ class Run(Launch):
 
 
 @router.post("/run", response_model=RunResult, responses={200: binary(NDJSON)})
-async def run_command(hosted: Owned, asked: Run) -> RunResult | Streamed:
-    """An exit code other than 0 is no error. Disconnecting kills the command; a job outlasts that."""
+async def run_command(hosted: Owned, asked: Run, hints: bool = False) -> RunResult | Streamed | JSONResponse:
+    """An exit code other than 0 is no error. Disconnecting kills the command; a job outlasts that.
+
+    With `hints`, a result that comes whole and as text also has `hints`: what the route of that name would answer.
+    """
     if asked.stream:
         return events(partial(_stream, hosted, asked))
     async with hosted.call(writes=True) as box:
-        return await (_run(box, asked) if asked.encoding == "text" else _run_for_bytes(box, asked))
+        if asked.encoding != "text":
+            return await _run_for_bytes(box, asked)
+        done = await _run(box, asked)
+        return JSONResponse(with_hints(box, done)) if hints else done
+
+
+def with_hints(box: Sandbox, done: RunResult) -> dict[str, Any]:
+    return done.model_dump(mode="json") | {"hints": box.hints(done)}
 
 
 @router.post("/tools/{name}", response_model=ToolResult, responses={200: binary(NDJSON)})

@@ -15,7 +15,7 @@ from ..._base.concurrency import owned_tasks
 from ..bodies import parsed
 from ..hosted import Hosted
 from ..problems import Refusal, as_refusal, invalid
-from .calls import require_timeout
+from .calls import require_timeout, with_hints
 from .common import SANDBOX, Body, Command, Launch, Owned, Size, fleet_of
 
 router = APIRouter(prefix=SANDBOX)
@@ -118,9 +118,10 @@ async def _run(
     async with hosted.call(writes=True) as box:
         if asked.size is None and asked.command is not None:
             require_timeout(box, asked.timeout)
-            return (await box.run(asked.command, cwd=asked.cwd, timeout=asked.timeout, **options)).model_dump(
-                mode="json"
-            )
+            done = await box.run(asked.command, cwd=asked.cwd, timeout=asked.timeout, **options)
+            if socket.query_params.get("hints") == "true":
+                return with_hints(box, done)
+            return done.model_dump(mode="json")
         if asked.cwd or asked.timeout:
             raise invalid("A terminal takes no cwd and no timeout here. Start a job with a size.")
         size = asked.size or (24, 80)

@@ -70,6 +70,11 @@ class Sandboxes:
             query = update(replicas).where(replicas.c.id == replica, replicas.c.until > self._database.now)
             return bool(connection.execute(query.values(until=self._database.now + seconds)).rowcount)
 
+    def is_served(self, address: str) -> bool:
+        """Whether the replica at this address still has its lease."""
+        with self._database.connected() as connection:
+            return connection.execute(self._living.where(replicas.c.address == address)).first() is not None
+
     def leave(self, replica: str) -> None:
         with self._database.alone() as connection:
             whole = update(sandboxes).where(sandboxes.c.holder == replica, sandboxes.c.tenant != OWN_TENANT)
