@@ -36,11 +36,14 @@ class SilenceWatch:
             await anyio.sleep(0 if self.is_silent else seconds)
             while await self._answers():
                 await anyio.sleep(PROBE_SECONDS)
-            raise self._failure()
+            call.cancel()
 
         async with owned_tasks() as tasks:
-            tasks.start_soon(watch)
-            yield
+            with anyio.CancelScope() as call:
+                tasks.start_soon(watch)
+                yield
+        if call.cancelled_caught:
+            raise self._failure()
 
     def call_due_in(self, seconds: float, work: Callable[[], _T]) -> _T:
         """The same for work that blocks. A thread does it, and is left to its own timeout if the server is silent."""

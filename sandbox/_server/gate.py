@@ -110,12 +110,15 @@ class Gate:
                 await anyio.sleep(self._limits.lease / 2)
                 with suppress(SandboxError):  # nothing is known while the database is away
                     is_served = await records.run(records.sandboxes.is_served, address)
-            problem = "The replica that held the sandbox stopped. The request may have done all or part of its work."
-            raise Refusal(502, "connection_lost", problem)
+            relaying.cancel()
 
         async with owned_tasks() as tasks:
-            tasks.start_soon(watch)
-            await relay(stream, [*scope["headers"], (_RELAYED.encode(), b"true")], 0, list, scope, receive, send)
+            with anyio.CancelScope() as relaying:
+                tasks.start_soon(watch)
+                await relay(stream, [*scope["headers"], (_RELAYED.encode(), b"true")], 0, list, scope, receive, send)
+        if relaying.cancelled_caught:
+            problem = "The replica that held the sandbox stopped. The request may have done all or part of its work."
+            raise Refusal(502, "connection_lost", problem)
 
     async def _authenticate(self, target: Target) -> Caller:
         records = self._fleet.records

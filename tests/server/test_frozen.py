@@ -74,7 +74,7 @@ async def test_calls_fail_soon_after_their_deadline_and_work_once_it_thaws(serve
         assert (await box.run("echo again")).stdout == "again\n"
 
 
-async def test_freezing_in_the_middle_of_a_command_holds_up_neither_it_nor_closing(server, quickly):
+async def test_freezing_in_the_middle_of_a_command_holds_up_neither_it_nor_closing(server, quickly, caplog):
     freezing = frozen(server)
 
     async def freeze(stream, data):
@@ -88,7 +88,7 @@ async def test_freezing_in_the_middle_of_a_command_holds_up_neither_it_nor_closi
                 await box.run("echo started; sleep 60", timeout=2, on_output=freeze)
     finally:
         freezing.__exit__(None, None, None)
-    assert "stays on the server" in box.notices[-1]
+    assert "stays on the server" in caplog.text
 
 
 def test_a_call_that_blocks_fails_too(server, quickly, monkeypatch):
