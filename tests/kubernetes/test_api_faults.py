@@ -16,7 +16,7 @@ POD = {"metadata": {"name": "pod", "resourceVersion": "1"}}
 @pytest.fixture
 def api(tmp_path, monkeypatch):
     """`answer(path)` gives a status and a body. Time passes only while the client sleeps."""
-    api = SimpleNamespace(requests=0, now=0.0)
+    api = SimpleNamespace(requests=0, now=0.0, headers={})
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -24,6 +24,8 @@ def api(tmp_path, monkeypatch):
             api.requests += 1
             status, body = api.answer(self.path)
             self.send_response(status)
+            for name, value in api.headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode() + b"\n")
 
@@ -62,6 +64,22 @@ def test_a_conflict_over_the_quota_is_tried_again(api):
 def test_a_lasting_conflict_is_an_error(api, reason, requests):
     api.answer = lambda path: (409, {"reason": reason, "message": "the cluster's words"})
     with pytest.raises(BackendError, match="the cluster's words"):
+        create(api)
+    assert api.requests == requests
+
+
+@pytest.mark.parametrize(("asked", "seconds"), [("7", 14), ("soon", 0), (None, 0)])
+def test_a_throttled_creation_waits_as_it_is_told(api, asked, seconds):
+    api.headers = {"Retry-After": asked} if asked else {}
+    api.answer = lambda path: (429, {"reason": "TooManyRequests"}) if api.requests <= 2 else (201, POD)
+    assert (create(api), api.requests) == (POD, 3)
+    assert seconds < api.now < seconds + 1
+
+
+@pytest.mark.parametrize(("asked", "requests"), [("1", 9), ("3600", 1)])
+def test_throttling_is_not_waited_out_for_ever(api, asked, requests):
+    api.headers, api.answer = {"Retry-After": asked}, lambda path: (429, {"message": "too many requests"})
+    with pytest.raises(BackendError, match="overloaded"):
         create(api)
     assert api.requests == requests
 

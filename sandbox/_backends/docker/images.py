@@ -24,6 +24,7 @@ from .. import runtime
 from ..plan import PRIVATE_HOME
 from .engine import engine_errors, remove_container, retried
 from .owners import owner_labels
+from .pulling import Layers
 
 PREPARED = "workspace-sandbox-prepared"
 _DEFAULT_BASE = "python:3.13-slim"
@@ -125,11 +126,7 @@ def _obtain(
     problem = "it is still missing"
     with engine_errors(f"{verb} the image {image}"):
         try:
-            for event in fetch():
-                problem = event.get("error") or problem
-                line = (event.get("stream") or f"{event.get('id', '')} {event.get('status', '')}").strip()
-                if line and not event.get("progress"):
-                    report(line)
+            problem = _follow(fetch(), report) or problem
         except docker.errors.APIError as error:
             problem = str(error.explanation)
         except (docker.credentials.errors.StoreError, docker.errors.DockerException) as error:
@@ -140,6 +137,22 @@ def _obtain(
     if found := _find(api, image):
         return found
     raise BackendError(f"Docker could not {verb} the image {image}: {problem}. {remedy}", code="image_unavailable")
+
+
+def _follow(events: Iterable[dict[str, Any]], report: Report) -> str | None:
+    """Report a build's output as it comes, and a pull as one bar. Returns the engine's last error."""
+    layers, error = Layers(), None
+    for event in events:
+        error = event.get("error") or error
+        if bar := layers.hear(event):
+            report(bar)
+        if line := event.get("stream", "").strip():
+            if bar := layers.end():  # a build has pulled its base, and goes on
+                report(bar)
+            report(line)
+    if error is None and (bar := layers.end()):
+        report(bar)
+    return error
 
 
 @contextmanager

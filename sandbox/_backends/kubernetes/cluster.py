@@ -22,14 +22,18 @@ Object = dict[str, Any]
 CALL_SECONDS = 30
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # urllib3 repeats only reading and deleting once a request has been sent.
-_RETRIES = urllib3.Retry(3, backoff_factor=0.1, status_forcelist=(429, 502, 503, 504), raise_on_status=False)
-_CONFLICT_RETRIES = 8
+_RETRIES = urllib3.Retry(
+    3, backoff_factor=0.1, status_forcelist=(502, 503, 504), raise_on_status=False, respect_retry_after_header=False
+)
+_REFUSAL_RETRIES = 8
+_MOST_SECONDS_REFUSED = 120  # in all the pauses of one request
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 _REMEDIES = {
     401: "Renew the credentials in the kubeconfig.",
     403: "Apply the manifests of deploy/kubernetes to this namespace, and check its quotas and admission rules.",
     404: "Check kubernetes.namespace.",
     409: "Try again, or start fewer sandboxes at once.",
+    429: "The API server is overloaded. Try again later, or start fewer sandboxes at once.",
 }
 
 
@@ -70,11 +74,6 @@ class Cluster:
         """A pod that is not there comes back empty."""
         with reaching(doing):
             response = self._request(method, path, query, json=body, timeout=CALL_SECONDS)
-            for pause in islice(_pauses(), _CONFLICT_RETRIES):
-                if not _lost_a_race(response):
-                    break
-                time.sleep(pause)
-                response = self._request(method, path, query, json=body, timeout=CALL_SECONDS)
             if response.status == 404 and path.startswith(f"{self.pods}/"):
                 return {}
             if response.status >= 300:
@@ -108,8 +107,31 @@ class Cluster:
             time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
     def _request(self, method: str, path: str, query: dict[str, str], **options: Any) -> urllib3.BaseHTTPResponse:
-        url = f"{self.settings.host}{path}?{urlencode(query)}"
-        return self._pool.request(method, url, headers=self.credentials(), retries=_RETRIES, **options)
+        """A request that was turned away has done nothing, so even one that creates something is sent again."""
+
+        def send() -> urllib3.BaseHTTPResponse:
+            url = f"{self.settings.host}{path}?{urlencode(query)}"
+            return self._pool.request(method, url, headers=self.credentials(), retries=_RETRIES, **options)
+
+        response, waited = send(), 0.0
+        for pause in islice(_pauses(), _REFUSAL_RETRIES):
+            if response.status != 429 and not _lost_a_race(response):
+                break
+            pause += _asked_to_wait(response)
+            waited += pause
+            if waited > _MOST_SECONDS_REFUSED:
+                break
+            response.drain_conn()
+            time.sleep(pause)
+            response = send()
+        return response
+
+
+def _asked_to_wait(response: urllib3.BaseHTTPResponse) -> float:
+    try:
+        return _RETRIES.get_retry_after(response) or 0
+    except urllib3.exceptions.InvalidHeader:
+        return 0
 
 
 def _pauses() -> Iterator[float]:
