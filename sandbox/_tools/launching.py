@@ -7,9 +7,10 @@ from typing import Any, Literal
 from .._backends import kit
 from .._backends.local.process import INTERPRETER
 from .._base.errors import RequestError
-from .._base.places import PACKAGE
+from .._base.places import PACKAGE, state_directory
 from .._policy.model import SandboxPolicy
 from .._supervisor import FLAGS
+from . import libraries
 
 Language = Literal["Python", "TypeScript"]
 NO_RUNTIME = 86  # an exit code
@@ -27,15 +28,27 @@ def launcher(
     """Its arguments, its further variables, and what it is told first. A tool gets a secret only by declaring it."""
     if language == "Python":
         return _python(policy, has_kit)
-    try:
-        libraries = (_JAVASCRIPT / "fetched/libraries.json.gz").read_bytes()
-    except FileNotFoundError:
-        problem = "This copy of workspace-sandbox was built where npm could not be reached. Install it again."
-        raise RequestError(problem, code="no_runtime") from None
     loader, host, launch = ((_JAVASCRIPT / name).read_text("utf-8") for name in ("loader.js", "host.js", "launch.sh"))
     variables = {"SANDBOX_PROGRAM": f"(async (meta, native) => {{\n{loader}\n{host}\n}})", "SANDBOX_LAUNCH": launch}
     argv = ["/bin/sh", "-c", 'eval "$SANDBOX_LAUNCH"', "sh", workdir, *policy.secrets]
-    return argv, variables, {"libraries": base64.b64encode(libraries).decode()}
+    return argv, variables, {"libraries": base64.b64encode(_libraries()).decode()}
+
+
+def _libraries() -> bytes:
+    """A package that was built with npm out of reach lacks them. They then go where no command can change them."""
+    folder = _JAVASCRIPT / "fetched"
+    try:
+        if not libraries.is_filled(folder):
+            folder = state_directory("libraries")
+        if not libraries.is_filled(folder):
+            libraries.fill(folder)
+        return (folder / libraries.BUNDLE).read_bytes()
+    except (OSError, libraries.WrongHashError) as error:
+        raise RequestError(
+            f"TypeScript is not part of this installation, and could not be fetched into {folder} ({error}). Run "
+            "`sandbox tools --tool-path TOOL` once where npm can be reached, or with a mirror in NPM_CONFIG_REGISTRY.",
+            code="no_runtime",
+        ) from None
 
 
 def _python(policy: SandboxPolicy, has_kit: bool | None) -> tuple[list[str], dict[str, str], dict[str, Any]]:

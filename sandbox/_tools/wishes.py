@@ -18,6 +18,7 @@ from .._workspace.distant import checked
 from .context import UI, ToolAPI, ToolContext, current_call, current_ui
 
 _MAX_AT_ONCE, _MAX_TEXT = 256, 20_000
+_MAX_STRAYS = 10  # a timer may throw for ever; the tools' own log has the rest
 _CANCELLED = error_to_json(RequestError("It was cancelled.", code="cancelled"))
 
 
@@ -37,7 +38,7 @@ class Wishes:
         self._tokens = itertools.count(1)
         self._calls: dict[int, tuple[ToolContext | None, UI | None]] = {}
         self._scopes: dict[int, anyio.CancelScope] = {}
-        self._unanswered = 0
+        self._unanswered = self._strays = 0
 
     @contextmanager
     def on_behalf_of_this_call(self) -> Iterator[int]:
@@ -58,6 +59,10 @@ class Wishes:
         elif method == "abort":
             if context:
                 context.abort()
+        elif method == "stray":
+            self._strays += 1
+            if self._strays <= _MAX_STRAYS:
+                self._api._journal.warn(_text(given["message"])[:1000])
         elif method == "pending":
             apply, reject = (partial(self._settle, int(given["number"]), each) for each in (True, False))
             self._api.push_pending_action(_text(given["label"])[:1000], apply, reject)

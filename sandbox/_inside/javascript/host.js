@@ -196,14 +196,38 @@ const methods = {
 };
 
 async function answer({ id, method, arguments: given }) {
-  const request = { id, token: given.token, controller: new AbortController() };
+  const request = { id, token: given.token, controller: new AbortController(), owner: ownerOf(given) };
+  const thrownInACallback = new Promise((_, reject) => (request.fail = reject));
   requests.set(id, request);
   try {
-    send({ id, result: await current.run(request, () => methods[method](given, request)) });
+    const work = current.run(request, async () => methods[method](given, request));
+    send({ id, result: await Promise.race([work, thrownInACallback]) });
   } catch (error) {
     send({ error: "tool_failed", message: String(error), ...error?.answer, id, ask: undefined });
   }
   requests.delete(id);
+}
+
+function ownerOf({ tool, path }) {
+  if (tool) return `The tool ${tool.slice(tool.indexOf(" ") + 1)}`;
+  return path ? `The module ${path}` : "A tool";
+}
+
+// All tools share this process, so an error in one's timer or listener must not end it under another's call.
+function onUncaught(error) {
+  const request = current.getStore();
+  if (request && requests.get(request.id) === request) {
+    request.fail(error);
+    request.controller.abort();
+  } else {
+    reportStray("threw after its call had ended", error);
+  }
+}
+
+function reportStray(what, error) {
+  const message = `${current.getStore()?.owner ?? "A tool"} ${what}: ${error}`;
+  tell("stray", { message });
+  pi.logger.error(`${message}\n${error?.stack ?? ""}`);
 }
 
 function hear(message) {
@@ -218,7 +242,8 @@ function hear(message) {
 if (!process.versions.bun && Number.parseInt(process.versions.node) < 20) process.exit(86);
 delete process.env.SANDBOX_PROGRAM;
 process.title = "sandbox-tools"; // or `pkill node` would end it
-process.on("unhandledRejection", (error) => pi.logger.error(`Nothing handled ${error}`));
+process.on("uncaughtException", onUncaught);
+process.on("unhandledRejection", (error) => reportStray("left a rejection unhandled", error));
 const input = globalThis.Bun?.file(3).stream() ?? new (await native("node:net")).Socket({ fd: 3, writable: false });
 let pieces = [];
 for await (let data of input) {
