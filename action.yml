@@ -25,10 +25,7 @@ runs:
   steps:
     - shell: bash
       working-directory: ${{ runner.temp }}
-      run: |
-        [ -x sandbox-action/bin/sandbox ] && exit
-        python3 -m venv sandbox-action
-        sandbox-action/bin/pip install --quiet "$GITHUB_ACTION_PATH"
+      run: bash "$GITHUB_ACTION_PATH/scripts/action-setup"
     - id: run
       shell: bash
       env:
