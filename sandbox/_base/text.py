@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 BOM = "\ufeff"
 LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
+_NOT_UTF8_TEXT = re.compile("[\0\udc80-\udcff]")  # UTF-16 without a BOM would pass but for its NUL bytes
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,11 +31,11 @@ class Decoded(NamedTuple):
 
 def utf8_text(data: bytes) -> str:
     """The text of a file in one of our formats: UTF-8, with or without a BOM. `ValueError` names the first bad line."""
-    try:
-        return data.decode().removeprefix(BOM)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8") from None
+    text = data.decode(errors="surrogateescape")
+    if bad := _NOT_UTF8_TEXT.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise ValueError(f"line {line} is not UTF-8")
+    return text.removeprefix(BOM)
 
 
 def decode_utf8(data: bytes, *, is_whole: bool = True) -> Decoded | None:
