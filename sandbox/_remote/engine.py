@@ -34,7 +34,7 @@ from .._workspace.distant import DistantWorkspace, checked, write_bounded
 from .._workspace.files import Workspace
 from .client import USUAL_SECONDS, Client, lines
 from .processes import Tunnel, converse, described
-from .standing import Hints, JobList, Variables
+from .standing import Hints, JobList, Loop, Variables
 
 # The method and path of each, and the arguments go in the body or else the query.
 _HISTORY = {
@@ -67,8 +67,9 @@ class RemoteEngine(Tooling):
             client.base += f"/v1/sandboxes/{quote(self.id, safe='')}"
             self._deletes = not server.keep
         self._tasks = await stack.enter_async_context(owned_tasks())
-        self._variables, self._jobs = Variables(client, self._tasks), JobList(client, self._tasks)
-        self._hints = Hints(client)
+        loop = Loop(self._tasks)
+        stack.callback(loop.close)
+        self._variables, self._jobs, self._hints = Variables(client, loop), JobList(client, loop), Hints(client, loop)
         if not self._deletes:
             stack.push_async_callback(self._leave_variables)
         session = checked(dict[str, Any], await client.ask("GET", "/session"))

@@ -4,15 +4,15 @@ They are not awaited, so on the event loop they must not wait for the server. Th
 a task brings the two sides into step. In any other thread, such as that of a `SyncSandbox`, they ask the server.
 """
 
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import anyio
 import anyio.abc
 
-from .._base.concurrency import is_on_the_loop
 from .._base.errors import RequestError, SandboxError
 from .._base.results import RunResult
 from .._commands.jobs import Job
@@ -24,21 +24,40 @@ _LOOKED_AT = 4000  # characters at the end of each stream, which is all that hin
 _REMEMBERED_RESULTS = 256
 
 
+class Loop:
+    """The engine's own event loop. A `SyncSandbox` may be called from another, as it is in a notebook."""
+
+    def __init__(self, tasks: anyio.abc.TaskGroup) -> None:
+        self._tasks: anyio.abc.TaskGroup | None = tasks
+        self._thread = threading.get_ident()
+
+    @property
+    def is_here(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def start_soon(self, work: Callable[[], Awaitable[None]]) -> None:
+        if self._tasks is not None:
+            self._tasks.start_soon(work)
+
+    def close(self) -> None:
+        self._tasks = None
+
+
 class Variables:
-    def __init__(self, client: Client, tasks: anyio.abc.TaskGroup) -> None:
-        self._client, self._tasks = client, tasks
+    def __init__(self, client: Client, loop: Loop) -> None:
+        self._client, self._loop = client, loop
         self._unsent: dict[str, str] | None = None
         self._sending = anyio.Lock(fast_acquire=True)
 
     def set(self, env: Mapping[str, str]) -> None:
         if self._client.is_closed:
             return
-        if not is_on_the_loop():
+        if not self._loop.is_here:
             self._unsent = None
             self._client.ask_blocking("PATCH", "", {"env": dict(env)})
             return
         self._unsent = dict(env)
-        self._tasks.start_soon(self._send_soon)
+        self._loop.start_soon(self._send_soon)
 
     async def _send_soon(self) -> None:
         with suppress(SandboxError):  # the next command tries again, and has a caller to tell
@@ -64,19 +83,19 @@ class Variables:
 
 
 class JobList:
-    def __init__(self, client: Client, tasks: anyio.abc.TaskGroup) -> None:
-        self._client, self._tasks = client, tasks
+    def __init__(self, client: Client, loop: Loop) -> None:
+        self._client, self._loop = client, loop
         self._by_id: dict[str, RemoteJob] = {}
         self._is_refreshing = False
 
     def all(self) -> list[Job]:
         if self._client.is_closed:
             return list(self._by_id.values())
-        if not is_on_the_loop():
+        if not self._loop.is_here:
             self._replace(set(self._by_id), self._client.ask_blocking("GET", "/jobs"))
         elif not self._is_refreshing:
             self._is_refreshing = True
-            self._tasks.start_soon(self._refresh_soon)
+            self._loop.start_soon(self._refresh_soon)
         return list(self._by_id.values())
 
     def hear(self, told: dict[str, Any]) -> RemoteJob:
@@ -104,8 +123,8 @@ class JobList:
 class Hints:
     """The server sends them along with a command's result."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, loop: Loop) -> None:
+        self._client, self._loop = client, loop
         self._by_ending: OrderedDict[tuple[int, str, str], list[str]] = OrderedDict()
 
     def remember(self, result: RunResult, hints: list[str]) -> None:
@@ -119,7 +138,7 @@ class Hints:
         _, stdout, stderr = ending = _ending(result)
         if hints := self._by_ending.get(ending):
             return list(hints)
-        if (result.exit_code or stderr) and not is_on_the_loop():
+        if (result.exit_code or stderr) and not self._loop.is_here:
             asked = result.model_dump() | {"stdout": stdout, "stderr": stderr}
             with suppress(SandboxError):
                 return checked(list[str], self._client.ask_blocking("POST", "/hints", asked))

@@ -130,6 +130,15 @@ async def test_another_client_finds_the_variables_and_the_jobs(server):
         assert (await again.run("echo $A")).stdout == "left\n"
 
 
+async def test_a_sync_sandbox_that_is_used_on_another_loop_asks_the_server(server):
+    with SyncSandbox.remote(server.url, token=server.own_token) as box:
+        async with remote(server, id=box.id) as other:
+            job = await other.start("cat")
+            box.set_env({"A": "at once"})
+            assert [each.id for each in box.jobs] == [job.id]
+            assert (await other.run("echo $A")).stdout == "at once\n"
+
+
 async def test_variables_that_the_server_refuses_stop_the_next_command(server):
     async with remote(server) as box:
         box.set_env({"A": 1})
