@@ -6,7 +6,7 @@ a task brings the two sides into step. In any other thread, such as that of a `S
 
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ class Loop:
     def is_here(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def start_soon(self, work: Callable[[], Awaitable[None]]) -> None:
+    def start_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if self._tasks is not None:
             self._tasks.start_soon(work)
 
