@@ -171,12 +171,10 @@ class Client:
     ) -> Any:
         """The answer is overdue after `seconds`."""
         content = bytearray()
-        async with (
-            self.silence.due_in(seconds),
-            self.stream(method, path, body, timeout=_timeout(seconds), **options) as response,
-        ):
-            async for piece in response.aiter_bytes():
-                _add(content, piece)
+        with self.silence.due_in(seconds):
+            async with self.stream(method, path, body, timeout=_timeout(seconds), **options) as response:
+                async for piece in response.aiter_bytes():
+                    _add(content, piece)
         return parsed(content)
 
     def ask_blocking(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
@@ -189,7 +187,7 @@ class Client:
     @asynccontextmanager
     async def socket(self, path: str) -> AsyncIterator[WebSocket]:
         async with AsyncExitStack() as stack:
-            async with self.silence.due_in(USUAL_SECONDS):
+            with self.silence.due_in(USUAL_SECONDS):
                 response = await stack.enter_async_context(self.stream("GET", path, headers=upgrade_headers()))
             if response.status_code != 101:
                 raise BackendError(f"{self._host} did not open a WebSocket. Let its reverse proxy pass them on.")

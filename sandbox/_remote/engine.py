@@ -13,7 +13,7 @@ import anyio.to_thread
 from anyio.abc import ByteStream
 from pydantic import BaseModel
 
-from .._base.concurrency import Signal, owned_tasks
+from .._base.concurrency import Held, Signal, owned_tasks
 from .._base.errors import BackendError, RequestError, SandboxError, error_from_json
 from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
 from .._checkpoints.types import HISTORY_RESULTS
@@ -59,6 +59,9 @@ class RemoteEngine(Tooling):
         self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended, self._is_closing, self._deletes = Signal(), False, False
+        self._watching = Held(client.silence.watching())  # it must outlast a cancellation, since closing asks too
+        with anyio.CancelScope(shield=True):
+            await self._watching.enter()
         stack.push_async_callback(self._close)
         with anyio.CancelScope(shield=True):  # or a sandbox could be made whose id nobody has
             self.id = server.id or str(
@@ -104,7 +107,9 @@ class RemoteEngine(Tooling):
             except SandboxError as error:
                 if error.code != "no_such_sandbox":
                     self._journal.warn(f"The sandbox {self.id} stays on the server until it expires. {error}")
-            await self._client.aclose()
+            finally:
+                await self._watching.leave()
+                await self._client.aclose()
 
     @asynccontextmanager
     async def _ended_by_closing(self) -> AsyncIterator[None]:
@@ -148,7 +153,7 @@ class RemoteEngine(Tooling):
             if context._updates is None or name != "bash":
                 answer = await self._client.ask("POST", f"/tools/{name}", arguments, seconds=seconds)
             else:
-                async with self._client.silence.due_in(seconds):
+                with self._client.silence.due_in(seconds):
                     answer = await self._streamed_call(name, arguments, context)
             if name == "job" or arguments.get("background"):
                 await self._jobs.refresh()
@@ -205,7 +210,7 @@ class RemoteEngine(Tooling):
             if stdin is None and not (on_update or on_output):
                 answer = await self._client.ask("POST", "/run", wanted, seconds=seconds, params={"hints": True})
             else:
-                async with self._client.silence.due_in(seconds):
+                with self._client.silence.due_in(seconds):
                     answer = await converse(self._client, wanted, checked_input(stdin), pass_on, path=_WITH_HINTS)
         answer = checked(dict[str, Any], answer)
         hints = checked(list[str], answer.pop("hints", []))
@@ -250,12 +255,10 @@ class RemoteEngine(Tooling):
         plain = {name: getattr(each, "id", each) for name, each in arguments.items() if each is not None}
         if method == "write_patch":
             output = plain.pop("output")
-            async with (
-                self._client.silence.due_in(USUAL_SECONDS),
-                self._client.stream("GET", "/diff", params=plain) as response,
-            ):
-                async for data in response.aiter_bytes(_CHUNK):
-                    await anyio.to_thread.run_sync(output.writelines, [data])
+            with self._client.silence.due_in(USUAL_SECONDS):
+                async with self._client.stream("GET", "/diff", params=plain) as response:
+                    async for data in response.aiter_bytes(_CHUNK):
+                        await anyio.to_thread.run_sync(output.writelines, [data])
             return None
         verb, path = _HISTORY[method]
         answer = await (

@@ -5,10 +5,11 @@ command's deadline starts only once its container has, and pulling an image take
 the server is asked something cheap, again and again. The call goes on for as long as anything comes back.
 """
 
+import math
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import anyio
@@ -27,23 +28,44 @@ class SilenceWatch:
     ) -> None:
         self._host, self._waiting, self._blocking, self._address = host, waiting, blocking, address
         self.is_silent = False  # at the last probe; later calls are then overdue from their start
+        self._due: dict[anyio.CancelScope, float] = {}  # each call that is waiting, and when to probe for it
+        self._pause: anyio.CancelScope | None = None
 
     @asynccontextmanager
-    async def due_in(self, seconds: float) -> AsyncIterator[None]:
-        """Ends the block with `BackendError` if the server is silent after this time."""
-
-        async def watch() -> None:
-            await anyio.sleep(0 if self.is_silent else seconds)
-            while await self._answers():
-                await anyio.sleep(PROBE_SECONDS)
-            call.cancel()
-
+    async def watching(self) -> AsyncIterator[None]:
+        """One task watches over all calls, since a task for each would make every quick command slower."""
         async with owned_tasks() as tasks:
-            with anyio.CancelScope() as call:
-                tasks.start_soon(watch)
+            tasks.start_soon(self._watch)
+            yield
+
+    @contextmanager
+    def due_in(self, seconds: float) -> Iterator[None]:
+        """Ends the block with `BackendError` if the server is silent after this time."""
+        due = anyio.current_time() + (0 if self.is_silent else seconds)
+        if self._pause is not None and due < self._pause.deadline:
+            self._pause.deadline = due
+        with anyio.CancelScope() as call:
+            self._due[call] = due
+            try:
                 yield
+            finally:
+                del self._due[call]
         if call.cancelled_caught:
             raise self._failure()
+
+    async def _watch(self) -> None:
+        while True:
+            with anyio.CancelScope(deadline=min(self._due.values(), default=math.inf)) as self._pause:
+                await anyio.sleep_forever()
+            self._pause = None
+            overdue = {call for call, due in self._due.items() if due <= anyio.current_time()}
+            if not overdue:
+                continue
+            is_alive = await self._answers()
+            for call in overdue & self._due.keys():
+                self._due[call] = anyio.current_time() + PROBE_SECONDS
+                if not is_alive:
+                    call.cancel()
 
     def call_due_in(self, seconds: float, work: Callable[[], _T]) -> _T:
         """The same for work that blocks. A thread does it, and is left to its own timeout if the server is silent."""
