@@ -36,6 +36,8 @@ def replicas(directory, backend, *options):
                 if own_claims:  # they share nothing but the database
                     server.workspaces = directory / f"workspaces-{number}"
                     server.environment["SANDBOX_STATE_DIR"] = str(directory / f"state-{number}")
+                    server.environment["SANDBOX_SERVER_KEY_FILE"] = str(directory / "key")
+                    (directory / "key").write_text("0" * 64)
                 server.start()
             support.wait_until(lambda: all(server.events("ready") for server in pair), 120)
             yield database, pair
@@ -166,10 +168,10 @@ def test_any_replica_answers_and_one_that_stalls_is_replaced(backend, tmp_path):
             try:
                 support.wait_until(lambda: not _left(backend, [holder]))
                 done = box.run("cat ran")
+                assert isinstance(cut_short.exception(60), BackendError)
             finally:
                 holder.process.send_signal(signal.SIGCONT)
             assert (done.stdout, "The server that held" in done.notices[0]) == ("once\n", True)
-            assert isinstance(cut_short.exception(60), BackendError)
             support.wait_until(lambda: holder.events("lease taken"))
         with holder.client(token=token) as client:
             assert run(client, f"/v1/sandboxes/{sandbox_id}", "cat ran")["stdout"] == "once\n"
