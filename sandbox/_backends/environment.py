@@ -38,6 +38,13 @@ def command_environment(
     return encode_variables(host) | dict(own) | encode_variables({**policy.env, **added})
 
 
+def hosts_locale(policy: SandboxPolicy, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """The locale's variables that come from the host. What the policy sets is meant as it stands."""
+    chosen = encode_variables(policy.env)
+    names = (name for name in environment if name == b"LANG" or name.startswith(b"LC_"))
+    return {name: environment[name] for name in names if name not in chosen}
+
+
 def git_variables(plan: Plan) -> dict[str, str]:
     """A granted repository above the workspace is on another mount, where git would not look."""
     tops = (os.path.dirname(mount.path) for mount in plan.mounts if mount.path.endswith("/.git"))

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from .._backends import terminfo
 from .._backends.environment import (
     command_environment,
     git_files,
@@ -12,6 +13,7 @@ from .._backends.environment import (
     git_variables,
     granted_links,
     host_zone,
+    hosts_locale,
 )
 from .._backends.plan import Boundary, Plan
 from .._backends.runtime import host_umask
@@ -55,6 +57,9 @@ def furnish(
     environment = command_environment(policy, settings["environment"], variables, container=container)
     if authority or (policy.inherit_settings and boundary.home):
         _add_trust(boundary, plan, authority, environment)
+    if boundary.home or container:
+        _add_terminal(boundary, plan, environment)
+        settings["locale"] = hosts_locale(policy, environment)
     settings["environment"] = environment
     if boundary.home and "TZ" not in policy.env and "TZ" in policy.env_allowlist and (zone := host_zone()):
         settings["zone"] = zone
@@ -75,6 +80,9 @@ def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[s
         variables = {name: value for name, value in registries.variables.items() if name not in plan.policy.env}
         for problem in registries.problems:
             notify(problem)
+    if store := boundary.pnpm_store:
+        files |= store.home_files()
+        boundary.settings["links"] |= store.links()
     files |= plan.policy.filesystem.home_files
     entries = {path: Copy(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
     entries |= {path: Copy(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
@@ -91,6 +99,16 @@ def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[s
         else:
             boundary.settings["files"][f"{home}/{path}"] = entry.text
     return variables
+
+
+def _add_terminal(boundary: Boundary, plan: Plan, environment: dict[bytes, bytes]) -> None:
+    name, settings = os.fsdecode(environment.get(b"TERM", b"")), boundary.settings
+    if entry := terminfo.missing_entry(name, plan.is_users_own, sees_system=not settings.get("container")):
+        folder = f"{boundary.scratch}/.sandbox/terminfo"
+        settings["directories"] += [f"{boundary.scratch}/.sandbox", folder, f"{folder}/{name[0]}"]
+        settings["files"][f"{folder}/{name[0]}/{name}"] = entry
+        # An empty item stands for the system's own folders.
+        environment[b"TERMINFO_DIRS"] = os.fsencode(folder) + b":" + environment.get(b"TERMINFO_DIRS", b"")
 
 
 def _add_trust(boundary: Boundary, plan: Plan, authority: "Authority | None", environment: dict[bytes, bytes]) -> None:
