@@ -16,7 +16,8 @@ from .tree import Tree
 
 MAX_SHADOWS = 200
 _MAX_MOUNTS = 1500
-_SETTINGS_FOLDERS = {path.partition("/")[0] for path in BUILT_IN if "/" in path} - {".hg", ".jj", ".sl", ".config"}
+_MOSTLY_ORDINARY = {".hg", ".jj", ".sl", ".config", ".github", "mise"}
+_SETTINGS_FOLDERS = {path.partition("/")[0] for path in BUILT_IN if "/" in path} - _MOSTLY_ORDINARY
 _BULK = (200, 8 << 20)  # entries and bytes of a folder that is not protected, past which it is shared and not copied
 _GIT_BULK = (20_000, 256 << 20)
 _STORES = ("objects", "lfs", "annex")

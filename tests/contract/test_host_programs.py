@@ -45,6 +45,13 @@ async def test_they_are_protected_and_their_neighbours_are_not(open_box, workspa
 
 
 @on("bubblewrap")
+async def test_a_folder_that_is_mostly_ordinary_can_be_renamed(open_box, workspace):
+    write_files(workspace, {".github/CODEOWNERS": "", "mise/__init__.py": ""})
+    async with open_box() as box:
+        assert (await box.run("mv .github old && mv mise renamed")).exit_code == 0
+
+
+@on("bubblewrap")
 async def test_what_a_program_asks_about_is_flagged(box):
     await box.checkpoint()
     await box.run(writing([".nvim.lua", "mise.test.toml", "part/mise.toml", "promise.test.toml"]))
