@@ -6,13 +6,22 @@ travels with the output, it keeps its place there, and it crosses a server as an
 """
 
 import os
+import re
+from collections.abc import Mapping
 
 VARIABLE = "SANDBOX_STOP_MARK"
+_FORM = re.compile(r"\x1b_stopped-[0-9a-f]{24}\x1b\\")
 
 
 def new_mark() -> str:
     """An application's private string, which no terminal shows."""
     return f"\x1b_stopped-{os.urandom(12).hex()}\x1b\\"
+
+
+def mark_in(env: Mapping[str, str]) -> str:
+    """Empty if there is none. Any other value is an ordinary variable."""
+    value = env.get(VARIABLE)
+    return value if isinstance(value, str) and _FORM.fullmatch(value) else ""
 
 
 class MarkFinder:

@@ -120,10 +120,12 @@ class Runner:
                 process.resize(*size)
 
         keys = checked_input(stdin) or b""
-        env = dict(request.env or {})
-        if mark := env.pop(stop_mark.VARIABLE, ""):
+        given = request.env or {}
+        if mark := stop_mark.mark_in(given):
+            env = {name: value for name, value in given.items() if name != stop_mark.VARIABLE}
+            request = request._replace(env=env)
             on_output = self._pausing_at(mark, on_output)
-        process = await (await self.prepare(request._replace(env=env), math.inf, has_input=True, mark=mark))()
+        process = await (await self.prepare(request, math.inf, has_input=True, mark=mark))()
         async with owned_tasks() as tasks:
             tasks.start_soon(_feed, process, keys)
             if resizes:

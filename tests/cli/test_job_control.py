@@ -10,6 +10,7 @@ import time
 import pytest
 
 from tests.cli.terminals import PROMPT, SANDBOX, host_shell
+from tests.server.serving import serving
 from tests.support import on, policy_file, wait_until
 
 # As Claude Code and editors do, it reads Ctrl-Z as a key, puts the terminal back, and stops itself.
@@ -22,6 +23,12 @@ stty raw -echo; echo "back at $(stty size)"
 echo "got $(head -c 1)"
 exit 7
 """
+
+
+def is_still(file):
+    size = file.stat().st_size
+    time.sleep(0.4)
+    return file.stat().st_size == size
 
 
 def is_raw(terminal):
@@ -70,10 +77,8 @@ def test_a_program_cannot_stop_its_owner_to_leave_a_protected_file_in_place(work
     (workspace / "program").write_text(f"{script} until [ -e beats ]; do sleep 0.01; done; kill -STOP $$")
     with host_shell(workspace) as terminal:
         assert b"Stopped" in terminal.run(f"{SANDBOX} run --tty -- sh program")
-        size = (workspace / "beats").stat().st_size
+        assert is_still(workspace / "beats")
         assert not (workspace / ".envrc").exists()
-        time.sleep(0.3)
-        assert ((workspace / "beats").stat().st_size, (workspace / ".envrc").exists()) == (size, False)
         terminal.run("fg")
 
 
@@ -88,3 +93,31 @@ def test_the_terminal_is_raw_again_after_a_stop_from_outside(workspace):
         wait_until(lambda: is_raw(terminal))
         terminal.type("\x04")
         terminal.expect(PROMPT)
+
+
+@on("bubblewrap", "gvisor")
+def test_a_shell_inside_does_not_notice_that_its_owner_was_suspended(backend, workspace, tmp_path):
+    (workspace / "program").write_text("until [ -e enough ]; do echo >>beats; sleep 0.02; done; exit 7")
+    with host_shell(workspace) as terminal:
+        terminal.type(f"sh -c 'echo $$ >../owner; exec {SANDBOX} shell -p {policy_file(tmp_path, backend)}'\n")
+        terminal.expect("(sandbox)")
+        terminal.type("sh program; echo code $?\n")
+        wait_until((workspace / "beats").exists)
+        os.kill(int((workspace / "../owner").read_text()), signal.SIGSTOP)
+        terminal.expect(PROMPT)
+        wait_until(lambda: is_still(workspace / "beats"))
+        (workspace / "enough").touch()
+        terminal.type("fg\n")
+        assert b"Stopped" not in terminal.expect("code 7")
+        terminal.run("exit")
+
+
+@pytest.mark.long
+@on("docker")
+def test_a_program_on_a_server(backend, workspace, tmp_path, monkeypatch):
+    with serving(tmp_path, "--policy", policy_file(tmp_path, backend)) as server:
+        monkeypatch.setenv("SANDBOX_TOKEN", server.token("acme"))
+        with host_shell(workspace) as terminal:
+            line = f"{SANDBOX} run --server {server.url} --tty -- 'kill -TSTP 0; echo on$((1+1))'"
+            assert b"Stopped" in terminal.run(line)
+            assert b"on2" in terminal.run("fg")

@@ -84,6 +84,7 @@ def test_a_store_that_is_a_link(backend, pnpm, workspace, home, tmp_path, monkey
     add_in_turn(workspace, ["host", "inside"])
 
 
+@pytest.mark.long
 @on("bubblewrap")
 @pytest.mark.parametrize("below", ["", "projects/one"])
 def test_a_project_on_another_file_system(backend, pnpm, workspace, small_disk, below):

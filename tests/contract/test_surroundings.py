@@ -1,5 +1,6 @@
 """The person's terminal and locale, as programs inside find them."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -49,6 +50,18 @@ async def test_a_locale_that_the_image_lacks(open_box, monkeypatch, variable):
     async with open_box() as box:
         done = await box.run("word=é; echo ${#word}; locale charmap")
     assert (done.stdout, done.stderr) == ("1\nUTF-8\n", "")
+
+
+def test_locales_are_found_in_the_archive_too(tmp_path, monkeypatch):
+    from sandbox._supervisor import locales
+
+    require_program("localedef")
+    (folder := tmp_path / "usr/lib/locale").mkdir(parents=True)
+    shutil.copytree("/usr/lib/locale/C.utf8", tmp_path / "de_DE.UTF-8")
+    subprocess.run(["localedef", "--prefix", tmp_path, "--add-to-archive", tmp_path / "de_DE.UTF-8"], check=True)
+    monkeypatch.setattr(locales, "_FOLDER", bytes(folder))
+    hosts = {b"LC_TIME": b"de_DE.UTF-8", b"LANG": b"fr_FR.UTF-8", b"LC_COLLATE": b"C"}
+    assert locales.replacements(hosts, {b"LANG": b"de_DE.utf8"}) == {b"LC_TIME": b"de_DE.UTF-8", b"LANG": b"de_DE.utf8"}
 
 
 @on("docker")
