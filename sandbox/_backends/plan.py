@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .._supervisor.main import Settings
     from .._views.overlay import Overlay
     from .link import Link
+    from .pnpm import Store
 
 OTHER_FILESYSTEM = "other_filesystem"  # the code of an error: the engine does not see what it was to mount
 PRIVATE_HOME = "/home/sandbox"
@@ -92,6 +93,7 @@ class Boundary:
     other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
     verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
     scratch: str = "/dev/shm"  # a private directory that starts empty
+    pnpm_store: "Store | None" = None  # if the backend has made room for it
     warning: str | None = None  # for the caller
     passing_fault: str | None = None  # a start that fails with these words is worth another try
     image: str | None = None  # by a name that always means the same one

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import tomli_w
 
-from .._base.text import decode, unix_lines
+from .._base.text import unix_lines
 from .._git.disk import Disk
 from .addresses import addresses_in, without_credentials
 
@@ -64,8 +64,8 @@ def users_registries(is_trusted: Callable[[str], bool], environ: Mapping[str, st
 
 def _texts(paths: Iterator[str]) -> Iterator[tuple[str, str]]:
     for path in paths:
-        if (data := Disk().read(path)) and (decoded := decode(data)):
-            yield path, unix_lines(decoded.text)
+        if data := Disk().read(path):
+            yield path, unix_lines(data.decode("utf-8-sig", "replace"))  # a guess would end up in the sandbox's copy
 
 
 def _web_addresses(value: str) -> list[str]:

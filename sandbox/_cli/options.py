@@ -17,6 +17,7 @@ from .. import PolicyError, Sandbox, SandboxError, SandboxPolicy
 from .._base.concurrency import owned_tasks
 from .._base.text import printable
 from .._base.units import parse_duration
+from .progress import show_progress
 from .upkeep.repository import with_repository
 
 SANDBOX_FAILED = 125
@@ -132,7 +133,8 @@ class Choices:
         return changes
 
     def sandbox(self, *, is_for_one_command: bool = False) -> Sandbox:
-        options: dict[str, Any] = {"tool_paths": self.paths or (), "discover": self.discover, "on_progress": complain}
+        options: dict[str, Any] = {"tool_paths": self.paths or (), "discover": self.discover}
+        options["on_progress"] = show_progress
         options["untrusted_tools"] = self.untrusted
         options["only_tools"] = None if self.only is None else self.only.replace(",", " ").split()
         if (found := remote(self.server, self.id)) is None:

@@ -22,6 +22,7 @@ from .egress import authority_for, serve_proxy
 from .furnishing import furnish
 from .greeting import greet
 from .journal import Journal
+from .limits import limit_notices
 from .protection import Protection
 
 if TYPE_CHECKING:
@@ -115,6 +116,8 @@ class Enclosure:
             self._journal.notify(
                 "Processes left in the background reached the limit (limits.processes) and were killed."
             )
+        for notice in limit_notices(link.background_flags & ~frames.OUT_OF_PROCESSES):
+            self._journal.notify(notice)
         link.background_flags = 0
         if link.failure is not None:
             try:

@@ -10,6 +10,7 @@ from .._backends.plan import Plan
 from .._base.results import RunResult
 from .._policy.model import SandboxPolicy
 from .._workspace.rules import PathRules
+from .limits import SCRATCH_ADVICE
 
 _LOOKED_AT = 4000  # characters at the end of each stream
 _NO_NETWORK = re.compile(
@@ -37,8 +38,6 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
     found = []
     refused = _lines(output, _NO_SOCKET)
     if any(map(_METADATA.search, refused)):
-        if can.shares_hosts_view and policy.read_only:
-            found.append("Under Landlock, read_only = true lets no mode, owner or time be changed, even in $TMPDIR.")
         refused = [line for line in refused if not (_METADATA.search(line) or line.endswith("'"))]
     if policy.network == "none":
         if can.shares_hosts_view and (_NO_NETWORK.search(output) or refused):
@@ -76,6 +75,8 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
         )
     elif cannot_read and hides:
         found.append("The policy hides some paths (filesystem.hidden), and they cannot be read or written.")
+    if can.mounts and "No space left on device" in output and not result.notices:
+        found.append(f"If the workspace's disk has room, it was /tmp or the home that was full. {SCRATCH_ADVICE}")
     if plan.overlay and "Invalid cross-device link" in output:
         found.append(
             "In this private view, a directory that was there at the start can be moved only by copying, as `mv` does. "

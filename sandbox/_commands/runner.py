@@ -22,6 +22,7 @@ from .._workspace.files import AnyPath
 from .descriptors import require_spare
 from .enclosure import Enclosure
 from .journal import Journal
+from .limits import limit_notices
 from .output import Capture, Stream, Updates
 from .process import OnOutput, Process
 
@@ -107,10 +108,8 @@ class Runner:
         )
 
     def explain(self, flags: int) -> None:
-        if flags & frames.OUT_OF_MEMORY:
-            self._journal.notify("The sandbox ran out of memory (limits.memory), and the kernel killed a process.")
-        if flags & frames.OUT_OF_PROCESSES:
-            self._journal.notify("The command reached the limit on processes and threads (limits.processes).")
+        for notice in limit_notices(flags):
+            self._journal.notify(notice)
 
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None

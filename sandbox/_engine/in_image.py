@@ -18,7 +18,7 @@ from .._backends import kit
 from .._backends.link import Link
 from .._backends.plan import Plan
 from .._base.concurrency import is_on_the_loop
-from .._base.errors import BackendError, PolicyError, RequestError
+from .._base.errors import BackendError, DeniedError, PolicyError, RequestError
 from .._base.results import ToolResult
 from .._checkpoints.types import HISTORY_RESULTS
 from .._commands.enclosure import Enclosure
@@ -60,6 +60,7 @@ class InImageFiles:
             twin,
         )
         self._hides = bool(policy.filesystem.hidden or policy.filesystem.hidden_if_untracked)
+        self._masked: list[str] = []
         self._service: Service | None = None
         self._loop = anyio.lowlevel.current_token()
         self._importing = anyio.Lock()
@@ -82,6 +83,7 @@ class InImageFiles:
             return
         if len(hidden) > _MAX_MASKS:
             raise PolicyError(f"The image has over {_MAX_MASKS:,} hidden paths. Hide a few whole directories instead.")
+        self._masked = list(hidden)
         top = plan.workspace if self._policy.container.workdir else self._workdir
         await self._enclosure.add_mounts([Mount(f"{top}/{path}", kind) for path, kind in hidden.items()])
         if showing := await self.request("hidden_with_content", {}):
@@ -89,6 +91,14 @@ class InImageFiles:
                 f"{showing[0]!r} could not be masked in the container, so nothing was run. Use another engine, or take "
                 "it out of the image.",
                 code="unenforceable_policy",
+            )
+
+    async def require_masks_in_place(self) -> None:
+        """A hidden file moves with its directory, and a snapshot would save it under a name that nothing hides."""
+        if self._masked and (moved := await self.request("unmounted", {"paths": self._masked})):
+            raise DeniedError(
+                f"A directory above the hidden {moved[0]!r} was moved, so no snapshot was taken. Move it back first.",
+                code="secret_in_snapshot",
             )
 
     def _opening(self) -> Message:

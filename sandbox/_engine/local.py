@@ -285,6 +285,8 @@ class LocalEngine(Tooling):
 
         secrets, filesystem = held_by_commands(self.policy, self._secrets), self.policy.filesystem
         arguments = {"secrets": list(secrets.values()), "age": time.monotonic() - self._began + 1}
+        if isinstance(self._files, InImageFiles):
+            await self._files.require_masks_in_place()
         if isinstance(self._files, InImageFiles) and (secrets or filesystem.hidden or filesystem.hidden_if_untracked):
             found = await self._files.request("find_secret", arguments)
         elif secrets:

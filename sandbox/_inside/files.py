@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import io
 import os
+import re
 import shutil
 import stat
 import time
@@ -140,6 +141,12 @@ class _Server:
             if names_in(self._root, path) if stat.S_ISDIR(status.st_mode) else status.st_size:
                 showing.append(path)
         return showing
+
+    def _unmounted(self, request: Request, download: object, paths: list[str]) -> list[str]:
+        """Those of these paths at which nothing is mounted any longer."""
+        rows = Path("/proc/self/mountinfo").read_bytes().splitlines()
+        points = {re.sub(rb"\\(\d{3})", lambda digits: bytes([int(digits[1], 8)]), row.split()[4]) for row in rows}
+        return [path for path in paths if os.fsencode(os.path.join(self._root.path, path)) not in points]
 
     def _find_secret(self, request: Request, download: object, secrets: list[str], age: float) -> str | None:
         """A file of the container's own that is hidden, or that was written in this many seconds and holds one."""

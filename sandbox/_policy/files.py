@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from .._base.errors import PolicyError
 from .._base.places import shipped
-from .._base.text import decode, suggestion, unix_lines
+from .._base.text import suggestion, unix_lines, utf8_text
 from .sections import Section
 
 PRESETS = (
@@ -49,24 +49,23 @@ def require_preset(name: str) -> str:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The tables of a TOML or JSON file, however it was saved."""
+    """The tables of a TOML or JSON file, in UTF-8 with or without a BOM."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise PolicyError(f"{path}: {error.strerror}. Name a TOML or JSON file.") from None
-    if len(data) > _MAX_FILE_BYTES or (decoded := decode(data)) is None:
-        raise PolicyError(f"{path}: not a text file of at most 1 MiB. Name a TOML or JSON file.")
+    if len(data) > _MAX_FILE_BYTES:
+        raise PolicyError(f"{path}: larger than 1 MiB. Name a TOML or JSON file.")
     is_json = path.suffix.lower() == ".json"
-    text = unix_lines(decoded.text)
+    try:
+        text = unix_lines(utf8_text(data))
+    except ValueError as error:
+        raise PolicyError(f"{path}: {error}. Save the file as UTF-8.") from None
     try:
         settings = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
-        values = json.dumps(settings, ensure_ascii=False, default=str)
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}. Correct that place.") from None
-    # A name that was guessed wrongly would hide or deny nothing. In a comment it does no harm.
-    if decoded.is_guess and not values.isascii():
-        raise PolicyError(f"{path}: not UTF-8, so its settings that are not ASCII could be misread. Save it as UTF-8.")
     if not isinstance(settings, dict):
         raise PolicyError(f"{path}: the top level must be an object. Put the settings between braces.")
     settings.pop("$schema", None)

@@ -15,6 +15,7 @@ from . import exports, frames, keeper, kernel, processes, reaper, waiting
 from .channels import Channel, Command, Connection, Dial
 from .doors import Doors
 from .freezer import Freezer
+from .limits import TOOK_THE_MACHINE, Limits
 from .reaper import Reaper
 from .waiting import WaitingShell
 
@@ -42,6 +43,7 @@ class Supervisor:
         self._last_ending = self._prepare_at = self._head_start = 0.0
         self._can_wait: bool | None = False  # None until that has been tried
         self.doors: Doors | None = None
+        self.limits = Limits(None, [])
         self._next_inbound = frames.FIRST_INBOUND_CHANNEL
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._memory_kills = self._refused_forks = processes.Counter(b"")
@@ -72,6 +74,9 @@ class Supervisor:
         self._max_processes = max_processes
         self._memory_kills = processes.Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
         self._refused_forks = processes.Counter(b"max", "pids.events", "pids/pids.events")
+        self._next_limit_check = 0.0
+
+    def watch_memory(self) -> None:
         self._next_limit_check = 0.0
 
     def run(self, greeting: bytes) -> None:
@@ -182,6 +187,7 @@ class Supervisor:
         now = time.monotonic()
         if self._next_limit_check is not None and self._next_limit_check <= now:
             self._next_limit_check = now + _LIMIT_CHECK_SECONDS
+            self._enforce_memory_limit()
             self._enforce_process_limit()
         if due := [each for each in self._mortal_commands() if each.deadline is not None and each.deadline <= now]:
             self._kill(due)
@@ -211,6 +217,12 @@ class Supervisor:
             if command.deadline is not None and not command.flags & frames.KILLED:
                 command.deadline += nanoseconds / 1e9
         self._outbox += frames.encode(frames.BEAT, 0)
+
+    def _enforce_memory_limit(self) -> None:
+        culprit = self.limits.enforce_memory(self._reapers())
+        for command in self._commands.values():
+            if command.reaper.pid == culprit:
+                command.flags |= frames.OUT_OF_MEMORY | TOOK_THE_MACHINE
 
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
@@ -413,7 +425,7 @@ class Supervisor:
                 command.flags |= frames.OUT_OF_PROCESSES
                 self._refused_forks_seen = self._refused_forks.read()
             flags = command.flags | (frames.KILLED if value < 0 else 0) | (frames.LINGERING if lingers else 0)
-            command.report_exit(command.exit_code, flags)
+            command.report_exit(command.exit_code, flags | self.limits.full_places())
             if lingers:
                 return
         elif command.discarding:

@@ -4,7 +4,7 @@ import marshal
 import os
 import resource
 
-from . import checks, frames, keeper, kernel, landlock, processes, seccomp
+from . import checks, frames, keeper, kernel, landlock, locales, limits, processes, seccomp
 from .doors import Allowed, Doors
 from .loop import Supervisor
 from .mediator import Mediator
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         files: dict[str, bytes]
         links: dict[str, str]
         zone: tuple[str, str]  # the host's, by name and as a rule for images that have no such name
+        locale: dict[bytes, bytes]  # the host's variables for it, which may name one that is not installed
         cgroup: bool  # watch its limits
         witnesses: list[str]  # paths whose modification times go into READY
         doors: tuple[int, Allowed]  # the proxy's port, and the names that it allows
@@ -89,7 +90,7 @@ def _environment(settings: "Settings") -> dict[bytes, bytes]:
     image = dict(os.environb) if settings.get("container") else {}
     for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):  # start-up files, and what Python set for itself
         image.pop(name, None)
-    environment = image | settings["environment"]
+    environment = image | settings["environment"] | locales.replacements(settings.get("locale", {}), image)
     if "zone" in settings:
         zone, rule = settings["zone"]
         environment[b"TZ"] = (zone if os.path.isfile(f"/usr/share/zoneinfo/{zone}") else rule).encode()
@@ -116,6 +117,10 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     if settings.get("container") or settings.get("cgroup"):
         supervisor.watch_limits(settings.get("max_processes"))
         processes.choose_how_to_find_orphans()
+    supervisor.limits = limits.Limits(settings.get("memory_share"), settings.get("bounded", []))
+    if "memory_share" in settings:
+        supervisor.watch_memory()
+        limits.leave_processes_to_the_host()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -17,6 +17,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from .._backends.plan import crosses_link_in
+from .._base.durable import replace_file
 from .._base.errors import PolicyError, RequestError
 from .._base.places import is_within, state_directory, state_root
 from .._policy.model import SandboxPolicy
@@ -132,7 +133,7 @@ def approve(snapshot: Snapshot) -> None:
     revoke(snapshot.place)
     (home := _home(snapshot.place)).mkdir()
     record = _Approval(version=1, place=snapshot.place, files=dict(sorted(snapshot.digests.items())))
-    (home / "approval.json").write_text(json.dumps(record.model_dump(), indent=2) + "\n")
+    replace_file(home / "approval.json", (json.dumps(record.model_dump(), indent=2) + "\n").encode())
 
 
 def revoke(place: str) -> bool:
@@ -149,7 +150,7 @@ def approved_copy(snapshot: Snapshot) -> str:
         with tempfile.TemporaryDirectory(dir=home) as scratch:
             for name, data in snapshot.files.items():
                 (path := Path(scratch, "copy", name)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
+                replace_file(path, data, 0o666)
             try:
                 Path(scratch, "copy").rename(copy)
             except OSError:

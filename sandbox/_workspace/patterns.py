@@ -28,7 +28,8 @@ class Patterns:
             with suppress(ValueError, re2.error):  # git, too, passes over a line that it cannot read
                 if translated := translate(line, fold=fold):
                     self._set.Add(translated.expression)
-                    self._by_line.Add(b"(?m)" + translated.expression)
+                    if translated.ignores:  # An exception alone hides and protects nothing.
+                        self._by_line.Add(b"(?m)" + translated.expression)
                     self._ignores.append(translated.ignores)
         self._set.Compile()
         self._by_line.Compile()

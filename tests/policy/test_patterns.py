@@ -49,7 +49,7 @@ def test_patterns_agree_with_git_check_ignore(workspace):
         for path in paths:
             is_directory, expected = path in DIRECTORIES, f"{case}/{path}" in ignored
             assert exact.covers(path, is_directory) == expected, (lines, path)
-            if exact.verdict(path, is_directory) is not None:
+            if exact.verdict(path, is_directory):
                 assert exact.may_match(f"other\n{path}{'/' * is_directory}\nother"), (lines, path)
             if expected and not any(line.startswith("!") for line in lines):
                 assert folding.covers(path, is_directory), (lines, path)
@@ -108,9 +108,7 @@ def test_a_rule_copied_from_a_page_is_refused(key):
 
 
 def test_a_policy_saved_as_gbk_is_never_misread(tmp_path):
-    comment = "# 这些文件包含密码和其他机密信息。不要让程序读取它们。\n"
-    (file := tmp_path / "policy.toml").write_bytes(f'{comment}filesystem.hidden = [".env"]'.encode("gbk"))
-    assert SandboxPolicy.load(file).filesystem.hidden == (".env",)
+    file = tmp_path / "policy.toml"
     file.write_bytes('filesystem.hidden = ["密码.txt"]'.encode("gbk"))
-    with pytest.raises(PolicyError, match="Save it as UTF-8"):
+    with pytest.raises(PolicyError, match="Save the file as UTF-8"):
         SandboxPolicy.load(file)

@@ -46,7 +46,14 @@ def test_the_shipped_files_agree_with_the_code():
     assert json.loads((REPOSITORY / "policy/schema.json").read_text()) == file_schema(), "sandbox policy schema"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
+def test_a_file_that_is_not_utf8_is_refused(tmp_path, encoding, line):
+    (tmp_path / "p.toml").write_bytes("read_only = true\n# café\n".encode(encoding))
+    with pytest.raises(PolicyError, match=f"line {line} is not UTF-8. Save the file as UTF-8"):
+        SandboxPolicy.load(tmp_path / "p.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "P.TOML").write_bytes(("\n" + SAMPLE.read_text()).replace("\n", "\r\n").encode(encoding))
     assert SandboxPolicy.load(tmp_path / "P.TOML") == SandboxPolicy.load(SAMPLE)
@@ -99,7 +106,7 @@ def test_deadlines_stay_in_order():
         ("extends = 'p.toml'", "circle"),
         ("extends = 'absent.toml'", "No such file"),
         ("a = = 1", "not valid TOML.*line 1"),
-        ("\0", "not a text file"),
+        ("\0", "line 1 is not UTF-8"),
     ],
 )
 def test_a_mistake_names_the_file_the_key_and_the_remedy(tmp_path, content, message):

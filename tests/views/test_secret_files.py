@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sandbox import PolicyError, SandboxPolicy, SyncSandbox, remove_snapshot
+from sandbox import DeniedError, PolicyError, SandboxPolicy, SyncSandbox, remove_snapshot
 from sandbox._backends.docker.engine import connect
 from sandbox._base.places import state_root
 from tests.support import DEBIAN, cli, git, policy_for, repository, require, wait_until, write_files
@@ -153,3 +153,15 @@ def test_an_images_hidden_files_are_masked_and_not_deleted(image, container):
             assert fork.run(look).stdout == expected
     finally:
         remove_snapshot(snapshot)
+
+
+def test_moving_a_hidden_files_directory_does_not_bring_it_into_a_snapshot(image):
+    policy = policy_for(
+        "docker", container={"image": image, "workdir": "/testbed"}, filesystem={"hidden": ["/vault/key"]}
+    )
+    with SyncSandbox(None, policy) as box:
+        assert box.run("mv vault moved && mkdir vault && touch vault/key").exit_code == 0
+        with pytest.raises(DeniedError, match="above the hidden 'vault/key' was moved"):
+            box.snapshot()
+        box.run("rm -r vault; mv moved vault")
+        remove_snapshot(box.snapshot())

@@ -14,7 +14,7 @@ import docker.errors
 
 from ..._base.errors import BackendError, PolicyError
 from ..._policy.model import SandboxPolicy
-from .. import sockets
+from .. import pnpm, sockets
 from ..bridge import bridge
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter
@@ -76,6 +76,9 @@ def start(plan: Plan) -> Boundary:
     files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
     lent = kit_volume(engine, image.name) if plan.needs_kit else None
     config = wanted.configuration(engine, plan, image, user, files, lent) | {"Labels": owner_labels(plan.workspace)}
+    # Another user might not get through the folders above it, such as the image's /root.
+    pnpm_store = pnpm.store_for(plan) if user and user[0] in (0, os.getuid()) else None
+    wanted.add_pnpm_store(engine, config, pnpm_store)
     with engine_errors("create the container"):
         container = _create(engine, config)
     stream = None
@@ -114,6 +117,7 @@ def start(plan: Plan) -> Boundary:
         stop=lambda: _remove(engine, container),
         explain=lambda: _explain(engine, container, began, gvisor),
         multiplexed=True,
+        pnpm_store=pnpm_store,
         other_filesystem=_OTHER_FILESYSTEM,
         warning=wanted.warning(engine, plan),
         image=image.name,

@@ -8,7 +8,7 @@ from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from ..._supervisor.limits import FULL
-from .. import kit, runtime
+from .. import kit, pnpm, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
 from .engine import Engine
 from .images import Image
@@ -153,6 +153,13 @@ def _targets(plan: Plan) -> dict[str, Mount]:
 
 def writable_targets(plan: Plan) -> list[str]:
     return [path for path, mount in _targets(plan).items() if mount.kind == "writable"]
+
+
+def add_pnpm_store(engine: Engine, configuration: dict[str, Any], store: pnpm.Store | None) -> None:
+    """It holds only links, unless pnpm has a format that is new to us."""
+    if store and store.is_private:
+        tmpfs = configuration["HostConfig"]["Tmpfs"]
+        tmpfs[store.path] = "rw,exec,nosuid,nodev,size=256m,mode=1777" + (",notmpcopyup" if engine.podman else "")
 
 
 def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]]:

@@ -76,6 +76,7 @@ def start(plan: Plan) -> Boundary:
     manifest = pod_manifest(name, policy, user, [] if plan.in_image else claim_mounts(plan, user), programs)
     if plan.in_image:
         seeding.add_seeding(manifest["spec"], plan.inside(plan.workspace), user, policy.read_only, claim)
+        seeding.add_masks(manifest["spec"], plan)
     if claim:
         own_claim.take(cluster, policy.kubernetes, claim)
     complaints, verify = bytearray(), None
@@ -113,6 +114,7 @@ def start(plan: Plan) -> Boundary:
 
     own = encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"})
     settings: Settings = {"environment": own, "container": True, "seccomp": True}
+    settings["bounded"] = ["/tmp", "/dev/shm", PRIVATE_HOME]
     return Boundary(
         stream,
         settings,

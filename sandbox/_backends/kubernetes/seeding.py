@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..._base.errors import BackendError
 from .. import kit
-from ..plan import PRIVATE_HOME
+from ..plan import PRIVATE_HOME, Plan
 from .cluster import CALL_SECONDS, Cluster, Object
 from .stream import execute
 
@@ -21,7 +21,7 @@ _SCRIPT = f"""set -e; cd {_SEED}/{_LASTING}; mkdir -p checkpoints
 if [ ! -d workspace ]; then
   rm -rf new; mkdir new; [ ! -d "$1" ] || cp -RPp "$1/." new; mv new workspace
 fi
-cd ..
+cd ..; : >masked_file; mkdir -p masked_directory
 {{ echo "sandbox:x:$2:$3::{PRIVATE_HOME}:/bin/sh"; cat /etc/passwd || :; }} >passwd
 {{ echo "sandbox:x:$3:"; cat /etc/group || :; }} >group
 : >copied; steps=0
@@ -53,6 +53,14 @@ def add_seeding(spec: Object, workdir: str, user: tuple[int, int], read_only: bo
         {"name": _LASTING, "subPath": "workspace", "mountPath": workdir, "readOnly": read_only},
         {"name": _LASTING, "subPath": "checkpoints", "mountPath": kit.CHECKPOINTS},
     ]
+
+
+def add_masks(spec: Object, plan: Plan) -> None:
+    """Over the hidden paths of the image's directory."""
+    (main,) = spec["containers"]
+    for mount in plan.mounts:
+        mask = {"name": SEEDER, "subPath": mount.kind, "mountPath": plan.inside(mount.path), "readOnly": True}
+        main["volumeMounts"].append(mask)
 
 
 @functools.cache

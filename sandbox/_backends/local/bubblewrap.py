@@ -20,7 +20,7 @@ from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._protection.mounts import Mount
 from ..._supervisor import FLAGS, landlock, seccomp
-from .. import sockets
+from .. import pnpm, sockets
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter, only_child
 from ..plan import MEMORY_SHARE, PRIVATE_HOME, Boundary, Plan
@@ -141,7 +141,8 @@ def start(plan: Plan) -> Boundary:
             wrapper, cgroup = scope.new_scope(policy.limits)
             arguments += ("--ro-bind", cgroup, "/sys/fs/cgroup")
             settings |= {"cgroup": True, "expected": {"limits": limited}}
-        arguments += _files(plan, in_memory)
+        pnpm_store = pnpm.store_for(plan)
+        arguments += _files(plan, in_memory, pnpm_store)
         if has_doors := isinstance(policy.network, tuple):
             info, their_info = (held.enter_context(end) for end in socket.socketpair())
             passed.append(their_info.fileno())
@@ -158,6 +159,7 @@ def start(plan: Plan) -> Boundary:
             their_info.close()
             _open_low_ports(info)
     boundary.passing_fault = _LOST_RACE
+    boundary.pnpm_store = pnpm_store
     if boundary.pid:
         boundary.mounter = NamespaceMounter(plan, functools.partial(only_child, boundary.pid), lambda path: [path])
     return boundary
@@ -174,11 +176,11 @@ def _open_low_ports(info: socket.socket) -> None:
                 subprocess.run(program, stdin=namespace, capture_output=True, cwd="/", timeout=20)
 
 
-def _files(plan: Plan, in_memory: Callable[[bytes], str]) -> Iterator[str]:
+def _files(plan: Plan, in_memory: Callable[[bytes], str], pnpm_store: pnpm.Store | None) -> Iterator[str]:
     confined = plan.policy.filesystem.confine
     scaffolds = _scaffolds(plan) if confined else []
     if confined:
-        yield from _system(plan, scaffolds)
+        yield from _system(plan, scaffolds, pnpm_store)
         yield from ("--file", in_memory(_accounts()), "/etc/passwd")
         if isinstance(plan.policy.network, tuple):
             yield from ("--ro-bind-data", in_memory(hosts_file(plan.policy.network)), "/etc/hosts")
@@ -232,7 +234,7 @@ def _bounded_places(plan: Plan) -> list[str]:
     return [path for path in _PARTS if path not in shown]
 
 
-def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
+def _system(plan: Plan, scaffolds: list[str], pnpm_store: pnpm.Store | None) -> Iterator[str]:
     yield from ("--proc", "/proc", "--dev", "/dev")
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = min(plan.policy.limits.memory or machine, machine)
@@ -261,6 +263,11 @@ def _system(plan: Plan, scaffolds: list[str]) -> Iterator[str]:
             yield from ("--symlink", f"{_PACKAGE_INSIDE}/etc/{name}", f"/etc/{name}")
     for path in readable:
         if not any(is_within(path, mount.path) for mount in plan.mounts):
+            yield from ("--ro-bind-try", path, path)
+    if pnpm_store and pnpm_store.is_private:
+        place, packages = pnpm_store.prepare_mount(readable)
+        yield from ("--tmpfs", place)
+        for path in packages:
             yield from ("--ro-bind-try", path, path)
     if alias := plan.alias:
         # Where the host's own directory is shown, so is its link.
