@@ -451,13 +451,20 @@ class Sandbox:
         """
         return cast(list[Change], await self._history("apply", paths=paths))
 
-    async def apply_commits(self, branch: str) -> str:
+    async def apply_commits(self, branch: str, *, repository: AnyPath | None = None) -> str:
         """Make a new branch in the host's repository at a private view's HEAD, and return that commit's id.
+
+        Commits that bring new content to a protected path are held for review, and the branch stops before them.
+
+        Args:
+            branch: A name that is not in use.
+            repository: The checkout on this machine that gets it, for a fork or a workspace in an image.
 
         Raises:
             RequestError: The branch exists, or the view's history is damaged.
         """
-        return cast(str, await self._history("apply_commits", branch=branch))
+        where = {} if repository is None else {"repository": os.path.abspath(repository)}
+        return cast(str, await self._history("apply_commits", branch=branch, **where))
 
     async def keep_view(self) -> str:
         """Keep a private view after closing. Returns its id for `sandbox diff`, `apply` and `discard`."""

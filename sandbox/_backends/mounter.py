@@ -43,7 +43,9 @@ class NamespaceMounter:
                 return False
             with open(f"/proc/{process}/ns/mnt", "rb") as namespace:
                 command = [*_PROGRAM, *arguments]
-                done = subprocess.run(command, stdin=namespace, capture_output=True, cwd="/", env=needed, timeout=_SECONDS)
+                done = subprocess.run(
+                    command, stdin=namespace, capture_output=True, cwd="/", env=needed, timeout=_SECONDS
+                )
         except (OSError, subprocess.TimeoutExpired):
             return False
         return done.returncode == 0

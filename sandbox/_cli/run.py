@@ -14,6 +14,7 @@ import typer
 
 from .. import DeniedError, FileError, RequestError, RunResult, Sandbox
 from .github import workflow_guard
+from .held import told_and_asked
 from .links import watching_links
 from .options import (
     SANDBOX,
@@ -75,9 +76,11 @@ def run(
     denials: list[str] = []
     links: list[str] = []
     reviews = []
+    boxes: list[Sandbox] = []
 
     async def work() -> int:
         box = chosen.sandbox(is_for_one_command=True)
+        boxes.append(box)
         box.set_ui(TerminalUI.if_present())
         ports = [_ports(each) for each in publish or ()]
         if tty:
@@ -106,8 +109,10 @@ def run(
             return 128 + signal.SIGPIPE
         if as_json:
             print(json.dumps(done.model_dump(mode="json"), separators=(",", ":")))  # ASCII, so no control sequences
-        for note in (*done.notices, *box.hints(done)):
-            complain(note)
+        # A program on a terminal returns no notices of its own, and the last check comes after a result.
+        for note in dict.fromkeys((*done.notices, *box.notices, *box.hints(done))):
+            if note not in telling.printed:
+                complain(note)
         if summary := _summary(denials):
             complain(summary)
         if done.timed_out:
@@ -122,7 +127,8 @@ def run(
             return await work()
 
     with workflow_guard({"Denied by the sandbox": denials, "Links that lead out of the workspace": links}):
-        code = run_interruptibly(watched_work)
+        with told_and_asked(chosen, boxes, is_screen_lent=tty) as telling:
+            code = run_interruptibly(watched_work)
         for finding in links:
             complain(finding)
     if links and outward_links is OutwardLinks.FAIL:

@@ -8,11 +8,13 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import anyio
+import typer
 
 from .. import RequestError, Sandbox
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
-from .options import SANDBOX, Choices, opened, run_and_exit, takes
+from .held import told_and_asked
+from .options import SANDBOX, Choices, opened, run_interruptibly, takes
 from .output import Output
 from .sequences import SCREEN
 from .terminal import TerminalUI, read_input
@@ -30,15 +32,19 @@ def shell(
     chosen: Choices,
 ) -> None:
     """Open an interactive shell under the policy, to see what the agent sees."""
+    boxes: list[Sandbox] = []
 
     async def work() -> int:
         require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
         box = chosen.sandbox()
+        boxes.append(box)
         box.set_ui(TerminalUI.if_present())
         async with opened(box):
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
-    run_and_exit(work)
+    with told_and_asked(chosen, boxes, is_screen_lent=True):
+        code = run_interruptibly(work)
+    raise typer.Exit(code)
 
 
 def require_terminal(otherwise: str) -> None:

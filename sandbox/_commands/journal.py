@@ -78,6 +78,10 @@ class Journal:
             self.notices.append(printable(shorten(self.redactor.text(notice), 2000)))
             self._posted += 1
 
+    def alert(self, notice: str) -> None:
+        """For the person, at once: something has been set aside."""
+        log.getChild("held").warning("%s", printable(shorten(self.redactor.text(notice), 2000)))
+
     def warn(self, message: str) -> None:
         log.warning("%s", printable(self.redactor.text(message)))
 

@@ -247,7 +247,7 @@ class Protection:
         assert guards is not None
         began = time.time_ns()
         look = Look(self._may_have_run, is_idle, is_boundary, is_final=link is None)
-        self._reporting(lambda findings: guards.look(look), look.findings)
+        self._reporting(lambda findings: guards.look(look), look.findings, is_urgent=not is_idle)
         if link and (later := self._later_masks):
             look.findings = []
             self._reporting(lambda findings: later.look(look), look.findings)
@@ -270,7 +270,10 @@ class Protection:
             self._reporting(lambda findings: guards.disarm(Look(findings=findings)))
             self._is_armed = False
 
-    def _reporting(self, work: Callable[[list[Finding]], None], findings: list[Finding] | None = None) -> None:
+    def _reporting(
+        self, work: Callable[[list[Finding]], None], findings: list[Finding] | None = None, *, is_urgent: bool = False
+    ) -> None:
+        """`is_urgent`: a command is still running, so no result will tell the person soon."""
         findings = [] if findings is None else findings
         try:
             self._on_disk(work, findings)
@@ -278,6 +281,8 @@ class Protection:
             self._warn(self._guards.each[0].survey.warnings if self._guards and self._guards.each else [])
             for notice in _notices(findings):
                 self._journal.notify(notice)
+            for notice in _notices([each for each in findings if each.kept and is_urgent]):
+                self._journal.alert(notice)
             for each in findings:
                 self._journal.record("protected", path=each.path, action=each.action, set_aside=each.place)
 

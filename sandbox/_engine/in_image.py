@@ -50,6 +50,7 @@ class InImageFiles:
         secrets: Mapping[str, str],
         recorder: Recorder,
         twin: Callable[[], AbstractAsyncContextManager["InImageFiles"]],
+        notify: Callable[[str], None],
     ) -> None:
         """`secrets` are those that commands have anyway. `twin` opens another sandbox as this one was at first."""
         self._enclosure, self._policy, self._secrets, self._recorder, self._twin = (
@@ -59,6 +60,7 @@ class InImageFiles:
             recorder,
             twin,
         )
+        self._notify = notify
         self._hides = bool(policy.filesystem.hidden or policy.filesystem.hidden_if_untracked)
         self._masked: list[str] = []
         self._service: Service | None = None
@@ -146,6 +148,11 @@ class InImageFiles:
         return checked(str, await self.request("directory", {"path": os.fspath(path)}))
 
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        if method == "apply_commits" and "repository" in arguments:
+            from .image_commits import apply_commits
+
+            work = partial(apply_commits, self.workspace, self._policy.filesystem, self._notify, **arguments)
+            return await anyio.to_thread.run_sync(work)
         if method in VIEW_METHODS:
             raise not_private()
         plain = {name: getattr(value, "id", value) for name, value in arguments.items() if name != "output"}

@@ -126,9 +126,8 @@ class LocalEngine(Tooling):
         if place.access is None:
             from .in_image import InImageFiles
 
-            return InImageFiles(
-                self.enclosure, self.policy, held_by_commands(self.policy, self._secrets), recorder, self._twin
-            )
+            secrets = held_by_commands(self.policy, self._secrets)
+            return InImageFiles(self.enclosure, self.policy, secrets, recorder, self._twin, self._journal.notify)
         if (view := place.view) is None:
             return HostFiles(place.access, self._journal.redactor, recorder)
         from .private import PrivateFiles

@@ -48,21 +48,24 @@ class PrivateFiles(HostFiles):
 
     def _apply(self, paths: Sequence[AnyPath] | None) -> list[Change]:
         from .._views.applying import apply
+        from .._views.commits import apply_branches
 
         self._require_writable()
         with self.access.editing:
             outcome = apply(self._view, None if paths is None else list(named_paths(self.access.root.path, paths)))
+        if paths is None:
+            apply_branches(self._view)
         for path in outcome.held:
             self._journal.record("protected", path=path, action="held", set_aside=None)
         for notice in outcome.notices(self._view)[:_MAX_NOTICES]:
             self._journal.notify(notice)
         return outcome.made
 
-    def _apply_commits(self, branch: str) -> str:
+    def _apply_commits(self, branch: str, repository: str | None = None) -> str:
         from .._views.commits import apply_commits
 
         self._require_writable()
-        return apply_commits(self._view, branch)
+        return apply_commits(self._view, branch, repository)
 
     def _keep_view(self) -> str:
         from .._views.applying import require_checkout

@@ -88,10 +88,10 @@ class Git:
         self.settings = dict(settings or {})
 
     def read(
-        self, *arguments: str, stdin: bytes = b"", output: IO[bytes] | None = None, **variables: str
+        self, *arguments: str, stdin: bytes = b"", output: IO[bytes] | None = None, env: Mapping[str, str] | None = None
     ) -> bytes:
-        """For commands that leave the repository as it is. `variables` are added to git's environment."""
-        return self._run(arguments, stdin, output, variables, None)
+        """For commands that leave the repository as it is. `env` is added to git's environment."""
+        return self._run(arguments, stdin, output, dict(env or {}), None)
 
     def write(self, *arguments: str, stdin: bytes | IO[bytes] = b"") -> bytes:
         """Root writes as the repository's owner, who could otherwise not replace the new files."""

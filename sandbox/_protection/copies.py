@@ -100,6 +100,15 @@ def put(root: Root, path: str, copy: Copy) -> None:
                 file.write(copy.content or b"")
 
 
+def replace(root: Root, path: str, copy: Copy | None) -> None:
+    """Put a file or a link in the place of another, or of nothing. None removes it."""
+    if status_of(root, path) and not (copy and stat.S_ISREG(copy.mode)):
+        with unless_absent(), root.reached(path) as location:
+            location.unlink()
+    if copy:
+        put(root, path, copy)
+
+
 def overwrite(root: Root, path: str, copy: Copy) -> None:
     """Write a regular file in place, which keeps a mount on it."""
     with root.reached(path) as location:

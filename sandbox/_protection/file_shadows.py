@@ -1,7 +1,8 @@
 """Private copies of single protected files, each mounted over the host's.
 
-Commands cannot reach the host's file, so a change there is the person's, and it flows in. Nothing flows out: a command's
-change waits for review, and where git would replace the file, the host writes the version that the index names.
+Commands cannot reach the host's file, so a change there is the person's, and it flows in. Nothing flows out: a
+command's change waits for review, and where git would replace the file, the host writes the version that the index
+names.
 """
 
 import os

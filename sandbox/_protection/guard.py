@@ -20,10 +20,9 @@ from .copies import (
     is_placeholder,
     overwrite,
     parent_of,
-    put,
+    replace,
     status_of,
     statuses,
-    unless_absent,
 )
 from .cover import Cover
 from .exchange.repository import ALTERNATES
@@ -95,7 +94,13 @@ class Guard:
     @property
     def watches(self) -> list[Watch]:
         sides = [side.watch for each in self.cover.shadows.values() for side in (each.host, each.private)]
-        return [self.tree.watch, self.originals.tracker.watch, self.shadows.files.watch, *sides, *self.repositories.watches]
+        return [
+            self.tree.watch,
+            self.originals.tracker.watch,
+            self.shadows.files.watch,
+            *sides,
+            *self.repositories.watches,
+        ]
 
     def has_unfinished_business(self, *, is_boundary: bool) -> bool:
         if self.originals.changes or self.needs_survey or self._unshadowed or self.shelf.has_news():
@@ -279,10 +284,7 @@ class Guard:
             overwrite(self.root, path, copy)
         else:
             self.shadows.remove(path, look)
-            with unless_absent(), self.root.reached(path) as location:
-                location.unlink()
-            if copy:
-                put(self.root, path, copy)
+            replace(self.root, path, copy)
         self.originals.accept(path, copy)
         self.originals.tracker.wrote(path, copy and Version.of(copy))
 

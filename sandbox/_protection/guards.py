@@ -38,7 +38,7 @@ class Guards:
         own_code: set[str],
         fixed: list[str],
     ) -> None:
-        """`root` is the workspace, if it is shared. `fixed` are host paths that must not change, in whichever grant they lie."""
+        """`root` is the workspace, if it is shared. `fixed` are paths in grants that must not change."""
         self._fixed = fixed
         writable = [mount.path for mount in grants if mount.kind == "writable"]
         self._judge = Judge(workspace, [*writable, str(state_root() / "homes")], rules.unprotect_patterns)

@@ -136,7 +136,9 @@ class Judge:
     def _admit_git_control(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
         directory, _, name = path.rpartition("/")
         if name in ("git-rebase-todo", "alternates"):
-            return self._admit_steps(before, now) if name == "git-rebase-todo" else self._admit_stores(path, before, now)
+            return (
+                self._admit_steps(before, now) if name == "git-rebase-todo" else self._admit_stores(path, before, now)
+            )
         if now is None and not os.path.lexists(f"{directory.partition('/hooks/')[0].removesuffix('/hooks')}/HEAD"):
             return None  # with the whole repository, of which the caller keeps a copy
         if before and before.text is None:

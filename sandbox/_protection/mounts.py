@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from .._workspace.operations import ancestors
 
+VIEW_FOLDER = "repositories"  # in a private view's own, for those that are mounted outside its workspace
+
 MountKind = Literal["writable", "read_only", "masked_file", "masked_directory"]
 
 

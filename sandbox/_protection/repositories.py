@@ -17,12 +17,11 @@ from .exchange.in_place import InPlace
 from .exchange.repository import BORROWED, Exchange
 from .judge import Judge
 from .look import Finding, Look
-from .mounts import Mount
+from .mounts import VIEW_FOLDER, Mount
 from .set_aside import HARMLESS_PREFIX, Shelf
 from .surroundings import HostSurroundings
 from .watch import Watch
 
-VIEW_FOLDER = "repositories"  # in a view's own, for those that lie outside its workspace
 _INNER, _MIRROR = "inner", "mirror"
 
 

@@ -1,4 +1,4 @@
-"""The person's side of what was set aside: what restoring it would change, and doing so."""
+"""The person's side of what is held: what accepting it would change, and accepting or dropping it."""
 
 import os
 import shutil
@@ -9,14 +9,15 @@ from typing import NamedTuple
 from .._base.errors import RequestError
 from .._git import config
 from .._git.layout import Layout
-from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
-from .._workspace.rules import PathRules
-from .authorship import Authorship
-from .copies import Copy, put, read_copy
-from .ledger import Ledger
+from .._workspace.rules import is_inside_git
+from .copies import Copy, is_placeholder, put, read_copy, status_of
+from .exchange.gate import blobs_of
+from .ledger import Ledger, scope_of
 from .session import Session
-from .set_aside import Held, Shelf
+from .set_aside import Held, Shelf, drop
+
+DISPLACED = "yours, replaced by a restore"
 
 
 class Proposal(NamedTuple):
@@ -30,7 +31,9 @@ class Proposal(NamedTuple):
 
 
 def proposal(root: Root, held: Held) -> Proposal:
-    present, restored = read_copy(root, held.path), held.read()
+    status = status_of(root, held.path)
+    present = None if status and is_placeholder(status) else read_copy(root, held.path)
+    restored = held.read()
     if restored and held.base is not None and present and present.text is not None:
         with suppress(ValueError):  # only the keys that were held, since others may have changed by now
             old, new = (config.by_key(config.parse(each)) for each in (held.base, restored.content or b""))
@@ -42,43 +45,44 @@ def proposal(root: Root, held: Held) -> Proposal:
 
 def restore(root: Root, held: Held) -> Held | str | None:
     """Returns where what it replaced is kept."""
-    with closing(Session(root.path, os.fstat(root.fd).st_ino)) as session:
-        if session.busy_since() is not None and not _is_approvable(root, held):
-            raise RequestError(
-                f"A command is running in a sandbox on {root.path}, which could take this for its doing. "
-                "Restore it when the command has ended."
-            )
+    require_unmistakable(root, held)
     _, present, restored = proposal(root, held)
     if restored and stat.S_IFMT(restored.mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
         raise RequestError(f"{held.path!r} was a FIFO, a socket or a device, so there is nothing to restore.")
     if restored:
-        _approve(root, held.path, restored)
+        approve(f"{root.path}/{held.path}", restored)
     shelf = Shelf(root, held.workspace or root.path)
     kept: Held | str | None = None
     if present and present.text is not None and restored and restored.text is not None:
-        kept = shelf.keep(held.path, present, "yours, replaced by a restore")
+        kept = shelf.keep(held.path, present, DISPLACED)
     elif present:
-        kept = shelf.take(held.path, "yours, replaced by a restore")
+        kept = shelf.take(held.path, DISPLACED)
     if restored and restored.is_directory:
         with root.reached(held.path) as location:
             root.make_parents(location)
-        shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True)
+        shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True, dirs_exist_ok=True)
     elif restored:
         put(root, held.path, restored._replace(mode=restored.mode & ~(stat.S_ISUID | stat.S_ISGID)))
+    drop(held)
     return kept
 
 
-def _is_approvable(root: Root, held: Held) -> bool:
-    """An approval is on record only for a file of a work tree."""
-    is_in_git = PathRules(Filesystem()).inside_git(held.path) is not None
-    return held.mode is not None and not is_in_git and Layout().around(root.path) is not None
+def require_unmistakable(root: Root, held: Held) -> None:
+    """A running sandbox takes a change for the person's if a mount covers it, or if the ledger approves it."""
+    is_approvable = held.mode is not None and not is_inside_git(held.path) and Layout().around(root.path) is not None
+    with closing(Session(root.path, os.fstat(root.fd).st_ino)) as session:
+        if not is_approvable and session.is_in_reach_of_others(held.path):
+            raise RequestError(
+                f"A command is running in a sandbox on {root.path}, which could take this for its doing. "
+                "Restore it when the command has ended."
+            )
 
 
-def _approve(root: Root, path: str, copy: Copy) -> None:
-    layout, full = Layout(), f"{root.path}/{path}"
-    repository = layout.around(os.path.dirname(full))
-    if repository and repository.work_tree and not copy.is_directory:
+def approve(path: str, copy: Copy) -> None:
+    repository = Layout().around(os.path.dirname(path))
+    if repository and repository.work_tree:
+        name = os.path.relpath(path, repository.work_tree)
         with closing(Ledger()) as ledger:
-            authorship = Authorship(layout, repository, ledger, PathRules(Filesystem()), lambda path: iter(()))
-            authorship.approve(os.path.relpath(full, repository.work_tree), copy)
+            for blob in blobs_of(copy, repository.object_format):
+                ledger.add(scope_of(repository.common_directory), "approved", blob.key(name))
             ledger.write()

@@ -16,7 +16,7 @@ from .._base.durable import replace_file
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory
 from .._workspace import operations
-from .copies import Copy
+from .copies import Copy, is_below
 
 VERSION = 2
 _PULSE = struct.Struct("!?q")  # whether a command may have run since the last look, and when that look began
@@ -107,6 +107,16 @@ class Session:
     def is_alone(self) -> bool:
         """Whether no other sandbox is open on this tree."""
         return not any(lives for _, lives, _, _ in self._others(self._prefix))
+
+    def is_in_reach_of_others(self, path: str) -> bool:
+        """Whether a command that is running in another sandbox could write the host's file."""
+        for folder, lives, is_busy, _ in self._others(self._prefix):
+            if lives and is_busy:
+                record = folder / "record.json"
+                covered = Record.read(record).covered if record.exists() else []
+                if not any(is_below(path, top) for top in covered):
+                    return True
+        return False
 
     def wait_for_others(self, until: int) -> bool:
         deadline = time.monotonic() + _WAIT_SECONDS

@@ -7,6 +7,7 @@ import json
 import os
 import stat
 import time
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from .copies import MAX_COPY_BYTES, Copy, is_placeholder, status_of
 
 VERSION = 2
 HARMLESS_PREFIX = ".sandbox-set-aside-"
+_NAMED_PATHS = 3
 _ROOM = 4 * MAX_COPY_BYTES  # for each sandbox; past it, what was taken from the workspace stays there, renamed
 
 
@@ -34,10 +36,17 @@ class Held(NamedTuple):
     workspace: str | None = None  # of the sandbox; `root` differs for a granted path
     base: bytes | None = None  # for git's configuration or a reference, what it was a change to
     commit: str | None = None  # If it is set, `root` is a git directory, and `path` the reference that is to name this.
+    paths: Sequence[str] = ()  # the protected paths that the commits change
 
     @property
     def file(self) -> Path:
         return state_root() / "set-aside" / self.label / self.path
+
+    @property
+    def time(self) -> float:
+        """When it was set aside, or when something else of the same look was dropped."""
+        manifest = _manifest(self.label)
+        return (manifest if manifest.exists() else self.file).stat().st_mtime
 
     def read(self) -> Copy | None:
         if self.mode is None:
@@ -94,10 +103,12 @@ class Shelf:
             _write(held.file, copy.mode, copy.content or b"")
         return self._list(held)
 
-    def keep_commit(self, git_directory: str, reference: str, old: str | None, new: str, reason: str) -> Held:
+    def keep_commit(
+        self, git_directory: str, reference: str, old: str | None, new: str, paths: Collection[str]
+    ) -> Held:
         """The caller must keep its objects in that repository."""
-        held = self._entry(reference, None, reason, old.encode() if old else None)
-        return self._list(held._replace(root=git_directory, commit=new))
+        held = self._entry(reference, None, f"commits that change {some(paths)}", old.encode() if old else None)
+        return self._list(held._replace(root=git_directory, commit=new, paths=sorted(paths)))
 
     def keep_directory(self, path: str, directory: str, reason: str) -> Held:
         """Move a directory of our own here, whole."""
@@ -164,6 +175,11 @@ def _write(destination: Path, mode: int, content: bytes) -> None:
     (destination if stat.S_ISDIR(mode) else destination.parent).mkdir(parents=True, exist_ok=True)
     if not stat.S_ISDIR(mode):
         destination.write_bytes(b"link to " + content if stat.S_ISLNK(mode) else content)
+
+
+def some(paths: Collection[str]) -> str:
+    named = ", ".join(sorted(paths)[:_NAMED_PATHS])
+    return f"{named} and {len(paths) - _NAMED_PATHS} more" if len(paths) > _NAMED_PATHS else named
 
 
 def _digest(text: str) -> str:

@@ -171,13 +171,17 @@ class Shadow:
         admitted = self._judge.admit(self._full(path), before, now)
         if admitted != before and self._judge.would_lose(self._full(path), before):
             self._flow_in(path)
-            look.findings.append(Finding(name, "kept", "holds work of the person's that git does not have, so it stays"))
+            look.findings.append(
+                Finding(name, "kept", "holds work of the person's that git does not have, so it stays")
+            )
             return True
         if admitted != before:
             self._originals.give_way(name, admitted, look)
             self._base[path] = carry(self.private, self.host, path, admitted)
             self.has_adopted = True
-            self._originals.accept(name, read_copy(self.host.root, path) if admitted and admitted.is_directory else admitted)
+            self._originals.accept(
+                name, read_copy(self.host.root, path) if admitted and admitted.is_directory else admitted
+            )
             self._originals.tracker.again(name)
         is_new = not (now and now.is_directory) and self._told.get(path, ...) != self.private.versions.get(path)
         if admitted != now and is_new and (look.is_boundary or self.is_overdue):

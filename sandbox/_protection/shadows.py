@@ -221,7 +221,7 @@ class Shadows:
 
     @staticmethod
     def _read_all(root: Root, top: str) -> dict[str, Copy]:
-        names = [name for name, _ in statuses(root, top)][:_MAX_LATE_ENTRIES * 10]
+        names = [name for name, _ in statuses(root, top)][: _MAX_LATE_ENTRIES * 10]
         return {name: copy for name in names if (copy := read_copy(root, name))}
 
     @contextmanager

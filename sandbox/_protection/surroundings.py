@@ -1,7 +1,6 @@
 """What git's exchange learns about the host's directories, and does in them. Paths are absolute here."""
 
 import os
-import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -14,9 +13,9 @@ from .._git.obeyed import obeyed_paths
 from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .copies import MAX_COPY_BYTES, Copy, put, read_copy, status_of, unless_absent
+from .copies import Copy, read_copy, replace
 from .exchange.directory import GitDirectory
-from .exchange.gate import SUBMODULE, Blob, Gate
+from .exchange.gate import SUBMODULE, Blob, Gate, as_a_file
 from .exchange.host import HostRepository
 from .exchange.index import Fence
 from .exchange.objects import copy_missing
@@ -96,7 +95,9 @@ class HostSurroundings:
         is_part = work_tree == self._top and not any(is_within(work_tree, place) for place in self._writable)
         return Fence(files, os.path.relpath(self._judge.workspace, work_tree) if is_part else None)
 
-    def follow(self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look) -> None:
+    def follow(
+        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look
+    ) -> None:
         if any(blob and blob.mode == SUBMODULE for blob in (before, after)):
             return
         with closing(Root(work_tree)) as root:
@@ -107,17 +108,19 @@ class HostSurroundings:
             # Only a version that git can bring back is replaced.
             is_kept = present is None or gate.was_brought(path, present) or (before and gate.is_committed(path, before))
             if before not in blobs or not is_kept:
-                message = "has changes of the person's, so it stays as it is, though git's index now has another version"
+                message = (
+                    "has changes of the person's, so it stays as it is, though git's index now has another version"
+                )
                 look.findings.append(Finding(path, "kept", message))
                 return
-            copy = after and _as_a_file(after, gate.content_of(after, MAX_COPY_BYTES), has_crlf=before != blobs[0])
+            copy = after and as_a_file(gate.host, after, has_crlf=before != blobs[0])
             if copy and copy.content is None:
                 look.findings.append(Finding(path, "kept", "is too large to be written for git, and stays as it is"))
                 return
             if found := self._judge.locate(f"{work_tree}/{path}"):
                 found[0].write(found[1], copy, look)
             else:
-                _write_outside(root, path, copy)
+                replace(root, path, copy)
             if copy:
                 gate.note_brought(path, copy)
 
@@ -135,20 +138,3 @@ class HostSurroundings:
                 kept.append(line)
         if kept != lines:
             repository.write(ALTERNATES, os.fsencode("".join(f"{line}\n" for line in kept)) or None)
-
-
-def _as_a_file(blob: Blob, content: bytes | None, *, has_crlf: bool) -> Copy:
-    if stat.S_ISLNK(blob.mode):
-        return Copy(blob.mode | 0o777, content)
-    if content and has_crlf and b"\r" not in content:  # git converted the line ends of the version before.
-        content = content.replace(b"\n", b"\r\n")
-    return Copy(blob.mode, content)
-
-
-def _write_outside(root: Root, path: str, copy: Copy | None) -> None:
-    status = status_of(root, path)
-    if status and not (copy and stat.S_ISREG(copy.mode)):
-        with unless_absent(), root.reached(path) as location:
-            location.unlink()
-    if copy:
-        put(root, path, copy)

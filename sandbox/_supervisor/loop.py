@@ -224,6 +224,9 @@ class Supervisor:
             if command.reaper.pid == culprit:
                 command.flags |= frames.OUT_OF_MEMORY | TOOK_THE_MACHINE
 
+    def _reapers(self) -> list[int]:
+        return [command.reaper.pid for command in self._commands.values()]
+
     def _enforce_process_limit(self) -> None:
         """Once the kernel has refused a fork, end the command that holds the most processes."""
         if processes.orphans_are_marked:

@@ -4,7 +4,7 @@ import marshal
 import os
 import resource
 
-from . import checks, frames, keeper, kernel, landlock, locales, limits, processes, seccomp
+from . import checks, frames, keeper, kernel, landlock, limits, locales, processes, seccomp
 from .doors import Allowed, Doors
 from .loop import Supervisor
 from .mediator import Mediator

@@ -16,6 +16,7 @@ from .._base.errors import BackendError, FileError, PolicyError, RequestError, S
 from .._base.places import is_within, state_root
 from .._policy.sections import Filesystem
 from .._protection.copies import parent_of
+from .._protection.mounts import VIEW_FOLDER
 from .._supervisor import kernel
 from .._workspace.operations import TEMPORARY_PREFIX, ancestors, remove_tree, remove_workspace
 from .._workspace.resolver import LIST, Root
@@ -222,7 +223,8 @@ def _rescue(folder: Path, notify: Callable[[str], None]) -> None:
         holds_work = overlay_holds_work(folder / "upper", baseline, set(record.left_out))
     else:
         holds_work = copy_holds_work(folder / "files", baseline)
-    if holds_work:
+    has_commits_outside = any((folder / VIEW_FOLDER).glob("*/git/objects/??/*"))
+    if holds_work or has_commits_outside:
         (folder / _KEPT).touch()
         notify(
             f"The private view {folder.name} of {record.source} was not closed in good order, so its changes are "

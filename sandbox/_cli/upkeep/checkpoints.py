@@ -90,11 +90,15 @@ def diff(
     with opened_history(workspace, SandboxPolicy.find(policy)) as history:
         if view_id := _view_meant(history, since, workspace):
             from ..._views.applying import diffs
+            from ..._views.commits import only_in_the_view
             from ..._views.view import kept_view
 
             with kept_view(view_id) as view, closing(diffs(view)) as found:
                 view.notify = complain
                 _print_diffs(found, stat=stat, as_json=as_json)
+                if work := only_in_the_view(view):
+                    line = printable(f"Commits that only the view has: {', '.join(work)}")
+                    print(line, file=sys.stdout if stat else sys.stderr)
         elif not _print_diffs(history.diffs(since), stat=stat, as_json=as_json) and not as_json:
             _write(sys.stderr, _never_saved("Changed, but not in the checkpoint", history.changes_not_covered(since)))
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ... import RequestError
+from ... import RequestError, SandboxError
 from ..._base.text import printable
 from ..options import JsonOption, WorkspaceOption, complain, option, print_table
 
@@ -65,7 +66,7 @@ def apply(
     """Bring the changes of `sandbox run --private` into the workspace. Exits 1 if one is a conflict."""
     from ..._engine.private import named_paths
     from ..._views import applying
-    from ..._views.commits import apply_commits
+    from ..._views.commits import apply_branches, apply_commits
     from ..._views.view import kept_view
 
     if bool(paths) + (branch is not None) + undo > 1:
@@ -81,6 +82,8 @@ def apply(
             return
         named = list(named_paths(view.source.path, paths)) if paths else None
         outcome = applying.undo(view) if undo else applying.apply(view, named)
+        if not (undo or named):
+            apply_branches(view)
     if as_json:
         print(json.dumps([change.model_dump(mode="json") for change in outcome.made]))
     else:
@@ -107,7 +110,20 @@ def discard(
     if everything and view_id is not None:
         raise RequestError("Give an id or --all, not both.")
     for each in views_of(workspace) if everything else [_chosen(view_id, workspace)]:
+        lost = _only_in(each)
         print(f"Discarded {discard_view(each)}.")
+        if lost:
+            complain(f"With it went git's work that no other repository has: {', '.join(lost[:_MAX_NOTICES])}.")
+
+
+def _only_in(view_id: str) -> list[str]:
+    """A view that can no longer be opened must still be discarded."""
+    from ..._views.commits import only_in_the_view
+    from ..._views.view import kept_view
+
+    with suppress(SandboxError), kept_view(view_id) as view:
+        return only_in_the_view(view)
+    return []
 
 
 @snapshots.command("list")

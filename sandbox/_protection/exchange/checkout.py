@@ -33,7 +33,9 @@ class WorkTrees(Protocol):
     def fence(self, work_tree: str) -> Fence:
         """The files there that have a mount."""
 
-    def follow(self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look) -> None:
+    def follow(
+        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look
+    ) -> None:
         """Write a fenced file as the index now names it."""
 
 
@@ -84,7 +86,7 @@ class Checkout:
         for path, stages in self.outgoing.items():
             if any(blob.mode != SUBMODULE and blob.id not in arrived for blob in stages.values()):
                 continue
-            versions = [*stages.values()] or [None]
+            versions: list[Blob | None] = [*stages.values()] or [None]
             if gate.protects(path) and any(gate.standing(path, each) is Standing.NEW for each in versions):
                 self._held.add(path)
             else:
@@ -105,13 +107,17 @@ class Checkout:
     @property
     def _is_sparse(self) -> bool:
         own = config.parse_leniently(self._host.files.read(join(self.name, "config.worktree")) or b"")
-        values = [each.value for each in (*self._host.configuration.settings, *own) if each.key == "core.sparsecheckout"]
+        values = [
+            each.value for each in (*self._host.configuration.settings, *own) if each.key == "core.sparsecheckout"
+        ]
         return bool(values) and values[-1] in (None, "true", "1", "yes", "on")
 
     def _keep_sparse(self, entries: Entries) -> None:
         """In the person's sparse checkout, a file that is left out must not look deleted once its entry is new."""
         if self._is_sparse:
-            absent = [path for path in entries if 0 in entries[path] and not os.path.lexists(f"{self.work_tree}/{path}")]
+            absent = [
+                path for path in entries if 0 in entries[path] and not os.path.lexists(f"{self.work_tree}/{path}")
+            ]
             paths = b"".join(os.fsencode(path) + b"\0" for path in absent)
             self.index.git.write("update-index", "--skip-worktree", "-z", "--stdin", stdin=paths)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..._git import merge
 from ..._git.program import GitError, lines
-from ..copies import Copy
+from ..copies import MAX_COPY_BYTES, Copy
 from ..ledger import Ledger
 from .directory import SYMBOLIC, References
 from .host import OURS, HostRepository
@@ -145,19 +145,8 @@ class Gate:
 
     def _changes(self, commits: Collection[str], paths: Collection[str]) -> Iterator[Change]:
         """What each commit has that none of its parents has."""
-        if not commits:
-            return
-        options = ("--stdin", "-r", "-c", "--root", "--raw", "-z", "--no-renames", "--ignore-submodules=none")
-        listing = self.host.git.read("diff-tree", *options, "--no-abbrev", "--", *paths, stdin=lines(commits))
-        fields = iter(os.fsdecode(listing).split("\0"))
-        commit = ""
-        for field in fields:
-            if not field.startswith(":"):
-                commit = field
-                continue
-            words = field.lstrip(":").split()[:-1]
-            modes, ids = words[: len(words) // 2], words[len(words) // 2 :]
-            yield Change(commit, next(fields), _blob(modes[0], ids[0]), _blob(modes[-1], ids[-1]))
+        if commits:
+            yield from _diff_tree(self.host, "--stdin", "-c", "--root", "--", *paths, stdin=lines(commits))
 
     def standing(self, path: str, blob: Blob | None, content: bytes | None = None) -> Standing:
         """Of one version of a path. None is its absence. `content` is for a version that is not stored."""
@@ -215,12 +204,12 @@ class Gate:
 
     def _is_merged(self, path: str, blob: Blob, content: bytes | None) -> bool:
         """Whether a merge, rebase or cherry-pick would make this of versions that are the person's."""
-        content = self.content_of(blob, _MAX_MERGED_BYTES) if content is None else content
+        content = content_of(self.host, blob, _MAX_MERGED_BYTES) if content is None else content
         if content is None or content.count(b"\n") > merge.MAX_LINES or not stat.S_ISREG(blob.mode):
             return False
         committed = [each for each in self._in_history[path] if each and not self.is_tainted(path, each)]
         known = [*self._derived.get(path, ()), *list(dict.fromkeys(committed))[:_MERGED_VERSIONS]]
-        found = [self.content_of(each, _MAX_MERGED_BYTES) for each in known if each.mode == blob.mode]
+        found = [content_of(self.host, each, _MAX_MERGED_BYTES) for each in known if each.mode == blob.mode]
         found += [copy.text for copy in self._on_host(path) if copy and git_mode(copy.mode) == blob.mode]
         texts = {text for text in found if text is not None and text.count(b"\n") <= merge.MAX_LINES}
         known_lines = {line for text in texts for line in text.splitlines(keepends=True)}
@@ -231,14 +220,6 @@ class Gate:
             if any(merge.merged(base, *pair) == content for pair in itertools.combinations(sides, 2)):
                 return True
         return False
-
-    def content_of(self, blob: Blob, limit: int) -> bytes | None:
-        try:
-            if int(self.host.git.read("cat-file", "-s", blob.id)) > limit:
-                return None
-            return self.host.git.read("cat-file", "blob", blob.id)
-        except GitError:
-            return None
 
     def blobs_of(self, copy: Copy) -> list[Blob]:
         return blobs_of(copy, self.host.object_format)
@@ -277,6 +258,43 @@ class Gate:
 
     def is_tainted(self, path: str, blob: Blob) -> bool:
         return self._ledger.is_tainted(self._scope, blob.key(path))
+
+
+def changes_between(host: HostRepository, old: str | None, new: str) -> Iterator[Change]:
+    empty_tree = host.git.read("hash-object", "-t", "tree", "--stdin").decode().strip()
+    return _diff_tree(host, old or empty_tree, new, "--")
+
+
+def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Iterator[Change]:
+    options = ("-r", "--raw", "-z", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
+    fields = iter(os.fsdecode(host.git.read("diff-tree", *options, *arguments, stdin=stdin)).split("\0"))
+    commit = ""
+    for field in fields:
+        if not field.startswith(":"):
+            commit = field
+            continue
+        words = field.lstrip(":").split()[:-1]
+        modes, ids = words[: len(words) // 2], words[len(words) // 2 :]
+        yield Change(commit, next(fields), _blob(modes[0], ids[0]), _blob(modes[-1], ids[-1]))
+
+
+def content_of(host: HostRepository, blob: Blob, limit: int) -> bytes | None:
+    try:
+        if int(host.git.read("cat-file", "-s", blob.id)) > limit:
+            return None
+        return host.git.read("cat-file", "blob", blob.id)
+    except GitError:
+        return None
+
+
+def as_a_file(host: HostRepository, blob: Blob, *, has_crlf: bool) -> Copy:
+    """No filter runs. `has_crlf`: git converted the line ends of the version before."""
+    content = content_of(host, blob, MAX_COPY_BYTES)
+    if stat.S_ISLNK(blob.mode):
+        return Copy(blob.mode | 0o777, content)
+    if content and has_crlf and b"\r" not in content:
+        content = content.replace(b"\n", b"\r\n")
+    return Copy(blob.mode, content)
 
 
 def blobs_of(copy: Copy, algorithm: str) -> list[Blob]:

@@ -11,8 +11,6 @@ from ..set_aside import Held, Shelf, drop, find
 from .base import Base
 from .host import OURS, HostRepository
 
-_NAMED_PATHS = 3
-
 
 def keeper(held: Held) -> str:
     """The reference that keeps a held commit's objects in the host's repository."""
@@ -21,11 +19,6 @@ def keeper(held: Held) -> str:
 
 def short(name: str) -> str:
     return name.removeprefix("refs/").removeprefix("heads/")
-
-
-def some(paths: set[str]) -> str:
-    named = ", ".join(sorted(paths)[:_NAMED_PATHS])
-    return f"{named} and {len(paths) - _NAMED_PATHS} more" if len(paths) > _NAMED_PATHS else named
 
 
 def held_commits(held: Held, consequence: str) -> Finding:
@@ -61,8 +54,7 @@ class Holding:
     def hold_commit(self, key: str, name: str, old: str | None, new: str, paths: set[str], look: Look) -> None:
         if self.is_held(key, new):
             return
-        reason = f"commits that change {some(paths)}"
-        held = self._shelf.keep_commit(self._host.files.path, name, old, new, reason)
+        held = self._shelf.keep_commit(self._host.files.path, name, old, new, paths)
         self._host.set(keeper(held), new, "held")
         self._replace(key, held, new)
         self.tell(held_commits(held, "They wait for review, and until then only commands see them"), look)

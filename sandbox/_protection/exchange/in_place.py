@@ -18,11 +18,11 @@ from ..._workspace.operations import join
 from ..._workspace.resolver import Root
 from ..copies import Copy, put, read_copy, statuses
 from ..look import Finding, Look
-from ..set_aside import Shelf
+from ..set_aside import Shelf, some
 from ..watch import Watch
 from .directory import SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
 from .gate import Standing
-from .holding import held_commits, keeper, some
+from .holding import held_commits, keeper
 from .host import DELETED, OURS, STASH, HostRepository, heads_of
 from .index import changes, entries_of, index_info
 from .objects import copy_files, object_files, store_of
@@ -159,7 +159,9 @@ class InPlace:
             tips = lines(value for name, value in references.items() if is_id(value) and "ORIG_HEAD" not in name)
             self._mirror.write("shallow", self._files.read("shallow"))
             try:
-                self._host.git.read("rev-list", "--objects", "--quiet", "--stdin", stdin=tips, GIT_OBJECT_DIRECTORY=store)
+                self._host.git.read(
+                    "rev-list", "--objects", "--quiet", "--stdin", stdin=tips, env={"GIT_OBJECT_DIRECTORY": store}
+                )
             except GitError:
                 return False
         return True
@@ -210,7 +212,7 @@ class InPlace:
             self._files.move(name, value, old)
 
     def _hold(self, name: str, old: str | None, value: str, paths: set[str], look: Look) -> None:
-        held = self._shelf.keep_commit(self._files.path, name, old, value, f"commits that change {some(paths)}")
+        held = self._shelf.keep_commit(self._files.path, name, old, value, paths)
         self._files.move(keeper(held), None, value)
         look.findings.append(held_commits(held, "They were taken back, and wait for review"))
 
@@ -254,7 +256,7 @@ class InPlace:
         return self._on(name, "ls-files", "--stage", "-z")
 
     def _on(self, name: str, *arguments: str, stdin: bytes = b"") -> bytes:
-        return self._host.git.read(*arguments, stdin=stdin, GIT_INDEX_FILE=f"{self._mirror.path}/{name}")
+        return self._host.git.read(*arguments, stdin=stdin, env={"GIT_INDEX_FILE": f"{self._mirror.path}/{name}"})
 
     def _remember_controls(self) -> None:
         """With these, the mirror is a whole repository. They are kept in memory, where git cannot obey them."""

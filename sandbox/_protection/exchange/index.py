@@ -1,6 +1,7 @@
 """One checkout's index. What comes out is a path's mode and object, and never a file's times or git's flags.
 
-git lists the entries, from copies of ours. What goes in is the host's own index, with a command's pending entries on top.
+git lists the entries, from copies of ours. What goes in is the host's own index, with a command's pending entries on
+top.
 """
 
 import os
@@ -19,7 +20,10 @@ from .gate import SUBMODULE, Blob
 _MAX_BYTES = 1 << 30
 _MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
 _SHARED = re.compile(r"sharedindex\.[0-9a-f]{40,64}")
-_EMPTY_BLOBS = ("e69de29bb2d1d6434b8b29ae775ad8c2e48c5391", "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813")
+_EMPTY_BLOBS = (
+    "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391",
+    "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813",
+)
 _BLOCK = 1 << 16
 _ALONE = {"core.splitIndex": "false", "index.sparse": "false"}  # A copy must not depend on files beside it.
 
@@ -124,7 +128,7 @@ class IndexExchange:
 
     def _on(self, file: Path, *arguments: str, stdin: bytes = b"") -> bytes:
         git = Git(self.git.program, self.git.directory, self.git.work_tree, self.git.settings | _ALONE)
-        return git.read(*arguments, stdin=stdin, GIT_INDEX_FILE=str(file), **self.quarantine)
+        return git.read(*arguments, stdin=stdin, env={"GIT_INDEX_FILE": str(file), **self.quarantine})
 
     def _listing(self, copy: _Copy) -> bytes:
         if copy.listing is None:
@@ -160,7 +164,9 @@ class IndexExchange:
         if not any(blob.id in _EMPTY_BLOBS for stages in entries.values() for blob in stages.values()):
             return set()
         tree = self.git.read("hash-object", "-t", "tree", "--stdin").decode().strip()
-        staged = self._on(self._inner.file, "diff-index", "--cached", "--ita-invisible-in-index", "--name-only", "-z", tree)
+        staged = self._on(
+            self._inner.file, "diff-index", "--cached", "--ita-invisible-in-index", "--name-only", "-z", tree
+        )
         return {path for path, stages in entries.items() if 0 in stages} - set(os.fsdecode(staged).split("\0"))
 
     def on_host(self, paths: Collection[str]) -> Entries:
@@ -227,7 +233,9 @@ class IndexExchange:
                 options = ("--force-write-index", "-z", "--index-info")
                 self._on(scratch, "update-index", *options, stdin=index_info(pending, no_object))
             if unfenced := self._unfenced(scratch, fence):
-                self._on(scratch, "update-index", "--skip-worktree", "-z", "--stdin", stdin=b"\0".join([*unfenced, b""]))
+                self._on(
+                    scratch, "update-index", "--skip-worktree", "-z", "--stdin", stdin=b"\0".join([*unfenced, b""])
+                )
             with open(scratch, "rb") as source:
                 shutil.copyfileobj(source, file)
             file.flush()
@@ -275,7 +283,9 @@ def _without_common_ends(old: bytes, new: bytes) -> tuple[bytes, bytes]:
     while start + _BLOCK <= shorter and old[start : start + _BLOCK] == new[start : start + _BLOCK]:
         start += _BLOCK
     tail = 0
-    while start + tail + _BLOCK <= shorter and old[-tail - _BLOCK : -tail or None] == new[-tail - _BLOCK : -tail or None]:
+    while (
+        start + tail + _BLOCK <= shorter and old[-tail - _BLOCK : -tail or None] == new[-tail - _BLOCK : -tail or None]
+    ):
         tail += _BLOCK
     # One block more is kept at each end, so that all the stages of a conflict stay together.
     start = old.rfind(b"\0", 0, max(start - _BLOCK, 0)) + 1

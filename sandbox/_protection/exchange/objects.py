@@ -132,7 +132,7 @@ class Receiver:
         try:
             with tempfile.TemporaryFile(dir=self._quarantine) as pack:
                 options = ("--revs", "--local", "--stdout", "--quiet", "--window=0", "--delta-base-offset", *missing)
-                git.read("pack-objects", *options, stdin=revisions, output=pack, **self.variables)
+                git.read("pack-objects", *options, stdin=revisions, output=pack, env=self.variables)
                 count = int.from_bytes(os.pread(pack.fileno(), 4, 8))
                 if count and self._host.is_partial:
                     git.write("index-pack", "--stdin", "--fsck-objects", "--promisor", stdin=pack)

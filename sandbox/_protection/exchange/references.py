@@ -125,13 +125,16 @@ class ReferenceExchange:
 
     def _only_adds(self, move: Move, present: str | None, commits: Mapping[str, str]) -> bool:
         """Both sides moved it forward along the same line, as when both fetch, and the command went further."""
-        if not (present and is_id(present) and move.new in commits and not move.name.startswith("refs/tags/")):
+        if not (
+            present and is_id(present) and move.new and move.new in commits and not move.name.startswith("refs/tags/")
+        ):
             return False
         went_forward = move.old is None or self._host.is_ancestor(move.old, present)
         return went_forward and self._host.is_ancestor(present, commits[move.new])
 
     def _overrule(self, move: Move, commits: Mapping[str, str]) -> None:
-        has_work = holds_work(move.name) and move.new in commits and not self._gate.contains(commits[move.new])
+        commit = commits.get(move.new or "")
+        has_work = holds_work(move.name) and commit and not self._gate.contains(commit)
         self._overruled[move.name] = None if has_work else move.new
         self._deleted_at.pop(move.name, None)
 
@@ -241,7 +244,9 @@ class ReferenceExchange:
             side = side_name(name, value)
             if self._inner.reference(side) != value:
                 self._inner.move(side, None, value)
-                message = f"was moved by the person and by a command at once. The command's commits are on {short(side)}"
+                message = (
+                    f"was moved by the person and by a command at once. The command's commits are on {short(side)}"
+                )
                 look.findings.append(Finding(short(name), "conflict", message))
         return value
 

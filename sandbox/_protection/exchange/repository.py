@@ -17,13 +17,13 @@ from ..._git.config import Setting
 from ..._git.program import GitError
 from ..._workspace.operations import join
 from ..look import Finding, Look
-from ..set_aside import Shelf
+from ..set_aside import Shelf, some
 from ..watch import Watch
 from .base import Base
 from .checkout import Checkout, WorkTrees
 from .directory import PACKED_HEADER, SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed
 from .gate import Gate, Verdict
-from .holding import Holding, short, some
+from .holding import Holding, short
 from .hooks import exchange_hooks
 from .host import STASH, HostRepository, heads_of
 from .objects import Receiver, copy_missing, copy_missing_lfs
@@ -166,7 +166,9 @@ class Exchange:
     def _take_news(self, *, poll: bool) -> bool:
         """git takes and gives up locks even when it only reads, which is news only to something that waits for one."""
         sides = [watch.take(poll=poll).values() for watch in self.watches]
-        news = [any(names is None or not all(name.endswith(".lock") for name in names) for names in side) for side in sides]
+        news = [
+            any(names is None or not all(name.endswith(".lock") for name in names) for names in side) for side in sides
+        ]
         if news[1]:
             self._changed_at = time.monotonic()
         return any(news) or (bool(self._blocked) and bool(sides[0]))
@@ -204,13 +206,15 @@ class Exchange:
                 self._saved = content
 
     def _require_whole(self) -> None:
-        """git never removes any of these, so that none is missing shows that what else is missing was deleted by git."""
+        """git never removes any of these. While they are there, a reference that is missing was deleted on purpose."""
         entries = self.inner.entries()
         head = self.inner.reference("HEAD") or ""
         has_parts = self.inner.entries("refs").get("heads") and entries.get("objects") and "reftable" not in entries
         has_files = entries.get("config") is False and entries.get("packed-refs") is False
         borrows = not self.borrowed or _ALTERNATE in (self.inner.read(ALTERNATES) or b"")
-        if not (self._base.references and has_parts and has_files and borrows and (is_id(head) or head.startswith(SYMBOLIC))):
+        if not (
+            self._base.references and has_parts and has_files and borrows and (is_id(head) or head.startswith(SYMBOLIC))
+        ):
             raise DamagedError("a part of it was deleted")
 
     def _repair(self, why: str, look: Look) -> None:
@@ -269,7 +273,9 @@ class Exchange:
         self.gate.hear(host, ids_of(self._host_stash), moved)
         return host
 
-    def _send(self, host: References, inner: References, inner_stash: list[Stashed], look: Look, *, is_still: bool) -> None:
+    def _send(
+        self, host: References, inner: References, inner_stash: list[Stashed], look: Look, *, is_still: bool
+    ) -> None:
         foreign = [name for name in self.work_trees if name not in self._checkouts]
         moves = self._references.outgoing(host, inner, foreign)
         stashed = self._stash.added(self._host_stash, inner_stash)
@@ -307,10 +313,14 @@ class Exchange:
             self.holding.tell(Finding(self.holding.name, "warned", message), look)
         made = verdict.parents.keys() & self._references.moved.values()
         if made and self.host.configuration.last("commit.gpgsign") in ("true", "1", "yes", "on"):
-            message = "is set to sign commits, but those that commands make are unsigned, since no key enters the sandbox"
+            message = (
+                "is set to sign commits, but those that commands make are unsigned, since no key enters the sandbox"
+            )
             self.holding.tell(Finding(self.holding.name, "warned", message), look)
 
-    def _bring_in(self, host: References, inner: References, inner_stash: list[Stashed], look: Look, *, is_still: bool) -> None:
+    def _bring_in(
+        self, host: References, inner: References, inner_stash: list[Stashed], look: Look, *, is_still: bool
+    ) -> None:
         is_news = host != self._base.references or not all(each.index.is_settled for each in self._checkouts.values())
         if is_news and "objects" not in self.borrowed:
             copy_missing(self.host.files, self.inner)
@@ -374,7 +384,9 @@ class Exchange:
 
     def _submodule_has(self, path: str, commit: str) -> bool:
         places = {f"{work_tree}/{path}" for work_tree in self.work_trees.values()}
-        return any(each.work_trees.get("") in places and each.gate.contains(commit) for each in self.submodules.values())
+        return any(
+            each.work_trees.get("") in places and each.gate.contains(commit) for each in self.submodules.values()
+        )
 
     def close(self) -> None:
         for each in self.family():

@@ -18,15 +18,18 @@ from .host import HostRepository
 Changes = dict[str, list[Setting]]
 
 # Sections such as `http` and `credential`, and those of other programs, are where tokens are kept.
-_SECTIONS = frozenset(
-    """add advice alias am apply author blame branch checkout clean color column commit committer core diff difftool
-    feature fetch filter format gc gitflow grep hook hooks i18n include includeif index init interactive lfs log mailmap
-    maintenance merge mergetool notes pack pretty protocol pull push rebase receive remote remotes rerere revert stash
-    status submodule tag trailer transfer url user worktree""".split()
+_SECTION_NAMES = (
+    "add advice alias am apply author blame branch checkout clean color column commit committer core diff difftool "
+    "feature fetch filter format gc gitflow grep hook hooks i18n include includeif index init interactive lfs log "
+    "mailmap maintenance merge mergetool notes pack pretty protocol pull push rebase receive remote remotes rerere "
+    "revert stash status submodule tag trailer transfer url user worktree"
 )
+_SECTIONS = frozenset(_SECTION_NAMES.split())
 _EXTENSIONS = ("extensions.objectformat", "extensions.worktreeconfig", "extensions.partialclone")
 # These need a key or a socket that stays outside, or would have git write an index that depends on other files.
-_NOT_INSIDE = re.compile(r"(commit|tag|push)\.gpgsign|tag\.forcesignannotated|core\.(fsmonitor|splitindex)|index\.sparse")
+_NOT_INSIDE = re.compile(
+    r"(commit|tag|push)\.gpgsign|tag\.forcesignannotated|core\.(fsmonitor|splitindex)|index\.sparse"
+)
 # git and its helpers write these for themselves. They stay inside, and the person need not hear of them.
 _BOOKKEEPING = re.compile(
     r"extensions\..*|core\.(repositoryformatversion|filemode|bare|logallrefupdates|symlinks|ignorecase)"

@@ -76,7 +76,14 @@ _FORMS = {
 _SEQUENCER_OPTIONS = {
     f"options.{name}"
     for name in (
-        *("no-commit", "edit", "allow-empty", "allow-empty-message", "keep-redundant-commits", "drop-redundant-commits"),
+        *(
+            "no-commit",
+            "edit",
+            "allow-empty",
+            "allow-empty-message",
+            "keep-redundant-commits",
+            "drop-redundant-commits",
+        ),
         *("signoff", "record-origin", "allow-ff", "mainline", "allow-rerere-auto", "default-msg-cleanup"),
     )
 }
