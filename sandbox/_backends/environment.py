@@ -9,6 +9,7 @@ from .._git import config
 from .._git.config import Setting
 from .._git.disk import Disk
 from .._git.layout import Layout
+from .._git.program import Git, GitError, find_git
 from .._policy.model import SandboxPolicy
 from .plan import Plan
 
@@ -79,6 +80,8 @@ def git_files(plan: Plan) -> dict[str, str]:
     layout = Layout()
     repository = layout.around(plan.workspace)
     users = layout.configuration(git_directory=repository.git_directory if repository else "")
+    if repository and any(each.section == "includeif" for each in users.possible):
+        users.settings = _as_git_reads_them(repository.git_directory, plan) or users.settings
     paths = (layout.user_file(users, name) for name in ("ignore", "attributes"))
     contents = (layout.disk.read(path, _MAX_USERS_FILE) if plan.is_users_own(path) else None for path in paths)
     ignores, attributes = (os.fsdecode(each) + "\n" if each else "" for each in contents)
@@ -88,6 +91,22 @@ def git_files(plan: Plan) -> dict[str, str]:
     inherited = _IDENTITY if plan.policy.inherit_settings else ()
     settings = [*_GIT_SETTINGS, *(each for each in users.settings if _shapes_commits(each) or each.kind in inherited)]
     return {".gitconfig": os.fsdecode(config.render(settings)), ".gitignore": ignores, ".gitattributes": attributes}
+
+
+def _as_git_reads_them(git_directory: str, plan: Plan) -> list[Setting] | None:
+    """The user's settings in this repository. A condition may be on a branch or a remote, which only git works out."""
+    if (program := find_git(plan.changeable)) is None:
+        return None
+    names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
+    variables = {name: os.environ[name] for name in names if name in os.environ}
+    variables["GIT_CONFIG_NOSYSTEM"] = os.environ.get("GIT_CONFIG_NOSYSTEM", "0")
+    try:
+        listing = Git(program, git_directory).read("config", "--list", "--show-scope", "-z", env=variables)
+    except GitError:
+        return None
+    fields = os.fsdecode(listing).split("\0")
+    rows = zip(fields[::2], fields[1::2], strict=False)
+    return [config.from_listing(row) for scope, row in rows if scope in ("system", "global")]
 
 
 def _shapes_commits(setting: Setting) -> bool:

@@ -51,6 +51,14 @@ def parse_leniently(content: bytes) -> list[Setting]:
     return found
 
 
+def from_listing(row: str) -> Setting:
+    """One row of `git config --list -z`."""
+    key, has_value, value = row.partition("\n")
+    section, _, rest = key.partition(".")
+    subsection, has_subsection, name = rest.rpartition(".")
+    return Setting(section, subsection if has_subsection else None, name, value if has_value else None)
+
+
 def render(settings: Iterable[Setting]) -> bytes:
     lines, heading = [], None
     for setting in settings:

@@ -98,12 +98,13 @@ class Guard:
             self.tree.watch,
             self.originals.tracker.watch,
             self.shadows.files.watch,
+            self._pending.watch,
             *sides,
             *self.repositories.watches,
         ]
 
     def has_unfinished_business(self, *, is_boundary: bool) -> bool:
-        if self.originals.changes or self.needs_survey or self._unshadowed or self.shelf.has_news():
+        if self.originals.changes or self.needs_survey or self._unshadowed:
             return True
         if self.repositories.is_due(is_boundary=is_boundary) or self.shadows.files.is_due(is_boundary=is_boundary):
             return True
@@ -264,7 +265,7 @@ class Guard:
         return self.shadows.place_for(top)
 
     def reconcile_git(self, look: Look, *, poll: bool) -> None:
-        if self.shelf.has_news(take=True):
+        if self._pending.take_news(poll=poll):
             decided = self._pending.decided()
             for path in decided:
                 self.shadows.files.reset(path)
@@ -481,6 +482,7 @@ class Guard:
         self.repositories.drop()
         self.cover.lift()
         self.shadows.close()
+        self._pending.close()
         if self.means.shadows and not self.means.read_only and self.session.is_alone:
             self.shadows.remove_placeholders(self.tree.protected)
         self.tree.watch.close()

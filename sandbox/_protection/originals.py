@@ -180,8 +180,7 @@ class Originals:
     def _undo(self, path: str, before: Copy | None, now: Copy | None, admitted: Copy | None, look: Look) -> None:
         reason = "changed while a command ran"
         kept: Held | str | None = None
-        is_configuration = bool(now and now.text is not None and path.endswith(("/config", "/config.worktree")))
-        is_configuration &= self._rules.is_git_control(path)
+        is_configuration = bool(now and now.text is not None and self._rules.is_git_configuration(path))
         # Ordinary work sets one key after another, so a configuration counts as planted again only if it is the same.
         planting = (path, now.content if now and is_configuration else None)
         if planting in self._undone:

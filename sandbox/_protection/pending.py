@@ -1,8 +1,13 @@
 """The changes in shadows that wait for review. Commands go on seeing them, also in the next sandbox."""
 
+import os
+
+from .._base.places import state_directory
+from .._workspace.resolver import Root
 from .copies import Copy
 from .look import Finding, Look
 from .set_aside import Held, Shelf, drop, find
+from .watch import Watch
 
 WRITTEN, REMOVED = "written by a command", "removed by a command"
 
@@ -11,6 +16,16 @@ class Pending:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
         self.entries: dict[str, Held] = {}
+        self._folder = Root(state_directory("set-aside"))
+        # It tells when anything is set aside, accepted or dropped, by whichever process.
+        self.watch = Watch(self._folder, content=False, use_kernel=True)
+        self.watch.add(self._folder.fd, os.fstat(self._folder.fd), "")
+
+    def take_news(self, *, poll: bool) -> bool:
+        has_news = bool(self.watch.take(poll=poll))
+        if has_news:
+            self.watch.add(self._folder.fd, os.fstat(self._folder.fd), "")
+        return has_news
 
     def resume(self) -> None:
         self.entries = self._shelf.shown()
@@ -46,3 +61,7 @@ class Pending:
         for path in paths:
             self.leave(path)
         return paths
+
+    def close(self) -> None:
+        self.watch.close()
+        self._folder.close()

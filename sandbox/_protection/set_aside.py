@@ -62,22 +62,6 @@ class Shelf:
         self.root, self._workspace, self._room = root, workspace, _ROOM
         self._label = ""
         self._paths: set[str] = set()
-        self._folder = str(state_root() / "set-aside")
-        self._changed_at = self._last_change()
-
-    def _last_change(self) -> int:
-        try:
-            return os.stat(self._folder).st_mtime_ns
-        except FileNotFoundError:
-            return 0
-
-    def has_news(self, *, take: bool = False) -> bool:
-        """Whether anything has been set aside, accepted or dropped since the news was last taken."""
-        changed_at = self._last_change()
-        has_news = changed_at != self._changed_at
-        if take:
-            self._changed_at = changed_at
-        return has_news
 
     def begin(self) -> None:
         self._label = ""

@@ -5,6 +5,7 @@ a diff, it counts commits and what git ignores. In doubt the answer is yes, sinc
 """
 
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import closing
@@ -15,13 +16,15 @@ from . import overlay
 from .baseline import UNKNOWN, Baseline, matches
 from .trees import entries
 
-_INDEX = ".git/index"  # Even `git status` rewrites it. What is staged also shows in new objects.
+# Even `git status` rewrites the index, and what is staged also shows in new objects. The configuration is rewritten
+# when the view is made.
+_NO_WORK = re.compile(r"\.git/(index|(modules/.*/)?config)")
 
 
 def overlay_holds_work(upper: Path, baseline: Baseline, left_out: Collection[str]) -> bool:
     with closing(Root(upper)) as root:
         for path, status in entries(root, unlock=True):
-            if stat.S_ISDIR(status.st_mode) or path == _INDEX:
+            if stat.S_ISDIR(status.st_mode) or _NO_WORK.fullmatch(path):
                 continue
             is_deleted = overlay.is_whiteout(status)
             if is_deleted and path in left_out:
@@ -36,7 +39,7 @@ def copy_holds_work(files: Path, baseline: Baseline) -> bool:
     unread: list[str] = []
     with closing(Root(files)) as root:
         found = dict(entries(root, unlock=True, unread=unread))
-    return bool(unread) or any(path != _INDEX for path in _changed(found, baseline))
+    return bool(unread) or any(not _NO_WORK.fullmatch(path) for path in _changed(found, baseline))
 
 
 def _changed(found: dict[str, os.stat_result], baseline: Baseline) -> Iterator[str]:

@@ -14,8 +14,10 @@ from typing import Any
 from .._backends import homes
 from .._base.errors import BackendError, FileError, PolicyError, RequestError, SandboxError
 from .._base.places import is_within, state_root
+from .._git.shareable import shareable_text
 from .._policy.sections import Filesystem
 from .._protection.copies import parent_of
+from .._protection.exchange.directory import GitDirectory
 from .._protection.mounts import VIEW_FOLDER
 from .._supervisor import kernel
 from .._workspace.operations import TEMPORARY_PREFIX, ancestors, remove_tree, remove_workspace
@@ -104,6 +106,14 @@ class View:
                 self._held.push(held.pop_all())
         except (BackendError, FileError):
             self.record.is_overlay, self.overlay = False, None
+
+    def _leave_out_credentials(self) -> None:
+        """Of git's configuration, a view has what an inner repository would."""
+        git = GitDirectory(self.root, ".git")
+        for name in ("config", *(f"{submodule}/config" for submodule in git.submodules([""]))):
+            content = git.read(name) or b""
+            if (shareable := shareable_text(content)) != content:
+                git.write(name, shareable)
 
     def _leave_out(self, paths: list[str]) -> None:
         self.record.left_out = sorted({*self.record.left_out, *paths})
@@ -271,6 +281,8 @@ def new_view(
             view._make_overlay(rules, home)
         if view.overlay is None:
             view._make_copy(rules)
+        if is_checkout:
+            view._leave_out_credentials()
         if home:
             view._make_home(home)
         view._save_record()

@@ -96,6 +96,9 @@ class PathRules:
     def is_git_control(self, path: str) -> bool:
         return is_git_control(path) or is_git_control(f".git/{self.inside_git(path) or ''}")
 
+    def is_git_configuration(self, path: str) -> bool:
+        return path.lower().endswith(("/config", "/config.worktree")) and self.is_git_control(path)
+
     def may_hold_git_control(self, directory: str) -> bool:
         rest = self.inside_git(directory)
         return rest is not None and (rest in _CONTROL_FOLDERS or rest.partition("/")[0] in ("modules", "worktrees"))

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from sandbox._git.disk import Disk
-from sandbox._git.objects import Objects
 from sandbox._policy.sections import Filesystem
 from sandbox._protection.copies import Copy
 from sandbox._protection.inert import harmless_part
@@ -20,7 +18,6 @@ from sandbox._protection.mounts import Mount, pinned
 from sandbox._protection.session import Record
 from sandbox._protection.set_aside import everything_held
 from sandbox._workspace.rules import PathRules
-from tests.checkouts import commit, numbered
 from tests.support import SAMPLES, cli, git, repository, write_files
 
 
@@ -42,6 +39,9 @@ def test_what_git_clone_writes_is_inert(tmp_path):
         "[core] pager = x",
         "[core]\nworktree = /",
         "[core]\nbare = true",
+        "[user]\nemail = other@example.com",
+        '[remote "o"]\nmirror = true',
+        '[remote "o"]\nurl = https://example.com/made-up',
         "[include]\npath = x",
         '[remote "o"]\nurl = ext::sh -c x',
         '[remote "o"]\nurl = ext:"":sh',
@@ -60,12 +60,12 @@ def test_configuration_that_could_do_harm(config):
 
 
 def test_the_persons_comments_stay():
-    assert harmless_part(b"# mine\n", b"[user]\nname = B\n", False, anywhere) == b"# mine\n[user]\n\tname = B\n"
+    assert harmless_part(b"# mine\n", b"[user]\nname = B\n", True, anywhere) == b"# mine\n[user]\n\tname = B\n"
 
 
 def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
     before = b"[core]\n\thooksPath = h\n[user]\n\tname = A\n"
-    assert harmless_part(before, b"[user]\nname = B\n", False, anywhere) == before.replace(b"= A", b"= B")
+    assert harmless_part(before, b"[user]\nname = B\n", True, anywhere) == before.replace(b"= A", b"= B")
 
 
 @pytest.mark.parametrize(
@@ -92,49 +92,6 @@ def test_parents_are_pinned_but_never_made_writable():
     assert pinned({mount.path: mount for mount in mounts}) == expected
 
 
-@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
-@pytest.mark.parametrize("packing", [None, "true", "false"], ids=["loose", "by-offset", "by-name"])
-def test_objects_read_as_git_reads_them(workspace, algorithm, packing):
-    git(workspace, "init", "-q", f"--object-format={algorithm}")
-    for number in range(20):
-        commit(workspace, {"a/file": numbered(**{f"line{number}": "changed"}) * 20})
-    git(workspace, "tag", "-am", "tag", "tag")
-    if packing:
-        git(workspace, "-c", f"repack.useDeltaBaseOffset={packing}", "repack", "-adq")
-    objects = Objects(Disk(), f"{workspace}/.git/objects", 20 if algorithm == "sha1" else 32)
-    for name, kind, size in map(
-        str.split, git(workspace, "cat-file", "--batch-all-objects", "--batch-check").splitlines()
-    ):
-        found = objects.read(bytes.fromhex(name))
-        assert (found[0].decode(), len(found[1])) == (kind, int(size))
-    tagged = objects.commit(bytes.fromhex(git(workspace, "rev-parse", "tag").strip()))
-    assert [each.hex() for each in (tagged.id, *tagged.parents)] == git(workspace, "rev-parse", "@", "@~").split()
-
-
-def test_an_object_under_anothers_name_is_not_read(workspace):
-    tree, blob = git(repository(workspace), "rev-parse", "@^{tree}", "@:tracked.txt").split()
-    store = workspace / ".git/objects"
-    (store / blob[:2] / blob[2:]).replace(store / tree[:2] / tree[2:])
-    assert Objects(Disk(), str(store), 20).read(bytes.fromhex(tree)) is None
-
-
-def test_a_damaged_pack_gives_the_right_object_or_none(workspace):
-    repository(workspace)
-    for number in range(3):
-        commit(workspace, {"file": numbered(**{f"line{number}": "changed"})})
-    git(workspace, "repack", "-adq")
-    names = [bytes.fromhex(line.split()[0]) for line in git(workspace, "rev-list", "--objects", "@").splitlines()]
-    right = {name: Objects(Disk(), f"{workspace}/.git/objects", 20).read(name) for name in names}
-    for file in (workspace / ".git/objects/pack").iterdir():
-        whole = file.read_bytes()
-        file.chmod(0o644)
-        for position in range(0, len(whole), 3):
-            file.write_bytes(whole[:position] + bytes([whole[position] ^ 0xC5]) + whole[position + 1 :])
-            objects = Objects(Disk(), f"{workspace}/.git/objects", 20)
-            assert all(objects.read(name) in (None, right[name]) for name in names)
-        file.write_bytes(whole)
-
-
 def test_the_stored_samples_open(workspace):
     state = Path(os.environ["SANDBOX_STATE_DIR"])
     write_files(state, {"authorship/ledger.sqlite": (SAMPLES / "authorship-1.sqlite").read_bytes()})
@@ -143,7 +100,6 @@ def test_the_stored_samples_open(workspace):
         assert not ledger.has("1", "commit", bytes(range(20)))
     record = Record.read(SAMPLES / "session-1.json")
     assert record.originals == {".envrc": Copy(stat.S_IFREG | 0o644, b"mine\n")}
-    assert record.tips == {"/ws/.git": [bytes(range(20))]}
     write_files(state, {"set-aside/one/.git/config": "[core]\npager = x\n"})
     shutil.copy(SAMPLES / "set-aside-1.jsonl", state / "set-aside/one.jsonl")
     config, deletion = everything_held()

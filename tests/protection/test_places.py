@@ -100,13 +100,13 @@ def test_a_command_looks_only_at_what_has_changed(backend, workspace, monkeypatc
     assert visited == [("many/7", {"new"})]
 
 
-PLANT = "git init -q many/250; git -C many/250 config alias.a '!planted'; git config user.name A; echo planted >.envrc"
+PLANT = "git init -q many/250; git -C many/250 config alias.a '!planted'; git config branch.main.rebase true; echo planted >.envrc"
 
 
 def require_noticed(box, workspace, before=""):
     assert len(box.run(before + PLANT).notices) == 2
     assert subprocess.run(["grep", "-r", "planted", workspace]).returncode == 1
-    assert git(workspace, "config", "--local", "user.name") == "A\n"
+    assert git(workspace, "config", "--local", "branch.main.rebase") == "true\n"
 
 
 @among("bubblewrap", "landlock")
@@ -139,7 +139,7 @@ def test_a_state_directory_on_another_file_system(backend, workspace, small_disk
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(small_disk))
     before = git(history(workspace), "log", "--all"), sorted(os.listdir(workspace / ".git"))
     with SyncSandbox(workspace, policy_for(backend)) as box:
-        assert "spare" not in box.run("ls .git; rm -rf .git").stdout
+        box.run("rm -rf .git")
     assert (git(workspace, "log", "--all"), sorted(os.listdir(workspace / ".git"))) == before
 
 

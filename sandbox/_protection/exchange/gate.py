@@ -55,14 +55,6 @@ class Verdict(NamedTuple):
     old: set[str]  # the paths to which an old version comes back
     new: list[Change]  # what is refused
 
-    def last_passed(self, commit: str) -> str | None:
-        """The nearest commit that passes, going back by first parents."""
-        while commit in self.refused:
-            if not self.parents[commit]:
-                return None
-            commit = self.parents[commit][0]
-        return commit
-
 
 class Gate:
     """Of one repository. Paths are from the top of a work tree."""
@@ -132,6 +124,15 @@ class Gate:
         old = {path for path, standing in latest.items() if standing is Standing.OLD}
         return Verdict(refused, parents, old, new)
 
+    def passing_part(self, verdict: Verdict, name: str, old: str | None, commit: str) -> str | None:
+        """How far a branch can move towards a refused commit, if at all: to the last that passes, by first parents."""
+        while commit in verdict.refused:
+            if not verdict.parents[commit]:
+                return None
+            commit = verdict.parents[commit][0]
+        only_adds = old is None or (commit != old and self.host.is_ancestor(old, commit))
+        return commit if name.startswith("refs/heads/") and only_adds else None
+
     def _new_commits(self, commits: Collection[str]) -> dict[str, list[str]]:
         # The person may have deleted and pruned a commit that was accepted once.
         return self._walk([*commits, *(f"^{tip}" for tip in self._accepted)], "--topo-order", "--reverse")
@@ -157,6 +158,8 @@ class Gate:
             return Standing.CURRENT
         if blob and self.is_tainted(path, blob):
             return Standing.NEW
+        if blob in self._derived.get(path, ()):
+            return Standing.CURRENT
         if blob and blob.mode == SUBMODULE and self.submodule_has(path, blob.id):
             return Standing.CURRENT
         self._read_tips({path})

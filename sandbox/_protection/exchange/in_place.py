@@ -118,7 +118,6 @@ class InPlace:
         if is_doubted and not self._files.entries().get("reftable"):
             self._gate.hear(self._accepted, ids_of(self._stash))
             self._judge_references(references, stash, look)
-            references, stash = self._files.references() | heads_of(self._files, ["", *linked]), self._files.stash()
         for name in self._work_trees:
             self._check_index(name, look, is_doubted=is_doubted and not self._is_sandboxs)
         self._accepted, self._stash = references, stash
@@ -167,6 +166,7 @@ class InPlace:
         return True
 
     def _judge_references(self, references: References, stash: list[Stashed], look: Look) -> None:
+        """What is taken back is also changed in `references` and `stash`. To read them again would let more slip in."""
         self._mirror.write("shallow", self._files.read("shallow"))
         moved = {
             name: value
@@ -185,7 +185,9 @@ class InPlace:
             return
         for name, value in moved.items():
             if value in refused:
-                self._take_back(name, value, refused[value], look)
+                old = self._accepted.get(name)
+                start = self._gate.passing_part(verdict, name, old if is_id(old) else None, commits[value])
+                self._take_back(name, start or old, refused[value], references, look)
         for name, autostash in autostashes.items():
             if autostash and autostash in refused:
                 self._hold(STASH, None, autostash, refused[autostash], look)
@@ -193,23 +195,26 @@ class InPlace:
         if held := stashed & refused.keys():
             for value in held:
                 self._hold(STASH, None, value, refused[value], look)
-            write_stash(self._files, stash, [each for each in stash if each.id not in held], self._host.no_object)
+            kept = [each for each in stash if each.id not in held]
+            write_stash(self._files, stash, kept, self._host.no_object)
+            stash[:] = kept
+            references.pop(STASH, None)
+            references |= {STASH: kept[-1].id} if kept else {}
         deleted = {name: value for name, value in self._accepted.items() if name not in references and holds_work(name)}
         deleted |= {f"stash {each.id[:7]}": each.id for each in self._stash if each.id not in ids_of(stash)}
         for name, value in deleted.items():
             if is_id(value):
                 self._remember(name, value)
 
-    def _take_back(self, name: str, value: str, paths: set[str], look: Look) -> None:
-        old = self._accepted.get(name)
-        if holds_work(name) or name.startswith("refs/"):
-            self._hold(name, old if is_id(old) else None, value, paths, look)
-        if old is None and name.startswith("refs/heads/"):
-            old = self._gate.judge([value]).last_passed(value)
+    def _take_back(self, name: str, old: str | None, paths: set[str], references: References, look: Look) -> None:
+        value = references.pop(name)
         if old is None:
             self._files.delete({name: value})
         else:
             self._files.move(name, value, old)
+            references[name] = old
+        if holds_work(name) or name.startswith("refs/"):
+            self._hold(name, old if is_id(old) else None, value, paths, look)
 
     def _hold(self, name: str, old: str | None, value: str, paths: set[str], look: Look) -> None:
         held = self._shelf.keep_commit(self._files.path, name, old, value, paths)

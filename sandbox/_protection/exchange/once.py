@@ -143,9 +143,8 @@ class Handover:
                 continue
             name, passing = self._free_name(name, value), value
             if commits[value] in verdict.refused:
-                is_new_branch = name.startswith("refs/heads/") and name not in self._on_host
-                start = verdict.last_passed(value) if is_new_branch else None
-                old = None if name == STASH else self._on_host.get(name, start)
+                start = gate.passing_part(verdict, name, self._on_host.get(name), commits[value])
+                old = None if name == STASH else start or self._on_host.get(name)
                 held = shelf.keep_commit(self._host.files.path, name, old, value, verdict.refused[commits[value]])
                 self._host.set(keeper(held), value, "held")
                 self.findings.append(held_commits(held, "They wait in `sandbox set-aside list`"))

@@ -147,9 +147,9 @@ class ReferenceExchange:
         if self._holding.was_dropped(move.name, move.new):
             self._overruled[move.name] = move.new
             return []
-        # A new branch is made as far as it passes, so that the host's HEAD can follow the command's.
-        start = verdict.last_passed(commit) if move.old is None and move.name.startswith("refs/heads/") else None
-        self._holding.hold_commit(move.name, move.name, move.old or start, move.new, verdict.refused[commit], look)
+        # This also makes a new branch, so that the host's HEAD can follow the command's.
+        start = self._gate.passing_part(verdict, move.name, move.old, commit)
+        self._holding.hold_commit(move.name, move.name, start or move.old, move.new, verdict.refused[commit], look)
         return [move._replace(new=start)] if start else []
 
     def _move(self, moves: list[Move], host: References) -> None:

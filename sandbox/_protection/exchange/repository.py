@@ -208,6 +208,7 @@ class Exchange:
     def _require_whole(self) -> None:
         """git never removes any of these. While they are there, a reference that is missing was deleted on purpose."""
         entries = self.inner.entries()
+        self.inner.entries("objects/info")
         head = self.inner.reference("HEAD") or ""
         has_parts = self.inner.entries("refs").get("heads") and entries.get("objects") and "reftable" not in entries
         has_files = entries.get("config") is False and entries.get("packed-refs") is False
@@ -228,7 +229,7 @@ class Exchange:
         for checkout in self._checkouts.values():
             checkout.index.forget_base()
         self._checkouts.clear()
-        for folder in ("refs/heads", "refs/tags", "objects/pack", "objects/info", "info"):
+        for folder in ("refs/heads", "refs/tags", "objects/pack", "objects/info", "info", "hooks"):
             self.inner.make_folder(folder)
         if self.host.files.reference("HEAD") == UNBORN:  # The host has only just made it, for a command's clone.
             self._settings.start_from_the_hosts()

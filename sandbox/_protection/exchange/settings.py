@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..._git import config
 from ..._git.config import Setting
 from ..._git.program import GitError
+from ..._git.shareable import shareable_settings
 from .. import inert
 from ..copies import Copy
 from ..look import WAITS, Look
@@ -17,14 +18,6 @@ from .host import HostRepository
 
 Changes = dict[str, list[Setting]]
 
-# Sections such as `http` and `credential`, and those of other programs, are where tokens are kept.
-_SECTION_NAMES = (
-    "add advice alias am apply author blame branch checkout clean color column commit committer core diff difftool "
-    "feature fetch filter format gc gitflow grep hook hooks i18n include includeif index init interactive lfs log "
-    "mailmap maintenance merge mergetool notes pack pretty protocol pull push rebase receive remote remotes rerere "
-    "revert stash status submodule tag trailer transfer url user worktree"
-)
-_SECTIONS = frozenset(_SECTION_NAMES.split())
 _EXTENSIONS = ("extensions.objectformat", "extensions.worktreeconfig", "extensions.partialclone")
 # These need a key or a socket that stays outside, or would have git write an index that depends on other files.
 _NOT_INSIDE = re.compile(
@@ -36,22 +29,14 @@ _BOOKKEEPING = re.compile(
     r"|lfs\.(repositoryformatversion|.*\.(access|locksverify))|branch\..*\.(vscode|gh)-merge-base"
     r"|remote\..*\.gh-resolved|includeif\.gitdir:\*\*/.*\.path"
 )
-_CREDENTIAL = re.compile(r"(?i)(?<=://)[^\s/]*:\S*@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
-_QUERY = re.compile(r"(?i)(https?://[^\s?]*)\?\S*")
+_FORMAT = "core.repositoryformatversion"
 _NAMED_KEYS = 5
 
 
-def without_credentials(text: str) -> str:
-    return _QUERY.sub(r"\1", _CREDENTIAL.sub("", text))
-
-
 def passed_in(settings: list[Setting]) -> list[Setting]:
-    passed = []
-    for each in settings:
-        if (each.section in _SECTIONS or each.key in _EXTENSIONS) and not _NOT_INSIDE.fullmatch(each.key):
-            subsection = each.subsection and without_credentials(each.subsection)
-            passed.append(each._replace(subsection=subsection, value=each.value and without_credentials(each.value)))
-    return passed
+    """The inner repository keeps its references in files, whatever the host's does."""
+    usable = (each for each in settings if each.section != "extensions" or each.key in _EXTENSIONS)
+    return shareable_settings([each for each in usable if not _NOT_INSIDE.fullmatch(each.key)])
 
 
 class SettingsExchange:
@@ -90,6 +75,8 @@ class SettingsExchange:
         except ValueError:
             raise DamagedError(f"its {name} is malformed") from None
         base = config.by_key(config.parse_leniently(os.fsencode(self._base.settings.get(name, ""))))
+        if _FORMAT in base and _FORMAT not in ours:  # git never removes that, so the other keys were not unset either.
+            raise DamagedError(f"its {name} was overwritten")
         persons = config.changes(base, config.by_key(passed_in(config.parse_leniently(on_host))))
         changed = config.changes(base, ours)
         changed = {key: each for key, each in changed.items() if key not in persons and not _BOOKKEEPING.fullmatch(key)}

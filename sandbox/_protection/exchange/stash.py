@@ -95,7 +95,11 @@ class StashExchange:
     def bring_in(self, host: list[Stashed], inner: list[Stashed]) -> bool:
         """Returns whether it could."""
         unsent = _without(inner, [*self._base.stash, *self._dropped])
-        wanted = [*_without(host, self.removed(inner)), *unsent]
+        wanted = _without(host, self.removed(inner))
+        if unsent:  # `git stash pop` must still take what the command stashed last, so the inner order stands.
+            gone = ids_of(_without(inner, ids_of([*wanted, *unsent])))
+            kept = _without(inner, gone)
+            wanted = [*kept, *_without(wanted, ids_of(kept))]
         if ids_of(wanted) != ids_of(inner):
             try:
                 write_stash(self._inner, inner, wanted, self._host.no_object)

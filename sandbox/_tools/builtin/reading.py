@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -17,7 +18,9 @@ from pydantic import Field
 from ..._base.errors import FileError, RequestError
 from ..._base.results import ImageBlock, TextBlock, ToolResult
 from ..._base.text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
+from ..._git.shareable import shareable_text
 from ..._workspace.operations import open_regular
+from ..._workspace.resolver import Location
 from ..tool import Parameters
 from . import notebooks
 from .files import MAX_EDIT_BYTES, TEXT_BUDGET, Encoding, Files, how_saved
@@ -47,7 +50,7 @@ class ReadFile(Parameters):
 
 def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolResult:
     """Read a text file with numbered lines, a notebook's cells, or an image. Page with offset and limit."""
-    with files.access.readable(params.path) as location, open_regular(location) as file:
+    with files.access.readable(params.path) as location, _opened(files, location) as file:
         path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
         if up_to is not None and size > up_to:
             raise _TooSlowForTheLoop
@@ -87,6 +90,19 @@ def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolR
     if not is_whole and any("\ufffd" in line for line in lines):  # only its start was examined
         decoded = decoded._replace(is_guess=True)
     return _numbered(files, path, lines, first, total, decoded, ends)
+
+
+def _opened(files: Files, location: Location) -> BinaryIO:
+    """git's configuration reads as commands see it, without its credentials."""
+    file = open_regular(location)
+    if not files.access.rules.is_git_configuration(location.path):
+        return file
+    with file:
+        content = shareable_text(file.read(MAX_EDIT_BYTES))
+    shown = tempfile.TemporaryFile()  # noqa: SIM115
+    shown.write(content)
+    shown.seek(0)
+    return shown
 
 
 def _read_cells(files: Files, path: str, data: bytes, params: ReadFile) -> ToolResult | None:

@@ -12,6 +12,7 @@ from pydantic import Field
 from ..._base.errors import RequestError, SandboxError
 from ..._base.results import ToolResult
 from ..._base.text import valid_text
+from ..._git.shareable import shareable_text
 from ..tool import Parameters
 from .files import TEXT_BUDGET, Encoding, Files
 from .searchable import Reader
@@ -138,6 +139,8 @@ def _matches(
     files: Files, expression: Any, blocks: Iterable[bytes], path: str, context: int
 ) -> Iterator[dict[str, Any]]:
     """The lines of a file that match. A match's context may lie in the blocks before and after its own."""
+    if files.access.rules.is_git_configuration(path):  # It is searched as commands see it, without its credentials.
+        blocks = [shareable_text(next(iter(blocks), b""))]
     number, previous = 1, b""
     earlier: list[bytes] = []  # the last lines before this block
     waiting: list[dict[str, Any]] = []  # the matches that still lack lines after them
