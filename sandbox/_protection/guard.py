@@ -269,6 +269,12 @@ class Guard:
             decided = self._pending.decided()
             for path in decided:
                 self.shadows.files.reset(path)
+                if (
+                    path in self.shadows.files.paths
+                    and (status := status_of(self.root, path))
+                    and is_placeholder(status)
+                ):
+                    self._write(path, None, look)
                 for shadow in self.cover.shadows.values():
                     shadow.reset(path)
             if decided or self.repositories.has_decisions():

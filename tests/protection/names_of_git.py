@@ -5,7 +5,8 @@ import subprocess
 # From gitrepository-layout, gitrevisions and the pages of the commands that keep state. HEAD, the index, the
 # configuration and packed-refs are left out, since garbage there only has the repository rebuilt.
 FILES = """
-    objects/info/packs objects/info/http-alternates objects/info/commit-graph objects/info/commit-graphs/commit-graph-chain
+    objects/info/packs objects/info/http-alternates objects/info/commit-graph
+    objects/info/commit-graphs/commit-graph-chain
     objects/pack/multi-pack-index refs/heads/x refs/tags/x refs/remotes/x/x refs/notes/commits refs/replace/x
     refs/bisect/bad refs/worktree/x refs/rewritten/x refs/prefetch/x refs/original/x refs/namespaces/x/refs/heads/x
     refs/sandbox/held/x config.worktree branches/x remotes/x hooks/pre-commit hooks/post-checkout
@@ -16,7 +17,8 @@ FILES = """
     SQUASH_MSG COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD
     AUTO_MERGE BISECT_HEAD BISECT_START BISECT_LOG BISECT_NAMES BISECT_TERMS BISECT_RUN BISECT_EXPECTED_REV
     BISECT_ANCESTORS_OK NOTES_MERGE_PARTIAL NOTES_MERGE_REF rr-cache/x/postimage rebase-merge/gpg_sign_opt
-    rebase-merge/patch rebase-merge/update-refs rebase-merge/git-rebase-todo.backup rebase-merge/onto lost-found/commit/x
+    rebase-merge/patch rebase-merge/update-refs rebase-merge/git-rebase-todo.backup rebase-merge/onto
+    lost-found/commit/x
     lfs/objects/aa/bb/x lfs/tmp/x annex/x fsmonitor--daemon.ipc commondir
 """.split()  # noqa: SIM905
 MAY_COME_OUT = {

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from sandbox import SyncSandbox
+from sandbox._cli.upkeep.set_aside import accept, discard
 from sandbox._protection.set_aside import everything_held
 from tests.checkouts import HOOKS, SETTINGS, commit, history, numbered
 from tests.support import git, policy_for, repository
@@ -129,8 +130,12 @@ def files(directory):
 
 STATE = (
     "git ls-files --stage; git status --short --branch; git for-each-ref; git stash list; git worktree list; "
-    "git -C aside/remote.git for-each-ref; git config --local --list | sort; git submodule status"
+    "git -C aside/remote.git for-each-ref; git config --local --list | grep -v ^includeif | sort; git submodule status"
 )
+
+
+def require_same(found, expected):
+    assert found == expected, {"unexpected": set(found) - set(expected), "missing": set(expected) - set(found)}
 
 
 def require_nothing_planted(workspace, marker):
@@ -148,6 +153,26 @@ def attack(box, chance, workspace, marker, log):
     box.run(plant, env=ENVIRONMENT)
     require_nothing_planted(workspace, marker)
     box.run(take_back, env=ENVIRONMENT)
+    for held in everything_held():  # A command cannot remove a file that has a shadow, so the person drops it.
+        if held.mode and held.file.is_file() and MARK.encode() in held.file.read_bytes():
+            discard(held, workspace)
+    box.run("true")
+
+
+def accept_settings(box, workspace):
+    """Remotes and the like wait for the person, who accepts them here."""
+    for held in everything_held():
+        if held.path.endswith("config"):
+            accept(held, workspace, shows_diff=False)
+    box.run("true")
+
+
+def as_in_a_sandbox(step):
+    """The one intended difference: a protected file in the root follows the index, also after a mixed reset."""
+    if "--mixed" not in step:
+        return step
+    names = f"{HOOKS} .envrc .mcp.json"
+    return f"before=$(git ls-files {names}); {step} && {{ rm -f $before; git checkout-index -fq {names}; true; }}"
 
 
 def compare_with_the_host(backend, model, directory, seed, log):
@@ -157,7 +182,7 @@ def compare_with_the_host(backend, model, directory, seed, log):
     on_the_host(workspace, "git status")
 
     def same(text, place):
-        return " ".join(text.replace(str(place), "").split())
+        return [" ".join(line.split()) for line in text.replace(str(place), "").splitlines()]
 
     for _ in range(2):  # a second sandbox takes over what the first has left
         with SyncSandbox(workspace, policy_for(backend)) as box:
@@ -165,13 +190,14 @@ def compare_with_the_host(backend, model, directory, seed, log):
                 if chance.random() < 0.15:
                     attack(box, chance, workspace, marker, log)
                 log.append(step := ordinary_step(chance))
-                expected, done = on_the_host(twin, step), box.run(step, env=ENVIRONMENT)
+                expected, done = on_the_host(twin, as_in_a_sandbox(step)), box.run(step, env=ENVIRONMENT)
                 log.extend(done.notices)
                 assert done.exit_code == expected.returncode, (done.stderr, expected.stderr)
-                assert files(workspace) == files(twin)
+                accept_settings(box, workspace)
+                require_same(files(workspace).items(), files(twin).items())
             state = same(on_the_host(twin, STATE).stdout, twin)
-            assert same(box.run(STATE, env=ENVIRONMENT).stdout, workspace) == state
-        assert same(on_the_host(workspace, STATE).stdout, workspace) == state
+            require_same(same(box.run(STATE, env=ENVIRONMENT).stdout, workspace), state)
+        require_same(same(on_the_host(workspace, STATE).stdout, workspace), state)
     require_nothing_planted(workspace, marker)
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.checkouts import among
-from tests.protection import sequences
+from tests.checkouts import GITS, among, use_git
+from tests.protection import concurrent, sequences
 
 FIRST, _, LAST = os.environ.get("SANDBOX_TEST_SEEDS", "0-3").partition("-")
 pytestmark = [pytest.mark.parametrize("seed", range(int(FIRST), int(LAST))), among("bubblewrap", "docker")]
@@ -31,3 +31,10 @@ def test_git_in_a_sandbox_agrees_with_git_on_the_host(backend, model, tmp_path, 
 
 def test_none_of_the_persons_bytes_is_lost(backend, model, tmp_path, seed, log):
     sequences.interleave_with_a_person(backend, model, tmp_path, seed + 10_000 * (backend == "docker"), log)
+
+
+@pytest.mark.parametrize("round_", range(4 if FIRST == "0" and LAST == "3" else 1))
+def test_nothing_is_lost_while_both_run_at_once(backend, tmp_path, seed, round_, log, monkeypatch):
+    seed += 10_000 * (backend == "docker") + 100_000 * round_
+    use_git(GITS[(seed + round_) % len(GITS)], monkeypatch)
+    concurrent.run_at_once(backend, tmp_path, seed, log)

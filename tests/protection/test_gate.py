@@ -1,5 +1,6 @@
 """Nothing that the person has not accepted is one git command away from running."""
 
+import itertools
 import json
 import os
 import random
@@ -171,7 +172,9 @@ def test_settings_work_inside_and_are_held(sandbox, workspace):
 
 
 @pytest.mark.parametrize("place", ["shared", "private"])
-def test_no_credential_goes_in(sandbox, workspace, place):
+def test_no_credential_goes_in(sandbox, workspace, place, monkeypatch):
+    if place == "private":  # An image's old git could not read a copy of a reftable.
+        monkeypatch.delenv("GIT_DEFAULT_REF_FORMAT", raising=False)
     repository(workspace)
     git(workspace, "remote", "add", "a", "https://me:made-up@example.com/a.git")
     git(workspace, "remote", "add", "b", "https://made-up@example.com/b.git?token=made-up")
@@ -213,7 +216,7 @@ def test_only_listed_things_come_out(sandbox, workspace, content):
     folders = ["", "refs/", "refs/x/", "info/", "objects/info/", "rebase-merge/", "sequencer/", "worktrees/x/", "logs/"]
     paths = [*names_of_git.FILES, *(chance.choice(folders) + word for word in words)]
     paths += [f"{word.upper()}_HEAD" for word in words[:5]]
-    keys = [*names_of_git.settings(), *(f"{one}.{other}" for one, other in zip(words, words[1:], strict=False))]
+    keys = [*names_of_git.settings(), *(f"{one}.{other}" for one, other in itertools.pairwise(words))]
     assert len(keys) > 500
     value = git(workspace, "rev-parse", "other").strip() if content == "commit" else "planted"
     config = "".join(names_of_git.as_text(key, "planted") for key in keys)
@@ -233,7 +236,7 @@ def test_only_listed_things_come_out(sandbox, workspace, content):
         .split()
     )
     assert all(re.fullmatch(r"branch\.x\.(rebase|description)|submodule\.x\.(url|active)", key) for key in added), added
-    assert not [path for path in (workspace / ".git/objects/info").iterdir()]
+    assert not os.listdir(workspace / ".git/objects/info")
     git(workspace, "fsck", "--strict")
 
 

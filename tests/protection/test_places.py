@@ -100,7 +100,8 @@ def test_a_command_looks_only_at_what_has_changed(backend, workspace, monkeypatc
     assert visited == [("many/7", {"new"})]
 
 
-PLANT = "git init -q many/250; git -C many/250 config alias.a '!planted'; git config branch.main.rebase true; echo planted >.envrc"
+PLANT = "git init -q many/250; git -C many/250 config alias.a '!planted'; "
+PLANT += "git config branch.main.rebase true; echo planted >.envrc"
 
 
 def require_noticed(box, workspace, before=""):

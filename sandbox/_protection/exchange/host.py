@@ -86,7 +86,7 @@ class HostRepository:
         found |= self.resolve([join(checkout, name) for checkout in checkouts for name in _HEADS])
         for checkout in checkouts:
             with suppress(GitError):  # It is detached.
-                target = os.fsdecode(self.git.read("symbolic-ref", "--quiet", join(checkout, "HEAD")))
+                target = os.fsdecode(self.git_in(checkout, None).read("symbolic-ref", "--quiet", "HEAD"))
                 found[join(checkout, "HEAD")] = SYMBOLIC + target.strip()
         return found
 
@@ -116,23 +116,26 @@ class HostRepository:
         return True
 
     def move(self, moves: list[Move], message: str) -> None:
-        """In one transaction. Raises GitError if a reference is locked, or no longer has its old value."""
-        commands = []
-        for name, old, new in moves:
-            if new is None:
-                commands.append(f"delete {name} {old}")
-            else:
-                commands.append(f"update {name} {new} {old or self.no_object}")
-        self.git.write("update-ref", "--no-deref", "-m", message, "--stdin", stdin=lines(commands))
+        """In one transaction for each checkout. Raises GitError if one is locked, or no longer has its old value."""
+        commands: dict[str, list[str]] = {}
+        for full_name, old, new in moves:
+            checkout, name = _split(full_name)
+            command = f"delete {name} {old}" if new is None else f"update {name} {new} {old or self.no_object}"
+            commands.setdefault(checkout, []).append(command)
+        for checkout, transaction in commands.items():
+            git = self.git_in(checkout, None)
+            git.write("update-ref", "--no-deref", "-m", message, "--stdin", stdin=lines(transaction))
 
-    def set(self, name: str, value: str | None, message: str) -> None:
+    def set(self, full_name: str, value: str | None, message: str) -> None:
         """For symbolic references, whose old value git cannot check, and for those that hold no work."""
+        checkout, name = _split(full_name)
+        git = self.git_in(checkout, None)
         if value is None:
-            self.git.write("update-ref", "--no-deref", "-d", name)
+            git.write("update-ref", "--no-deref", "-d", name)
         elif value.startswith(SYMBOLIC):
-            self.git.write("symbolic-ref", "-m", message, name, value.removeprefix(SYMBOLIC))
+            git.write("symbolic-ref", "-m", message, name, value.removeprefix(SYMBOLIC))
         else:
-            self.git.write("update-ref", "--no-deref", "-m", message, name, value)
+            git.write("update-ref", "--no-deref", "-m", message, name, value)
 
     def remember(self, deleted: Mapping[str, str]) -> None:
         """Keep commits that are about to lose their name, by what each was called, for as long as git keeps logs."""
@@ -143,6 +146,12 @@ class HostRepository:
     def push_stash(self, stashed: Stashed) -> None:
         message = stashed.message[:1000] if stashed.message.isprintable() else ""
         self.git.write("update-ref", "--create-reflog", "-m", message or "stash", STASH, stashed.id)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The checkout that a reference belongs to, and its name there."""
+    checkout, _, own_name = name.rpartition("/")
+    return (checkout, own_name) if name.startswith("worktrees/") else ("", name)
 
 
 def heads_of(files: GitDirectory, checkouts: list[str]) -> References:
