@@ -44,3 +44,12 @@ def flush_directory(path: Path) -> None:
         flush(fd)
     finally:
         os.close(fd)
+
+
+def flush_tree(top: Path) -> None:
+    """Wait until a folder of our own is on disk, with all that it holds. Call it before the folder's rename."""
+    for directory, _, names, directory_fd in os.fwalk(top):
+        for name in names:
+            with open(Path(directory, name), "rb") as file:
+                flush(file.fileno())
+        flush(directory_fd)

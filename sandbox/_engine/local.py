@@ -15,7 +15,7 @@ from anyio.abc import ByteStream
 from pydantic import BaseModel
 
 from .._backends.enforcement import describe
-from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved
+from .._base.concurrency import entered_in_a_thread, owned_tasks, resolved, shielded_in_a_thread
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, file_error
 from .._base.places import is_within
 from .._base.results import RunResult, ToolResult
@@ -68,7 +68,7 @@ class LocalEngine(Tooling):
         self._secrets = secrets = load_secrets(policy, os.environ)
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
-        stack.callback(journal.close)
+        stack.push_async_callback(shielded_in_a_thread, journal.close)
         needs = self._admission
         placing = policy.model_copy(update={"allow_bash": True}) if needs and needs.needs_commands else policy
         self._place = place = await entered_in_a_thread(stack, placed(setup, placing, journal))

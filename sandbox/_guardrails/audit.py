@@ -13,8 +13,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
+from .._base.durable import flush, flush_directory
 from .._base.errors import BackendError
 from .audit_chain import MAX_RECORD_BYTES, Link, is_torn, parse, seal
 from .redaction import Redactor
@@ -93,9 +95,19 @@ class AuditLog:
         )
 
     def close(self) -> None:
+        """Wait until the records are on disk. Doing so for each one would slow every command. Blocks."""
         with self._lock:
             self._closed = True
-            self._release()
+            try:
+                if self._file is not None:
+                    flush(self._file)
+                    # The file may be new. Its folder may since have gone, or be one that we may write but not list.
+                    with suppress(FileNotFoundError, PermissionError):
+                        flush_directory(Path(self._path).parent)
+            except OSError as error:
+                raise self._failure(error.strerror) from error
+            finally:
+                self._release()
 
     def _release(self) -> None:
         if self._file is not None:

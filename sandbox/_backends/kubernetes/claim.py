@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from ..._base.durable import flush_tree
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import is_within
 from ..._workspace.operations import remove_workspace
@@ -58,6 +59,7 @@ def _lend(top: str, name: str, write: Callable[[Path], None]) -> str:
                     write(scratch)
                     for path in (scratch, *scratch.iterdir()):
                         path.chmod(0o755)
+                    flush_tree(scratch)
                     scratch.rename(target)
                 except OSError:
                     if not (target.is_dir() and any(target.iterdir())):

@@ -11,6 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from ..._base.durable import flush_tree
 from ..._base.errors import SandboxError
 from ..._base.places import state_directory
 from ..._git.disk import Disk
@@ -44,6 +45,7 @@ def _make(folder: Path) -> None:
                 (copy := Path(scratch + path)).parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(content)
                 copy.chmod(mode & 0o755)
+        flush_tree(new)
         with suppress(OSError):  # another sandbox was quicker
             new.rename(folder)
     for old in folder.parent.iterdir():
