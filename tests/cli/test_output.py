@@ -92,3 +92,17 @@ def test_sequences_whatever_the_pieces(parts, size):
     data, screen = b"".join(parts), Filter(SCREEN)
     passed = b"".join(screen.feed(data[start : start + size]) for start in range(0, len(data), size))
     assert passed == b"".join(part for part in parts if part not in UNWANTED)
+
+
+def test_a_patch_is_harmless_where_it_is_shown_and_exact_elsewhere(workspace):
+    with host_shell(workspace) as terminal:
+        terminal.run(f"{SANDBOX} checkpoint")
+        (workspace / "data").write_bytes(b"caf\xe9\r\n")
+        assert b"spelled out" not in terminal.run(f"{SANDBOX} diff | tee ../ordinary")
+        (workspace / "data").write_bytes(TEXT)
+        shown = terminal.run(f"{SANDBOX} diff | tee ../log")
+        terminal.run(f"{SANDBOX} diff | cat >../exact")
+    assert b"+caf\xe9\r\n" in (workspace.parent / "ordinary").read_bytes()
+    assert CLIPBOARD not in shown
+    assert rb"\x1b]52;" in shown and b"spelled out" in shown
+    assert TEXT in (workspace.parent / "exact").read_bytes()

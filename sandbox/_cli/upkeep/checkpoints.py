@@ -14,6 +14,7 @@ import typer
 from ... import RequestError, SandboxPolicy, SyncSandbox
 from ..._base.text import printable
 from ..options import IdOption, JsonOption, PolicyOption, ServerOption, WorkspaceOption, complain, remote
+from ..patch_output import patch_output
 from .views import views_of
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ def _on_a_server(server: str | None, id: str | None) -> SyncSandbox | None:
 
 def _print_patch(box: SyncSandbox, since: str | None) -> None:
     if not sys.stdout.isatty():
-        box.write_patch(sys.stdout.buffer, since)
+        with patch_output() as output:
+            box.write_patch(output, since)
         return
     import tempfile
 
@@ -271,12 +273,12 @@ def _show(stream: TextIO, diffs: Iterable["Diff"]) -> bool:
 def _write_patch(diffs: Iterable["Diff"]) -> bool:
     """Returns whether anything has changed."""
     changed = False
-    for each in diffs:
-        changed = True
-        sys.stdout.buffer.writelines(each.patch())
-        omitted = [(f"Not in the patch: {each.change.path} ({each.omission})", _YELLOW)] if each.omission else []
-        _write(sys.stderr, [*omitted, *_warnings(each.change)])
-    sys.stdout.buffer.flush()
+    with patch_output() as output:
+        for each in diffs:
+            changed = True
+            output.writelines(each.patch())
+            omitted = [(f"Not in the patch: {each.change.path} ({each.omission})", _YELLOW)] if each.omission else []
+            _write(sys.stderr, [*omitted, *_warnings(each.change)])
     return changed
 
 
