@@ -16,10 +16,23 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----EN
 
 
 def hosts_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
-    """Only certificates are taken: such a file may hold a key too."""
-    named = [os.environ.get(name, "") for name in _VARIABLES]
+    """The system's, and those that the person's variables name."""
     system = next(filter(os.path.exists, (*_SYSTEM_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)), "")
-    texts = (Disk().read(path) or b"" for path in dict.fromkeys([system, *named]) if is_trusted(path))
+    return _certificates_in([system, *_named_files()], is_trusted)
+
+
+def named_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
+    """Only those that the person's variables name."""
+    return _certificates_in(_named_files(), is_trusted)
+
+
+def _named_files() -> list[str]:
+    return [os.environ.get(name, "") for name in _VARIABLES]
+
+
+def _certificates_in(paths: list[str], is_trusted: Callable[[str], bool]) -> list[bytes]:
+    """Only certificates are taken: such a file may hold a key too."""
+    texts = (Disk().read(path) or b"" for path in dict.fromkeys(paths) if is_trusted(path))
     return list(dict.fromkeys(each for text in texts for each in _CERTIFICATE.findall(text)))
 
 

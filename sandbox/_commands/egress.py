@@ -3,11 +3,13 @@
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
 from .._backends.link import Link, Tunnel
+from .._backends.plan import Plan
 from .._base.errors import BackendError
 from .._policy.model import SandboxPolicy
 from .journal import Journal
@@ -30,8 +32,9 @@ def authority_for(policy: SandboxPolicy) -> "Authority | None":
 
 
 async def serve_proxy(
-    link: Link, policy: SandboxPolicy, secrets: Mapping[str, str], authority: "Authority | None", journal: Journal
+    link: Link, plan: Plan, secrets: Mapping[str, str], authority: "Authority | None", journal: Journal
 ) -> None:
+    from .._backends.certificates import named_authorities
     from .._guardrails.proxy import Proxy
 
     def note(connection: "Connection") -> None:
@@ -56,7 +59,8 @@ async def serve_proxy(
         except BackendError:
             return None
 
-    proxy = Proxy(policy, secrets, note, authority=authority, dial_inside=dial_inside)
+    trusted = partial(named_authorities, plan.is_users_own)
+    proxy = Proxy(plan.policy, secrets, note, authority=authority, dial_inside=dial_inside, further_authorities=trusted)
     async with anyio.create_task_group() as connections:
         while True:
             while link.accepted:

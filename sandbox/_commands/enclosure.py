@@ -192,7 +192,7 @@ class Enclosure:
             self._protection.mount_later(boundary.mounter)
         services = [partial(self._watch, link)]
         if isinstance(plan.policy.network, tuple):
-            services.append(partial(serve_proxy, link, plan.policy, self._secrets, authority, self._journal))
+            services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
         self._tasks.start_soon(link.run, services)
         try:
             await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)

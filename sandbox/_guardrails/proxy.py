@@ -70,6 +70,7 @@ class Proxy:
         tls_context: ssl.SSLContext | None = None,
         authority: "Authority | None" = None,
         dial_inside: Dialler | None = None,
+        further_authorities: Callable[[], list[bytes]] = list,
     ) -> None:
         self._reach = Reach(policy)
         self._declared = policy.secrets
@@ -79,6 +80,7 @@ class Proxy:
         self._tls_contexts = {False: tls_context} if tls_context else {}  # by whether they offer HTTP/2
         self._authority = authority
         self._dial_inside = dial_inside
+        self._further_authorities = further_authorities  # It blocks, and is called only once TLS is needed.
         self._stream_slots = anyio.Semaphore(_MAX_STREAMS)
         self._upstream = urlsplit(policy.upstream_proxy) if policy.upstream_proxy else None
         self._open_connections = 0
@@ -381,7 +383,8 @@ class _Visit:
     async def _secured(self, server: ByteStream, target: Target, *, offers_http2: bool = False) -> TLSStream:
         contexts = self._proxy._tls_contexts
         if offers_http2 not in contexts:
-            contexts[offers_http2] = await anyio.to_thread.run_sync(client_context, offers_http2)
+            authorities = self._proxy._further_authorities
+            contexts[offers_http2] = await anyio.to_thread.run_sync(client_context, offers_http2, authorities)
         return await TLSStream.wrap(
             server, hostname=str(target.host), ssl_context=contexts[offers_http2], standard_compatible=False
         )

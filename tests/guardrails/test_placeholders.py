@@ -149,3 +149,28 @@ def test_a_malformed_upstream_proxy_is_a_mistake_in_the_policy(tmp_path, address
 @pytest.mark.parametrize("address", ["http://proxy", "http://[fd00::1]:3128/", "http://me:p%23@ss@192.0.2.1:3128"])
 def test_a_well_formed_upstream_proxy_is_accepted(address):
     assert SandboxPolicy(network=["a.test"], upstream_proxy=address).upstream_proxy == address
+
+
+@pytest.mark.parametrize("variable", ["NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"])
+@pytest.mark.parametrize("is_in_the_workspace", [False, True])
+def test_the_proxy_trusts_the_authorities_that_the_person_names(
+    echoing, open_keyed, workspace, tmp_path, monkeypatch, variable, is_in_the_workspace
+):
+    """A command could add its own authority to a file in the workspace, so that one does not count."""
+    bundle = (workspace if is_in_the_workspace else tmp_path) / "named.pem"
+    bundle.write_text((tmp_path / "ca.pem").read_text())
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.setenv(variable, str(bundle))
+    with open_keyed(echoing.server_port) as box:
+        said = box.run(f"{CURL} $URL/plain").stdout
+    assert ("not trusted" in said) == is_in_the_workspace
+    assert [headers["X-Key"] for _, headers in echoing.requests] == ([] if is_in_the_workspace else [TOKEN])
+
+
+def test_a_damaged_authority_does_not_cost_the_others(certificate, tmp_path, monkeypatch):
+    from sandbox._guardrails.trust import client_context
+
+    monkeypatch.delenv("SSL_CERT_FILE")
+    damaged = b"-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    context = client_context(False, lambda: [damaged, (tmp_path / "ca.pem").read_bytes()])
+    assert len(context.get_ca_certs()) == len(client_context(False, list).get_ca_certs()) + 1
