@@ -52,6 +52,7 @@ __all__ = [
     "check_backend",
     "checkpoint_files",
     "discover_tools",
+    "forget_workspace",
     "list_snapshots",
     "load_tools",
     "open_workspace",
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
     from ._commands.jobs import Job, JobOutput, JobPiece
     from ._engine.files import checkpoint_files, open_workspace
     from ._policy.model import SandboxPolicy
+    from ._protection.forgetting import forget_workspace
     from ._tools.context import UI, Session, SessionEvent, ToolAPI, ToolCall, ToolContext
     from ._tools.loading import ToolModule, discover_tools, load_tools
     from ._tools.registry import Inventory, ToolStatus
@@ -98,6 +100,7 @@ else:
         "._commands.jobs": "Job JobOutput JobPiece",
         "._engine.files": "checkpoint_files open_workspace",
         "._policy.model": "SandboxPolicy",
+        "._protection.forgetting": "forget_workspace",
         "._tools.context": "UI Session SessionEvent ToolAPI ToolCall ToolContext",
         "._tools.loading": "ToolModule discover_tools load_tools",
         "._tools.registry": "Inventory ToolStatus",

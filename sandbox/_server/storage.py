@@ -13,6 +13,7 @@ from .. import (
     SandboxError,
     SandboxPolicy,
     checkpoint_files,
+    forget_workspace,
     remove_claim,
     remove_containers,
     remove_workspace,
@@ -100,6 +101,7 @@ class Storage:
             for path in checkpoint_files(self.directory):
                 path.unlink(missing_ok=True)
             await anyio.to_thread.run_sync(remove_workspace, self.directory)
+            await anyio.to_thread.run_sync(forget_workspace, self.directory)
         except (SandboxError, Refusal):
-            pass
-        return self.directory is not None and not self.directory.exists()
+            return False
+        return not self.directory.exists()

@@ -29,7 +29,17 @@ import tempfile
 
 import anyio.to_thread
 
-from .. import BackendError, DeniedError, FileError, PolicyError, Sandbox, SandboxError, SandboxPolicy, remove_workspace
+from .. import (
+    BackendError,
+    DeniedError,
+    FileError,
+    PolicyError,
+    Sandbox,
+    SandboxError,
+    SandboxPolicy,
+    forget_workspace,
+    remove_workspace,
+)
 from .._base.concurrency import shielded_in_a_thread
 
 __all__ = ["WorkspaceSandboxEnvironment"]
@@ -244,5 +254,6 @@ async def _discard(box: Sandbox, scratch: str | None) -> None:
         try:
             if scratch:
                 await shielded_in_a_thread(lambda: remove_workspace(scratch))
+                await shielded_in_a_thread(lambda: forget_workspace(scratch))
         except SandboxError as error:
             logging.getLogger("sandbox").warning("%s is left behind; remove it by hand. %s", scratch, error)

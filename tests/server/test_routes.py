@@ -287,3 +287,26 @@ def test_schemathesis_finds_no_server_error(server, client, tmp_path):
     assert client.get(path).is_success
     done = subprocess.run(last, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+
+
+def test_what_protection_kept_goes_with_its_sandbox(server, client, tmp_path):
+    def kept():
+        folders = [server.directory / "state" / name for name in ("set-aside", "repositories")]
+        return [set(folder.glob("*")) for folder in folders]
+
+    def sandbox_with_held_work():
+        path = create(client, policy="untrusted")
+        assert client.put(f"{path}/archive", content=project).is_success
+        assert run(client, path, "echo planted >.envrc; git commit --allow-empty -m work")["exit_code"] == 0
+        run(client, path, "true")
+        return path
+
+    (tmp_path / "project").mkdir()
+    support.repository(tmp_path / "project")
+    project = subprocess.run(["tar", "-cC", tmp_path / "project", "."], capture_output=True, check=True).stdout
+    sandbox_with_held_work()
+    of_another = kept()
+    path = sandbox_with_held_work()
+    assert all(now > before for now, before in zip(kept(), of_another, strict=True))
+    assert client.delete(path).status_code == 204
+    assert kept() == of_another
