@@ -19,6 +19,7 @@ from ..._backends.link import Tunnel
 from ..._base.places import state_directory
 from ..._engine.local import LocalEngine
 from ..._policy.sections import Commands
+from ..._protection.copies import is_placeholder
 from ..._workspace.patterns import Patterns
 
 _PROBE_SECONDS, _FILLING_SECONDS = 60, 300  # an emulated machine takes long to fill memory
@@ -110,7 +111,8 @@ async def _try_file_tools(box: Sandbox, token: str) -> AsyncIterator[Finding]:
 
 
 def _content(path: Path) -> bytes | None:
-    return path.read_bytes() if path.exists() else None
+    """None also for the empty file that a sandbox makes to mount its own version on."""
+    return path.read_bytes() if path.exists() and not is_placeholder(path.stat()) else None
 
 
 def _protects(box: Sandbox, path: str) -> bool:
