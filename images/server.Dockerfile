@@ -3,9 +3,12 @@
 ARG BASE=python:3.13-slim
 FROM ${BASE}
 
-RUN python3 -m ensurepip --version 2>/dev/null || { \
+# The server runs git to take commits out of a sandbox's own repository.
+RUN { python3 -m ensurepip --version && git --version; } 2>/dev/null || { \
+        packages="ca-certificates git"; \
+        python3 -m ensurepip --version 2>/dev/null || packages="$packages python3-venv"; \
         apt-get update \
-        && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates python3-venv \
+        && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $packages \
         && rm -rf /var/lib/apt/lists/*; }
 
 COPY . /usr/src/sandbox
