@@ -11,13 +11,13 @@ _VARIABLES = (
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
     *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
 )
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
 def hosts_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
     """The system's, and those that the person's variables name."""
-    system = next(filter(os.path.exists, (*_SYSTEM_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)), "")
+    system = next(filter(os.path.exists, (*SYSTEM_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)), "")
     return _certificates_in([system, *_named_files()], is_trusted)
 
 

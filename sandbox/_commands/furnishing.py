@@ -120,6 +120,8 @@ def _add_trust(boundary: Boundary, plan: Plan, authority: "Authority | None", en
     folder, files = f"{boundary.scratch}/.sandbox", boundary.settings["files"]
     boundary.settings["directories"].append(folder)
     files[f"{folder}/authorities.pem"] = b"\n".join(trusted) + b"\n"
+    if boundary.settings.get("container"):  # The image may trust authorities that the host does not.
+        boundary.settings["appendices"] = {f"{folder}/authorities.pem": list(certificates.SYSTEM_BUNDLES)}
     for name, path in certificates.trust_variables(f"{folder}/authorities.pem").items():
         if authority or name not in plan.policy.env:
             environment[name.encode()] = os.fsencode(path)

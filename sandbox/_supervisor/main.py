@@ -9,6 +9,8 @@ from .doors import Allowed, Doors
 from .loop import Supervisor
 from .mediator import Mediator
 
+_MAX_APPENDIX_BYTES = 4 << 20  # a system's bundle of certificates has about 200 KiB
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
         private_directory: str  # made at the start, removed at the end
         directories: list[str]
         files: dict[str, bytes]
+        appendices: dict[str, list[str]]  # for some of `files`, paths here of which the first readable is added
         links: dict[str, str]
         zone: tuple[str, str]  # the host's, by name and as a rule for images that have no such name
         locale: dict[bytes, bytes]  # the host's variables for it, which may name one that is not installed
@@ -109,6 +112,8 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     for path, content in settings.get("files", {}).items():
         with open(path, "wb") as file:
             file.write(content)
+    for path, candidates in settings.get("appendices", {}).items():
+        _append_first_readable(path, candidates)
     for path, target in settings.get("links", {}).items():
         if not os.path.lexists(path):
             os.symlink(target, path)
@@ -183,6 +188,14 @@ def _become(uid: int, gid: int, settings: "Settings") -> None:
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
     kernel.shield()  # a change of user resets it
+
+
+def _append_first_readable(path: str, candidates: list[str]) -> None:
+    for candidate in candidates:
+        if os.path.isfile(candidate) and os.access(candidate, os.R_OK):
+            with open(candidate, "rb") as source, open(path, "ab") as file:
+                file.write(source.read(_MAX_APPENDIX_BYTES))
+            return
 
 
 def _modified(path: str) -> int:

@@ -1,6 +1,8 @@
 """Secrets in HTTPS requests: real programs, with no flags, against a server that has a private authority."""
 
 import base64
+import os
+import subprocess
 
 import pytest
 import trustme
@@ -175,3 +177,24 @@ def test_an_optional_secret_that_is_unset_is_left_out(project, settings, monkeyp
         assert box.run('echo "[$KEY]"').stdout == "[]\n"
     with pytest.raises(ValueError, match="needs `hosts`"):
         SandboxPolicy(secrets={"KEY": {"from_env": "MADE_UP", "https": True}})
+
+
+def test_an_images_own_authorities_stay_trusted(project, settings, server, tmp_path):
+    policy = support.policy_for("docker").replace(**settings)
+    authority, tag = trustme.CA(), f"rig/authority-{os.urandom(4).hex()}"
+    (tmp_path / "image").mkdir()
+    authority.cert_pem.write_to_path(tmp_path / "image/own.pem")
+    authority.issue_cert("inside.test").cert_chain_pems[0].write_to_path(project / "issued.pem")
+    trustme.CA().issue_cert("inside.test").cert_chain_pems[0].write_to_path(project / "strangers.pem")
+    (tmp_path / "image/Dockerfile").write_text(
+        f"FROM {support.DEBIAN}\nCOPY own.pem /etc/ssl/certs/ca-certificates.crt"
+    )
+    subprocess.run(["docker", "build", "-q", "-t", tag, tmp_path / "image"], check=True, capture_output=True)
+    try:
+        with SyncSandbox(project, policy.replace(container={"image": tag})) as box:
+            assert box.run("openssl verify issued.pem").exit_code == 0
+            assert box.run("openssl verify strangers.pem").exit_code == 2
+            assert box.run(f"{CURL} $URL/hello.txt").exit_code == 0
+    finally:
+        subprocess.run(["docker", "rmi", tag], check=True, capture_output=True)
+    assert keys(server) == [TOKEN]
