@@ -20,10 +20,20 @@ from .index import Entries, Fence, IndexExchange
 from .unfinished import UnfinishedExchange
 
 _FENCE_FILE = "sandbox-fence"
+# git cannot write a conflict's markers into a fenced file, and would find that out with half of the merge done. This
+# driver stops the merge while it is still in memory. git takes a missing result for an error, and before 2.39 it
+# would go on regardless.
+_MERGE_DRIVER = (
+    "git merge-file --quiet %A %O %B && exit; "
+    r"git version | grep -Eq 'version 2\.([0-2]?[0-9]|3[0-8])\.' && exit 1; "
+    "echo %P is protected and has a conflict. Ask the person to do this merge outside the sandbox. >&2; "
+    "rm %A; exit 129"
+)
 _FENCE_SETTINGS = (
     Setting("core", None, "sparseCheckout", "true"),
     Setting("core", None, "sparseCheckoutCone", "false"),
     Setting("sparse", None, "expectFilesOutsideOfPatterns", "true"),
+    Setting("merge", _FENCE_FILE, "driver", _MERGE_DRIVER),
 )
 
 
@@ -66,6 +76,13 @@ class Checkout:
     @property
     def has_new_mounts(self) -> bool:
         return self._mounted != self._trees.fence(self.work_tree)
+
+    @property
+    def attributes(self) -> list[str]:
+        """Lines that give each fenced file its merge driver. Other checkouts do not define that, and ignore it."""
+        patterns = (f"/{_escaped(path)}" for path in sorted(self._trees.fence(self.work_tree).files))
+        quoted = (pattern.replace("\\", "\\\\").replace('"', '\\"') for pattern in patterns)
+        return [f'"{pattern}" merge={_FENCE_FILE}' for pattern in quoted]
 
     def read(self, *, sends: bool) -> None:
         self.index.git = self._host.git_in(self.name, self.work_tree)

@@ -3,14 +3,14 @@
 import hashlib
 import stat
 
+from ..._git.program import lines
 from ..copies import KEEP_FILE, Copy, parent_of, put
 from ..look import WAITS, Look
 from .base import Base
 from .directory import GitDirectory
 from .holding import Holding
 
-_EXCLUDE = "info/exclude"
-_OTHERS = (_EXCLUDE, "info/attributes", "shallow")
+_OTHERS = ("info/exclude", "info/attributes", "shallow")
 _MAX_HOOKS = 500
 
 
@@ -32,13 +32,23 @@ def _digest(copy: Copy | None) -> str | None:
 
 
 def exchange_hooks(
-    host: GitDirectory, inner: GitDirectory, base: Base, holding: Holding, look: Look, *, holds: bool
+    host: GitDirectory,
+    inner: GitDirectory,
+    base: Base,
+    holding: Holding,
+    attributes: list[str],
+    look: Look,
+    *,
+    holds: bool,
 ) -> None:
+    """`attributes` are lines that the inner repository has after the person's."""
+    our_lines = {"info/exclude": [KEEP_FILE], "info/attributes": attributes}
     host.entries("info")
     for name in sorted({*_OTHERS, *_hooks(host), *_hooks(inner), *base.files, *filter(_is_hook, base.held)}):
         theirs = host.copy(name)
-        if name == _EXCLUDE:
-            theirs = Copy(0o100644, ((theirs and theirs.text) or b"") + f"\n{KEEP_FILE}\n".encode())
+        if our_lines.get(name):
+            persons = (theirs and theirs.text) or b""
+            theirs = Copy(0o100644, persons + b"\n" + lines(our_lines[name]))
         if theirs and theirs.is_directory:
             theirs = None
         digest = _digest(theirs)

@@ -252,7 +252,9 @@ class Exchange:
         names = ["", *self._base.worktrees]
         for file in ("config", *(join(name, "config.worktree") for name in self._checkouts)):
             self._settings.exchange(file, look, sends=sends, is_still=is_still)
-        exchange_hooks(self.host.files, self.inner, self._base, self.holding, look, holds=sends and is_still)
+        attributes = [line for checkout in self._checkouts.values() for line in checkout.attributes]
+        parts = self.host.files, self.inner, self._base, self.holding
+        exchange_hooks(*parts, attributes, look, holds=sends and is_still)
 
         inner, inner_stash = self.inner.references() | heads_of(self.inner, names), self.inner.stash()
         self._require_whole()  # `rm -rf .git` may have begun during the reading.
