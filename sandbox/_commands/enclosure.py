@@ -75,8 +75,9 @@ class Enclosure:
                 raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
             if self.before_command:
                 await self.before_command()
-            if self._running:
-                await self._inspect(self._running[1], before_command=True)
+            # The person may also save a protected file while a boundary is starting.
+            link = self._running[1] if self._running else await self._start()
+            await self._inspect(link, before_command=True)
             link = self._running[1] if self._running else await self._start()
             self._protection.command_starts()
             return link
@@ -222,6 +223,7 @@ class Enclosure:
                 await link.became_busy.wait()
                 self._is_stuck = False
             await anyio.sleep(_WATCH_SECONDS)
+            await self._protection.renew_mounts()
             if not self._is_looking and self._protection.needs_a_look(link):
                 self._is_looking = True
                 self._tasks.start_soon(self._look, link)  # a failed link cancels this task, but must not cancel that

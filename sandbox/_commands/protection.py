@@ -210,6 +210,10 @@ class Protection:
         """What the last processes did has yet to be looked at."""
         return self._guards is not None and self._may_have_run
 
+    async def renew_mounts(self) -> None:
+        if self._guards and self._guards.wants_renewal:
+            await anyio.to_thread.run_sync(self._guards.renew_mounts)
+
     def needs_a_look(self, link: Link) -> bool:
         return not self._passes(bool(link.alive), is_boundary=not link.alive)
 

@@ -33,6 +33,7 @@ from .originals import Originals
 from .pending import Pending
 from .placement import TOO_MUCH, Means, Placement, ignores_case
 from .repositories import Repositories
+from .saves import Saves
 from .session import Record, Session
 from .set_aside import Shelf
 from .shadows import Shadows
@@ -40,7 +41,7 @@ from .surroundings import HostSurroundings
 from .survey import Survey
 from .tracker import Version
 from .tree import Tree
-from .watch import Watch, hear
+from .watch import Watch
 
 _MAX_COPIES = 10_000
 _SAVING_SECONDS = 0.02  # between an editor's removing a file and its making the new one
@@ -79,8 +80,7 @@ class Guard:
         self._is_armed = False
         self._placement = Placement(root, rules, self.tree, self.means)
         self._unshadowed: dict[str, float] = {}  # protected paths that exist, with the time since which they want one
-        self._saved_by_the_person: set[str] = set()  # though no mount shows it
-        self._saved_twice: set[str] = set()  # in the moment without a mount, so perhaps by a command
+        self.saves = Saves(root.path, self.cover, self.originals.tracker.watch, lambda: self.shadows.files.paths)
         self._followed: set[str] = set()
         self._git_inodes: dict[int, str] = {}
         self._grown: dict[str, bool] = {}  # newly protected, and whether by a repository that was known
@@ -120,10 +120,12 @@ class Guard:
 
     def read(self, look: Look, *, poll: bool) -> None:
         self.shelf.begin()
-        saves = self._count_saves()
         if self.tree.update(poll=poll):
             self._follow_renames(look)
-            self._notice_lost_mounts(saves, look)
+            with self.cover.lock:
+                self._notice_lost_mounts(look)
+        for path in self.saves.take():
+            self.originals.tracker.again(path)
         touched, self.tree.touched = self.tree.touched, set()
         self._notice_hidden(touched, look)
         if self.means.read_only:
@@ -148,14 +150,7 @@ class Guard:
                     self._judge.ledger.note_made(f"{self.root.path}/{path}")
                 self._git_inodes[status.st_ino] = path
 
-    def _count_saves(self) -> dict[str, int]:
-        """How often the host's file below each mount has been written since the last look."""
-        hear()
-        watch = self.originals.tracker.watch
-        saves, watch.saves = watch.saves, dict.fromkeys(self.cover.mounts, 0)
-        return saves
-
-    def _notice_lost_mounts(self, saves: dict[str, int], look: Look) -> None:
+    def _notice_lost_mounts(self, look: Look) -> None:
         for mount in self.cover.lost():
             was_file = (original := self.originals.copies.get(mount.path)) and original.text is not None
             self.shadows.remove(mount.path, look)
@@ -166,27 +161,21 @@ class Guard:
                     self.exposed = mount.path
             elif mount.path in self._bulky or self.means.prevent:
                 self.exposed = mount.path
-            elif was_file and self.rules.inside_git(mount.path) is None and self._renew(mount, saves, look):
+            elif was_file and self.rules.inside_git(mount.path) is None and self._renew(mount, look):
                 continue
             elif mount.shadow and self.shadows.mounter and self.rules.inside_git(mount.path) is None:
                 self._unshadowed[mount.path] = time.monotonic()
                 continue
             self.needs_new_mounts |= status_of(self.root, mount.path) is not None
 
-    def _renew(self, mount: Mount, saves: dict[str, int], look: Look) -> bool:
-        """The person has saved a file by replacing it, which only they could. Returns whether it has a mount again."""
+    def _renew(self, mount: Mount, look: Look) -> bool:
+        """The person has replaced or removed a file. Returns whether it has a mount again."""
         path = mount.path
         if status_of(self.root, path) is None:
             time.sleep(_SAVING_SECONDS)
         status = status_of(self.root, path)
         is_renewed = bool(status and stat.S_ISREG(status.st_mode)) and self.shadows.mount_over(path)
-        hear()
-        # Until now commands could reach the new file. If it was written once, that was the person's save.
-        if saves.get(path, 0) + self.originals.tracker.watch.saves.get(path, 0) <= 1:
-            self._saved_by_the_person.add(path)
-        elif look.may_have_run:
-            self._saved_twice.add(path)
-        self.originals.tracker.again(path)
+        self.saves.end_gap(path)
         if status and not is_renewed and not look.is_idle and mount.shadow:
             self.exposed = path  # The person's next save could not be told from a command's.
         self.repositories.again()
@@ -215,7 +204,7 @@ class Guard:
             if not is_larger(self.root, top, _MAX_COPIES // (5 if self.means.mounts else 1), MAX_COPY_BYTES):
                 self._followed.add(top)
                 self.originals.tracker.follow(top)
-            elif self.is_doubted(top, look):
+            elif self.is_doubted(top, look) is not False:
                 kept = self.shelf.take(top, "made while a command ran")
                 look.findings.append(Finding(top, "removed", f"{PROTECTED}, so it was removed", kept))
             else:
@@ -233,18 +222,22 @@ class Guard:
         elif top in self._followed:
             self.originals.tracker.follow(top)  # its directory may be another by now
 
-    def is_doubted(self, path: str, look: Look) -> bool:
+    def is_doubted(self, path: str, look: Look) -> bool | None:
+        """None if that cannot be told yet."""
         for above in ancestors(f"{path}/"):
             if (is_trusted := self._grown.get(above)) is not None and path not in self.originals.copies:
                 return not is_trusted and (self.originals.changed_at(path) or 0) >= self._opened_at
-        if path in self._saved_twice:
+        if not look.may_have_run:
+            return False
+        if (was_the_persons := self.saves.was_the_persons(path)) is False:
             return True
-        return look.may_have_run and not (self.cover.covers(path) or path in self._saved_by_the_person)
+        if self.saves.is_undecided(path):
+            return None
+        return not (was_the_persons or self.cover.covers(path))
 
     def accept_the_persons(self, look: Look, *, is_opening: bool) -> None:
         self.originals.assign(partial(self.is_doubted, look=look))
-        for each in (self._grown, self._saved_by_the_person, self._saved_twice):
-            each.clear()
+        self._grown.clear()
         if any(change.is_doubted is False for change in self.originals.changes.values()):
             known = set(self.originals.copies)
             self.originals.accept_the_persons(self.session.busy_since() or math.inf, is_opening=is_opening)
@@ -312,6 +305,7 @@ class Guard:
             self.originals.has_accepted = False
             self._notice_unshadowed()
         self._shadow_the_unshadowed(look)
+        self.saves.follow_mounts()
 
     def _shadow_now(self, look: Look, path: str) -> bool:
         """For a change that may not stay on the host. Commands go on seeing it, and cannot make it again."""
@@ -413,6 +407,7 @@ class Guard:
         for mount in mounts:
             if mount.path not in self.cover.mounts:
                 self.cover.add(mount)
+        self.saves.follow_mounts()
         self._is_armed = True
         self.watch_repositories(Look())
         self._unmasked = {path: each for path, each in self._unmasked.items() if path not in self.cover.mounts}
@@ -476,6 +471,7 @@ class Guard:
         self.shadows.lift(look)
         self.repositories.drop()
         self.cover.lift()
+        self.saves.follow_mounts()
 
     def save(self) -> None:
         """What another sandbox needs to finish the check, should this one be killed."""

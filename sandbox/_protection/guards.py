@@ -135,6 +135,16 @@ class Guards:
                     return False
         return True
 
+    @property
+    def wants_renewal(self) -> bool:
+        """Whether the person has just saved a file in a way that took its mount off."""
+        return hear() and any(guard.shadows.mounter and guard.saves.wants_renewal for guard in self.each)
+
+    def renew_mounts(self) -> None:
+        for guard in self.each:
+            if mounter := guard.shadows.mounter:
+                guard.saves.renew(mounter)
+
     def beat(self, is_busy: bool, looked: int) -> None:
         """Tell other sandboxes, and a later one, up to when the commands of this one are answered for."""
         self._is_busy = is_busy

@@ -58,7 +58,7 @@ class Originals:
             if earlier and earlier.is_doubted:
                 self.changes[path].is_doubted = True
 
-    def assign(self, is_doubted: Callable[[str], bool]) -> None:
+    def assign(self, is_doubted: Callable[[str], bool | None]) -> None:
         for path, change in self.changes.items():
             if change.is_doubted is None:
                 change.is_doubted = is_doubted(path)

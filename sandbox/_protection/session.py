@@ -72,6 +72,7 @@ class Session:
         self._prefix = f"{inode:x}.{zlib.crc32(os.fsencode(top)):x}-"
         self.directory = self._all / (self._prefix + os.urandom(6).hex())
         self._saved = b""
+        self._finishing: Path | None = None  # We hold the lock of this dead sandbox, which does not make it alive.
         self.directory.mkdir()
         self._pulse = os.open(self.directory / "pulse", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._pulse, fcntl.LOCK_EX)
@@ -88,7 +89,7 @@ class Session:
     def _others(self, prefix: str) -> Iterator[tuple[Path, bool, bool, int]]:
         """Each one's folder, whether its owner lives, and its pulse. A dead one is locked while it is looked at."""
         for name in os.listdir(self._all):
-            if name.startswith(prefix) and (folder := self._all / name) != self.directory:
+            if name.startswith(prefix) and (folder := self._all / name) not in (self.directory, self._finishing):
                 try:
                     file = open(folder / "pulse", "rb", buffering=0)  # noqa: SIM115
                 except (FileNotFoundError, NotADirectoryError):
@@ -132,6 +133,7 @@ class Session:
             _swept.add(self._all)
             is_ours = folder.name.startswith(self._prefix)
             if not lives and is_busy and is_ours and (folder / "record.json").exists():
+                self._finishing = folder
                 yield Unfinished(Record.read(folder / "record.json"), looked)
             if not lives and (is_ours or not is_busy):
                 remove(folder)

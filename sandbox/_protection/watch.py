@@ -7,6 +7,7 @@ import struct
 import sys
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,7 @@ _OVERFLOW, _IGNORED, _MASK_ADD = 0x4000, 0x8000, 0x20000000
 _NAMES, _CONTENT = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE, _MODIFY | _ATTRIB | _CLOSE_WRITE
 _EVENT = struct.Struct("iIII")
 _MAX_READS, _MAX_NAMES = 64, 20_000
+_UNCOUNTED = 1000  # Events were lost, so a file may have been written any number of times.
 # Where every write passes through this kernel: ext, XFS, Btrfs, tmpfs, overlayfs, F2FS, ZFS and bcachefs.
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0xF2F52010, 0x2FC12FC1, 0xCA451A4E}
 # File times advance in ticks, so a second change within one tick of a look would go unseen.
@@ -104,14 +106,15 @@ class _Inotify:
         if mask & _OVERFLOW:
             for watch in {watch for listeners in self._listeners.values() for watch in listeners}:
                 watch.overflowed = True
+                watch.saves = dict.fromkeys(watch.saves, _UNCOUNTED)
         for watch, paths in self._listeners.get(number, {}).items():
             for path in paths:
                 if mask & _IGNORED:  # its inode is gone, and the number of that may be used again
                     watch.note_gone(path)
                 elif mask & watch.mask:
                     watch.note(*((path, name) if name else path.rpartition("/")[::2]))
-                    if name and mask & (_CLOSE_WRITE | _MOVED_TO) and (full := join(path, name)) in watch.saves:
-                        watch.saves[full] += 1
+                    if name and watch.saves:
+                        watch.count(join(path, name), mask)
         if mask & _IGNORED:
             self._listeners.pop(number, None)
 
@@ -126,7 +129,8 @@ class Watch:
         self._root, self._use_kernel = root, use_kernel
         self.mask = _NAMES | (_CONTENT if content else 0)
         self.overflowed = False
-        self.saves: dict[str, int] = {}  # for the paths that the caller puts here, how often each has been written
+        # How often each counted file has been written since it was replaced or removed. None until it is.
+        self.saves: dict[str, int | None] = {}
         self._changes: Changes = {}
         self._numbers: dict[str, int] = {}
         self._files: set[str] = set()
@@ -166,6 +170,22 @@ class Watch:
             names.add(name)
         else:
             self._changes[directory] = None
+
+    def count(self, path: str, mask: int) -> None:
+        if path in self.saves and (self.saves[path] is not None or mask & _NAMES):
+            self.saves[path] = (self.saves[path] or 0) + (1 if mask & (_CLOSE_WRITE | _MOVED_TO) else 0)
+
+    def count_saves_of(self, paths: Collection[str]) -> None:
+        with _inotify.lock:
+            _inotify.deliver()
+            self.saves = {path: self.saves.get(path) for path in paths}
+
+    def take_saves(self, path: str) -> int | None:
+        """Returns a file's count, and begins a new one."""
+        with _inotify.lock:
+            _inotify.deliver()
+            count, self.saves[path] = self.saves.get(path), None
+        return count
 
     def note_gone(self, path: str) -> None:
         self.note(*path.rpartition("/")[::2])
