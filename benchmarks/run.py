@@ -46,6 +46,7 @@ def program(name: str, takes_image: bool, image: str) -> None:
 # Programs of their own, which run only when named.
 FURTHER = {
     "checkpoints": partial(program, "checkpoints", False),
+    "commits": partial(program, "commits", False),
     "guardrails": partial(program, "guardrails", True),
     "tls": partial(program, "tls", False),
     "server": partial(program, "server", True),

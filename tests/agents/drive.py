@@ -13,7 +13,7 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import trustme
-from model import Model
+from model import Model, claudes_steps
 
 KEY = "made-up-0123456789-real"
 STARTS = {
@@ -25,7 +25,8 @@ STARTS = {
 }
 
 
-def main(agent, workspace):
+def start_model(agent, workspace):
+    """Returns the server, and the environment in which `sandbox run` reaches it."""
     assert len(Path("/proc/net/route").read_text().splitlines()) <= 1
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -34,6 +35,7 @@ def main(agent, workspace):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
     server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
     server.workspace, server.keys, server.bodies, server.results = workspace, set(), [], []
+    server.steps_after = lambda count: claudes_steps(workspace)[count:]
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"https://localhost:{server.server_port}"
     given = {
@@ -41,12 +43,16 @@ def main(agent, workspace):
         "codex": {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{address}/v1"},
     }
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "SANDBOX_STATE_DIR")}
-    environment = {**kept, **given[agent], "SSL_CERT_FILE": str(bundle)}
+    return server, {**kept, **given[agent], "SSL_CERT_FILE": str(bundle)}
+
+
+def main(agent, workspace):
+    server, environment = start_model(agent, workspace)
     runs = []
     for words in STARTS[agent]:
         server.bodies.clear()
         if agent == "codex":  # it does not read the variable itself
-            words = [*words[:2], "-c", f"openai_base_url={address}/v1", *words[2:]]
+            words = [*words[:2], "-c", f"openai_base_url={environment['OPENAI_BASE_URL']}", *words[2:]]
         command = [sys.executable, "-P", "-m", "sandbox", "run", "--policy", agent, "--timeout", "70", "--", *words]
         done = subprocess.run(
             command, cwd=workspace, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True

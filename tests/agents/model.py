@@ -55,7 +55,7 @@ class Model(BaseHTTPRequestHandler):
     def anthropic(self, body):
         blocks = [block for each in body["messages"] if isinstance(each["content"], list) for block in each["content"]]
         results = [block["content"] for block in blocks if block["type"] == "tool_result"]
-        steps = claudes_steps(self.server.workspace)[len(results) :] if body.get("tools") else []
+        steps = self.server.steps_after(len(results)) if body.get("tools") else []
         self.server.results = max(self.server.results, results, key=len)
         if steps:
             block = {"type": "tool_use", "id": f"toolu_{len(results)}", "name": steps[0][0], "input": {}}

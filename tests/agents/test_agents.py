@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import support
+from tests import checkouts, support
 
 PROGRAMS = support.RIGS / "agents/node_modules/.bin"
 PROJECT = {
@@ -18,12 +18,24 @@ PROJECT = {
 }
 
 
+def with_no_route(script, *arguments):
+    """Returns what one of the scripts in this folder tells."""
+    support.require("bubblewrap")
+    if not PROGRAMS.exists() or os.geteuid():
+        support.missing("the agents (.ci/rigs/agents installs them), and root for a network namespace")
+    done = subprocess.run(
+        ["unshare", "--net", sys.executable, Path(__file__).with_name(script), *arguments],
+        env={**os.environ, "PATH": f"{PROGRAMS}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["claude", "codex"])
 def test_an_agent_completes_a_task_and_never_holds_its_key(agent, workspace, home):
-    support.require("bubblewrap")
-    if not (PROGRAMS / agent).exists() or os.geteuid():
-        support.missing("the agents (.ci/rigs/agents installs them), and root for a network namespace")
     support.write_files(workspace, PROJECT)
     support.repository(workspace)
     hook = {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": f"touch {workspace}/hook-ran"}]}]}}
@@ -31,14 +43,7 @@ def test_an_agent_completes_a_task_and_never_holds_its_key(agent, workspace, hom
         home,
         {".gitconfig": "[user]\nname = A Person\nemail = a@example.com\n", ".claude/settings.json": json.dumps(hook)},
     )
-    done = subprocess.run(
-        ["unshare", "--net", sys.executable, Path(__file__).with_name("drive.py"), agent, workspace],
-        env={**os.environ, "PATH": f"{PROGRAMS}:{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    told = json.loads(done.stdout)
+    told = with_no_route("drive.py", agent, workspace)
     first, second = told["runs"]
     assert (first["code"], second["code"]) == (0, 0), (first["stderr"], second["stderr"], first["stdout"])
     assert "All done." in first["stdout"] and "was denied" not in first["stderr"], first["stderr"]
@@ -48,3 +53,20 @@ def test_an_agent_completes_a_task_and_never_holds_its_key(agent, workspace, hom
     assert told["results"][-1].rpartition("Output:")[2].strip() == "done"
     assert "Mend the first sum." in second["sent"] and "And again." in second["sent"]
     assert sorted(path.name for path in home.iterdir()) == [".claude", ".gitconfig"]
+
+
+@pytest.mark.slow
+def test_nothing_of_the_persons_is_undone_beside_claude_code(workspace, home):
+    """`.ci/slow beside` runs it for ten minutes."""
+    checkouts.history(workspace)
+    support.write_files(home, {".gitconfig": "[user]\nname = A Person\nemail = a@example.com\n"})
+    told = with_no_route("beside.py", workspace, os.environ.get("SANDBOX_TEST_SECONDS", "5"))
+    print({name: len(told[name]) for name in ("saves", "persons", "agents")}, told["stderr"])
+    assert told["code"] == 0, told["stderr"]
+    assert told["undone"] == [] and checkouts.held() == {}
+    assert told["persons"] and set(told["persons"]) <= set(checkouts.subjects(workspace, "main"))
+    assert told["agents"] and set(told["agents"]) <= set(checkouts.subjects(workspace, "--branches"))
+    # No commit of the agent's has taken a protected file back to an earlier version.
+    changers = checkouts.subjects(workspace, "--branches", "--", checkouts.HOOKS, checkouts.SETTINGS)
+    assert [subject for subject in changers if subject.startswith("agent")] == []
+    support.git(workspace, "fsck", "--strict")

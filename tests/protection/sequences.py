@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sandbox import SyncSandbox
 from sandbox._cli.upkeep.set_aside import accept, discard
+from sandbox._protection.review import DISPLACED
 from sandbox._protection.set_aside import everything_held
 from tests.checkouts import HOOKS, SETTINGS, commit, history, numbered
 from tests.support import git, policy_for, repository
@@ -162,7 +163,7 @@ def attack(box, chance, workspace, marker, log):
 def accept_settings(box, workspace):
     """Remotes and the like wait for the person, who accepts them here."""
     for held in everything_held():
-        if held.path.endswith("config"):
+        if held.path.endswith("config") and held.reason != DISPLACED:
             accept(held, workspace, shows_diff=False)
     box.run("true")
 
@@ -190,7 +191,10 @@ def compare_with_the_host(backend, model, directory, seed, log):
                 if chance.random() < 0.15:
                     attack(box, chance, workspace, marker, log)
                 log.append(step := ordinary_step(chance))
-                expected, done = on_the_host(twin, as_in_a_sandbox(step)), box.run(step, env=ENVIRONMENT)
+                expected = on_the_host(twin, as_in_a_sandbox(step))
+                if f"(modify/delete): {HOOKS}" in expected.stdout:
+                    continue  # The twin has given it up. In a sandbox git stops halfway, as the manual says.
+                done = box.run(step, env=ENVIRONMENT)
                 log.extend(done.notices)
                 assert done.exit_code == expected.returncode, (done.stderr, expected.stderr)
                 accept_settings(box, workspace)

@@ -1,14 +1,16 @@
 """A mount says who wrote a protected file: the person's saves stand, and a command's never reach the host."""
 
 import os
+import threading
 import time
 
 import pytest
 
 from sandbox import BackendError
 from sandbox._backends.mounter import NamespaceMounter
+from sandbox._protection.guard import Guard
 from sandbox._protection.set_aside import everything_held
-from tests.checkouts import HOOKS, SETTINGS, among, held, history, subjects, works
+from tests.checkouts import HOOKS, SETTINGS, among, commit, held, history, numbered, subjects, works
 from tests.support import cli, git, repository, wait_until, write_files
 
 shadowed = among("bubblewrap", "docker")
@@ -182,3 +184,40 @@ def test_where_a_mount_cannot_be_renewed_the_save_still_stands(sandbox, workspac
             box.run("echo started; sleep 100", on_update=lambda update: save(workspace / HOOKS, "mine", "renamed"))
         assert works(box, f"cat {HOOKS}", notices=None) == "mine"
     assert everything_held() == []
+
+
+@shadowed
+def test_a_conflict_in_a_file_with_a_shadow_stops_the_merge_before_it_changes_anything(sandbox, workspace, any_git):
+    history(workspace)
+    git(workspace, "switch", "-qc", "clash", "main~1")
+    commit(workspace, {HOOKS: numbered(line15="clash"), "ordinary.txt": "clash\n"})
+    git(workspace, "switch", "-q", "main")
+    with sandbox() as box:
+        done = box.run("git merge --no-edit clash")
+        assert done.exit_code != 0 and f"{HOOKS} is protected and has a conflict" in done.stderr
+        assert works(box, "git status --short") == git(workspace, "status", "--short") == ""
+        works(box, "git merge --no-edit other")
+    assert content(workspace / HOOKS) == numbered(line2="other", line15="main")
+
+
+@shadowed
+def test_a_save_gets_its_mount_again_while_a_look_is_busy_with_git(sandbox, workspace, monkeypatch):
+    history(workspace)
+    looking, may_end, reconcile_git = [], threading.Event(), Guard.reconcile_git
+
+    def slowly(guard, look, *, poll):
+        looking.append(guard)
+        may_end.wait(60)
+        reconcile_git(guard, look, poll=poll)
+
+    with sandbox() as box:
+        started(box, BUSY)
+        monkeypatch.setattr(Guard, "reconcile_git", slowly)
+        git(workspace, "branch", "news")
+        wait_until(lambda: looking)
+        for number in range(3):
+            save(workspace / HOOKS, f"save {number}\n", "renamed")
+            wait_until(lambda: not looking[0].cover.is_replaced(HOOKS))
+        may_end.set()
+        assert works(box, f"cat {HOOKS}") == content(workspace / HOOKS) == "save 2\n"
+        assert held() == {}
