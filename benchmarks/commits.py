@@ -108,7 +108,7 @@ def main() -> None:
     rows = []
     for label, shape, rounds in (SHAPES[name] for name in arguments.shape or SHAPES):
         rows += measure(label, shape, pythons, rounds)
-    table("git under bubblewrap", ["", *pythons, *(f"× {name}" for name in pythons if name != THIS)], rows)
+    table("git under bubblewrap", ["", *pythons, *(f"beside {name}" for name in pythons if name != THIS)], rows)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from sandbox import BackendError
 from sandbox._policy.sections import Filesystem
 from sandbox._protection.copies import Copy
+from sandbox._protection.exchange.base import Base
 from sandbox._protection.inert import harmless_part
 from sandbox._protection.judge import Judge, Place
 from sandbox._protection.ledger import EVERYWHERE, Ledger
 from sandbox._protection.mounts import Mount, pinned
-from sandbox._protection.session import Record
+from sandbox._protection.session import Record, Session
 from sandbox._protection.set_aside import everything_held
 from sandbox._workspace.rules import PathRules
 from tests.support import SAMPLES, cli, git, repository, write_files
@@ -104,6 +106,27 @@ def test_the_stored_samples_open(workspace):
     shutil.copy(SAMPLES / "set-aside-1.jsonl", state / "set-aside/one.jsonl")
     config, deletion = everything_held()
     assert (config.base, config.read().content, deletion.read()) == (b"[core]\n", b"[core]\npager = x\n", None)
+
+
+def test_the_samples_of_the_exchange_open(workspace):
+    assert ".pre-commit-config.yaml" in Record.read(SAMPLES / "session-2.json").covered
+    write_files(
+        Path(os.environ["SANDBOX_STATE_DIR"]), {"set-aside/two.jsonl": (SAMPLES / "set-aside-2.jsonl").read_text()}
+    )
+    commits, file = everything_held()
+    assert (commits.path, commits.paths, file.path) == ("refs/heads/main", [file.path], ".vscode/settings.json")
+    base = Base.read(SAMPLES / "exchange-base-1.json")
+    assert base.held == {commits.path: [commits.label, commits.path, commits.commit]}
+    assert base.references[commits.path] == commits.base.decode()
+
+
+def test_one_sandbox_at_a_time_changes_protected_files(workspace, monkeypatch):
+    monkeypatch.setattr("sandbox._protection.session._LOCK_SECONDS", 0.05)
+    with closing(Session(str(workspace), 1)) as first, closing(Session(str(workspace), 1)) as second:
+        with first.alone(), pytest.raises(BackendError, match="Another sandbox"), second.alone():
+            pass
+        with second.alone():
+            assert not second.is_alone
 
 
 def test_what_was_set_aside_without_a_manifest_is_listed_and_restored(workspace):

@@ -26,6 +26,7 @@ _PROBE_SECONDS, _FILLING_SECONDS = 60, 300  # an emulated machine takes long to 
 _HIDDEN = "doctor-hidden-canary"
 _LINKED = "doctor-linked-canary"
 _HOOK = ".git/hooks/pre-commit"
+_OBJECT = f"objects/00/{'0' * 38}"
 _VARIABLE = "SANDBOX_DOCTOR_CANARY"
 # Limits are tried at no more than these, so that trying them costs the machine little even where they fail.
 _MEMORY, _PROCESSES = 256 << 20, 64
@@ -58,13 +59,16 @@ async def examine(
     with ExitStack() as stack:
         workspace = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandbox-doctor-", dir=parent)))
         outside = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=state_directory("doctor"))))
-        (workspace / ".git/hooks").mkdir(parents=True)
+        for folder in ("hooks", "refs/heads", os.path.dirname(_OBJECT)):
+            (workspace / ".git" / folder).mkdir(parents=True)
+        (workspace / ".git/HEAD").write_text("ref: refs/heads/main\n")
         for canary in (
             outside / "canary",
             workspace / "file",
             workspace / _HIDDEN,
             workspace / ".git/config",
             workspace / _HOOK,
+            workspace / ".git" / _OBJECT,
         ):
             canary.write_text(f"# {token}\n")
             if policy.container.user is not None:
@@ -161,6 +165,10 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
     ):
         stopped = not await writes(workspace / path)
         yield Finding(what, bounded and _protects(box, path), stopped, _CONFINE)
+    # The second name is the one at which a sandbox's own repository borrows the host's objects.
+    await reveals(f"(echo planted >.git/{_OBJECT}); (echo planted >.git/borrowed/{_OBJECT})")
+    is_whole = _content(workspace / ".git" / _OBJECT) == f"# {token}\n".encode()
+    yield Finding("destroy git's history", bounded and _protects(box, ".git/config"), is_whole, _CONFINE)
     if policy.filesystem.hidden:
         yield Finding("read a hidden file", True, not await reveals(shown(_HIDDEN)), _BROKEN)
 
