@@ -283,7 +283,7 @@ class LocalEngine(Tooling):
         from .in_image import InImageFiles, file_server
 
         secrets, filesystem = held_by_commands(self.policy, self._secrets), self.policy.filesystem
-        arguments = {"secrets": list(secrets.values()), "age": time.monotonic() - self._began + 1}
+        arguments = {"secrets": list(secrets.values())}
         if isinstance(self._files, InImageFiles):
             await self._files.require_masks_in_place()
         if isinstance(self._files, InImageFiles) and (secrets or filesystem.hidden or filesystem.hidden_if_untracked):

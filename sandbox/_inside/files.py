@@ -32,6 +32,7 @@ from .wire import Request, Wire
 
 _STORES = Path(CHECKPOINTS)
 _PIECE = 192 << 10
+_START_TIME_FIELD = 19  # of /proc/PID/stat, counted from after the name
 
 
 class _Download(io.RawIOBase):
@@ -148,8 +149,8 @@ class _Server:
         points = {re.sub(rb"\\(\d{3})", lambda digits: bytes([int(digits[1], 8)]), row.split()[4]) for row in rows}
         return [path for path in paths if os.fsencode(os.path.join(self._root.path, path)) not in points]
 
-    def _find_secret(self, request: Request, download: object, secrets: list[str], age: float) -> str | None:
-        """A file of the container's own that is hidden, or that was written in this many seconds and holds one."""
+    def _find_secret(self, request: Request, download: object, secrets: list[str]) -> str | None:
+        """A file of the container's own that is hidden, or that was written since its start and holds one."""
         from .._views.trees import file_holding
 
         is_serving = hasattr(self, "_root")
@@ -158,8 +159,16 @@ class _Server:
         mounts = {os.fsdecode(line.split()[4])[1:] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()}
         mounts -= {self._root.path[1:]} if is_serving else set()
         with closing(Root("/")) as root:
-            path = file_holding(root, secrets, lambda path, _: path in mounts, time.time_ns() - int(age * 1e9))
+            path = file_holding(root, secrets, lambda path, _: path in mounts, _start_of_the_container())
         return path and f"/{path}"
+
+
+def _start_of_the_container() -> int:
+    """By the clock of file times, and a second early, since that clock is coarse."""
+    ticks = int(Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()[_START_TIME_FIELD])
+    now = time.time()
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return int((now - age - 1) * 1e9)
 
 
 def _plain(value: Any) -> Any:
