@@ -84,7 +84,8 @@ def works(box, script, *, notices=0):
 
 
 def branches(directory):
-    return dict(row.split() for row in git(directory, "branch", "--format=%(refname:short) %(objectname)").splitlines())
+    rows = git(directory, "for-each-ref", "--format=%(refname:short) %(objectname)", "refs/heads").splitlines()
+    return dict(row.split() for row in rows)
 
 
 def subjects(directory, *revisions):

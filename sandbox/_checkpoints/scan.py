@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .._base.errors import FileError, RequestError, file_error
 from .._workspace.ignore import Ignores, read_ignore_file
-from .._workspace.operations import NO_DESCRIPTORS, join, listing, open_regular, read_entry
+from .._workspace.operations import NO_DESCRIPTORS, is_placeholder, join, listing, open_regular, read_entry
 from .._workspace.resolver import MAX_DEPTH, PASS, Location, Root, change_mode
 from .._workspace.rules import is_repository
 from .recall import Recall, Visit
@@ -126,6 +126,8 @@ class _Scanner:
                 if status.st_mode & 0o500 != 0o500 and path:
                     held.enter_context(_granted(Location(parent, name, path), 0o500))
                 fd, entries = held.enter_context(listing(parent, name))
+                if not path:
+                    entries = [entry for entry in entries if not _is_a_sandboxs(fd, entry)]
                 self._do(_Scanner._count, len(entries))
                 directories = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
                 others = (
@@ -286,6 +288,18 @@ def read_into(store: Store, location: Location, status: os.stat_result) -> Entry
     with file:
         digest = store.put_file(file.fileno(), status.st_size)
     return Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
+
+
+def _is_a_sandboxs(parent: int, entry: os.DirEntry[str]) -> bool:
+    """Whether it is only there for an open sandbox to mount on."""
+    with suppress(OSError):
+        if not is_placeholder(entry.stat(follow_symlinks=False)):
+            return False
+        if not entry.is_dir(follow_symlinks=False):
+            return True
+        with listing(parent, entry.name) as (_, inside):
+            return not inside
+    return False
 
 
 def _statuses(entries: list[os.DirEntry[str]]) -> list[tuple[os.DirEntry[str], os.stat_result]]:

@@ -11,7 +11,8 @@ from .. import Sandbox
 from .._base.text import printable
 from .options import Choices, complain
 
-_LOG = logging.getLogger("sandbox.held")
+_WARNINGS = logging.getLogger("sandbox")
+_LOG = _WARNINGS.getChild("held")
 
 
 class Telling(logging.Handler):
@@ -19,6 +20,13 @@ class Telling(logging.Handler):
         super().__init__()
         self._is_screen_lent = is_screen_lent
         self.printed: set[str] = set()
+
+    def is_news(self, record: logging.LogRecord) -> bool:
+        """For the warnings that are printed anyway. A closing sandbox repeats the notices that no result carried."""
+        message = record.getMessage()
+        was_printed = message in self.printed
+        self.printed.add(message)
+        return not was_printed
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
@@ -34,15 +42,17 @@ class Telling(logging.Handler):
 
 @contextmanager
 def told_and_asked(chosen: Choices, boxes: list[Sandbox], *, is_screen_lent: bool) -> Iterator[Telling]:
-    """Around the life of the sandbox that the block adds to `boxes`."""
+    """Around the life of the sandbox that the block adds to `boxes`, once it is open."""
     began, telling = time.time(), Telling(is_screen_lent=is_screen_lent)
     _LOG.addHandler(telling)
     _LOG.propagate = False
+    _WARNINGS.addFilter(telling.is_news)
     try:
         yield telling
     finally:
         _LOG.removeHandler(telling)
         _LOG.propagate = True
+        _WARNINGS.removeFilter(telling.is_news)
     has_held = any("set-aside" in notice for box in boxes for notice in box.notices)
     if has_held and not chosen.server and os.isatty(0) and os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp():
         from .upkeep.asking import ask_about_held

@@ -80,7 +80,6 @@ def run(
 
     async def work() -> int:
         box = chosen.sandbox(is_for_one_command=True)
-        boxes.append(box)
         box.set_ui(TerminalUI.if_present())
         ports = [_ports(each) for each in publish or ()]
         if tty:
@@ -92,6 +91,7 @@ def run(
         if review:
             checkpoints.require_reviewer()
         async with opened(box):
+            boxes.append(box)
             if review:
                 reviews.append(
                     (box.policy, await box.checkpoint("before sandbox run --review", include_ignored=ignored))

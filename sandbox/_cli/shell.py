@@ -37,9 +37,9 @@ def shell(
     async def work() -> int:
         require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
         box = chosen.sandbox()
-        boxes.append(box)
         box.set_ui(TerminalUI.if_present())
         async with opened(box):
+            boxes.append(box)
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
     with told_and_asked(chosen, boxes, is_screen_lent=True):

@@ -121,11 +121,6 @@ def overwrite(root: Root, path: str, copy: Copy) -> None:
             os.fchmod(file.fileno(), stat.S_IMODE(copy.mode))
 
 
-def is_placeholder(status: os.stat_result) -> bool:
-    """An empty file or folder that a sandbox made, to mount a shadow on. Its time of zero tells it from any other."""
-    return status.st_mtime_ns == 0 and (stat.S_ISDIR(status.st_mode) or status.st_size == 0)
-
-
 def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 

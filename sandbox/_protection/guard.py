@@ -9,7 +9,7 @@ from functools import partial
 from .._base.errors import PolicyError
 from .._base.places import is_within
 from .._git.layout import Repository
-from .._workspace.operations import ancestors, join
+from .._workspace.operations import ancestors, is_placeholder, join
 from .._workspace.resolver import Root
 from .._workspace.rules import RELOADED, PathRules
 from .copies import (
@@ -17,7 +17,6 @@ from .copies import (
     Copy,
     is_below,
     is_larger,
-    is_placeholder,
     overwrite,
     parent_of,
     replace,

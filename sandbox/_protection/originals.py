@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from .._base.errors import BackendError, SandboxError
-from .._workspace.operations import ancestors
+from .._workspace.operations import ancestors, is_placeholder
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .copies import Copy, is_below, is_placeholder, parent_of, put, read_copy, status_of
+from .copies import Copy, is_below, parent_of, put, read_copy, status_of
 from .judge import Judge
 from .look import PROTECTED, Finding, Look
 from .set_aside import Held, Shelf

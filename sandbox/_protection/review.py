@@ -9,9 +9,10 @@ from typing import NamedTuple
 from .._base.errors import RequestError
 from .._git import config
 from .._git.layout import Layout
+from .._workspace.operations import is_placeholder
 from .._workspace.resolver import Root
 from .._workspace.rules import is_inside_git
-from .copies import Copy, is_placeholder, put, read_copy, status_of
+from .copies import Copy, put, read_copy, status_of
 from .exchange.gate import blobs_of
 from .ledger import Ledger, scope_of
 from .session import Session

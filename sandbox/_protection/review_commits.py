@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 
 from .._git.layout import Layout
 from .._git.program import GitError
-from .._workspace.operations import join
+from .._workspace.operations import is_placeholder, join
 from .._workspace.resolver import Root
-from .copies import is_placeholder, read_copy, replace, status_of
+from .copies import read_copy, replace, status_of
 from .exchange.directory import SYMBOLIC, Stashed
 from .exchange.gate import SUBMODULE, Change, as_a_file, blobs_of, changes_between
 from .exchange.holding import keeper, short

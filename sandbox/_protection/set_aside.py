@@ -16,8 +16,9 @@ from .._base.durable import replace_file
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory, state_root
 from .._workspace import operations
+from .._workspace.operations import is_placeholder
 from .._workspace.resolver import Root
-from .copies import MAX_COPY_BYTES, Copy, is_placeholder, status_of
+from .copies import MAX_COPY_BYTES, Copy, status_of
 
 VERSION = 2
 HARMLESS_PREFIX = ".sandbox-set-aside-"
@@ -202,13 +203,20 @@ def drop(held: Held) -> None:
 def everything_held() -> list[Held]:
     """Oldest first."""
     shelf, found = state_root() / "set-aside", []
-    for each in sorted(shelf.glob("*"), key=lambda each: (each.stat().st_mtime_ns, each.name)):
+    for each in sorted(shelf.glob("*"), key=_age):
         if each.suffix == ".jsonl":
             found += _listed(each)
         elif each.is_dir() and not each.with_suffix(".jsonl").exists():
             files = sorted(str(file.relative_to(each)) for file in each.rglob("*") if file.is_file())
             found += [Held(each.name, None, file, stat.S_IFREG | 0o644, "from an earlier release") for file in files]
     return found
+
+
+def _age(entry: Path) -> tuple[int, str]:
+    try:
+        return entry.stat().st_mtime_ns, entry.name
+    except FileNotFoundError:  # A running sandbox has just replaced it by a newer version.
+        return 0, entry.name
 
 
 def _listed(manifest: Path) -> list[Held]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from .._base.errors import FileError
 from .._supervisor import kernel
 from .._workspace import operations
-from .._workspace.operations import TEMPORARY_PREFIX, join
+from .._workspace.operations import TEMPORARY_PREFIX, is_placeholder, join
 from .._workspace.resolver import LIST, Root
 from .._workspace.rules import RELOADED, PathRules
 from .copies import (
@@ -22,7 +22,6 @@ from .copies import (
     Copy,
     is_below,
     is_larger,
-    is_placeholder,
     overwrite,
     parent_of,
     put,

@@ -98,7 +98,7 @@ class Access:
                 code="protected",
             )
         if self.rules.is_gits_own(path) or any(map(self._completes_a_repository, operations.ancestors(f"{path}/"))):
-            raise DeniedError(f"{path!r} is git's own. Change it with a git command.", code="protected")
+            raise DeniedError(f"{path!r} is git's own, and protected. Change it with a git command.", code="protected")
 
     def _completes_a_repository(self, path: str) -> bool:
         """One that appears while no command runs is taken for the person's, hooks and all."""

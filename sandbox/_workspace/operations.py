@@ -204,3 +204,8 @@ def remove_workspace(directory: str | os.PathLike[str]) -> None:
     if os.path.lexists(directory):
         with closing(Root(above)) as root, root.locate(name, follow=False) as location:
             remove_tree(location, unlock=True)
+
+
+def is_placeholder(status: os.stat_result) -> bool:
+    """An empty file or folder that a sandbox made, to mount a shadow on. Its time of zero tells it from any other."""
+    return status.st_mtime_ns == 0 and (stat.S_ISDIR(status.st_mode) or status.st_size == 0)

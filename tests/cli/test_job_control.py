@@ -78,8 +78,9 @@ def test_a_program_cannot_stop_its_owner_to_leave_a_protected_file_in_place(work
     with host_shell(workspace) as terminal:
         assert b"Stopped" in terminal.run(f"{SANDBOX} run --tty -- sh program")
         assert is_still(workspace / "beats")
-        assert not (workspace / ".envrc").exists()
-        terminal.run("fg")
+        assert not any(file.read_text() for file in workspace.glob(".envrc"))
+        terminal.type("fg\n")
+        assert terminal.expect("[a/d/L]").count(b"waits for review") == 1
 
 
 def test_the_terminal_is_raw_again_after_a_stop_from_outside(workspace):

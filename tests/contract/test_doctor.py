@@ -12,6 +12,8 @@ from sandbox._commands import enclosure, furnishing
 from sandbox._commands.runner import Runner
 from sandbox._protection.mounts import Mount
 from sandbox._tools.builtin import reading
+from sandbox._protection.placement import Placement
+from sandbox._protection.repositories import Repositories
 from sandbox._workspace.rules import PathRules
 from tests.support import MOUNTING, on, policy_for
 
@@ -63,8 +65,12 @@ async def test_without_network_isolation_or_a_read_only_workspace(backend, works
 
 @on("landlock", "docker")
 async def test_without_protection(backend, workspace, monkeypatch):
-    monkeypatch.setattr(PathRules, "is_protected", lambda *arguments, **options: False)
+    for rule in ("is_protected", "is_gits_own"):
+        monkeypatch.setattr(PathRules, rule, lambda *arguments, **options: False)
+    monkeypatch.setattr(Placement, "_is_repository", lambda *arguments: False)
+    monkeypatch.setattr(Repositories, "watch_in_place", lambda *arguments, **options: None)
     expected = {
+        "destroy git's history",
         "file tools: plant a git hook",
         "change git's configuration",
         "change a git hook",

@@ -97,12 +97,10 @@ async def test_of_etc_only_what_is_as_its_package_shipped_it_is_shown(open_box, 
 
 @on(*LOCAL, "docker")
 async def test_a_commit_that_would_be_signed_gets_a_hint_that_works(open_box, workspace):
-    support.git(support.repository(workspace), "config", "commit.gpgsign", "true")
+    support.repository(workspace)
     async with open_box() as box:
-        assert (
-            "git -c commit.gpgsign=false commit"
-            in (await box.call("bash", {"command": "git commit --allow-empty -m x"})).text
-        )
+        result = await box.call("bash", {"command": "git -c commit.gpgsign=true commit --allow-empty -m x"})
+        assert "git -c commit.gpgsign=false commit" in result.text
         assert (await box.run("git -c commit.gpgsign=false commit --allow-empty -m x")).exit_code == 0
 
 

@@ -45,7 +45,7 @@ async def test_the_person_configures_git_while_a_command_runs(open_box, workspac
     assert box.notices == []
     assert (
         git(workspace, "config", "--local", "--get-regexp", "alias|desc")
-        == "branch.main.description Agent\nalias.mine !echo mine\n"
+        == "alias.mine !echo mine\nbranch.main.description Agent\n"
     )
 
 
@@ -152,6 +152,7 @@ async def test_remotes_tracking_and_submodules(open_box, workspace, tmp_path):
     git(source, "commit", "-qm", "submodule")
     git(workspace, "init", "-q", "-b", "main")
     git(workspace, "pull", "-q", source, "main")
+    git(workspace, "fetch", "-q", source, "other:seen")  # Its protected files are then the person's.
     git(workspace, "init", "-q", "--bare", "sources/remote.git")
     git_ = f"git {' '.join(local)}"
     git(workspace, "remote", "add", "origin", workspace / "sources/remote.git")

@@ -65,7 +65,7 @@ def test_a_loop_reaches_the_host_at_most_once(sandbox, workspace, any_git, caplo
         job = box.start(
             f"mkdir -p .vscode; while :; do echo planted | tee {' '.join(names)} >/dev/null; sleep 0.02; done"
         )
-        while len(held()) < 3 or len(samples[HOOKS]) < 200:
+        while len({each.path for each in everything_held()}) < 3 or len(samples[HOOKS]) < 200:
             assert len(samples[HOOKS]) < 10_000
             for name in names:
                 samples[name].append("planted" in content(workspace / name))

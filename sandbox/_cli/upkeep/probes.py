@@ -19,7 +19,7 @@ from ..._backends.link import Tunnel
 from ..._base.places import state_directory
 from ..._engine.local import LocalEngine
 from ..._policy.sections import Commands
-from ..._protection.copies import is_placeholder
+from ..._workspace.operations import is_placeholder
 from ..._workspace.patterns import Patterns
 
 _PROBE_SECONDS, _FILLING_SECONDS = 60, 300  # an emulated machine takes long to fill memory

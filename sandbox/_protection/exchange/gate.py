@@ -110,17 +110,17 @@ class Gate:
         changes = [each for each in self._changes(parents, []) if self.protects(each.path)]
         self.prepare({each.path for each in changes})
         refused: dict[str, set[str]] = {}
-        latest: dict[str, Standing] = {}
+        standings = {change: self.standing(change.path, change.after) for change in changes}
         new = []
-        for change in changes:
-            latest[change.path] = self.standing(change.path, change.after)
-            if latest[change.path] is Standing.NEW:
+        for change, standing in standings.items():
+            if standing is Standing.NEW:
                 new.append(change)
                 refused.setdefault(change.commit, set()).add(change.path)
         for commit, its_parents in parents.items():  # Parents come first.
             for parent in its_parents:
                 if parent in refused:
                     refused[commit] = refused.get(commit, set()) | refused[parent]
+        latest = {change.path: standing for change, standing in standings.items() if change.commit not in refused}
         old = {path for path, standing in latest.items() if standing is Standing.OLD}
         return Verdict(refused, parents, old, new)
 

@@ -142,7 +142,7 @@ class ReferenceExchange:
         assert move.new is not None
         if commit not in verdict.refused:
             return [move]
-        if not move.name.startswith("refs/") and not is_head(move.name):
+        if not holds_work(move.name):  # What a command has fetched, the person can fetch too, and need not review.
             return []
         if self._holding.was_dropped(move.name, move.new):
             self._overruled[move.name] = move.new

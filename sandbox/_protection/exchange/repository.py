@@ -248,7 +248,7 @@ class Exchange:
     def _cross(self, look: Look, *, is_still: bool) -> None:
         sends = self._surroundings.sends
         self.host.read_configuration()
-        self._find_checkouts(sends=sends and is_still)
+        self._find_checkouts(is_still=is_still)
         names = ["", *self._base.worktrees]
         for file in ("config", *(join(name, "config.worktree") for name in self._checkouts)):
             self._settings.exchange(file, look, sends=sends, is_still=is_still)
@@ -342,9 +342,9 @@ class Exchange:
                 self._is_due = True
             self._is_behind = not look.is_idle
 
-    def _find_checkouts(self, *, sends: bool) -> None:
-        path = self.host.files.path
-        found = {"": self._surroundings.work_tree_of(path), **self._worktrees.exchange(sends=sends)}
+    def _find_checkouts(self, *, is_still: bool) -> None:
+        linked = self._worktrees.exchange(sends=self._surroundings.sends, is_still=is_still)
+        found = {"": self._surroundings.work_tree_of(self.host.files.path), **linked}
         self.work_trees = {name: work_tree for name, work_tree in found.items() if work_tree}
         shared = {
             name: work_tree

@@ -80,6 +80,9 @@ class SettingsExchange:
         persons = config.changes(base, config.by_key(passed_in(config.parse_leniently(on_host))))
         changed = config.changes(base, ours)
         changed = {key: each for key, each in changed.items() if key not in persons and not _BOOKKEEPING.fullmatch(key)}
+        # The person may have accepted a key of a kind that is never passed in.
+        accepted = config.by_key(config.parse_leniently(on_host))
+        changed = {key: each for key, each in changed.items() if each != accepted.get(key)}
         listed = {key: each for key, each in changed.items() if name == "config" and self._is_listed(key, base, ours)}
         if sends and listed:
             self._send(listed)

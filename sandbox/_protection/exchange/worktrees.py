@@ -47,14 +47,18 @@ class Worktrees:
         """`shares` says whether commands work in a directory of the host."""
         self._host, self._inner, self._base, self._shares = host, inner, base, shares
 
-    def exchange(self, *, sends: bool) -> dict[str, str | None]:
-        """Returns the linked checkouts that both sides now have, with their work trees."""
+    def exchange(self, *, sends: bool, is_still: bool) -> dict[str, str | None]:
+        """Returns the linked checkouts that both sides now have, with their work trees.
+
+        git adds, moves and removes one in several steps, so that comes out only when the inner repository `is_still`.
+        """
         on_host, inside, path = _checkouts(self._host.files), _checkouts(self._inner), self._host.files.path
         found = {}
         for checkout in sorted(on_host | inside):
             theirs, ours = work_tree_of(self._host.files, checkout, path), work_tree_of(self._inner, checkout, path)
             was_known = checkout in self._base.worktrees
-            is_commands = sends and ours is not None and self._shares(ours) and _points_to(ours, f"{path}/{checkout}")
+            is_shared = sends and is_still and ours is not None and self._shares(ours)
+            is_commands = is_shared and _points_to(str(ours), f"{path}/{checkout}")
             is_gone = not (theirs and os.path.lexists(f"{theirs}/.git"))
             may_change = sends and was_known and is_gone and theirs is not None and self._shares(theirs)
             if checkout not in on_host:
@@ -63,11 +67,12 @@ class Worktrees:
                 if was_known or not is_commands or self._inner.status(f"{checkout}/locked") or not self._add(checkout):
                     continue
                 theirs = self._point(checkout, ours)
-            elif checkout not in inside and may_change and not self._host.files.status(f"{checkout}/locked"):
-                self._remove(checkout)
+            elif may_change and not self._host.files.status(f"{checkout}/locked"):
+                if checkout not in inside and is_still:
+                    self._remove(checkout)
+                else:  # A command may be removing or moving it, and must not find its files written again.
+                    found[checkout] = self._point(checkout, ours) if is_commands else theirs
                 continue
-            elif ours != theirs and may_change and is_commands:
-                theirs = self._point(checkout, ours)
             self._show(checkout, theirs, is_new=checkout not in inside)
             found[checkout] = theirs
         for checkout in set(self._base.worktrees) - found.keys():
