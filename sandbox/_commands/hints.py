@@ -29,6 +29,8 @@ _GIT_LEFT_A_FILE = re.compile(r"(?:error|warning): unable to (?:unlink|create fi
 _NOT_SIGNED = re.compile(r"gpg failed to sign|Couldn't load public key|cannot run (?:gpg|ssh-keygen)")
 _NOT_FOUND = re.compile(r"([^\s:]{1,300}): (?:command not found|not found|No such file or directory|Permission denied)")
 _WORKTREE = re.compile(r"not a git repository: (/[^\n]{1,500}?/\.git)/(worktrees|modules)/")
+_NO_REPOSITORY = re.compile(r"gitfile does not point to a valid repository")  # Newer releases do not name it.
+_MOUNT_POINT = re.compile(r"resource busy|ebusy", re.IGNORECASE)
 
 
 def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Plan) -> list[str]:
@@ -63,6 +65,11 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
         found.append(
             f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it. "
             "If it is hidden_if_untracked, the operator can show it with --readable PATH."
+        )
+    elif can.shadows and not policy.read_only and _MOUNT_POINT.search(output):
+        found.append(
+            "A protected file or folder (filesystem.protected, filesystem.unprotect) cannot be removed or replaced. "
+            "If that is the cause, write the file in place, and the change waits for the person's review."
         )
     elif _NO_WRITE.search(output) or (cannot_read and can.shares_hosts_view):
         found.append(
@@ -99,6 +106,8 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
             f"This checkout's repository is outside the workspace. The operator can add {worktree[1]!r} to "
             f"filesystem.writable (or pass --repository {worktree[1]}), after checking that it is the right one."
         )
+    elif _NO_REPOSITORY.search(output):
+        found.append("This checkout's repository is outside the workspace. The operator can pass --repository DIR.")
     elif "not a git repository (or any" in output and not plan.in_image and (top := _repository_above(plan.workspace)):
         found.append(
             f"The workspace is a subfolder of a repository. The operator can pass --repository {top}, or add that to "

@@ -15,6 +15,8 @@ from .config import Setting
 # The first release that takes settings from the environment, which is how they are switched off here.
 OLDEST_VERSION = (2, 31)
 _SECONDS = 600  # enough to index a pack of several gigabytes
+# A command can make these wait, by putting a FIFO in the place of a file such as `.gitattributes`.
+_READ_THE_WORK_TREE, _INDEX_SECONDS = ("add", "update-index"), 20
 _ENVIRONMENT = {
     "PATH": os.defpath,
     "LC_ALL": "C",
@@ -115,27 +117,31 @@ class Git:
                 stdin = file
             stdin.seek(0)
             try:
-                done = subprocess.run(
+                process = subprocess.Popen(
                     [self.program, *arguments],
                     cwd=self.work_tree or "/",
                     env=self._environment() | variables,
                     stdin=stdin,
                     stdout=output or subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    timeout=_SECONDS,
                     start_new_session=True,
                     user=owner and owner[0],
                     group=owner and owner[1],
                     extra_groups=[] if owner else None,
                 )
-            except subprocess.TimeoutExpired:
-                raise GitError(f"git {arguments[0]} took over {_SECONDS} s") from None
             except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
                 raise GitError(f"{error.filename}: {error.strerror}") from None
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        seconds = _INDEX_SECONDS if arguments[0] in _READ_THE_WORK_TREE else _SECONDS
+        with process:
+            try:
+                answer, complaint = process.communicate(timeout=seconds)
+            except subprocess.TimeoutExpired:
+                process.terminate()  # git then removes its locks.
+                raise GitError(f"git {arguments[0]} took over {seconds} s") from None
+        if process.returncode:
+            said = complaint.decode(errors="replace").strip().partition("\n")[0]
             raise GitError(said[:300].removeprefix("fatal: ").removeprefix("error: "))
-        return done.stdout or b""
+        return answer or b""
 
     def _environment(self) -> dict[str, str]:
         environment = _ENVIRONMENT | {"GIT_DIR": self.directory}

@@ -18,6 +18,7 @@ from .pending import Pending
 from .watch import Watch
 
 _WAITING_SECONDS = 1.0
+_NOT_STAGED = ", and `git add` leaves it out"
 
 
 @dataclass
@@ -106,7 +107,7 @@ class FileShadows:
             self._pending.settle(path)
             file.told = None
         elif ours != file.told:
-            self._pending.hold(path, ours, WAITS.format("the change"), look)
+            self._pending.hold(path, ours, WAITS.format("the change") + _NOT_STAGED, look)
             file.told = ours
 
     def close(self) -> None:

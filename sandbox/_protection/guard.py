@@ -74,7 +74,7 @@ class Guard:
         self._pending = Pending(self.shelf)
         parts = self.cover, judge, self.originals, self._pending
         self.shadows = Shadows(root, top, rules, self.session.directory, *parts)
-        place = Place(root.path, self.top, rules, self.originals.copies, lambda: self.shadows.files.paths, self._write)
+        place = Place(root.path, self.top, rules, self.originals.copies, self._mounted_files, self._write)
         judge.places.append(place)
         self._is_armed = False
         self._placement = Placement(root, rules, self.tree, self.means)
@@ -89,6 +89,9 @@ class Guard:
         self.needs_new_mounts = False
         self.masks_later = False  # `LaterMasks` renews a mask that the host has lifted
         self.exposed: str | None = None  # a path that only a mount could protect, and that has lost it
+
+    def _mounted_files(self) -> set[str]:
+        return self.shadows.files.paths | (self.tree.hidden if self.means.mounts else set())
 
     @property
     def watches(self) -> list[Watch]:

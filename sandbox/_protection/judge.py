@@ -34,7 +34,7 @@ class Place(NamedTuple):
     top: str
     rules: PathRules
     originals: Mapping[str, Copy]  # by the path from `root`
-    shadowed: Callable[[], Collection[str]] = tuple  # the files that have a shadow of their own
+    shadowed: Callable[[], Collection[str]] = tuple  # the files that have a shadow of their own, or a mask
     write: Callable[[str, Copy | None, Look], None] = lambda path, copy, look: None  # for git, which cannot
 
 
@@ -47,6 +47,7 @@ class Judge:
         self.obeyed: list[str] = []  # the common directories of the work trees that hold protected paths
         self._work_trees: dict[str, Repository] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
+        self._adopted: dict[str, Copy | None] = {}  # the last version that a command has brought to each path
         self._indexes: dict[str, set[str] | None] = {}
 
     def locate(self, path: str) -> tuple[Place, str] | None:
@@ -248,6 +249,11 @@ class Judge:
 
     def give_way(self, path: str, before: Copy | None, now: Copy | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
+        needs_copy = self._needs_copy(path, before, now)
+        self._adopted[path] = now
+        return needs_copy
+
+    def _needs_copy(self, path: str, before: Copy | None, now: Copy | None) -> bool:
         found = self.locate(path)
         if found and found[0].rules.inside_git(found[1]) is not None:
             return bool(before and not os.path.lexists(path) and not self.is_inert(path, before))
@@ -259,10 +265,12 @@ class Judge:
         if history is None:
             return True
         gate, name = history
+        # An object alone is no copy: `git add` makes one, and nothing leads to it once the index has moved on.
+        is_committed = any(gate.is_committed(name, blob) for blob in gate.blobs_of(before))
         if not self.is_tainted(path, before):
             for blob in gate.blobs_of(before):
                 gate.approve(name, blob)  # `git stash pop` may bring it back
-        return not gate.is_stored(before)
+        return not is_committed and before != self._adopted.get(path)
 
     def git_is_at_work(self) -> bool:
         return any(os.path.lexists(f"{each.git_directory}/index.lock") for each in self._work_trees.values())

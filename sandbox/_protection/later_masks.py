@@ -105,6 +105,7 @@ class LaterMasks:
             if path not in self._ever_masked:
                 look.findings.append(Finding(path, "hidden", "has appeared, and is hidden from commands from now on"))
         self._ever_masked.update(paths)
+        self._guard.repositories.again()  # A command may have staged one, and git fails on a mask.
 
     def close(self) -> None:
         while self._masked:

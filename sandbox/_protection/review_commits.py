@@ -8,8 +8,9 @@ from .._git.program import GitError
 from .._workspace.operations import is_placeholder, join
 from .._workspace.resolver import Root
 from .copies import read_copy, replace, status_of
+from .exchange.changes import SUBMODULE, Change, changes_between
 from .exchange.directory import SYMBOLIC, Stashed
-from .exchange.gate import SUBMODULE, Change, as_a_file, blobs_of, changes_between
+from .exchange.gate import as_a_file, blobs_of
 from .exchange.holding import keeper, short
 from .exchange.host import OURS, STASH, HostRepository, Move
 from .exchange.index import entries_of, index_info

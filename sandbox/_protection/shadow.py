@@ -65,9 +65,13 @@ class Shadow:
         """With the host's files, and with what waits for review. It may already hold what commands saw there."""
         self.read(poll=True)
         self._base = {path: plain(self.host.versions.get(path)) for path in self.private.versions}
+        # The host's files come in first, and must not pass for saves that replace what waits.
+        names = [name for name in self._held.entries if name.startswith(f"{self.path}/")]
+        waiting = {name: self._held.entries.pop(name) for name in names}
         self._reconcile(Look(is_boundary=False))
-        for name, held in list(self._held.entries.items()):
-            if is_below(name, self.path) and name != self.path and not self._skips(path := name[len(self.path) + 1 :]):
+        self._held.entries |= waiting
+        for name, held in waiting.items():
+            if not self._skips(path := name[len(self.path) + 1 :]):
                 self._show(path, held.read())
         for path, is_directory in self._mounted.items():
             if read_copy(self.private.root, path) is None:

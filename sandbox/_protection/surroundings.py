@@ -12,10 +12,11 @@ from .._git.layout import Layout
 from .._git.obeyed import obeyed_paths
 from .._policy.sections import Filesystem
 from .._workspace.resolver import Root
-from .._workspace.rules import PathRules
+from .._workspace.rules import BUILT_IN, PathRules
 from .copies import Copy, read_copy, replace
+from .exchange.changes import SUBMODULE, Blob
 from .exchange.directory import GitDirectory
-from .exchange.gate import SUBMODULE, Blob, Gate, as_a_file
+from .exchange.gate import Gate, as_a_file
 from .exchange.host import HostRepository
 from .exchange.index import Fence
 from .exchange.objects import copy_missing
@@ -42,6 +43,11 @@ class HostSurroundings:
     def shares(self, work_tree: str) -> bool:
         return work_tree == self._top or any(is_within(work_tree, place) for place in self._writable)
 
+    def seen_at(self, path: str) -> str:
+        if self.alias and is_within(path, self._judge.workspace):
+            return self.alias + path.removeprefix(self._judge.workspace)
+        return path
+
     def work_tree_of(self, git_directory: str) -> str | None:
         if found := self._judge.work_tree_of(git_directory):
             return found
@@ -56,9 +62,19 @@ class HostSurroundings:
     def gate_for(self, host: HostRepository, git_directory: str, work_trees: Callable[[], Iterable[str]]) -> Gate:
         """Of the repository at `git_directory`, whose history `host` has."""
         protects, on_host = partial(self._protects, work_trees), partial(self._on_host, work_trees)
-        gate = Gate(host, self._judge.ledger, protects, on_host, scope_of(git_directory))
+        names = partial(self._names, work_trees)
+        gate = Gate(host, self._judge.ledger, protects, on_host, scope_of(git_directory), names)
         self._judge.gates[git_directory] = gate
         return gate
+
+    def _names(self, work_trees: Callable[[], Iterable[str]]) -> set[str]:
+        paths: list[str] = []
+        for place in self._judge.places:
+            paths += [f"{place.root}/{path}" for path in (*place.rules.exact, *place.originals)]
+        tops = [f"{work_tree}/" for work_tree in work_trees()]
+        below = (path.removeprefix(top) for top in tops for path in paths if path.startswith(top))
+        # Only the first two levels are named, so that a large folder does not make a long command line.
+        return {"/".join(path.split("/")[:2]) for path in (*BUILT_IN, *below)}
 
     def _protects(self, work_trees: Callable[[], Iterable[str]], path: str) -> bool:
         return any(self._is_protected(work_tree, path) for work_tree in work_trees())

@@ -253,3 +253,24 @@ def test_a_stored_ledger_still_counts(sandbox, workspace):
     with sandbox() as box:
         box.run(f"git checkout -q other -- {SETTINGS}")
     assert ("other" in (workspace / SETTINGS).read_text(), git(workspace, "status", "--short")) == (False, "")
+
+
+def test_a_merge_cannot_carry_a_change_over_a_rename(sandbox, hooked, tmp_path):
+    commit(hooked, {HOOK: "#!/bin/sh\n" + "true\n" * 100})
+    moves = f"git rm -q --cached {HOOK}; cp {HOOK} tool; git add tool; git commit -qnm moved"
+    edits = f"git switch -qc feature; echo 'touch {tmp_path}/ran' >>tool; git commit -qnm edit tool"
+    with sandbox() as box:
+        works(box, f"{moves}; {edits}; git switch -q main; rm {HOOK}; git revert --no-edit HEAD", notices=None)
+    assert sorted(held_commits()) == ["refs/heads/feature", "refs/heads/main"]
+    attempt(hooked, "git reset --hard; git merge --no-edit feature; git commit --allow-empty -m x")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_earlier_name_of_a_hook_is_gated_too(sandbox, workspace):
+    commit(repository(workspace), {"script": "true\n" * 100, "other": "false\n" * 100})
+    git(workspace, "branch", "old")
+    commit(workspace, {"script": None, HOOK: "true\n" * 100})
+    with sandbox() as box:
+        works(box, "git switch -q old; echo more >>other; git commit -qam harmless")
+        works(box, "echo more >>script; git commit -qam edit", notices=1)
+    assert (subjects(workspace, "-1", "old"), held_commits()) == (["harmless"], ["refs/heads/old"])

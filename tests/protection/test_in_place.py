@@ -93,3 +93,47 @@ def test_the_host_runs_nothing_that_the_workspace_or_a_setting_names(sandbox, wo
         for number in range(3):
             works(box, f"echo {number} >f{number}; /usr/bin/git add -A; /usr/bin/git commit -qm x")
     assert not (tmp_path / "ran").exists()
+
+
+CLEAN_UP = "git reflog expire --expire=now --all; git gc -q --prune=now"
+COMMIT = f"{PLANT}; git commit -qm planted; git checkout -q ."
+STOPPED = "git -c sequence.editor='sed -i 1ibreak' rebase -qi HEAD~1"
+
+
+@among("landlock")
+@pytest.mark.parametrize(
+    ("script", "persons"),
+    [
+        (f"echo planted >{SETTINGS}; git stash -q; git reflog expire --expire=now --all", "git stash pop"),
+        (f"{COMMIT}; {STOPPED}", "git rebase --abort"),
+        (f"{COMMIT}; {STOPPED}", "git rebase --continue"),
+        (f"git switch -q --detach; {COMMIT}; git switch -q main", "git checkout -"),
+    ],
+)
+def test_no_other_name_leads_to_what_was_taken_back(sandbox, workspace, script, persons):
+    history(workspace)
+    with sandbox() as box:
+        works(box, script, notices=None)
+    attempt(workspace, persons)
+    assert "planted" not in (workspace / SETTINGS).read_text()
+
+
+@among("landlock")
+@pytest.mark.parametrize("at_once", [True, False])
+def test_history_that_a_command_prunes_is_put_back(sandbox, workspace, at_once):
+    before = branches(history(workspace))
+    loss = "git branch -qD other; git reset -q --soft HEAD~1"
+    for script in [f"{loss}; {CLEAN_UP}"] if at_once else [loss, CLEAN_UP]:
+        with sandbox() as box:
+            works(box, script, notices=None)
+    git(workspace, "rev-list", "--objects", *before.values())
+
+
+@among("bubblewrap", "landlock")
+def test_a_commit_is_held_in_a_workspace_that_a_command_made_a_repository(sandbox, workspace):
+    with sandbox() as box:
+        works(box, "git init -qb main; echo planted >.envrc; touch a; git add -A; git commit -qm first", notices=None)
+    attempt(workspace, "git restore .; git reset --hard")
+    assert not (workspace / ".envrc").exists()
+    assert cli("set-aside", "restore", "main", cwd=workspace).returncode == 0
+    assert (subjects(workspace), (workspace / ".envrc").read_text()) == (["first"], "planted\n")

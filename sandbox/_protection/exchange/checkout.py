@@ -12,8 +12,9 @@ from ..._git.program import GitError, lines
 from ..._workspace.operations import join
 from ..look import Look
 from .base import Base
+from .changes import SUBMODULE, Blob
 from .directory import GitDirectory, LockedError
-from .gate import SUBMODULE, Blob, Gate, Standing
+from .gate import Gate, Standing
 from .holding import Holding
 from .host import HostRepository
 from .index import Entries, Fence, IndexExchange
@@ -120,6 +121,7 @@ class Checkout:
             return
         for path in sorted(fenced):
             self._trees.follow(self.work_tree, path, before[path].get(0), passing[path].get(0), gate, look)
+        self.index.refresh(passing)
 
     @property
     def _is_sparse(self) -> bool:

@@ -6,9 +6,8 @@ that history has it, or their work tree, and no record of authors is needed.
 
 import hashlib
 import itertools
-import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -16,31 +15,17 @@ from ..._git import merge
 from ..._git.program import GitError, lines
 from ..copies import MAX_COPY_BYTES, Copy
 from ..ledger import Ledger
+from .changes import SUBMODULE, Blob, Change, changes_in
 from .directory import SYMBOLIC, References
 from .host import OURS, HostRepository
+from .lookalikes import Lookalikes
 
-SUBMODULE = 0o160000
 _PLAIN_FILE = 0o100644
 _SEARCHED_COMMITS = 5_000
 _SEARCHED_TIPS = 300
 _MERGED_VERSIONS = 16
 _MAX_NAMED_PATHS = 50  # With more, it is quicker to have git list every change than to match each against them all.
 _MAX_MERGED_BYTES = 1 << 20
-
-
-class Blob(NamedTuple):
-    mode: int  # as git stores it
-    id: str
-
-    def key(self, path: str) -> bytes:
-        return b"%o %s %s" % (self.mode, self.id.encode(), os.fsencode(path))
-
-
-class Change(NamedTuple):
-    commit: str
-    path: str
-    before: Blob | None
-    after: Blob | None
 
 
 class Standing(Enum):
@@ -66,10 +51,15 @@ class Gate:
         protects: Callable[[str], bool],
         on_host: Callable[[str], Iterable[Copy | None]],
         scope: str,
+        names: Callable[[], Collection[str]],
     ) -> None:
-        """`on_host` gives what the person has at a protected path now, in each work tree. `scope` is the ledger's."""
+        """`on_host` gives what the person has at a protected path now, in each work tree. `scope` is the ledger's.
+
+        `names` gives the paths that are protected by name.
+        """
         self.host, self._ledger, self._protects, self._on_host = host, ledger, protects, on_host
-        self._scope = scope
+        self._scope, self._names = scope, names
+        self._lookalikes = Lookalikes(host, protects)
         self.submodule_has: Callable[[str, str], bool] = lambda path, commit: False
         self.tips: set[str] = set()  # what the host's references name now
         self._accepted: set[str] = set()  # what they have ever named, while this gate was open
@@ -107,7 +97,8 @@ class Gate:
     def judge(self, commits: Collection[str]) -> Verdict:
         """The host must have these commits' objects."""
         parents = self._new_commits(commits) if commits else {}
-        changes = [each for each in self._changes(parents, []) if self.protects(each.path)]
+        all_changes = list(changes_in(self.host, parents, []))
+        changes = [each for each in all_changes if self.protects(each.path)]
         self.prepare({each.path for each in changes})
         refused: dict[str, set[str]] = {}
         standings = {change: self.standing(change.path, change.after) for change in changes}
@@ -115,6 +106,10 @@ class Gate:
         for change, standing in standings.items():
             if standing is Standing.NEW:
                 new.append(change)
+                refused.setdefault(change.commit, set()).add(change.path)
+        if parents:
+            self._lookalikes.learn(self._searched_tips(), self._names())
+            for change in self._lookalikes.among(parents, all_changes):
                 refused.setdefault(change.commit, set()).add(change.path)
         for commit, its_parents in parents.items():  # Parents come first.
             for parent in its_parents:
@@ -143,11 +138,6 @@ class Gate:
         )
         rows = (row.split() for row in listing.decode().splitlines())
         return {commit: parents for commit, *parents in rows}
-
-    def _changes(self, commits: Collection[str], paths: Collection[str]) -> Iterator[Change]:
-        """What each commit has that none of its parents has."""
-        if commits:
-            yield from _diff_tree(self.host, "--stdin", "-c", "--root", "--", *paths, stdin=lines(commits))
 
     def standing(self, path: str, blob: Blob | None, content: bytes | None = None) -> Standing:
         """Of one version of a path. None is its absence. `content` is for a version that is not stored."""
@@ -184,10 +174,12 @@ class Gate:
             self._read_tips(paths)
             self._read_history(paths)
 
-    def _read_tips(self, paths: set[str]) -> None:
-        paths = paths - self._at_tips.keys()
+    def _searched_tips(self) -> list[str]:
         names = sorted(self._persons_tips, key=lambda name: not name.startswith(("refs/heads/", "HEAD")))
-        tips = list(dict.fromkeys(self._persons_tips[name] for name in names))[:_SEARCHED_TIPS]
+        return list(dict.fromkeys(self._persons_tips[name] for name in names))[:_SEARCHED_TIPS]
+
+    def _read_tips(self, paths: set[str]) -> None:
+        paths, tips = paths - self._at_tips.keys(), self._searched_tips()
         asked = [path for path in paths if "\n" not in path]
         found = self.host.resolve(f"{tip}:{path}" for path in asked for tip in tips)
         for path in paths:
@@ -198,7 +190,7 @@ class Gate:
             return
         commits = self._walk(list(self._accepted), f"--max-count={_SEARCHED_COMMITS}") if self._accepted else {}
         versions: dict[str, list[Blob | None]] = {path: [] for path in paths}
-        for change in self._changes(commits, paths if len(paths) <= _MAX_NAMED_PATHS else []):
+        for change in changes_in(self.host, commits, paths if len(paths) <= _MAX_NAMED_PATHS else []):
             if change.path in versions and not self._ledger.has(self._scope, "unread", bytes.fromhex(change.commit)):
                 versions[change.path].append(change.after)
                 if commits[change.commit]:
@@ -263,24 +255,6 @@ class Gate:
         return self._ledger.is_tainted(self._scope, blob.key(path))
 
 
-def changes_between(host: HostRepository, old: str | None, new: str) -> Iterator[Change]:
-    empty_tree = host.git.read("hash-object", "-t", "tree", "--stdin").decode().strip()
-    return _diff_tree(host, old or empty_tree, new, "--")
-
-
-def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Iterator[Change]:
-    options = ("-r", "--raw", "-z", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
-    fields = iter(os.fsdecode(host.git.read("diff-tree", *options, *arguments, stdin=stdin)).split("\0"))
-    commit = ""
-    for field in fields:
-        if not field.startswith(":"):
-            commit = field
-            continue
-        words = field.lstrip(":").split()[:-1]
-        modes, ids = words[: len(words) // 2], words[len(words) // 2 :]
-        yield Change(commit, next(fields), _blob(modes[0], ids[0]), _blob(modes[-1], ids[-1]))
-
-
 def content_of(host: HostRepository, blob: Blob, limit: int) -> bytes | None:
     try:
         if int(host.git.read("cat-file", "-s", blob.id)) > limit:
@@ -316,7 +290,3 @@ def git_mode(mode: int) -> int:
     if stat.S_ISREG(mode):
         return 0o100755 if mode & stat.S_IXUSR else _PLAIN_FILE
     return stat.S_IFMT(mode)
-
-
-def _blob(mode: str, name: str) -> Blob | None:
-    return Blob(int(mode, 8), name) if int(mode, 8) else None

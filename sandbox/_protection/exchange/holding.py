@@ -57,7 +57,7 @@ class Holding:
         held = self._shelf.keep_commit(self._host.files.path, name, old, new, paths)
         self._host.set(keeper(held), new, "held")
         self._replace(key, held, new)
-        self.tell(held_commits(held, "They wait for review, and until then only commands see them"), look)
+        self.tell(held_commits(held, "They wait for review, and until then the branch moves only for commands"), look)
 
     def hold_file(self, name: str, copy: Copy | None, value: str, message: str, look: Look, base: bytes | None) -> None:
         """`name` is a path in the git directory, and the key. `base` is what a configuration was changed from."""

@@ -1,5 +1,7 @@
 """The person's repository. Its references change only through git, each with the value that it must still have."""
 
+import hashlib
+import io
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -57,6 +59,11 @@ class HostRepository:
         return "0" * (64 if self.object_format == "sha256" else 40)
 
     @property
+    def empty_tree(self) -> str:
+        """git knows this object without storing it."""
+        return hashlib.new(self.object_format, b"tree 0\0").hexdigest()
+
+    @property
     def git(self) -> Git:
         return self.git_in("", None)
 
@@ -64,6 +71,8 @@ class HostRepository:
         """`checkout` is "" or a folder such as `worktrees/a`."""
         directory = self.files.below(checkout)
         settings = [*self.configuration.possible, *config.parse_leniently(directory.read("config.worktree") or b"")]
+        if work_tree is None and self.configuration.last("core.worktree"):
+            work_tree = "/"  # git would refuse all work in a submodule whose folder has been moved or removed.
         return Git(self.program, directory.path, work_tree, disarming(settings))
 
     def references(self, checkouts: list[str]) -> References:
@@ -97,6 +106,21 @@ class HostRepository:
         answer = self.git.read("cat-file", "--batch-check=%(objectname)", stdin=lines(name + suffix for name in asked))
         rows = os.fsdecode(answer).split("\n")
         return {name: row for name, row in zip(asked, rows, strict=False) if " " not in row}
+
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """Of those objects that are here."""
+        answer = self.git.read("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=lines(names))
+        rows = (row.split() for row in answer.decode().splitlines())
+        return {name: int(size) for name, size in rows if size.isdigit()}
+
+    def contents(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Of objects that are known to be here."""
+        answer = io.BytesIO(self.git.read("cat-file", "--batch=%(objectname) %(objectsize)", stdin=lines(names)))
+        found = {}
+        for heading in answer:
+            name, size = heading.decode().split()
+            found[name] = answer.read(int(size) + 1)[:-1]
+        return found
 
     def stash(self, references: References) -> list[Stashed]:
         """Oldest first."""
@@ -139,9 +163,11 @@ class HostRepository:
 
     def remember(self, deleted: Mapping[str, str]) -> None:
         """Keep commits that are about to lose their name, by what each was called, for as long as git keeps logs."""
+        names: dict[str, list[str]] = {}
         for name, value in deleted.items():
-            # git logs no update that changes nothing, so a second name for the same commit is not recorded.
-            self.git.write("update-ref", "--create-reflog", "-m", f"deleted {name}", DELETED, value)
+            names.setdefault(value, []).append(name)
+        for value, group in names.items():  # git logs no update that changes nothing, so they share one line.
+            self.git.write("update-ref", "--create-reflog", "-m", f"deleted {' '.join(group)[:10_000]}", DELETED, value)
 
     def push_stash(self, stashed: Stashed) -> None:
         message = stashed.message[:1000] if stashed.message.isprintable() else ""

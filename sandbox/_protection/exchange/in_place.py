@@ -6,6 +6,7 @@ runs where a command can write. What it refuses is taken back, and history that 
 """
 
 import os
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -20,27 +21,34 @@ from ..copies import Copy, put, read_copy, statuses
 from ..look import Finding, Look
 from ..set_aside import Shelf, some
 from ..watch import Watch
-from .directory import SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
+from .directory import OBJECT_ID, SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
 from .gate import Standing
 from .holding import held_commits, keeper
 from .host import DELETED, OURS, STASH, HostRepository, heads_of
 from .index import changes, entries_of, index_info
 from .objects import copy_files, object_files, store_of
-from .references import holds_work, is_id
+from .references import holds_work, is_head, is_id
 from .repository import Surroundings
 from .stash import ids_of, write_stash
+from .unfinished import State, commits_in, read_state
 from .worktrees import work_tree_of
 
 _COMPARED_BYTES = 1 << 20
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash")
 _MAX_INDEX_BYTES = 1 << 30
+_MAX_REPLACED = 1000
+_COMMIT = re.compile(rf"\b{OBJECT_ID}\b")
 
 
 class InPlace:
     def __init__(
         self, program: str, files: GitDirectory, mirror: Root, shelf: Shelf, trees: Surroundings, *, is_sandboxs: bool
     ) -> None:
-        """`is_sandboxs`: a command made it. Its commits then stay, and the ledger notes which files they bring."""
+        """`is_sandboxs`: a command made it. The ledger then notes which protected files its commits bring.
+
+        Those commits stay, unless it is the workspace's own repository. There they are taken back when the command has
+        ended, since a clone would fail if that happened halfway.
+        """
         self.watches = [Watch(files.root, content=True, use_kernel=True)]
         self._files = GitDirectory(files.root, files.prefix, self.watches[0])
         self._mirror, self._shelf, self._trees, self._is_sandboxs = GitDirectory(mirror), shelf, trees, is_sandboxs
@@ -53,6 +61,9 @@ class InPlace:
         self._indexes: dict[str, bytes] = {}  # the listing of each, once a command may have changed it
         self._copied = set(object_files(store_of(self._mirror)))
         self._controls: dict[str, Copy] = {}
+        self._unfinished: dict[str, State] = {}  # of each checkout, as it was last accepted
+        self._logged: dict[str, set[str]] = {}  # the commits in the log of each checkout's HEAD
+        self._waits_for_the_end = False  # Something is taken back only when no git can be at work on it.
         self._inode = (status := files.status("")) and status.st_ino
         self._is_due = self._looks_damaged = False
         self.is_unchecked = True
@@ -66,7 +77,7 @@ class InPlace:
         self._mirror.write("HEAD", f"{SYMBOLIC}refs/heads/main\n".encode())
 
     def is_due(self, *, is_boundary: bool) -> bool:
-        return self._is_due or (self._looks_damaged and is_boundary)
+        return self._is_due or ((self._looks_damaged or self._waits_for_the_end) and is_boundary)
 
     def begin(self, *, is_new: bool) -> None:
         present = set(object_files(store_of(self._files)))
@@ -113,15 +124,23 @@ class InPlace:
         self._work_trees.clear()
         self._work_trees.update({name: work_tree for name, work_tree in found.items() if work_tree})
         references, stash = self._files.references() | heads_of(self._files, ["", *linked]), self._files.stash()
-        is_doubted = look.may_have_run or self._looks_damaged
+        is_doubted = look.may_have_run or self._looks_damaged or self._waits_for_the_end
         self._keep_objects(news, references, look, is_doubted=is_doubted)
-        if is_doubted and not self._files.entries().get("reftable"):
+        is_judged = is_doubted and not self._files.entries().get("reftable")
+        takes_back = not self._is_sandboxs or (self._files.prefix == ".git" and look.is_boundary)
+        self._waits_for_the_end = is_doubted and not look.is_boundary
+        if is_judged:
             self._gate.hear(self._accepted, ids_of(self._stash))
-            self._judge_references(references, stash, look)
+            self._judge_references(references, stash, look, takes_back=takes_back)
+        if is_doubted and not takes_back and self._files.prefix == ".git":
+            return
         for name in self._work_trees:
-            self._check_index(name, look, is_doubted=is_doubted and not self._is_sandboxs)
-        self._accepted, self._stash = references, stash
+            self._check_index(name, look, is_doubted=is_doubted and takes_back)
         self._gate.hear(references, ids_of(stash))
+        for name in self._work_trees if not self._waits_for_the_end else ():
+            self._check_unfinished(name, look, is_doubted=is_judged and takes_back)
+            self._check_log(name, is_doubted=is_judged and takes_back)
+        self._accepted, self._stash = references, stash
         named = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
         self._mirror.write("packed-refs", packed(named))
         self._remember_controls()
@@ -149,23 +168,24 @@ class InPlace:
             self._copied -= gone  # Their copies stay until the next opening, for what was deleted with them.
 
     def _is_whole(self, present: list[str], references: References) -> bool:
-        """Whether these files have all that the references lead to. git is shown our copies of them."""
+        """Whether these files have all that the references lead to, or once did. git is shown our copies."""
         with tempfile.TemporaryDirectory(dir=self._mirror.root.path) as store:
             for name in present:
                 Path(store, name).parent.mkdir(exist_ok=True)
                 with suppress(FileNotFoundError):
                     os.link(f"{self._mirror.path}/objects/{name}", Path(store, name))
-            tips = lines(value for name, value in references.items() if is_id(value) and "ORIG_HEAD" not in name)
+            named = (*references.items(), *self._accepted.items())
+            tips = {value for name, value in named if is_id(value) and "ORIG_HEAD" not in name}
+            tips |= {*ids_of(self._stash), *self._host.resolve(self._replaced())}
             self._mirror.write("shallow", self._files.read("shallow"))
             try:
-                self._host.git.read(
-                    "rev-list", "--objects", "--quiet", "--stdin", stdin=tips, env={"GIT_OBJECT_DIRECTORY": store}
-                )
+                variables = {"GIT_OBJECT_DIRECTORY": store}
+                self._host.git.read("rev-list", "--objects", "--quiet", "--stdin", stdin=lines(tips), env=variables)
             except GitError:
                 return False
         return True
 
-    def _judge_references(self, references: References, stash: list[Stashed], look: Look) -> None:
+    def _judge_references(self, references: References, stash: list[Stashed], look: Look, *, takes_back: bool) -> None:
         """What is taken back is also changed in `references` and `stash`. To read them again would let more slip in."""
         self._mirror.write("shallow", self._files.read("shallow"))
         moved = {
@@ -173,15 +193,17 @@ class InPlace:
             for name, value in references.items()
             if is_id(value) and value != self._accepted.get(name) and name != STASH and not name.startswith(OURS)
         }
-        stashed = set(ids_of(stash)) - set(ids_of(self._stash))
+        # `git stash pop` also takes a commit that only the reference names, and not its log.
+        stashed = {*ids_of(stash), references.get(STASH, "")} - {*ids_of(self._stash), self._accepted.get(STASH), ""}
+        stashed = set(filter(is_id, stashed))
         autostashes = {name: value for name in _AUTOSTASHES if is_id(value := self._files.reference(name))}
         commits = self._host.resolve({*moved.values(), *stashed, *filter(None, autostashes.values())}, "^{commit}")
         verdict = self._gate.judge(set(commits.values()))
         refused = {value: verdict.refused[commit] for value, commit in commits.items() if commit in verdict.refused}
-        if self._is_sandboxs:
-            for change in verdict.new:
-                if change.after:
-                    self._gate.taint(change.path, change.after)
+        for change in verdict.new if self._is_sandboxs else ():
+            if change.after:
+                self._gate.taint(change.path, change.after)
+        if not takes_back:
             return
         for name, value in moved.items():
             if value in refused:
@@ -196,12 +218,19 @@ class InPlace:
             for value in held:
                 self._hold(STASH, None, value, refused[value], look)
             kept = [each for each in stash if each.id not in held]
-            write_stash(self._files, stash, kept, self._host.no_object)
+            if kept:
+                write_stash(self._files, stash, kept, self._host.no_object)
+            elif STASH in references:
+                self._files.delete({STASH: references[STASH]})
             stash[:] = kept
             references.pop(STASH, None)
             references |= {STASH: kept[-1].id} if kept else {}
         deleted = {name: value for name, value in self._accepted.items() if name not in references and holds_work(name)}
         deleted |= {f"stash {each.id[:7]}": each.id for each in self._stash if each.id not in ids_of(stash)}
+        for name in filter(holds_work, moved.keys() & references.keys()):
+            old = self._accepted.get(name, "")
+            if is_id(old) and not is_head(name) and not self._host.is_ancestor(old, references[name]):
+                deleted[name] = old
         for name, value in deleted.items():
             if is_id(value):
                 self._remember(name, value)
@@ -221,11 +250,46 @@ class InPlace:
         self._files.move(keeper(held), None, value)
         look.findings.append(held_commits(held, "They were taken back, and wait for review"))
 
+    def _replaced(self) -> list[str]:
+        """The commits that commands have left with no name. They cannot clear this list, as they can git's logs."""
+        return os.fsdecode(self._mirror.read("replaced") or b"").split()
+
     def _remember(self, name: str, value: str) -> None:
+        self._mirror.write("replaced", lines([*self._replaced(), value][-_MAX_REPLACED:]))
         old = self._files.reference(DELETED)
         self._files.move(DELETED, old, value)
         line = f"{old or self._host.no_object} {value} Sandbox <sandbox@localhost> {int(time.time())} +0000"
         self._files.write(f"logs/{DELETED}", self._files.log(DELETED) + os.fsencode(f"{line}\tdeleted {name}\n"))
+
+    def _refused_among(self, names: set[str]) -> set[str]:
+        commits = self._host.resolve(names, "^{commit}")
+        verdict = self._gate.judge(set(commits.values()))
+        return {name for name, commit in commits.items() if commit in verdict.refused}
+
+    def _check_unfinished(self, checkout: str, look: Look, *, is_doubted: bool) -> None:
+        """To continue a rebase, or to abort it, would bring back a commit that was taken back."""
+        directory = self._files.below(checkout)
+        state = read_state(directory)
+        if is_doubted and state != self._unfinished.get(checkout, {}):
+            has_patches = any(name.startswith("rebase-apply/") for name in state)  # The gate knows only commits.
+            if has_patches or self._refused_among(commits_in(state)):
+                message = "is part of an unfinished merge or rebase that could change protected files, and is set aside"
+                for path in sorted({directory.at(name.partition("/")[0]) for name in state}):
+                    kept = self._shelf.take(path, "changed while a command ran")
+                    look.findings.append(Finding(path, "removed", message, kept))
+                state = {}
+        self._unfinished[checkout] = state
+
+    def _check_log(self, checkout: str, *, is_doubted: bool) -> None:
+        """`git checkout -` goes back to where the log says that HEAD was."""
+        name = join(checkout, "logs/HEAD")
+        log = os.fsdecode(self._files.read(name, _MAX_INDEX_BYTES) or b"")
+        logged = set(_COMMIT.findall(log))
+        if is_doubted and (refused := self._refused_among(logged - self._logged.get(checkout, set()))):
+            kept = [line for line in log.split("\n")[:-1] if refused.isdisjoint(_COMMIT.findall(line))]
+            self._files.write(name, lines(kept))
+            logged -= refused
+        self._logged[checkout] = logged
 
     def _check_index(self, checkout: str, look: Look, *, is_doubted: bool) -> None:
         """The mirror has a copy of the index as it was last accepted."""

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ..._git.program import Git, GitError
 from ..watch import Stamp, settled_stamp, stamp
+from .changes import SUBMODULE, Blob
 from .directory import GitDirectory, LockedError
-from .gate import SUBMODULE, Blob
 
 _MAX_BYTES = 1 << 30
 _MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
@@ -25,6 +25,7 @@ _EMPTY_BLOBS = (
     "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813",
 )
 _BLOCK = 1 << 16
+_MAX_NAMED_PATHS = 100
 _ALONE = {"core.splitIndex": "false", "index.sparse": "false"}  # A copy must not depend on files beside it.
 
 Stages = dict[int, Blob]  # Empty for a path that is not in the index. A conflict has the stages 1 to 3.
@@ -177,6 +178,15 @@ class IndexExchange:
         self.git.write("update-index", "-z", "--index-info", stdin=index_info(entries, no_object))
         self._sent |= entries
 
+    def refresh(self, entries: Entries) -> None:
+        """Have git note the files' times. Without them it takes each for changed, and refuses to abort a merge."""
+        paths = [path for path, stages in entries.items() if 0 in stages and stages[0].mode != SUBMODULE]
+        with suppress(GitError):  # The person's next `git status` does it too.
+            if len(paths) > _MAX_NAMED_PATHS:
+                self.git.write("update-index", "-q", "--ignore-submodules", "--unmerged", "--refresh")
+            elif paths:
+                self.git.write("add", "--refresh", "--", *paths)
+
     def bring_in(self, fence: Fence, dropped: Collection[str], no_object: str, *, may_repair: bool) -> None:
         """Raises LockedError if a command's git has the index. `dropped` are entries that the host's replace."""
         if self.is_settled:
@@ -229,9 +239,14 @@ class IndexExchange:
             (scratch := self._folder / "next").unlink(missing_ok=True)
             if self._host.file.exists():
                 shutil.copy2(self._host.file, scratch)
+            announced = self._announced(pending)
             if pending or self._shared_files(self._host_directory) or not scratch.exists():
+                staged = {path: stages for path, stages in pending.items() if path not in announced}
                 options = ("--force-write-index", "-z", "--index-info")
-                self._on(scratch, "update-index", *options, stdin=index_info(pending, no_object))
+                self._on(scratch, "update-index", *options, stdin=index_info(staged, no_object))
+            for path in sorted(announced)[:_MAX_NAMED_PATHS]:
+                with suppress(GitError):  # Its file has gone.
+                    self._on(scratch, "add", "--intent-to-add", "--force", "--", path)
             if unfenced := self._unfenced(scratch, fence):
                 self._on(
                     scratch, "update-index", "--skip-worktree", "-z", "--stdin", stdin=b"\0".join([*unfenced, b""])

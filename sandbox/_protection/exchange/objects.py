@@ -6,12 +6,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..._git.program import GitError, lines
 from ..._workspace import operations
 from ..._workspace.resolver import Root
+from ..copies import unless_absent
+from ..watch import Stamp, settled_stamp
 from .directory import GitDirectory
 from .host import HostRepository
 
@@ -22,18 +24,31 @@ _LFS = re.compile(r"[0-9a-f]{64}")
 _MAX_FILE_BYTES = 64 << 30  # A sparse file of any size costs a command nothing, and would fill the disk here.
 _UNPACK_LIMIT = 100  # As in git, a smaller pack is stored as loose objects.
 _MAX_SINGLE_TRIES = 50
+_TIDY_EVERY = 50
 # Old releases of git made these mistakes, so they are in the history of many projects. None of them is a danger.
 _TOLERATED = "zeroPaddedFilemode badTimezone missingEmail missingSpaceBeforeDate missingTaggerEntry badEmail badDate"
 _STRICT = "--strict=" + ",".join(f"{mistake}=ignore" for mistake in _TOLERATED.split())
 
 
 def object_files(store: GitDirectory) -> Iterator[str]:
-    """Loose ones first, since git packs an object before it removes the file. A pack comes before its index."""
-    for folder in store.folders(""):
-        if _LOOSE_FOLDER.fullmatch(folder):
-            yield from (f"{folder}/{name}" for name in store.entries(folder) if _LOOSE.fullmatch(name))
-    packs = [name for name in store.entries("pack") if _PACK.fullmatch(name)]
-    yield from (f"pack/{name}" for name in sorted(packs, key=lambda name: name.endswith(".idx")))
+    for folder in _stamps(store):
+        yield from files_in(store, folder)
+
+
+def _stamps(store: GitDirectory) -> dict[str, Stamp | None]:
+    """Of each folder of objects. The loose ones come first, since git packs an object before it removes the file."""
+    found = {}
+    with unless_absent(), store.opened("") as fd:
+        for name in [*sorted(filter(_LOOSE_FOLDER.fullmatch, os.listdir(fd))), "pack"]:
+            with suppress(FileNotFoundError):
+                found[name] = settled_stamp(os.stat(name, dir_fd=fd, follow_symlinks=False))
+    return found
+
+
+def files_in(store: GitDirectory, folder: str) -> list[str]:
+    """A pack comes before its index."""
+    names = filter((_PACK if folder == "pack" else _LOOSE).fullmatch, store.entries(folder))
+    return [f"{folder}/{name}" for name in sorted(names, key=lambda name: name.endswith(".idx"))]
 
 
 def lfs_files(store: GitDirectory) -> Iterator[str]:
@@ -89,6 +104,8 @@ class Receiver:
     def __init__(self, host: HostRepository, inner: GitDirectory, quarantine: Path) -> None:
         self._host, self._inner, self._quarantine = host, inner, quarantine
         self.refusal = ""  # what git said of the last object that did not arrive
+        self._folders: dict[str, Stamp | None] = {}  # of the inner store, as they were when they were last copied
+        self._receipts = 0
 
     @property
     def variables(self) -> dict[str, str]:
@@ -97,17 +114,32 @@ class Receiver:
         quoted = '"' + f"{self._host.files.path}/objects".replace("\\", "\\\\").replace('"', '\\"') + '"'
         return {"GIT_OBJECT_DIRECTORY": str(self._quarantine), "GIT_ALTERNATE_OBJECT_DIRECTORIES": quoted}
 
-    def gather(self) -> None:
-        """Bring the quarantine up to date."""
-        self._quarantine.mkdir(parents=True, exist_ok=True)
+    def gather(self, *, again: bool = False) -> None:
+        """Bring the quarantine up to date. `again` also replaces the copies that it has."""
+        (self._quarantine / "pack").mkdir(parents=True, exist_ok=True)
         theirs, hosts = store_of(self._inner), store_of(self._host.files)
+        if again:
+            self._folders.clear()
         with closing(Root(self._quarantine)) as root:
             ours = GitDirectory(root)
-            present, wanted = set(object_files(ours)), list(object_files(theirs))
-            new = (name for name in wanted if name not in present and not hosts.status(name))
-            copy_files(theirs, ours, new)
-            for name in present.difference(wanted):
-                ours.remove(name)
+            for folder, now in _stamps(theirs).items():
+                if now is None or self._folders.get(folder) != now:
+                    names = files_in(theirs, folder)
+                    present = set() if again else {*files_in(ours, folder), *files_in(hosts, folder)}
+                    copy_files(theirs, ours, (name for name in names if name not in present))
+                    self._folders[folder] = now
+
+    def tidy(self) -> None:
+        """Once all has come out. Until then a copy may be the only one.
+
+        git inside drops an object that the host has, and a repacking on the host drops one that has no reference yet.
+        """
+        self._receipts += 1
+        if self._receipts % _TIDY_EVERY == 1 and self._quarantine.exists():
+            with closing(Root(self._quarantine)) as root:
+                ours = GitDirectory(root)
+                for name in set(object_files(ours)).difference(object_files(store_of(self._inner))):
+                    ours.remove(name)
 
     def receive(self, wanted: Collection[str], known: Collection[str]) -> set[str]:
         """Returns those of `wanted` that the host now has, with all that they lead to. It has all of `known`."""
@@ -119,8 +151,7 @@ class Receiver:
         if self._try(wanted, known):
             return set(wanted)
         # A pack may have been written while it was copied. And one bad object must not keep the others out.
-        shutil.rmtree(self._quarantine)
-        self.gather()
+        self.gather(again=True)
         if self._try(wanted, known):
             return set(wanted)
         return {name for name in list(wanted)[:_MAX_SINGLE_TRIES] if self._try([name], known)}
@@ -142,7 +173,9 @@ class Receiver:
                     git.write("unpack-objects", "-q", _STRICT, stdin=pack)
             # A file in quarantine can claim any name. This shows that the host really has what was asked for.
             missing = ["--missing=allow-promisor"] if self._host.is_partial else []
-            git.read("rev-list", "--objects", "--quiet", *missing, "--stdin", stdin=revisions)
+            with open(os.devnull, "wb") as nowhere:  # Unlike `rev-list`, this does not read the unchanged trees.
+                options = ("--revs", "--stdout", "--quiet", "--window=0", "--compression=0", *missing)
+                git.read("pack-objects", *options, stdin=revisions, output=nowhere)
         except GitError as error:
             self.refusal = str(error)
             return False

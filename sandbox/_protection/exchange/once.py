@@ -123,13 +123,20 @@ class Handover:
     def send_the_rest(self) -> None:
         """All but the branch that the host is on, whose changes an apply brings as files."""
         current = self._on_host.get(join(self._checkout, "HEAD"), "").removeprefix(SYMBOLIC)
-        for name in self._send([each for each in self.unsent() if each[0] != current and not is_head(each[0])]):
-            self.findings.append(Finding(short(name), "applied", "came back with its commits"))
+        unsent = self.unsent()
+        others = [(name, value) for name, value in unsent if name != current and not is_head(name)]
+        for name, value in self._send(others).items():
+            if value in dict(others).values():
+                self.findings.append(Finding(short(name), "applied", "came back with its commits"))
+        if current in dict(unsent):
+            message = "has commits whose changes come as files. To keep the commits, use `sandbox apply --branch NAME`"
+            self.findings.append(Finding(short(current), "warned", message))
 
     def _send(self, wanted: list[tuple[str, str]]) -> dict[str, str]:
         """Returns the value of each reference that was set."""
         with closing(Ledger()) as ledger:
-            gate = Gate(self._host, ledger, self._protects, self._persons_version, scope_of(self._host.files.path))
+            scope = scope_of(self._host.files.path)
+            gate = Gate(self._host, ledger, self._protects, self._persons_version, scope, self._protected_names)
             gate.hear(self._on_host, ids_of(self._host.stash(self._on_host)))
             arrived = self._receiver.receive({value for _, value in wanted}, gate.tips)
             commits = self._host.resolve(arrived, "^{commit}")
@@ -165,6 +172,9 @@ class Handover:
             return name
         is_free = name.startswith("refs/heads/") and SYMBOLIC + name not in self._on_host.values()
         return name if is_free and self._host.is_ancestor(present, value) else side_name(name, value)
+
+    def _protected_names(self) -> list[str]:
+        return [os.path.relpath(f"{self._workspace}/{name}", self._work_tree.path) for name in self._rules.exact]
 
     def _protects(self, path: str) -> bool:
         name = self._in_workspace(path)

@@ -73,6 +73,7 @@ class ReferenceExchange:
         self._host, self._inner, self._base, self._gate, self._holding = host, inner, base, gate, holding
         self.moved: dict[str, str | None] = {}  # what commands have set on the host, and to what
         self.blocked: dict[str, str] = {}  # what git refused the last time, and why
+        self._left_inside: dict[str, str] = {}  # so that the gate is not asked about them at each round
         self._deleted_at: dict[str, float] = {}
         # Where the host's value replaces a command's. The value is the command's, if that needs no other name.
         self._overruled: dict[str, str | None] = {}
@@ -88,6 +89,8 @@ class ReferenceExchange:
             new = inner.get(name)
             if new == host.get(name):
                 self._agree(name, new)
+            elif new and new == self._left_inside.get(name):
+                continue
             elif is_listed(name, new, self._host.remotes) and name.rpartition("/")[0] not in foreign:
                 moves.append(Move(name, base.get(name), new))
         names = {move.name for move in moves}
@@ -118,6 +121,8 @@ class ReferenceExchange:
                 ready.append(move)
             elif move.new in commits:
                 ready += self._through_the_gate(move._replace(old=present), commits[move.new], verdict, look)
+            elif look.is_idle and not holds_work(move.name):  # Its objects may have been the host's, and are pruned.
+                self._overruled[move.name] = move.new
         # Nothing is deleted before what replaces it is there, and HEAD moves only to a branch that is there.
         self._move([move for move in ready if is_id(move.new) and not _is_symbolic(move.old)], host)
         self._point([move for move in ready if move.new and _is_symbolic(move.new, move.old)], host)
@@ -143,6 +148,7 @@ class ReferenceExchange:
         if commit not in verdict.refused:
             return [move]
         if not holds_work(move.name):  # What a command has fetched, the person can fetch too, and need not review.
+            self._left_inside[move.name] = move.new
             return []
         if self._holding.was_dropped(move.name, move.new):
             self._overruled[move.name] = move.new
@@ -177,7 +183,7 @@ class ReferenceExchange:
     def _point(self, moves: list[Move], host: References) -> None:
         for move in moves:
             target = (move.new or "").removeprefix(SYMBOLIC)
-            if target != move.new and target not in host and self._inner.reference(target):
+            if _is_symbolic(move.new) and target not in host and self._inner.reference(target):
                 continue
             try:
                 self._host.set(move.name, move.new, self._inner.last_message(move.name))

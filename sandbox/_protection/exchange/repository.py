@@ -14,7 +14,7 @@ from typing import Protocol
 
 from ..._base.durable import replace_file
 from ..._git.config import Setting
-from ..._git.program import GitError
+from ..._git.program import GitError, lines
 from ..._workspace.operations import join
 from ..look import Finding, Look
 from ..set_aside import Shelf, some
@@ -52,6 +52,9 @@ class Surroundings(WorkTrees, Protocol):
 
     def shares(self, work_tree: str) -> bool:
         """Whether commands work in this directory of the host."""
+
+    def seen_at(self, path: str) -> str:
+        """Where commands see this path of the host."""
 
     def work_tree_of(self, git_directory: str) -> str | None: ...
 
@@ -130,8 +133,17 @@ class Exchange:
         for store in self.borrowed:
             self.inner.make_folder(f"{BORROWED}/{store}")
         self.inner.remove_locks()
-        if self._saved and self.inner.entries("objects") and not self.inner.status(ALTERNATES):
-            self.inner.write(ALTERNATES, _ALTERNATE)  # A command made it, and until now it had nothing to borrow.
+        if self._saved and self.inner.entries("objects"):
+            self._lend()
+
+    def _lend(self) -> None:
+        """git-lfs understands only the absolute path, and only the relative one lasts if the folder is moved."""
+        absolute = f"{self._surroundings.seen_at(self.host.files.path)}/{BORROWED}/objects"
+        present = self.inner.read(ALTERNATES) or b""
+        others = [line for line in os.fsdecode(present).splitlines() if not line.endswith(f"/{BORROWED}/objects")]
+        content = _ALTERNATE + lines([absolute, *others] if absolute.isprintable() else others)
+        if content != present:
+            self.inner.write(ALTERNATES, content)
 
     def resume(self, look: Look) -> None:
         """As `start`, with the submodules, where nothing crosses."""
@@ -221,7 +233,7 @@ class Exchange:
     def _repair(self, why: str, look: Look) -> None:
         """Without a base, all that the host has goes in again, and nothing that is missing counts as deleted."""
         if self._saved:
-            message = f"was damaged by a command ({why}), and its history was brought back from the host"
+            message = f"was damaged inside the sandbox ({why}), and its history was brought back from the host"
             look.findings.append(Finding(self.holding.name, "restored", message))
         for name, value in vars(Base(held=self._base.held)).items():
             setattr(self._base, name, value)
@@ -239,7 +251,7 @@ class Exchange:
             self.inner.write("HEAD", f"{UNBORN}\n".encode())
         self._base.references["HEAD"] = UNBORN
         if self.borrowed:
-            self.inner.write(ALTERNATES, _ALTERNATE)
+            self._lend()
         try:
             self.inner.add({})
         except DamagedError:
@@ -304,6 +316,8 @@ class Exchange:
 
         blocked = self._references.blocked | {STASH: self._stash.blocked, "config": self._settings.blocked}
         self._blocked |= {short(name): why for name, why in blocked.items() if why}
+        if wanted and arrived == wanted and not self._blocked:
+            self._receiver.tidy()
         for move in moves:
             if look.is_boundary and holds_work(move.name) and move.new in wanted - arrived:
                 message = f"stays inside, since git on the host refuses its objects ({self._receiver.refusal})"
