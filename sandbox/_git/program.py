@@ -4,8 +4,10 @@ import functools
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable, Mapping
 from typing import IO
 
@@ -132,12 +134,15 @@ class Git:
             except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
                 raise GitError(f"{error.filename}: {error.strerror}") from None
         seconds = _INDEX_SECONDS if arguments[0] in _READ_THE_WORK_TREE else _SECONDS
+        # A timeout of `communicate` would poll, which costs a millisecond. On SIGTERM git removes its locks.
+        timer = threading.Timer(seconds, process.terminate)
+        timer.daemon = True
+        timer.start()
         with process:
-            try:
-                answer, complaint = process.communicate(timeout=seconds)
-            except subprocess.TimeoutExpired:
-                process.terminate()  # git then removes its locks.
-                raise GitError(f"git {arguments[0]} took over {seconds} s") from None
+            answer, complaint = process.communicate()
+        timer.cancel()
+        if process.returncode == -signal.SIGTERM:
+            raise GitError(f"git {arguments[0]} was ended, as it is after {seconds} s")
         if process.returncode:
             said = complaint.decode(errors="replace").strip().partition("\n")[0]
             raise GitError(said[:300].removeprefix("fatal: ").removeprefix("error: "))

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from ..._base.durable import replace_file
 from ..._git.config import Setting
 from ..._git.program import GitError, lines
 from ..._workspace.operations import join
@@ -163,10 +162,14 @@ class Exchange:
                 self._find_submodules(look)
             for submodule in list(self.submodules.values()):
                 submodule.exchange(look, poll=look.is_boundary, is_starting=is_starting)
-            is_starting = False
             if not has_news:
                 break
+            told = len(look.findings)
             self._round(look)
+            # No command runs yet, so the news from inside is of our own writes. A conflict's new branch must come out.
+            if is_starting and len(look.findings) == told:
+                self.watches[1].take(poll=False)
+            is_starting = False
             while look.is_boundary and self._is_newly_blocked() and time.monotonic() - began < _LOCK_SECONDS:
                 time.sleep(_LOCK_PAUSE)
                 self._round(look)
@@ -214,7 +217,9 @@ class Exchange:
             self._blocked[self.holding.name] = str(error)
         finally:
             if (content := self._base.encoded()) != self._saved:
-                replace_file(self._folder / "base.json", content)
+                # It need not be flushed. After a power cut an older base, or none, loses nothing.
+                (self._folder / "base.new").write_bytes(content)
+                (self._folder / "base.new").replace(self._folder / "base.json")
                 self._saved = content
 
     def _require_whole(self) -> None:
@@ -270,23 +275,25 @@ class Exchange:
 
         inner, inner_stash = self.inner.references() | heads_of(self.inner, names), self.inner.stash()
         self._require_whole()  # `rm -rf .git` may have begun during the reading.
-        host = self._read_host(names)
+        host = self.host.references(names)
+        self._hear(host)
         for checkout in self._checkouts.values():
             checkout.index.quarantine = self._receiver.variables
             checkout.read(sends=sends)
         if sends:
+            stash_differs = ids_of(inner_stash) != self._base.stash
             self._send(host, inner, inner_stash, look, is_still=is_still)
-            host = self._read_host(names)
+            if stash_differs:  # `host` has been kept up to date, but for the stash.
+                host = self.host.references(names)
+            self._hear(host)
         self._bring_in(host, inner, inner_stash, look, is_still=is_still)
         if not is_still or self._references.is_waiting:
             self._waiting_since = time.monotonic()
 
-    def _read_host(self, names: list[str]) -> References:
-        host = self.host.references(names)
+    def _hear(self, host: References) -> None:
         self._host_stash = self.host.stash(host)
         moved = [name for name, value in self._references.moved.items() if host.get(name) == value]
         self.gate.hear(host, ids_of(self._host_stash), moved)
-        return host
 
     def _send(
         self, host: References, inner: References, inner_stash: list[Stashed], look: Look, *, is_still: bool
