@@ -4,10 +4,13 @@ import builtins
 import errno
 import hashlib
 import os
+import stat
+import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import fields, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +18,7 @@ from .._base.errors import DeniedError, FileError, PolicyError, RequestError
 from .._base.places import is_within, state_root
 from .._workspace.files import Access
 from .._workspace.operations import ancestors
+from .._workspace.resolver import Location
 from .compare import compare
 from .flags import Flagger, names_in_tree
 from .patch import Diff
@@ -157,6 +161,7 @@ class History:
         with self._access.editing, opened(self.path) as store:
             saved = self._find(store, to)
             scope, target = Scope(**store.get_json(saved.scope)), store.entries(saved.tree)
+            began = time.time_ns()
             now = scan(root, store, scope)
             not_restored = _not_covered(scope, now)
             differences = compare(store, target, now.tree)
@@ -166,7 +171,7 @@ class History:
                 differences = compare(store, target, now.tree)
             replaced = _save(store, scope, now, f"before the rollback to {saved.checkpoint.id}", automatic=True)
             store.commit(keep_lock=True)
-            failed = restore(root, store, differences)
+            failed = restore(root, store, differences, partial(_is_unwritten_since, began))
         if failed:
             reasons = "".join(f"\n  {path[:300]!r}: {failed[path]}" for path in sorted(failed)[:10])
             never_saved = f"\nNever saved, so not brought back: {list(not_restored[:10])}" if not_restored else ""
@@ -209,6 +214,12 @@ class History:
                 code="no_checkpoint",
             )
         return found[0]
+
+
+def _is_unwritten_since(began: int, location: Location) -> bool:
+    """What a job or an editor writes during a rollback is in no checkpoint, and must not be replaced."""
+    status = location.status()
+    return not (status and stat.S_ISREG(status.st_mode) and began < status.st_mtime_ns <= time.time_ns())
 
 
 def _defaults(every: list[Saved]) -> list[Saved]:

@@ -1,0 +1,23 @@
+import time
+
+import pytest
+
+from sandbox import FileError
+from sandbox._checkpoints import history as module
+
+
+def test_a_rollback_leaves_what_is_written_meanwhile(history, workspace, monkeypatch):
+    (workspace / "file").write_text("first")
+    history.checkpoint()
+    (workspace / "file").write_text("second")
+    restore = module.restore
+
+    def after_a_save(*arguments):
+        time.sleep(0.02)  # File times advance in ticks.
+        (workspace / "file").write_text("in no checkpoint")
+        return restore(*arguments)
+
+    monkeypatch.setattr(module, "restore", after_a_save)
+    with pytest.raises(FileError, match="meanwhile"):
+        history.rollback()
+    assert (workspace / "file").read_text() == "in no checkpoint"
