@@ -240,16 +240,24 @@ class Judge:
     def would_lose(self, path: str, before: Copy | None) -> bool:
         """Whether git has no copy of the person's version of a file of a work tree."""
         found = self._gate_of(path)
-        return bool(before and before.text is not None and found and not found[0].is_stored(before))
+        try:
+            return bool(before and before.text is not None and found and not found[0].is_stored(before))
+        except GitError:
+            return True
 
     def is_old(self, path: str, copy: Copy | None) -> bool:
         """Whether this version is only further back in the person's history."""
         found = self._gate_of(path) if copy and copy.text is not None else None
-        return bool(found and found[0].standing_of_file(found[1], copy) is Standing.OLD)
+        with suppress(GitError):
+            return bool(found and found[0].standing_of_file(found[1], copy) is Standing.OLD)
+        return False
 
     def give_way(self, path: str, before: Copy | None, now: Copy | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
-        needs_copy = self._needs_copy(path, before, now)
+        try:
+            needs_copy = self._needs_copy(path, before, now)
+        except GitError:
+            needs_copy = True
         self._adopted[path] = now
         return needs_copy
 

@@ -18,7 +18,7 @@ from .._base.places import state_directory, state_root
 from .._workspace import operations
 from .._workspace.operations import is_placeholder
 from .._workspace.resolver import Root
-from .copies import MAX_COPY_BYTES, Copy, status_of
+from .copies import MAX_COPY_BYTES, Copy, status_of, unless_absent
 
 VERSION = 2
 HARMLESS_PREFIX = ".sandbox-set-aside-"
@@ -194,9 +194,11 @@ def drop(held: Held) -> None:
         held.file.unlink(missing_ok=True)
     elif others:
         replace_file(manifest, b"".join(map(_line, others)))
-        operations.remove_workspace(held.file)
+        with unless_absent():  # The person and a running sandbox may both drop it.
+            operations.remove_workspace(held.file)
     else:
-        operations.remove_workspace(manifest.with_suffix(""))
+        with unless_absent():
+            operations.remove_workspace(manifest.with_suffix(""))
         manifest.unlink(missing_ok=True)
 
 

@@ -135,6 +135,14 @@ STATE = (
 )
 
 
+# A fetched branch stays inside if it changes protected files and no branch of the person's has its commits any longer.
+FETCH_WHAT_WAITS = """
+git -C ../twin for-each-ref --format='%(refname) %(objectname)' refs/remotes | while read name commit; do
+    [ -n "$(git branch --contains $commit)" ] || git update-ref $name $commit
+done
+"""
+
+
 def require_same(found, expected):
     assert found == expected, {"unexpected": set(found) - set(expected), "missing": set(expected) - set(found)}
 
@@ -173,7 +181,7 @@ def as_in_a_sandbox(step):
     if "--mixed" not in step:
         return step
     names = f"{HOOKS} .envrc .mcp.json"
-    return f"before=$(git ls-files {names}); {step} && {{ rm -f $before; git checkout-index -fq {names}; true; }}"
+    return f"before=$(git ls-files {names}); {step} && {{ rm -f $before; git checkout-index -fq $before; true; }}"
 
 
 def compare_with_the_host(backend, model, directory, seed, log):
@@ -201,6 +209,7 @@ def compare_with_the_host(backend, model, directory, seed, log):
                 require_same(files(workspace).items(), files(twin).items())
             state = same(on_the_host(twin, STATE).stdout, twin)
             require_same(same(box.run(STATE, env=ENVIRONMENT).stdout, workspace), state)
+        on_the_host(workspace, FETCH_WHAT_WAITS)
         require_same(same(on_the_host(workspace, STATE).stdout, workspace), state)
     require_nothing_planted(workspace, marker)
 

@@ -112,3 +112,13 @@ def test_a_held_change_to_a_file_of_the_persons_stays_in_view(sandbox, workspace
         with sandbox() as box:
             assert works(box, f"cat {SETTINGS}") == "agents\n"
     assert (git(workspace, "status", "--short"), held()) == ("", {SETTINGS: b"agents\n"})
+
+
+@shadowed
+def test_commits_come_out_of_the_packs_that_maintenance_makes(sandbox, workspace):
+    repository(workspace)
+    maintenance = "git maintenance run --quiet --task=loose-objects"
+    packing = f"c=$(git commit-tree -p HEAD -m packed HEAD^{{tree}}); {maintenance}; {maintenance}"
+    with sandbox() as box:
+        works(box, f"{packing}; git branch packed $c")
+    assert git(workspace, "log", "-1", "--format=%s", "packed") == "packed\n"

@@ -129,13 +129,20 @@ class Gate:
         return commit if name.startswith("refs/heads/") and only_adds else None
 
     def _new_commits(self, commits: Collection[str]) -> dict[str, list[str]]:
-        # The person may have deleted and pruned a commit that was accepted once.
-        return self._walk([*commits, *(f"^{tip}" for tip in self._accepted)], "--topo-order", "--reverse")
+        return self._walk(commits, "^", "--topo-order", "--reverse")
 
-    def _walk(self, revisions: list[str], *options: str) -> dict[str, list[str]]:
-        listing = self.host.git.read(
-            "rev-list", "--parents", "--ignore-missing", *options, "--stdin", stdin=lines(revisions)
-        )
+    def _walk(self, commits: Collection[str], sign: str, *options: str) -> dict[str, list[str]]:
+        """From the commits and from the accepted tips, which a `sign` of "^" leaves out."""
+        revisions = lines([*commits, *(sign + tip for tip in self._accepted)])
+        try:
+            listing = self.host.git.read(
+                "rev-list", "--parents", "--ignore-missing", *options, "--stdin", stdin=revisions
+            )
+        except GitError:
+            if self._accepted == self.tips:
+                raise
+            self._accepted = set(self.tips)  # The person may have deleted a branch, and pruned a part of it.
+            return self._walk(commits, sign, *options)
         rows = (row.split() for row in listing.decode().splitlines())
         return {commit: parents for commit, *parents in rows}
 
@@ -188,7 +195,7 @@ class Gate:
     def _read_history(self, paths: set[str]) -> None:
         if not (paths := paths - self._in_history.keys()):
             return
-        commits = self._walk(list(self._accepted), f"--max-count={_SEARCHED_COMMITS}") if self._accepted else {}
+        commits = self._walk([], "", f"--max-count={_SEARCHED_COMMITS}") if self._accepted else {}
         versions: dict[str, list[Blob | None]] = {path: [] for path in paths}
         for change in changes_in(self.host, commits, paths if len(paths) <= _MAX_NAMED_PATHS else []):
             if change.path in versions and not self._ledger.has(self._scope, "unread", bytes.fromhex(change.commit)):

@@ -19,7 +19,7 @@ from .host import HostRepository
 
 _LOOSE_FOLDER = re.compile(r"[0-9a-f]{2}")
 _LOOSE = re.compile(r"[0-9a-f]{38}|[0-9a-f]{62}")
-_PACK = re.compile(r"pack-[0-9a-f]{40,64}\.(pack|idx|promisor)")
+_PACK = re.compile(r"\w[\w-]*\.(pack|idx|promisor)")  # `git maintenance` names its own `loose-…`.
 _LFS = re.compile(r"[0-9a-f]{64}")
 _MAX_FILE_BYTES = 64 << 30  # A sparse file of any size costs a command nothing, and would fill the disk here.
 _UNPACK_LIMIT = 100  # As in git, a smaller pack is stored as loose objects.
@@ -106,6 +106,7 @@ class Receiver:
         self.refusal = ""  # what git said of the last object that did not arrive
         self._folders: dict[str, Stamp | None] = {}  # of the inner store, as they were when they were last copied
         self._receipts = 0
+        self._strays = quarantine / "strays"  # It exists while the host may have objects of ours with no reference.
 
     @property
     def variables(self) -> dict[str, str]:
@@ -130,10 +131,11 @@ class Receiver:
                     self._folders[folder] = now
 
     def tidy(self) -> None:
-        """Once all has come out. Until then a copy may be the only one.
+        """Once all that arrived has a reference. Until then a copy may be the only one.
 
         git inside drops an object that the host has, and a repacking on the host drops one that has no reference yet.
         """
+        self._strays.unlink(missing_ok=True)
         self._receipts += 1
         if self._receipts % _TIDY_EVERY == 1 and self._quarantine.exists():
             with closing(Root(self._quarantine)) as root:
@@ -148,33 +150,37 @@ class Receiver:
         self.gather()
         self._receive_shallow()
         self._receive_lfs()
-        if self._try(wanted, known):
+        has_strays = self._strays.exists()
+        self._strays.touch()
+        if self._try(wanted, known, whole=has_strays):
             return set(wanted)
         # A pack may have been written while it was copied. And one bad object must not keep the others out.
         self.gather(again=True)
-        if self._try(wanted, known):
+        if self._try(wanted, known, whole=True):
             return set(wanted)
-        return {name for name in list(wanted)[:_MAX_SINGLE_TRIES] if self._try([name], known)}
+        return {name for name in list(wanted)[:_MAX_SINGLE_TRIES] if self._try([name], known, whole=True)}
 
-    def _try(self, wanted: Collection[str], known: Collection[str]) -> bool:
+    def _try(self, wanted: Collection[str], known: Collection[str], *, whole: bool) -> bool:
+        """`whole` sends a new pack, also of what the host has. A repacking there may be about to drop its copies."""
         git = self._host.git
         revisions = lines([*wanted, *(f"^{name}" for name in known)])
         missing = ["--missing=allow-any"] if self._host.is_partial else []
         try:
             with tempfile.TemporaryFile(dir=self._quarantine) as pack:
-                options = ("--revs", "--local", "--stdout", "--quiet", "--window=0", "--delta-base-offset", *missing)
+                options = ["--revs", "--stdout", "--quiet", "--window=0", "--delta-base-offset", *missing]
+                options += [] if whole else ["--local"]
                 git.read("pack-objects", *options, stdin=revisions, output=pack, env=self.variables)
                 count = int.from_bytes(os.pread(pack.fileno(), 4, 8))
                 if count and self._host.is_partial:
                     git.write("index-pack", "--stdin", "--fsck-objects", "--promisor", stdin=pack)
-                elif count >= _UNPACK_LIMIT:
+                elif count >= _UNPACK_LIMIT or (count and whole):
                     git.write("index-pack", "--stdin", _STRICT, stdin=pack)
                 elif count:
                     git.write("unpack-objects", "-q", _STRICT, stdin=pack)
             # A file in quarantine can claim any name. This shows that the host really has what was asked for.
             missing = ["--missing=allow-promisor"] if self._host.is_partial else []
             with open(os.devnull, "wb") as nowhere:  # Unlike `rev-list`, this does not read the unchanged trees.
-                options = ("--revs", "--stdout", "--quiet", "--window=0", "--compression=0", *missing)
+                options = ["--revs", "--stdout", "--quiet", "--window=0", "--compression=0", *missing]
                 git.read("pack-objects", *options, stdin=revisions, output=nowhere)
         except GitError as error:
             self.refusal = str(error)

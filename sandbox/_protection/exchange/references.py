@@ -82,6 +82,11 @@ class ReferenceExchange:
     def is_waiting(self) -> bool:
         return bool(self._deleted_at)
 
+    @property
+    def is_overruling(self) -> bool:
+        """Whether a command's commits may be about to get another name."""
+        return any(map(holds_work, self._overruled))
+
     def outgoing(self, host: References, inner: References, foreign: Collection[str]) -> list[Move]:
         """What commands have changed and may bring out. The checkouts in `foreign` are not theirs."""
         base, moves = self._base.references, []
