@@ -95,7 +95,7 @@ class Gate:
             return False
 
     def judge(self, commits: Collection[str]) -> Verdict:
-        """The host must have these commits' objects."""
+        """The host must have these commits' objects. A tag stands for its commit."""
         parents = self._new_commits(commits) if commits else {}
         all_changes = list(changes_in(self.host, parents, []))
         changes = [each for each in all_changes if self.protects(each.path)]

@@ -306,8 +306,11 @@ class Exchange:
         named |= {name for checkout in checkouts for name in commits_in(checkout.unfinished.outgoing or {})}
         wanted = {name for name in named if is_id(name)}.union(*(checkout.blobs for checkout in checkouts))
         arrived = self._receiver.receive(wanted, self.gate.tips)
-        commits = self.host.resolve(named - (wanted - arrived), "^{commit}")
-        verdict = self.gate.judge(set(commits.values()))
+        commits = self.host.resolve(named - wanted, "^{commit}")  # These are abbreviated.
+        verdict = self.gate.judge({*commits.values(), *(named & arrived)})
+        # Most are new commits, and then git need not be asked what they are.
+        commits |= {name: name for name in named & arrived if name in verdict.parents}
+        commits |= self.host.resolve((named & arrived) - commits.keys(), "^{commit}")
 
         postponed: set[str] = set()
         for checkout in checkouts:
