@@ -125,7 +125,7 @@ def test_a_branch_moves_once_the_person_has_fetched_the_same_commits(sandbox, ho
     git(hooked, "remote", "add", "origin", "upstream")
     with sandbox() as box:
         works(box, "git pull -q --ff-only origin main", notices=None)
-        assert sorted(held_commits()) == ["refs/heads/main", "refs/remotes/origin/main"]
+        assert held_commits() == ["refs/heads/main"]
         git(hooked, "fetch", "-q")
         works(box, "true")
     assert (subjects(hooked, "-1"), git(hooked, "status", "--short"), everything_held()) == (["upstream"], "", [])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandbox._protection.set_aside import everything_held
 from tests.checkouts import SETTINGS, among, attempt, branches, held_commits, history, subjects, works
 from tests.support import cli, git, repository
 
@@ -137,3 +138,14 @@ def test_a_commit_is_held_in_a_workspace_that_a_command_made_a_repository(sandbo
     assert not (workspace / ".envrc").exists()
     assert cli("set-aside", "restore", "main", cwd=workspace).returncode == 0
     assert (subjects(workspace), (workspace / ".envrc").read_text()) == (["first"], "planted\n")
+
+
+@among("landlock")
+def test_a_repository_that_is_deleted_slowly_is_kept_whole(sandbox, workspace):
+    before = branches(history(workspace))
+    with sandbox() as box:
+        works(box, "rm .git/refs/heads/*", notices=None)
+        works(box, "rm -rf .git", notices=None)
+    (kept,) = [held for held in everything_held() if held.path == ".git"]
+    assert cli("set-aside", "restore", kept.label, cwd=workspace).returncode == 0
+    assert branches(workspace) == before

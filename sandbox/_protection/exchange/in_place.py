@@ -64,7 +64,10 @@ class InPlace:
         self._unfinished: dict[str, State] = {}  # of each checkout, as it was last accepted
         self._logged: dict[str, set[str]] = {}  # the commits in the log of each checkout's HEAD
         self._waits_for_the_end = False  # Something is taken back only when no git can be at work on it.
-        self._inode = (status := files.status("")) and status.st_ino
+        self._ever_named: References = {}  # `rm -rf .git` takes the references away one after another.
+        # It is held open, or a new repository in its place could get the same number.
+        self._directory = files.root.below(files.prefix) if files.entries() else None
+        self._inode = self._directory and os.fstat(self._directory.fd).st_ino
         self._is_due = self._looks_damaged = False
         self.is_unchecked = True
 
@@ -143,6 +146,7 @@ class InPlace:
         self._accepted, self._stash = references, stash
         named = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
         self._mirror.write("packed-refs", packed(named))
+        self._ever_named |= named
         self._remember_controls()
 
     def _keep_objects(
@@ -340,7 +344,8 @@ class InPlace:
         if self._looks_damaged and not look.is_boundary:
             return True
         self.is_unchecked = False
-        if self._looks_damaged and self._accepted.keys() - {"HEAD"} and not self._is_sandboxs:
+        if self._looks_damaged and self._ever_named and not self._is_sandboxs:
+            self._mirror.write("packed-refs", packed(self._ever_named))
             for name, copy in sorted(self._controls.items()):
                 if not copy.is_directory:
                     self._mirror.remove(name)
@@ -353,6 +358,8 @@ class InPlace:
 
     def close(self) -> None:
         self.watches[0].close()
+        if self._directory:
+            self._directory.close()
 
 
 def _differs(theirs: GitDirectory, ours: GitDirectory, name: str) -> bool:
