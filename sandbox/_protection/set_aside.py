@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._base.birth import birth_time
 from .._base.durable import replace_file
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_directory, state_root
@@ -131,13 +132,14 @@ class Shelf:
         (self._shown / _digest(path)).unlink(missing_ok=True)
 
     def shown(self) -> dict[str, Held]:
-        """By path. What the person has decided about, or has replaced by a version of their own, is not shown."""
+        """By path. Not what the person has decided about, or has replaced, alone or with the whole tree."""
         found = {}
         for marker in self._shown.glob("*"):
             with suppress(FileNotFoundError):
                 label, _, path = os.fsdecode(marker.read_bytes()).partition("\0")
                 status = status_of(self.root, path)
-                is_replaced = status and not is_placeholder(status) and status.st_ctime_ns > marker.stat().st_mtime_ns
+                changed = status.st_ctime_ns if status and not is_placeholder(status) else 0
+                is_replaced = max(changed, birth_time(self.root.path) or 0) > marker.stat().st_mtime_ns
                 if not is_replaced and (held := find(label, path)):
                     found[path] = held
                 else:

@@ -1,5 +1,7 @@
 """Small things of a day's work with git, which go as they do on the host."""
 
+import shutil
+
 import pytest
 
 from sandbox._protection.set_aside import everything_held
@@ -122,3 +124,18 @@ def test_commits_come_out_of_the_packs_that_maintenance_makes(sandbox, workspace
     with sandbox() as box:
         works(box, f"{packing}; git branch packed $c")
     assert git(workspace, "log", "-1", "--format=%s", "packed") == "packed\n"
+
+
+@shadowed
+def test_a_new_checkout_at_the_same_path_starts_afresh(sandbox, workspace):
+    history(workspace)
+    with sandbox() as box:
+        works(
+            box,
+            f"git config core.hooksPath old; echo old >{SETTINGS}; git switch -qc old; git commit -qam old",
+            notices=None,
+        )
+    shutil.rmtree(workspace)
+    repository(workspace)
+    with sandbox() as box:
+        assert works(box, "git config core.hooksPath || git branch; ls .vscode") == "* main\n"

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._base.birth import birth_time
 from ..._base.errors import BackendError
 from ..._base.places import state_directory
 from ..session import remove
@@ -75,8 +76,13 @@ class Slot:
 
 
 def _group(workspace: str, git_directory: str, kind: str) -> Path:
+    """A new clone at the same path must not get the settings or the commits that were held for the old one."""
     key = hashlib.sha256(os.fsencode(f"{workspace}\0{git_directory}\0{kind}")).hexdigest()[:24]
-    return state_directory("repositories") / key
+    return state_directory("repositories") / f"{key}{_birth(git_directory)}"
+
+
+def _birth(git_directory: str) -> str:
+    return f"-{birth_time(git_directory) or 0:x}"
 
 
 def free_slot(workspace: str, git_directory: str, kind: str) -> Slot:
@@ -107,5 +113,7 @@ def _sweep(everything: Path) -> None:
     for group in everything.iterdir():
         with suppress(OSError):
             is_old = time.time() - (group / "path").stat().st_mtime > _SWEEP_SECONDS
-            if is_old and not os.path.exists((group / "path").read_bytes()) and not any(group.glob("*/unsent")):
+            path = os.fsdecode((group / "path").read_bytes())
+            is_gone = not (os.path.exists(path) and group.name.endswith(_birth(path)))
+            if is_old and is_gone and not any(group.glob("*/unsent")):
                 remove(group)
