@@ -159,3 +159,16 @@ def test_a_clone_inside_has_objects_of_its_own(sandbox, workspace):
         assert not (workspace / name / "objects/info/alternates").exists()
         git(workspace / name, "fsck")
         assert {file.stat().st_nlink for file in (workspace / name).glob("objects/??/*")} == {1}
+
+
+def test_a_repacking_spares_what_waits_for_its_reference(sandbox, workspace, any_git):
+    repository(workspace)
+    with sandbox() as box:
+        (workspace / ".git/index.lock").touch()
+        made = works(box, "touch a; git add a; git commit -qm waits; git rev-parse HEAD", notices=None).strip()
+        git(workspace, "repack", "-adq")
+        git(workspace, "prune")
+        git(workspace, "rev-list", "--objects", made)
+        (workspace / ".git/index.lock").unlink()
+        works(box, "true")
+    assert (subjects(workspace, "-1"), list(workspace.glob(".git/objects/pack/*.keep"))) == (["waits"], [])

@@ -106,6 +106,8 @@ class Receiver:
         self.refusal = ""  # what git said of the last object that did not arrive
         self._folders: dict[str, Stamp | None] = {}  # of the inner store, as they were when they were last copied
         self._receipts = 0
+        # As in a fetch, a new pack has a `.keep` file until references lead to it. Ours hold this text.
+        self._mark = f"sandbox {hashlib.sha256(os.fsencode(quarantine)).hexdigest()[:16]}"
         self._strays = quarantine / "strays"  # It exists while the host may have objects of ours with no reference.
 
     @property
@@ -135,9 +137,15 @@ class Receiver:
 
         git inside drops an object that the host has, and a repacking on the host drops one that has no reference yet.
         """
-        self._strays.unlink(missing_ok=True)
+        if not self._strays.exists():
+            return
+        hosts = store_of(self._host.files)
+        for name in hosts.entries("pack"):
+            if name.endswith(".keep") and hosts.read(f"pack/{name}") == f"{self._mark}\n".encode():
+                hosts.remove(f"pack/{name}")
+        self._strays.unlink()
         self._receipts += 1
-        if self._receipts % _TIDY_EVERY == 1 and self._quarantine.exists():
+        if self._receipts % _TIDY_EVERY == 1:
             with closing(Root(self._quarantine)) as root:
                 ours = GitDirectory(root)
                 for name in set(object_files(ours)).difference(object_files(store_of(self._inner))):
@@ -162,7 +170,7 @@ class Receiver:
 
     def _try(self, wanted: Collection[str], known: Collection[str], *, whole: bool) -> bool:
         """`whole` sends a new pack, also of what the host has. A repacking there may be about to drop its copies."""
-        git = self._host.git
+        git, keep = self._host.git, f"--keep={self._mark}"
         revisions = lines([*wanted, *(f"^{name}" for name in known)])
         missing = ["--missing=allow-any"] if self._host.is_partial else []
         try:
@@ -172,9 +180,9 @@ class Receiver:
                 git.read("pack-objects", *options, stdin=revisions, output=pack, env=self.variables)
                 count = int.from_bytes(os.pread(pack.fileno(), 4, 8))
                 if count and self._host.is_partial:
-                    git.write("index-pack", "--stdin", "--fsck-objects", "--promisor", stdin=pack)
+                    git.write("index-pack", "--stdin", "--fsck-objects", "--promisor", keep, stdin=pack)
                 elif count >= _UNPACK_LIMIT or (count and whole):
-                    git.write("index-pack", "--stdin", _STRICT, stdin=pack)
+                    git.write("index-pack", "--stdin", _STRICT, keep, stdin=pack)
                 elif count:
                     git.write("unpack-objects", "-q", _STRICT, stdin=pack)
             # A file in quarantine can claim any name. This shows that the host really has what was asked for.

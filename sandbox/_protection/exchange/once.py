@@ -163,6 +163,7 @@ class Handover:
             else:
                 self._host.move([Move(name, self._on_host.get(name), passing)], "sandbox apply")
             sent[name] = passing
+        self._receiver.tidy()
         return sent
 
     def _free_name(self, name: str, value: str) -> str:

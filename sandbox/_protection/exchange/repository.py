@@ -326,7 +326,7 @@ class Exchange:
 
         blocked = self._references.blocked | {STASH: self._stash.blocked, "config": self._settings.blocked}
         self._blocked |= {short(name): why for name, why in blocked.items() if why}
-        if wanted and not self._blocked and not self._references.is_overruling:
+        if not self._blocked and not self._references.is_overruling:
             self._receiver.tidy()
         for move in moves:
             if look.is_boundary and holds_work(move.name) and move.new in wanted - arrived:
