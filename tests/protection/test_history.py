@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sandbox._protection.exchange.objects import Receiver
 from tests.checkouts import among, attempt, branches, commit, history, subjects, works
 from tests.support import git, policy_file, repository, wait_until
 
@@ -172,3 +173,15 @@ def test_a_repacking_spares_what_waits_for_its_reference(sandbox, workspace, any
         (workspace / ".git/index.lock").unlink()
         works(box, "true")
     assert (subjects(workspace, "-1"), list(workspace.glob(".git/objects/pack/*.keep"))) == (["waits"], [])
+
+
+def test_an_overruled_commit_keeps_a_name_while_it_cannot_come_out(sandbox, workspace, monkeypatch):
+    repository(workspace)
+    with sandbox() as box:
+        with monkeypatch.context() as patch:
+            patch.setattr(Receiver, "_try", lambda *arguments, **options: False)
+            works(box, "git commit -q --allow-empty -m agent", notices=None)
+            git(workspace, "commit", "-q", "--allow-empty", "-m", "person")
+            works(box, "true", notices=None)
+        works(box, "git tag news", notices=None)
+    assert {"agent", "person"} <= set(subjects(workspace, "--branches"))

@@ -144,7 +144,8 @@ class ReferenceExchange:
 
     def _overrule(self, move: Move, commits: Mapping[str, str]) -> None:
         commit = commits.get(move.new or "")
-        has_work = holds_work(move.name) and commit and not self._gate.contains(commit)
+        # A commit that has not arrived may do so the next time, and needs a name until then.
+        has_work = holds_work(move.name) and is_id(move.new) and not (commit and self._gate.contains(commit))
         self._overruled[move.name] = None if has_work else move.new
         self._deleted_at.pop(move.name, None)
 
