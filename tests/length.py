@@ -1,4 +1,4 @@
-"""Which tests the usual run leaves to `-m long`, so that CI stays under half an hour on two cores."""
+"""Which tests the usual run leaves to `-m long`, so that CI stays well under 45 minutes on two cores."""
 
 import pytest
 
@@ -11,6 +11,8 @@ _LONG = {
     "test_shared_checkout.py": {"docker", "landlock"},
     "test_layouts.py": {"landlock"},
     "test_behaviour.py": _EVERYWHERE,  # .ci/installed runs it from the wheel
+    "test_compose.py": _EVERYWHERE,
+    "test_schemathesis_finds_no_server_error": _EVERYWHERE,
     "test_many_nested_repositories": _EVERYWHERE,
     "test_the_action_installs_itself": _EVERYWHERE,
     "test_the_default_image_is_built_on_first_use": _EVERYWHERE,
@@ -20,8 +22,11 @@ _LONG = {
 
 def mark(items):
     for item in items:
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = parameters.get("backend")
         listed = [_LONG[name] for name in (item.path.name, item.originalname) if name in _LONG]
         is_variant = backend in _VARIANTS and item.path.name not in _BOUNDARY
+        # The host's git does the same work for every backend, so the usual run tries the newer ones with one.
+        is_variant |= backend == "docker" and parameters.get("any_git") in ("new", "reftable")
         if is_variant or any(backends is _EVERYWHERE or backend in backends for backends in listed):
             item.add_marker(pytest.mark.long)

@@ -44,6 +44,7 @@ async def test_without_confinement(backend, workspace, monkeypatch):
         "read a host process's environment",
         "change git's configuration",
         "change a git hook",
+        "destroy git's history",
         "read a hidden file",
         "connect directly to the network",
     }
