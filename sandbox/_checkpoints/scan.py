@@ -127,7 +127,7 @@ class _Scanner:
                     held.enter_context(_granted(Location(parent, name, path), 0o500))
                 fd, entries = held.enter_context(listing(parent, name))
                 if not path:
-                    entries = [entry for entry in entries if not _is_a_sandboxs(fd, entry)]
+                    entries = [entry for entry in entries if not _is_empty_placeholder(fd, entry)]
                 self._do(_Scanner._count, len(entries))
                 directories = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
                 others = (
@@ -290,7 +290,7 @@ def read_into(store: Store, location: Location, status: os.stat_result) -> Entry
     return Entry(status.st_mode, status.st_size, digest, status.st_uid, status.st_gid)
 
 
-def _is_a_sandboxs(parent: int, entry: os.DirEntry[str]) -> bool:
+def _is_empty_placeholder(parent: int, entry: os.DirEntry[str]) -> bool:
     """Whether it is only there for an open sandbox to mount on."""
     with suppress(OSError):
         if not is_placeholder(entry.stat(follow_symlinks=False)):

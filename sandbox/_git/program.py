@@ -18,7 +18,8 @@ from .config import Setting
 OLDEST_VERSION = (2, 31)
 _SECONDS = 600  # enough to index a pack of several gigabytes
 # A command can make these wait, by putting a FIFO in the place of a file such as `.gitattributes`.
-_READ_THE_WORK_TREE, _INDEX_SECONDS = ("add", "update-index"), 20
+_READ_THE_WORK_TREE = ("add", "update-index")
+_INDEX_SECONDS = 20
 _ENVIRONMENT = {
     "PATH": os.defpath,
     "LC_ALL": "C",

@@ -198,8 +198,9 @@ class InPlace:
             if is_id(value) and value != self._accepted.get(name) and name != STASH and not name.startswith(OURS)
         }
         # `git stash pop` also takes a commit that only the reference names, and not its log.
-        stashed = {*ids_of(stash), references.get(STASH, "")} - {*ids_of(self._stash), self._accepted.get(STASH), ""}
-        stashed = set(filter(is_id, stashed))
+        in_the_stash = {*ids_of(stash), references.get(STASH, "")}
+        known = {*ids_of(self._stash), self._accepted.get(STASH, "")}
+        stashed = set(filter(is_id, in_the_stash - known))
         autostashes = {name: value for name in _AUTOSTASHES if is_id(value := self._files.reference(name))}
         commits = self._host.resolve({*moved.values(), *stashed, *filter(None, autostashes.values())}, "^{commit}")
         verdict = self._gate.judge(set(commits.values()))
