@@ -1,0 +1,34 @@
+"""Every format that the package stores. `tests/samples` has a sample of each version, which must always open."""
+
+from .records import Fields, Format
+
+
+def _with_project(home: Fields) -> Fields:
+    """Version 1 found a home by its workspace's path, and had no identity for the project."""
+    return {**home, "project": ""}
+
+
+def _without_tips(session: Fields) -> Fields:
+    """Version 1 had the references of each repository here."""
+    return {name: value for name, value in session.items() if name != "tips"}
+
+
+# JSON records.
+EXCHANGE_BASE = Format(1)
+HOME = Format(2, {1: _with_project})
+OPEN_SANDBOX = Format(
+    2,
+    {1: _without_tips},
+    remedy="An earlier sandbox's check cannot be finished. "
+    "Look at the workspace's protected files yourself, and then delete that folder.",
+)
+SET_ASIDE = Format(2)  # Version 2 can also list commits.
+SNAPSHOT = Format(1)
+TOOL_APPROVAL = Format(1)
+VIEW = Format(1)
+
+# Logs and databases, whose own modules upgrade them.
+AUDIT_LOG = Format(1)
+LEDGER = Format(1)
+SERVER_DATABASE = Format(3)
+STORE = Format(3)
