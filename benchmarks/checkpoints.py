@@ -17,9 +17,9 @@ from measure import summarise
 from report import ratio
 
 from sandbox._checkpoints.history import History
-from sandbox._checkpoints.recall import Recall
-from sandbox._checkpoints.scan import SETTLE_NANOSECONDS
 from sandbox._policy.sections import Filesystem
+from sandbox._trees.scan import SETTLE_NANOSECONDS
+from sandbox._trees.visits import VisitCache
 from sandbox._workspace.files import Access
 from sandbox._workspace.resolver import Root
 from sandbox._workspace.rules import PathRules
@@ -31,7 +31,7 @@ ROUNDS = 25
 def history_of(tree: Path) -> History:
     """As an open sandbox has it."""
     root = Root(tree)
-    return History(Access(root, PathRules(Filesystem()), read_only=False), tree.parent / "store", Recall(root))
+    return History(Access(root, PathRules(Filesystem()), read_only=False), tree.parent / "store", VisitCache(root))
 
 
 def git(tree: Path, *arguments: str) -> None:

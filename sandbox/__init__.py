@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from ._backends.enforcement import check_backend, remove_claim
     from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
     from ._base.results import Enforcement, ImageBlock, RunResult, TextBlock, ToolResult, ToolUpdate
-    from ._checkpoints.types import Change, Checkpoint, Flag
+    from ._checkpoints.types import Checkpoint
     from ._commands.forward import Forward
     from ._commands.jobs import Job, JobOutput, JobPiece
     from ._engine.files import checkpoint_files, open_workspace
@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     from ._tools.registry import Inventory, ToolStatus
     from ._tools.renderers import RenderOptions, Theme
     from ._tools.tool import Tool, ToolList, tool
+    from ._trees.changes import Change, Flag
     from ._views.snapshots import Snapshot, list_snapshots, remove_snapshot
     from ._workspace.files import FileInfo, Workspace
     from ._workspace.operations import remove_workspace

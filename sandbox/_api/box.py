@@ -13,7 +13,7 @@ from .._base.concurrency import Held
 from .._base.errors import PolicyError, RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
 from .._base.text import suggestion
-from .._checkpoints.types import Change, Checkpoint
+from .._checkpoints.types import Checkpoint
 from .._commands.forward import Forward
 from .._commands.jobs import Job
 from .._commands.output import OnUpdate
@@ -27,6 +27,7 @@ from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
 from .._tools.pipeline import Hooks
 from .._tools.registry import Factory, Inventory
 from .._tools.tool import Tool, ToolList
+from .._trees.changes import Change
 from .._workspace.files import AnyPath, Workspace
 
 if TYPE_CHECKING:

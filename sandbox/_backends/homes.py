@@ -18,7 +18,10 @@ from .._base.birth import birth_time
 from .._base.durable import replace_file
 from .._base.errors import BackendError, FileError, RequestError
 from .._base.places import state_directory, state_root, writing_state
-from .._protection.copies import Copy, put, read_copy, statuses
+from .._trees.entry import Entry
+from .._trees.read import load
+from .._trees.walk import statuses
+from .._trees.write import write_path
 from .._workspace.operations import remove_workspace
 from .._workspace.resolver import LIST, Root, opened
 from .projects import Project, project_at
@@ -120,7 +123,7 @@ def copy_record(home: str, private_home: str) -> None:
     _write_record(Path(private_home).parent, _Record(furnished=_read_record(Path(home).parent).furnished))
 
 
-def furnish(home: str, entries: Mapping[str, Copy], fd: int | None = None) -> None:
+def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> None:
     """Bring the files and links that the sandbox provides up to date. One that a command has changed is left to it.
 
     `fd` is the home's own, if it is an overlay that no path of this process leads to.
@@ -129,7 +132,7 @@ def furnish(home: str, entries: Mapping[str, Copy], fd: int | None = None) -> No
     before, furnished = _read_record(folder).furnished, {}
     with closing(Root(home, fd=None if fd is None else os.dup(fd))) as root:
         for path in sorted({*entries, *before}):
-            present, wanted = read_copy(root, path), entries.get(path)
+            present, wanted = load(root, path), entries.get(path)
             with suppress(FileError):  # a command has put something in the way
                 if _digest(present) not in (_digest(wanted), before.get(path), ""):
                     continue
@@ -138,7 +141,7 @@ def furnish(home: str, entries: Mapping[str, Copy], fd: int | None = None) -> No
                         with root.reached(path) as location:
                             location.unlink()
                     if wanted:
-                        put(root, path, wanted)
+                        write_path(root, path, wanted)
                 if wanted:
                     furnished[path] = _digest(wanted)
     if furnished != before:
@@ -152,15 +155,15 @@ def append(home: str, path: str, content: bytes) -> None:
     """Add to a file that the sandbox provides, until the next start. One that a command has changed is left to it."""
     folder = Path(home).parent
     with _changing_records(), closing(Root(home)) as root:
-        record, present = _read_record(folder), read_copy(root, path)
+        record, present = _read_record(folder), load(root, path)
         if present and _digest(present) == record.furnished.get(path):
-            longer = Copy(present.mode, (present.content or b"") + content)
-            put(root, path, longer)
+            longer = Entry.of(present.mode, (present.content or b"") + content)
+            write_path(root, path, longer)
             record.furnished[path] = _digest(longer)
             _write_record(folder, record)
 
 
-def _digest(copy: Copy | None) -> str:
+def _digest(copy: Entry | None) -> str:
     return "" if copy is None else f"{stat.S_IFMT(copy.mode):o} {hashlib.sha256(copy.content or b'').hexdigest()}"
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from .._base.errors import PolicyError
 from .._base.places import is_within
 from .._policy.model import SandboxPolicy
-from .._protection.mounts import Mount, Mounter
+from .._workspace.mounts import Mount, Mounter
 
 if TYPE_CHECKING:
     from .._supervisor.main import Settings

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._base.places import is_within
-from .._protection.mounts import Mount
+from .._workspace.mounts import Mount
 from .plan import Plan, is_channel
 
 # A grant may hold millions of files. Past this many, only the sockets that the kernel lists are found.

@@ -6,24 +6,24 @@ leaves alone every ignored file that was made later.
 
 import os
 import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from .._base.errors import FileError
-from .._protection.copies import statuses
-from .._workspace.checkout import Checkout
-from .._workspace.files import Access
 from .._workspace.operations import NO_DESCRIPTORS, tree
 from .._workspace.resolver import Root
 
 MAX_FILE_BYTES = 1 << 20
-MAX_DIRECTORY_ENTRIES, MAX_DIRECTORY_BYTES = 100, 4 << 20
-MAX_FILES, MAX_BYTES = 5_000, 64 << 20
+MAX_DIRECTORY_ENTRIES = 100
+MAX_DIRECTORY_BYTES = 4 << 20
+MAX_FILES = 5_000
+MAX_BYTES = 64 << 20
 _MAX_EXAMINED = 10_000
 # Programs refill these by themselves, and change them at every run, which would clutter each diff.
-_CACHE_NAMES, _CACHE_TAG = {"__pycache__", "node_modules"}, "CACHEDIR.TAG"
+_CACHE_NAMES = {"__pycache__", "node_modules"}
+_CACHE_TAG = "CACHEDIR.TAG"
 
 
 class Small(NamedTuple):
@@ -34,7 +34,8 @@ class Small(NamedTuple):
 def small_files(root: Root, ignored: Iterable[str]) -> Small:
     """`ignored` are the outermost ignored paths. Those nearest the root are taken first."""
     files: dict[str, int] = {}
-    whole, size = set(), 0
+    whole = set()
+    size = 0
     for top in sorted(ignored, key=lambda path: (path.rstrip("/").count("/"), path))[:_MAX_EXAMINED]:
         found = _sizes_if_small(root, top.rstrip("/"))
         if not found:
@@ -48,19 +49,6 @@ def small_files(root: Root, ignored: Iterable[str]) -> Small:
         if len(small) == len(found):
             whole.add(top)
     return Small(sorted(files), whole)
-
-
-def tracked_files(access: Access, ignored: Collection[str]) -> list[str]:
-    """Those that git tracks although they are ignored, at any size, since `git reset --hard` overwrites them."""
-    checkout = Checkout.at(access, "") if ignored else None
-    if checkout is None:
-        return []
-    found = []
-    for top in (path.rstrip("/") for path in ignored):
-        if checkout.tracks(top):
-            files = (path for path, status in statuses(access.root, top) if not stat.S_ISDIR(status.st_mode))
-            found += [path for path in files if checkout.tracks(path)]
-    return found
 
 
 def _sizes_if_small(root: Root, top: str) -> dict[str, int]:

@@ -27,7 +27,7 @@ from .protection import Protection
 
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
-    from .._protection.mounts import Mount
+    from .._workspace.mounts import Mount
 
 _START_ATTEMPTS = 5
 _WATCH_SECONDS = 0.05

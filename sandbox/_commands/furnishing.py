@@ -18,8 +18,8 @@ from .._backends.environment import (
 from .._backends.plan import Boundary, Plan
 from .._backends.runtime import host_umask
 from .._guardrails.secrets import held_by_commands, placeholder
-from .._protection.copies import Copy
-from .._workspace.operations import ancestors
+from .._trees.entry import Entry
+from .._workspace.paths import ancestors
 
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
@@ -84,8 +84,8 @@ def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[s
         files |= store.home_files()
         boundary.settings["links"] |= store.links()
     files |= plan.policy.filesystem.home_files
-    entries = {path: Copy(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
-    entries |= {path: Copy(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
+    entries = {path: Entry.of(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
+    entries |= {path: Entry.of(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
     entries = {path: each for path, each in entries.items() if entries.keys().isdisjoint(ancestors(path))}
     if plan.home:  # by the resolver, since an earlier command may have left links there
         from .._backends import homes

@@ -21,10 +21,11 @@ from pathlib import Path
 from .._base.errors import BackendError, FileError
 from .._base.places import state_root
 from .._policy.sections import Filesystem
-from .._protection.copies import opened_directory, parent_of, status_of, unless_absent
-from .._protection.tree import Listing, Tree, Visitor
-from .._protection.watch import settled_stamp
-from .._workspace.operations import TEMPORARY_PREFIX, join, open_regular
+from .._trees.index import Listing, PathIndex, Visitor
+from .._trees.read import opened_directory, status_at, unless_absent
+from .._trees.watch import settled_stamp
+from .._workspace.operations import TEMPORARY_PREFIX, open_regular
+from .._workspace.paths import join, parent_of
 from .._workspace.resolver import Location, Root
 from .._workspace.rules import PathRules
 from .._workspace.writing import take_after
@@ -116,7 +117,7 @@ class HardLinks:
         if noticed.st_nlink > len(paths):
             return False
         # A file that was moved has been noticed under two names, and has only one of them.
-        present = [status for path in paths if (status := status_of(self._root, path))]
+        present = [status for path in paths if (status := status_at(self._root, path))]
         return sum(os.path.samestat(status, noticed) for status in present) >= noticed.st_nlink
 
     def _is_exposed(self, path: str) -> bool:
@@ -143,7 +144,7 @@ class HardLinks:
         return found
 
     def _walk(self, visitor: Visitor) -> None:
-        tree = Tree(self._root, PathRules(Filesystem()), "", depth=None, use_kernel=False)
+        tree = PathIndex(self._root, PathRules(Filesystem()), "", depth=None, use_kernel=False)
         tree.visitor = visitor
         tree.update(poll=False)
 

@@ -20,10 +20,10 @@ from .._policy.model import SandboxPolicy, source_files
 from .._protection.guards import Guards
 from .._protection.later_masks import LaterMasks
 from .._protection.look import Finding, Look
-from .._protection.mounts import Mount, Mounter
 from .._protection.placement import Means
 from .._protection.set_aside import Held
 from .._protection.survey import survey_alone
+from .._workspace.mounts import Mount, Mounter
 from .._workspace.operations import NO_DESCRIPTORS
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules

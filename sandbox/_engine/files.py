@@ -25,7 +25,7 @@ from .._workspace.rules import PathRules
 
 if TYPE_CHECKING:
     from .._checkpoints.history import History
-    from .._checkpoints.recall import Recall
+    from .._trees.visits import VisitCache
 
 
 VIEW_METHODS = ("apply", "apply_commits", "keep_view")
@@ -42,19 +42,19 @@ class HostFiles:
     def __init__(self, access: Access, redactor: Redactor, recorder: Recorder, stores: Path | None = None) -> None:
         self.access, self._for_tools, self._stores = access, Files(access, redactor), stores
         self.workspace = Workspace(access, recorder)
-        self._recall: Recall | None = None
+        self._visits: VisitCache | None = None
 
     @cached_property
     def checkpoints(self) -> "History":
         from .._checkpoints.history import History
-        from .._checkpoints.recall import Recall
+        from .._trees.visits import VisitCache
 
-        self._recall = Recall(self.access.root)
-        return History(self.access, self._stores, self._recall)
+        self._visits = VisitCache(self.access.root)
+        return History(self.access, self._stores, self._visits)
 
     async def aclose(self) -> None:
-        if self._recall:
-            await shielded_in_a_thread(self._recall.close)
+        if self._visits:
+            await shielded_in_a_thread(self._visits.close)
 
     async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         try:

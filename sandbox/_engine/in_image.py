@@ -25,10 +25,10 @@ from .._commands.enclosure import Enclosure
 from .._commands.service import Message, Service
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
-from .._protection.mounts import Mount, MountKind
 from .._tools.results import cleaned
 from .._workspace.distant import MAX_TRANSFER_BYTES, DistantWorkspace, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder, Workspace
+from .._workspace.mounts import Mount, MountKind
 from .files import VIEW_METHODS, not_private
 
 _ANSWER_SECONDS, _GRACE_SECONDS = 900, 30

@@ -15,9 +15,9 @@ from .._commands.journal import Journal
 from .._commands.protection import Protection
 from .._policy.model import SandboxPolicy
 from .._protection.imports import frozen_imports
-from .._protection.mounts import Mount
 from .._workspace.files import Access
-from .._workspace.operations import ancestors
+from .._workspace.mounts import Mount
+from .._workspace.paths import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
 from .interface import Setup
@@ -95,7 +95,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
             raise PolicyError("With no host directory the image's user keeps its home. Put home_files in the image.")
         return Place(choice, protection, Plan(policy, path, (-1, -1), [], setup.on_progress, in_image=True), None)
 
-    from .._views.view import new_view
+    from .._views.lifetime import new_view
 
     can_show = choice.can.mounts and policy.filesystem.confine
     options = {"is_checkout": host is not None, "overlays": choice.can.overlays and can_show}

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from .._base.errors import DeniedError, RequestError
 from .._base.places import writing_state
 from .._base.results import ToolResult
-from .._checkpoints.types import Change
 from .._commands.journal import Journal
+from .._trees.changes import Change
 from .._views.view import View
 from .._workspace.files import Access, AnyPath, Recorder
 from .files import VIEW_METHODS, HostFiles

@@ -23,9 +23,9 @@ from .._base.errors import FileError
 from .._engine.files import HostFiles
 from .._guardrails.redaction import Redactor
 from .._policy.sections import Filesystem
-from .._protection.mounts import MountKind
 from .._tools.builtin import FILE_TOOLS
 from .._workspace.files import Access
+from .._workspace.mounts import MountKind
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
 from .wire import Request, Wire
@@ -113,7 +113,7 @@ class _Server:
 
     def _outermost_hidden(self) -> dict[str, os.stat_result]:
         """Without links, which a mount would follow. What they lead to is hidden under its own name."""
-        from .._views.trees import entries
+        from .._trees.walk import entries
 
         found = {}
 
@@ -135,7 +135,7 @@ class _Server:
 
     def _hidden_with_content(self, request: Request, download: object) -> list[str]:
         """A mask is empty."""
-        from .._views.differences import names_in
+        from .._trees.walk import names_in
 
         showing = []
         for path, status in self._outermost_hidden().items():
@@ -151,7 +151,7 @@ class _Server:
 
     def _find_secret(self, request: Request, download: object, secrets: list[str]) -> str | None:
         """A file of the container's own that is hidden, or that was written since its start and holds one."""
-        from .._views.trees import file_holding
+        from .._views.secrets import file_holding
 
         is_serving = hasattr(self, "_root")
         if is_serving and (hidden := self._hidden_with_content(request, download)):

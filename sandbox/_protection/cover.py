@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .._base.errors import FileError
-from .._workspace.operations import ancestors
+from .._workspace.mounts import Mount
+from .._workspace.paths import ancestors, is_below
 from .._workspace.resolver import PASS, Root
-from .copies import is_below
-from .mounts import Mount
 from .shadow import Shadow
 
 

@@ -10,12 +10,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._trees.entry import Entry
+from .._trees.read import load, opened_directory
+from .._trees.watch import Watch
+from .._trees.write import overwrite
 from .._workspace.resolver import Root
-from .copies import Copy, opened_directory, overwrite, read_copy
 from .look import WAITS, Look
 from .originals import Originals
 from .pending import Pending
-from .watch import Watch
 
 _WAITING_SECONDS = 1.0
 _NOT_STAGED = ", and `git add` leaves it out"
@@ -24,8 +26,8 @@ _NOT_STAGED = ", and `git add` leaves it out"
 @dataclass
 class _File:
     name: str  # of the private copy
-    base: Copy  # the host's version, as the copy last had it
-    told: Copy | None = None  # the command's version that is on the list
+    base: Entry  # the host's version, as the copy last had it
+    told: Entry | None = None  # the command's version that is on the list
 
 
 class FileShadows:
@@ -45,7 +47,7 @@ class FileShadows:
             return False
         return is_boundary or time.monotonic() - self._waiting_since > _WAITING_SECONDS
 
-    def add(self, path: str, original: Copy, shown: Copy | None = None) -> str:
+    def add(self, path: str, original: Entry, shown: Entry | None = None) -> str:
         """Returns the file to mount. `shown` is a version of a command's that is on the list."""
         if not self._files:
             with opened_directory(self._root, "") as fd:
@@ -62,7 +64,7 @@ class FileShadows:
         """The host's version has changed for the mount's sake, and the command's stays in view."""
         self._files[path].base = self._originals.copies[path]
 
-    def show(self, path: str, copy: Copy) -> None:
+    def show(self, path: str, copy: Entry) -> None:
         """A version that is on the list."""
         self._files[path].told = copy
         self._write(self._files[path], copy)
@@ -72,7 +74,7 @@ class FileShadows:
             self._hold(path, file, look)
             os.unlink(file.name, dir_fd=self._root.fd)
 
-    def _write(self, file: _File, copy: Copy) -> None:
+    def _write(self, file: _File, copy: Entry) -> None:
         """In place, since the mount is of this very inode."""
         overwrite(self._root, file.name, copy)
 
@@ -95,14 +97,14 @@ class FileShadows:
             elif has_news and is_due:
                 self._hold(path, file, look)
             elif has_news:
-                is_waiting |= read_copy(self._root, file.name) != (file.told or file.base)
+                is_waiting |= load(self._root, file.name) != (file.told or file.base)
         if not is_waiting:
             self._waiting_since = None
         elif self._waiting_since is None:
             self._waiting_since = time.monotonic()
 
-    def _hold(self, path: str, file: _File, look: Look, original: Copy | None = None) -> None:
-        ours = read_copy(self._root, file.name)
+    def _hold(self, path: str, file: _File, look: Look, original: Entry | None = None) -> None:
+        ours = load(self._root, file.name)
         if ours in (file.base, original):
             self._pending.settle(path)
             file.told = None

@@ -9,38 +9,32 @@ from functools import partial
 from .._base.errors import PolicyError
 from .._base.places import is_within
 from .._git.layout import Repository
-from .._workspace.operations import ancestors, is_placeholder, join
+from .._trees.entry import Entry
+from .._trees.index import PathIndex
+from .._trees.read import MAX_LOADED_BYTES, status_at
+from .._trees.walk import is_larger, statuses
+from .._trees.watch import Watch
+from .._trees.write import overwrite, write_path
+from .._workspace.mounts import Mount, pinned
+from .._workspace.operations import is_placeholder
+from .._workspace.paths import ancestors, is_below, join, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import RELOADED, PathRules
-from .copies import (
-    MAX_COPY_BYTES,
-    Copy,
-    is_below,
-    is_larger,
-    overwrite,
-    parent_of,
-    replace,
-    status_of,
-    statuses,
-)
 from .cover import Cover
 from .exchange.repository import ALTERNATES
 from .judge import Judge, Place
 from .look import PROTECTED, Finding, Look
-from .mounts import Mount, pinned
 from .originals import Originals
 from .pending import Pending
 from .placement import TOO_MUCH, Means, Placement, ignores_case
+from .recovery_record import RecoveryRecord
 from .repositories import Repositories
 from .saves import Saves
-from .session import Record, Session
+from .session import Session
 from .set_aside import Shelf
 from .shadows import Shadows
 from .surroundings import HostSurroundings
 from .survey import Survey
-from .tracker import Version
-from .tree import Tree
-from .watch import Watch
 
 _MAX_COPIES = 10_000
 _SAVING_SECONDS = 0.02  # between an editor's removing a file and its making the new one
@@ -64,7 +58,7 @@ class Guard:
         self.top = os.path.normpath(f"{root.path}/{top}")
         self.ignores_case = ignores_case(root, top)
         self.means = means._replace(mounts=False, shadows=False) if self.ignores_case else means
-        self.tree = Tree(root, rules, top, depth=depth, use_kernel=not self.ignores_case)
+        self.tree = PathIndex(root, rules, top, depth=depth, use_kernel=not self.ignores_case)
         self._bulky = set(own_code)  # protected, but only a mount can do so
         self.survey = Survey(root, rules, self.tree, self._bulky)
         self.shelf, self.cover = Shelf(root, judge.workspace), Cover(root)
@@ -142,7 +136,7 @@ class Guard:
 
     def _follow_renames(self, look: Look) -> None:
         for path in self.tree.touched & self.tree.dot_gits:
-            if (status := status_of(self.root, path)) and stat.S_ISDIR(status.st_mode):
+            if (status := status_at(self.root, path)) and stat.S_ISDIR(status.st_mode):
                 old = self._git_inodes.get(status.st_ino)
                 if old and old != path and old not in self.tree.dot_gits:
                     for part in (self.originals, self.cover, self.repositories):
@@ -168,14 +162,14 @@ class Guard:
             elif mount.shadow and self.shadows.mounter and self.rules.inside_git(mount.path) is None:
                 self._unshadowed[mount.path] = time.monotonic()
                 continue
-            self.needs_new_mounts |= status_of(self.root, mount.path) is not None
+            self.needs_new_mounts |= status_at(self.root, mount.path) is not None
 
     def _renew(self, mount: Mount, look: Look) -> bool:
         """The person has replaced or removed a file. Returns whether it has a mount again."""
         path = mount.path
-        if status_of(self.root, path) is None:
+        if status_at(self.root, path) is None:
             time.sleep(_SAVING_SECONDS)
-        status = status_of(self.root, path)
+        status = status_at(self.root, path)
         is_renewed = bool(status and stat.S_ISREG(status.st_mode)) and self.shadows.mount_over(path)
         self.saves.end_gap(path)
         if status and not is_renewed and not look.is_idle and mount.shadow:
@@ -203,7 +197,7 @@ class Guard:
 
     def _follow(self, top: str, look: Look) -> None:
         if top in self.tree.protected and top not in self._followed and top not in self._bulky:
-            if not is_larger(self.root, top, _MAX_COPIES // (5 if self.means.mounts else 1), MAX_COPY_BYTES):
+            if not is_larger(self.root, top, _MAX_COPIES // (5 if self.means.mounts else 1), MAX_LOADED_BYTES):
                 self._followed.add(top)
                 self.originals.tracker.follow(top)
             elif self.is_doubted(top, look) is not False:
@@ -218,7 +212,7 @@ class Guard:
                 return
             self._followed.discard(top)
             self.originals.tracker.unfollow(top)
-            if status_of(self.root, top):  # a directory in the place of a file
+            if status_at(self.root, top):  # a directory in the place of a file
                 self.originals.tracker.follow(top)
                 self._followed.add(top)
         elif top in self._followed:
@@ -266,7 +260,7 @@ class Guard:
                 self.shadows.files.reset(path)
                 if (
                     path in self.shadows.files.paths
-                    and (status := status_of(self.root, path))
+                    and (status := status_at(self.root, path))
                     and is_placeholder(status)
                 ):
                     self._write(path, None, look)
@@ -276,7 +270,7 @@ class Guard:
                 self.repositories.again()
         self.repositories.exchange(look, poll=poll)
 
-    def _write(self, path: str, copy: Copy | None, look: Look) -> None:
+    def _write(self, path: str, copy: Entry | None, look: Look) -> None:
         """A protected file as git would have written it, had it no mount."""
         if path in self.originals.changes:
             return
@@ -286,9 +280,9 @@ class Guard:
             overwrite(self.root, path, copy)
         else:
             self.shadows.remove(path, look)
-            replace(self.root, path, copy)
+            write_path(self.root, path, copy)
         self.originals.accept(path, copy)
-        self.originals.tracker.wrote(path, copy and Version.of(copy))
+        self.originals.tracker.wrote(path, copy)
 
     def reconcile_the_rest(self, look: Look, *, poll: bool) -> None:
         self._judge.forget_indexes()
@@ -322,7 +316,7 @@ class Guard:
         """A file that exists has a shadow, so that the person's next save of it is theirs for certain."""
         for path, copy in self.originals.copies.items() if self.shadows.mounter else ():
             if copy.text is not None and not self.cover.covers(path) and (place := self._place_for(path)):
-                status = status_of(self.root, place)
+                status = status_at(self.root, place)
                 if status and not is_placeholder(status):
                     self._unshadowed.setdefault(place, time.monotonic())
 
@@ -332,7 +326,7 @@ class Guard:
             if is_changing or not (look.is_boundary or time.monotonic() - since > _SETTLING_SECONDS):
                 continue
             del self._unshadowed[place]
-            is_missing = status_of(self.root, place) is None
+            is_missing = status_at(self.root, place) is None
             if look.is_final or not self.shadows.mounter or self.cover.covers(place):
                 continue
             if is_missing and place.rpartition("/")[2] not in RELOADED:
@@ -356,7 +350,7 @@ class Guard:
                 self.needs_survey = True
                 if is_doubted:
                     self._judge.ledger.note_made(f"{self.root.path}/{directory}")
-        elif status_of(self.root, head):
+        elif status_at(self.root, head):
             kept = self.shelf.take(head, "made while a command ran")
             message = f"{PROTECTED}, since it made a repository whose hooks or settings git would obey; it was removed"
             look.findings.append(Finding(head, "removed", message, kept))
@@ -434,7 +428,7 @@ class Guard:
             )
         if (
             len(copies) > 10 * _MAX_COPIES
-            or sum(len(each.content or b"") for each in copies.values()) > 4 * MAX_COPY_BYTES
+            or sum(len(each.content or b"") for each in copies.values()) > 4 * MAX_LOADED_BYTES
         ):
             raise PolicyError(f"The protected paths are too large to keep copies of. {TOO_MUCH}")
         if self.ignores_case and (self.rules.hides or self.means.prevent):
@@ -446,7 +440,7 @@ class Guard:
             )
 
     def _is_directory(self, path: str) -> bool:
-        return bool((status := status_of(self.root, path)) and stat.S_ISDIR(status.st_mode))
+        return bool((status := status_at(self.root, path)) and stat.S_ISDIR(status.st_mode))
 
     def _was_made_by_a_sandbox(self, git_directory: str) -> bool:
         """And holds nothing that a command could not put there again."""
@@ -479,7 +473,7 @@ class Guard:
         """What another sandbox needs to finish the check, should this one be killed."""
         exposed = {path: copy for path, copy in self.originals.copies.items() if not self.cover.covers(path)}
         covered = {path for path in self.cover.mounts if self.cover.covers(path)} | self._bulky
-        self.session.save(Record(sorted(self.rules.exact), sorted(self.survey.bare), exposed, sorted(covered)))
+        self.session.save(RecoveryRecord(sorted(self.rules.exact), sorted(self.survey.bare), exposed, sorted(covered)))
         self.needs_saving = False
 
     def close(self, *, is_finished: bool) -> None:

@@ -9,6 +9,8 @@ from .._base.errors import BackendError
 from .._base.places import is_within, state_root
 from .._git.layout import Layout, Repository
 from .._policy.sections import Filesystem
+from .._trees.watch import hear
+from .._workspace.mounts import Mount
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
 from . import recovery
@@ -16,10 +18,8 @@ from .exchange.repository import Exchange
 from .guard import Guard
 from .judge import Judge
 from .look import Finding, Look
-from .mounts import Mount
 from .placement import Means
 from .surroundings import HostSurroundings
-from .watch import hear
 
 _GRANT_DEPTH = 3  # a cache may hold millions of files, so repositories are looked for only this far into a grant
 _ROUNDS = 12

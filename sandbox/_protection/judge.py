@@ -13,10 +13,10 @@ from .._base.places import is_within
 from .._git.config import Setting
 from .._git.layout import Layout, Repository
 from .._git.program import GitError
-from .._workspace.operations import ancestors
+from .._trees.entry import Entry
+from .._workspace.paths import ancestors
 from .._workspace.rules import PathRules
 from . import inert
-from .copies import Copy
 from .exchange.gate import Gate, Standing, blobs_of
 from .exchange.unfinished import without_programs
 from .ledger import Ledger, scope_of
@@ -33,9 +33,9 @@ class Place(NamedTuple):
     root: str
     top: str
     rules: PathRules
-    originals: Mapping[str, Copy]  # by the path from `root`
+    originals: Mapping[str, Entry]  # by the path from `root`
     shadowed: Callable[[], Collection[str]] = tuple  # the files that have a shadow of their own, or a mask
-    write: Callable[[str, Copy | None, Look], None] = lambda path, copy, look: None  # for git, which cannot
+    write: Callable[[str, Entry | None, Look], None] = lambda path, copy, look: None  # for git, which cannot
 
 
 class Judge:
@@ -47,7 +47,7 @@ class Judge:
         self.obeyed: list[str] = []  # the common directories of the work trees that hold protected paths
         self._work_trees: dict[str, Repository] = {}
         self._born: set[str] = set()  # the configuration files of repositories that commands are making
-        self._adopted: dict[str, Copy | None] = {}  # the last version that a command has brought to each path
+        self._adopted: dict[str, Entry | None] = {}  # the last version that a command has brought to each path
         self._indexes: dict[str, set[str] | None] = {}
 
     def locate(self, path: str) -> tuple[Place, str] | None:
@@ -105,14 +105,14 @@ class Judge:
                 self._indexes[top] = {entry.path for entry in Layout().tracked(self._work_trees[top])}
         return None if (paths := self._indexes[top]) is None else path[len(top) + 1 :] in paths
 
-    def is_tainted(self, path: str, copy: Copy) -> bool:
+    def is_tainted(self, path: str, copy: Entry) -> bool:
         if not self.ledger.exists or (found := self._repository_of(path)) is None:
             return False
         repository, name = found
         scope = scope_of(repository.common_directory)
         return any(self.ledger.is_tainted(scope, blob.key(name)) for blob in blobs_of(copy, repository.object_format))
 
-    def admit(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
+    def admit(self, path: str, before: Entry | None, now: Entry | None) -> Entry | None:
         """What may stand at `path`: `now`, or `before`, or git's configuration with only the harmless changes."""
         if (found := self.locate(path)) is None:
             return before
@@ -134,7 +134,7 @@ class Judge:
             return now
         return before
 
-    def _admit_git_control(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
+    def _admit_git_control(self, path: str, before: Entry | None, now: Entry | None) -> Entry | None:
         directory, _, name = path.rpartition("/")
         if name in ("git-rebase-todo", "alternates"):
             return (
@@ -158,17 +158,17 @@ class Judge:
         is_sandboxs = path in self._born or self.ledger.was_made(directory.partition("/modules/")[0])
         is_safe = partial(self.is_safe_place, directory)
         content = inert.harmless_part(before and before.content, now.text, is_sandboxs, is_safe)
-        return now if content == now.text else before if content is None else Copy((before or now).mode, content)
+        return now if content == now.text else before if content is None else Entry.of((before or now).mode, content)
 
     @staticmethod
-    def _admit_steps(before: Copy | None, now: Copy | None) -> Copy | None:
+    def _admit_steps(before: Entry | None, now: Entry | None) -> Entry | None:
         """Of a rebase that has stopped. The person's `git rebase --continue` would run its `exec` lines."""
         if now is None or now.text is None:
             return now and before
         persons = os.fsdecode((before and before.text) or b"")
-        return now._replace(content=os.fsencode(without_programs(os.fsdecode(now.text), persons)))
+        return Entry.of(now.mode, os.fsencode(without_programs(os.fsdecode(now.text), persons)))
 
-    def _admit_stores(self, path: str, before: Copy | None, now: Copy | None) -> Copy | None:
+    def _admit_stores(self, path: str, before: Entry | None, now: Entry | None) -> Entry | None:
         """The further places in which git looks for objects. Those of the host's other repositories stay closed."""
         if now is None or now.text is None:
             return now and before
@@ -179,7 +179,7 @@ class Judge:
         is_inside = is_plain and all(store.endswith("/objects") and self.guards(store[:-8]) for store in stores)
         return now if is_inside else before
 
-    def is_inert(self, path: str, copy: Copy) -> bool:
+    def is_inert(self, path: str, copy: Entry) -> bool:
         """Whether a command could have made this file of a git directory."""
         was_born = path in self._born
         is_inert = copy.is_directory or self.admit(path, None, copy) == copy
@@ -203,7 +203,7 @@ class Judge:
             return True
         return os.path.isdir(target) and (self.guards(target) or os.path.isdir(f"{target}/.git"))
 
-    def _is_harmless_pointer(self, path: str, before: Copy | None, now: Copy | None) -> bool:
+    def _is_harmless_pointer(self, path: str, before: Entry | None, now: Entry | None) -> bool:
         """A `.git` file must name a directory whose own configuration is guarded."""
         if any(each and each.text is None for each in (before, now)):
             return False
@@ -215,7 +215,7 @@ class Judge:
         target = found and posixpath.join(posixpath.dirname(path), os.fsdecode(found[1] + found[2]))
         return bool(target and self.guards(posixpath.normpath(target)) and self.guards(os.path.realpath(target)))
 
-    def _is_persons(self, path: str, before: Copy | None, now: Copy | None) -> bool:
+    def _is_persons(self, path: str, before: Entry | None, now: Entry | None) -> bool:
         if (found := self._gate_of(path)) is None:
             return False
         gate, name = found
@@ -229,7 +229,7 @@ class Judge:
         except GitError:
             return False
 
-    def _is_plain(self, path: str, copy: Copy) -> bool:
+    def _is_plain(self, path: str, copy: Entry) -> bool:
         """A regular file, or a link to something that a command cannot have written."""
         if not stat.S_ISLNK(copy.mode):
             return stat.S_ISREG(copy.mode)
@@ -237,7 +237,7 @@ class Judge:
         found = self.locate(target)
         return found is None or found[0].rules.is_protected(found[1], os.path.isdir(target))
 
-    def would_lose(self, path: str, before: Copy | None) -> bool:
+    def would_lose(self, path: str, before: Entry | None) -> bool:
         """Whether git has no copy of the person's version of a file of a work tree."""
         found = self._gate_of(path)
         try:
@@ -245,14 +245,14 @@ class Judge:
         except GitError:
             return True
 
-    def is_old(self, path: str, copy: Copy | None) -> bool:
+    def is_old(self, path: str, copy: Entry | None) -> bool:
         """Whether this version is only further back in the person's history."""
         found = self._gate_of(path) if copy and copy.text is not None else None
         with suppress(GitError):
             return bool(found and found[0].standing_of_file(found[1], copy) is Standing.OLD)
         return False
 
-    def give_way(self, path: str, before: Copy | None, now: Copy | None) -> bool:
+    def give_way(self, path: str, before: Entry | None, now: Entry | None) -> bool:
         """The person's version is about to be replaced. Returns whether it needs a copy, being nowhere else."""
         try:
             needs_copy = self._needs_copy(path, before, now)
@@ -261,7 +261,7 @@ class Judge:
         self._adopted[path] = now
         return needs_copy
 
-    def _needs_copy(self, path: str, before: Copy | None, now: Copy | None) -> bool:
+    def _needs_copy(self, path: str, before: Entry | None, now: Entry | None) -> bool:
         found = self.locate(path)
         if found and found[0].rules.inside_git(found[1]) is not None:
             return bool(before and not os.path.lexists(path) and not self.is_inert(path, before))
@@ -284,5 +284,5 @@ class Judge:
         return any(os.path.lexists(f"{each.git_directory}/index.lock") for each in self._work_trees.values())
 
 
-def _is_reference(copy: Copy) -> bool:
+def _is_reference(copy: Entry) -> bool:
     return copy.text is not None and not copy.mode & 0o111 and bool(_REFERENCE.fullmatch(copy.text))

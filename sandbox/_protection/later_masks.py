@@ -14,11 +14,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.birth import birth_time
+from .._trees.read import status_at, unless_absent
 from .._workspace.checkout import Checkout
 from .._workspace.files import Access
-from .._workspace.operations import ancestors, join
+from .._workspace.paths import ancestors, join
 from .._workspace.resolver import PASS
-from .copies import status_of, unless_absent
 from .look import Finding, Look
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class LaterMasks:
     def _uncovered(self) -> dict[str, os.stat_result]:
         found = {}
         for path in sorted(self._guard.tree.hidden):
-            status = None if self._guard.cover.covers(path) else status_of(self._root, path)
+            status = None if self._guard.cover.covers(path) else status_at(self._root, path)
             if status is None or self._spared.get(path) == status.st_ctime_ns:
                 continue
             if path not in self._masked or not os.path.samestat(status, os.fstat(self._masked[path])):

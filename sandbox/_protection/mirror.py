@@ -1,69 +1,70 @@
-"""Carrying one entry from one side of a shadow to the other."""
+"""Copying one entry from one side of a shadow to the other."""
 
 import errno
 import os
-import shutil
 import stat
-from contextlib import suppress
+from contextlib import ExitStack
 
-from .._workspace import operations
+from .._trees.entry import UNKNOWN_OWNER, Entry
+from .._trees.read import pieces_of
+from .._trees.tracker import Tracker
+from .._trees.watch import stamp
+from .._trees.write import remove_entry, write_entry
+from .._workspace.operations import open_regular
 from .._workspace.resolver import Location, Root
-from .copies import Copy
-from .tracker import Tracker, Version
-from .watch import stamp
 
 
-def plain(version: Version | None) -> Version | None:
-    """The modes of directories are not carried."""
-    return Version(stat.S_IFDIR) if version and version.is_directory else version
+def plain(entry: Entry | None) -> Entry | None:
+    """For comparing the two sides, between which the modes of directories are not kept alike."""
+    if entry and entry.is_directory:
+        return Entry(stat.S_IFDIR)
+    return entry
 
 
-def carry(source: Tracker, target: Tracker, path: str, copy: Copy | None) -> Version | None:
-    """Make the target's entry `copy`, which was read from the source. Returns its version.
+def carry(source: Tracker, target: Tracker, path: str, entry: Entry | None) -> Entry | None:
+    """Make the target hold `entry`, which was read from the source. Returns what both sides now have.
 
     Raises OSError or FileError if the target is not what its tracker knows, or has something in the way.
     """
-    version = source.versions.get(path) if copy and copy.content is None else copy and Version.of(copy)
     with target.root.reached(path) as location:
         old = location.status()
-        if old and not target.is_current(location, path, old):
+        if old and not target.is_current(location, old):
             raise OSError(errno.EBUSY, "")
-        if old and not (copy and stat.S_IFMT(copy.mode) == stat.S_IFMT(old.st_mode) != stat.S_IFLNK):
-            (os.rmdir if stat.S_ISDIR(old.st_mode) else os.unlink)(location.name, dir_fd=location.parent)
-            target.wrote(path, old := None)
-        if copy:
-            target.root.make_parents(location)
-            if stat.S_ISREG(copy.mode):
-                _write(source.root, target.root, location, copy, old)
-            elif stat.S_ISLNK(copy.mode):
-                operations.make_link(target.root, location, os.fsdecode(copy.content or b""))
-            elif copy.is_directory and not old:
-                target.root.make_directory(location.parent, location.name, 0o700)
-                operations.set_directory_mode(location, stat.S_IMODE(copy.mode) | 0o700)
-    target.wrote(path, version)
-    return plain(version)
+        if old and not _can_stay(old, entry):
+            remove_entry(location, is_directory=stat.S_ISDIR(old.st_mode))
+            target.wrote(path, None)
+            old = None
+        if entry and entry.is_file:
+            _copy_file(source.root, target.root, location, entry, old)
+        elif entry and entry.is_link:
+            write_entry(target.root, location, entry)
+        elif entry and entry.is_directory and not old:
+            write_entry(target.root, location, Entry(entry.mode | 0o700))
+    target.wrote(path, entry)
+    return plain(entry)
 
 
-def _write(source: Root, root: Root, location: Location, copy: Copy, old: os.stat_result | None) -> None:
-    name, parent = location.name, location.parent
-    temporary = operations.TEMPORARY_PREFIX + os.urandom(8).hex()
-    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-    try:
-        with open(fd, "wb") as file, source.reached(location.path) as origin:
-            if copy.content is None:
-                with operations.open_regular(origin) as large:
-                    shutil.copyfileobj(large, file)
-            file.write(copy.content or b"")
-            file.flush()
-            if os.geteuid() == 0:
-                os.fchown(fd, *((old.st_uid, old.st_gid) if old else root.owner))
-            os.fchmod(fd, copy.mode & 0o777)
-            if status := origin.status():  # or git would take the file for changed
+def _can_stay(old: os.stat_result, entry: Entry | None) -> bool:
+    """A file is replaced in one step, and a directory is kept. Anything else must go first."""
+    return entry is not None and not entry.is_link and stat.S_IFMT(entry.mode) == stat.S_IFMT(old.st_mode)
+
+
+def _copy_file(source: Root, target: Root, location: Location, entry: Entry, old: os.stat_result | None) -> None:
+    with source.reached(location.path) as origin, ExitStack() as held:
+
+        def before_rename(fd: int) -> None:
+            if status := origin.status():  # With another time, git would take the file for changed.
                 os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
-        if ((now := location.status()) and stamp(now)) != (old and stamp(old)):
-            raise OSError(errno.EBUSY, "")
-        os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary, dir_fd=parent)
-        raise
+            if _stamp_of(location.status()) != _stamp_of(old):
+                raise OSError(errno.EBUSY, "")
+
+        pieces = None
+        if entry.content is None:  # It was too large to load.
+            pieces = pieces_of(held.enter_context(open_regular(origin)).fileno(), entry.size)
+        # Neither an owner nor a set-id bit crosses from one side to the other.
+        crossing = entry._replace(mode=stat.S_IFREG | entry.mode & 0o777, uid=UNKNOWN_OWNER, gid=UNKNOWN_OWNER)
+        write_entry(target, location, crossing, pieces, before_rename)
+
+
+def _stamp_of(status: os.stat_result | None) -> object:
+    return stamp(status) if status else None

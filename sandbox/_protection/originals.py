@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from .._base.errors import BackendError, SandboxError
-from .._workspace.operations import ancestors, is_placeholder
+from .._trees.entry import Entry
+from .._trees.read import load, status_at
+from .._trees.tracker import Tracker
+from .._trees.write import write_path
+from .._workspace.operations import is_placeholder
+from .._workspace.paths import ancestors, is_below, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .copies import Copy, is_below, parent_of, put, read_copy, status_of
 from .judge import Judge
 from .look import PROTECTED, Finding, Look
 from .set_aside import Held, Shelf
-from .tracker import Tracker, Version
 
 # git writes a file some time before the index and the references that explain it.
 _STILL_SECONDS, _PATIENCE_SECONDS = 0.1, 1.0
@@ -24,7 +27,7 @@ _STILL_SECONDS, _PATIENCE_SECONDS = 0.1, 1.0
 
 @dataclass
 class Change:
-    version: Version | None
+    version: Entry | None
     seen_at: int  # in nanoseconds, by the clock of file times
     first_seen: float
     last_seen: float
@@ -35,7 +38,7 @@ class Originals:
     def __init__(self, root: Root, rules: PathRules, judge: Judge, shelf: Shelf, *, use_kernel: bool) -> None:
         self._root, self._rules, self._judge, self._shelf = root, rules, judge, shelf
         self.tracker = Tracker(root, self.is_sample, use_kernel=use_kernel, by_inode=True)
-        self.copies: dict[str, Copy] = {}
+        self.copies: dict[str, Entry] = {}
         self.changes: dict[str, Change] = {}
         self.has_accepted = False  # for the caller to clear
         self._undone: set[tuple[str, bytes | None]] = set()  # since the last time that no process was alive
@@ -51,9 +54,9 @@ class Originals:
             self.note(path)
 
     def note(self, path: str) -> None:
-        version, original, now = self.tracker.versions.get(path), self.copies.get(path), time.monotonic()
+        version, original, now = self.tracker.entries.get(path), self.copies.get(path), time.monotonic()
         earlier = self.changes.pop(path, None)
-        if version != (original and Version.of(original)):
+        if version != original:
             self.changes[path] = Change(version, time.time_ns(), earlier.first_seen if earlier else now, now)
             if earlier and earlier.is_doubted:
                 self.changes[path].is_doubted = True
@@ -63,7 +66,7 @@ class Originals:
             if change.is_doubted is None:
                 change.is_doubted = is_doubted(path)
 
-    def accept(self, path: str, copy: Copy | None) -> None:
+    def accept(self, path: str, copy: Entry | None) -> None:
         self.changes.pop(path, None)
         self.has_accepted = True
         if copy:
@@ -81,12 +84,12 @@ class Originals:
         for path in [path for path in self.copies if is_below(path, old)]:
             self.copies[new + path[len(old) :]] = self.copies.pop(path)
 
-    def _read(self, path: str, change: Change) -> tuple[bool, Copy | None]:
+    def _read(self, path: str, change: Change) -> tuple[bool, Entry | None]:
         """What is there, and whether it is still the version that was noted."""
-        now = read_copy(self._root, path)
+        now = load(self._root, path)
         if now and now.content is None:
             return change.version is not None, now
-        if (now and Version.of(now)) != change.version and (now is None or now.text is not None or now.content):
+        if now != change.version:
             self.tracker.again(path)
             return False, now
         return True, now
@@ -106,7 +109,7 @@ class Originals:
         """`shadow` is first asked to take a refused change into a new shadow, and returns whether it did."""
         failures = []
         is_busy = self._judge.git_is_at_work()
-        refused: list[tuple[str, Copy | None, Copy | None]] = []
+        refused: list[tuple[str, Entry | None, Entry | None]] = []
         steps: list[tuple[str, Callable[[], None]]] = [
             (path, partial(self._admit, path, change, look, is_busy, refused))
             for path, change in sorted(self.changes.items(), key=lambda each: each[0])
@@ -142,7 +145,7 @@ class Originals:
         change: Change,
         look: Look,
         git_is_busy: bool,
-        refused: list[tuple[str, Copy | None, Copy | None]],
+        refused: list[tuple[str, Entry | None, Entry | None]],
     ) -> None:
         is_same, now = self._read(path, change)
         before, clock = self.copies.get(path), time.monotonic()
@@ -166,10 +169,10 @@ class Originals:
             refused.append((path, now, admitted))
 
     def _is_placeholder(self, path: str) -> bool:
-        status = status_of(self._root, path)
+        status = status_at(self._root, path)
         return bool(status and is_placeholder(status) and path != "HEAD" and not self._rules.is_fixed(path, False))
 
-    def give_way(self, path: str, now: Copy | None, look: Look) -> None:
+    def give_way(self, path: str, now: Entry | None, look: Look) -> None:
         if self._judge.is_old(self._full(path), now):
             look.findings.append(Finding(path, "warned", "is protected, and a command brought back an earlier version"))
         if self._judge.give_way(self._full(path), before := self.copies.get(path), now):
@@ -177,7 +180,7 @@ class Originals:
             look.findings.append(Finding(path, "kept", "held uncommitted work of the person's, which is kept", kept))
         self._judge.ledger.write()
 
-    def _undo(self, path: str, before: Copy | None, now: Copy | None, admitted: Copy | None, look: Look) -> None:
+    def _undo(self, path: str, before: Entry | None, now: Entry | None, admitted: Entry | None, look: Look) -> None:
         reason = "changed while a command ran"
         kept: Held | str | None = None
         is_configuration = bool(now and now.text is not None and self._rules.is_git_configuration(path))
@@ -192,11 +195,11 @@ class Originals:
             kept = self._keep_deletion(path, reason)
         if admitted:
             for above in ancestors(path):
-                if (obstacle := status_of(self._root, above)) and not stat.S_ISDIR(obstacle.st_mode):
+                if (obstacle := status_at(self._root, above)) and not stat.S_ISDIR(obstacle.st_mode):
                     kept = self._shelf.take(above, reason)
-            put(self._root, path, admitted)
+            write_path(self._root, path, admitted)
         self.accept(path, admitted)
-        self.tracker.wrote(path, admitted and Version.of(admitted))
+        self.tracker.wrote(path, admitted)
         action = "restored" if before or admitted else "removed"
         cause = "a command may have changed it" if look.may_have_run else "it came from a sandbox's commit"
         result = "restored to its earlier version" if action == "restored" else action
@@ -209,12 +212,12 @@ class Originals:
             return None
 
     def changed_at(self, path: str) -> int | None:
-        status = status_of(self._root, path)
+        status = status_at(self._root, path)
         return status and status.st_ctime_ns
 
     def last_trace(self, path: str) -> int:
         """When the entry changed, or else the nearest directory that is left above it."""
-        while path and (status_of(self._root, path)) is None:
+        while path and (status_at(self._root, path)) is None:
             path = parent_of(path)
         return self.changed_at(path) or os.fstat(self._root.fd).st_ctime_ns
 

@@ -3,11 +3,11 @@
 import os
 
 from .._base.places import state_directory
+from .._trees.entry import Entry
+from .._trees.watch import Watch
 from .._workspace.resolver import Root
-from .copies import Copy
 from .look import Finding, Look
 from .set_aside import Held, Shelf, drop, find
-from .watch import Watch
 
 WRITTEN, REMOVED = "written by a command", "removed by a command"
 
@@ -30,7 +30,7 @@ class Pending:
     def resume(self) -> None:
         self.entries = self._shelf.shown()
 
-    def hold(self, path: str, copy: Copy | None, message: str, look: Look, reason: str | None = None) -> None:
+    def hold(self, path: str, copy: Entry | None, message: str, look: Look, reason: str | None = None) -> None:
         """It takes the place of the command's earlier version, of which the person has heard already."""
         try:
             held = self._shelf.keep(path, copy, reason or (WRITTEN if copy else REMOVED))

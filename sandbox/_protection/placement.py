@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .._base.errors import PolicyError
-from .._workspace.operations import ancestors, join
+from .._trees.index import PathIndex
+from .._trees.read import opened_directory, status_at, unless_absent
+from .._trees.walk import is_larger
+from .._workspace.mounts import Mount
+from .._workspace.paths import ancestors, join
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
-from .copies import is_larger, opened_directory, status_of, unless_absent
-from .mounts import Mount
-from .tree import Tree
 
 MAX_SHADOWS = 200
 _MAX_MOUNTS = 1500
@@ -33,7 +34,7 @@ class Means(NamedTuple):
 
 
 class Placement:
-    def __init__(self, root: Root, rules: PathRules, tree: Tree, means: Means) -> None:
+    def __init__(self, root: Root, rules: PathRules, tree: PathIndex, means: Means) -> None:
         self._root, self._rules, self._tree, self._means = root, rules, tree, means
         self.mounts: dict[str, Mount] = {}  # without the shadows
         self.repositories: list[str] = []  # the git directories that get an inner repository
@@ -130,7 +131,7 @@ class Placement:
         return any(self.mounts[each].kind.startswith("masked") for each in ancestors(f"{path}/") if each in self.mounts)
 
     def _status(self, path: str) -> os.stat_result | None:
-        return status_of(self._root, path)
+        return status_at(self._root, path)
 
 
 def ignores_case(root: Root, top: str) -> bool:

@@ -1,7 +1,7 @@
 """Finishes the check of a sandbox whose owner was killed, from the originals that it had put on disk."""
 
-from .._workspace.operations import ancestors
-from .copies import Copy
+from .._trees.entry import Entry
+from .._workspace.paths import ancestors
 from .guard import Guard
 from .judge import Judge
 from .look import Finding, Look
@@ -20,7 +20,8 @@ def finish(guard: Guard, judge: Judge, unfinished: Unfinished, findings: list[Fi
     later = []
     for path in sorted(originals.copies.keys() | record.originals.keys()):
         before, now = record.originals.get(path), originals.copies.get(path)
-        if before == now or not covered.isdisjoint(ancestors(f"{path}/")):
+        is_unknown = before is not None and now is not None and before.content is None and now.content is None
+        if before == now or is_unknown or not covered.isdisjoint(ancestors(f"{path}/")):
             continue
         if originals.last_trace(path) <= end:
             originals.accept(path, before)
@@ -40,6 +41,6 @@ def finish(guard: Guard, judge: Judge, unfinished: Unfinished, findings: list[Fi
         )
 
 
-def _left_alone(guard: Guard, path: str, before: Copy | None) -> Finding:
+def _left_alone(guard: Guard, path: str, before: Entry | None) -> Finding:
     kept = guard.shelf.keep(path, before, "yours, as it was before a sandbox was killed") if before else None
     return Finding(path, "kept", "has changed since that sandbox was killed, and is taken for the person's", kept)

@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from .._trees.read import load, unless_absent
+from .._trees.walk import statuses
+from .._trees.watch import Watch
+from .._workspace.mounts import VIEW_FOLDER, Mount
 from .._workspace.operations import tree as walk
+from .._workspace.paths import is_below
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-from .copies import is_below, read_copy, statuses, unless_absent
 from .exchange.base import Slot, free_slot, slots_with_work
 from .exchange.directory import GitDirectory
 from .exchange.in_place import InPlace
 from .exchange.repository import BORROWED, Exchange
 from .judge import Judge
 from .look import Finding, Look
-from .mounts import VIEW_FOLDER, Mount
 from .set_aside import HARMLESS_PREFIX, Shelf
 from .surroundings import HostSurroundings
-from .watch import Watch
 
 _INNER, _MIRROR = "inner", "mirror"
 
@@ -157,7 +159,7 @@ class Repositories:
     def is_inert(self, git_directory: str) -> bool:
         """Whether nothing that git would run is in a directory that the rules do not know yet."""
         for name in ("config", "config.worktree"):
-            copy = read_copy(self._root, f"{git_directory}/{name}")
+            copy = load(self._root, f"{git_directory}/{name}")
             content = copy.text if copy else b""
             if content is None or not self._judge.is_inert_configuration(f"{self._root.path}/{git_directory}", content):
                 return False

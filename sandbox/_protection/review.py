@@ -9,10 +9,12 @@ from typing import NamedTuple
 from .._base.errors import RequestError
 from .._git import config
 from .._git.layout import Layout
+from .._trees.entry import Entry
+from .._trees.read import load, status_at
+from .._trees.write import write_path
 from .._workspace.operations import is_placeholder
 from .._workspace.resolver import Root
 from .._workspace.rules import is_inside_git
-from .copies import Copy, put, read_copy, status_of
 from .exchange.gate import blobs_of
 from .ledger import Ledger, scope_of
 from .session import Session
@@ -23,8 +25,8 @@ DISPLACED = "yours, replaced by a restore"
 
 class Proposal(NamedTuple):
     held: Held
-    present: Copy | None
-    restored: Copy | None
+    present: Entry | None
+    restored: Entry | None
 
     @property
     def is_in_place(self) -> bool:
@@ -32,15 +34,15 @@ class Proposal(NamedTuple):
 
 
 def proposal(root: Root, held: Held) -> Proposal:
-    status = status_of(root, held.path)
-    present = None if status and is_placeholder(status) else read_copy(root, held.path)
+    status = status_at(root, held.path)
+    present = None if status and is_placeholder(status) else load(root, held.path)
     restored = held.read()
     if restored and held.base is not None and present and present.text is not None:
         with suppress(ValueError):  # only the keys that were held, since others may have changed by now
             old, new = (config.by_key(config.parse(each)) for each in (held.base, restored.content or b""))
             now = config.by_key(config.parse(present.text))
             changes = {key: each for key, each in config.changes(old, new).items() if each != now.get(key, [])}
-            restored = present._replace(content=config.with_values(present.text, changes) if changes else present.text)
+            restored = Entry.of(present.mode, config.with_values(present.text, changes) if changes else present.text)
     return Proposal(held, present, restored)
 
 
@@ -63,7 +65,7 @@ def restore(root: Root, held: Held) -> Held | str | None:
             root.make_parents(location)
         shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True, dirs_exist_ok=True)
     elif restored:
-        put(root, held.path, restored._replace(mode=restored.mode & ~(stat.S_ISUID | stat.S_ISGID)))
+        write_path(root, held.path, restored._replace(mode=restored.mode & ~(stat.S_ISUID | stat.S_ISGID)))
     drop(held)
     return kept
 
@@ -79,7 +81,7 @@ def require_unmistakable(root: Root, held: Held) -> None:
             )
 
 
-def approve(path: str, copy: Copy) -> None:
+def approve(path: str, copy: Entry) -> None:
     repository = Layout().around(os.path.dirname(path))
     if repository and repository.work_tree:
         name = os.path.relpath(path, repository.work_tree)

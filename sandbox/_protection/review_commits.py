@@ -5,9 +5,11 @@ from contextlib import closing, suppress
 
 from .._git.layout import Layout
 from .._git.program import GitError
-from .._workspace.operations import is_placeholder, join
+from .._trees.read import load, status_at
+from .._trees.write import write_path
+from .._workspace.operations import is_placeholder
+from .._workspace.paths import join
 from .._workspace.resolver import Root
-from .copies import read_copy, replace, status_of
 from .exchange.changes import SUBMODULE, Change, changes_between
 from .exchange.directory import SYMBOLIC, Stashed
 from .exchange.gate import as_a_file, blobs_of
@@ -92,8 +94,8 @@ def _check_out(host: HostRepository, checkout: str, held: Held) -> None:
 
 
 def _write_file(host: HostRepository, root: Root, change: Change) -> None:
-    status = status_of(root, change.path)
-    present = None if status and is_placeholder(status) else read_copy(root, change.path)
+    status = status_at(root, change.path)
+    present = None if status and is_placeholder(status) else load(root, change.path)
     blobs = blobs_of(present, host.object_format) if present else [None]
     if change.before not in blobs or (change.after and change.after.mode == SUBMODULE):
         return
@@ -102,7 +104,7 @@ def _write_file(host: HostRepository, root: Root, change: Change) -> None:
         return
     if copy:
         approve(f"{root.path}/{change.path}", copy)
-    replace(root, change.path, copy)
+    write_path(root, change.path, copy)
 
 
 def discard(held: Held) -> None:

@@ -9,9 +9,9 @@ may be busy with git.
 from collections.abc import Callable, Collection
 from functools import partial
 
+from .._trees.watch import Watch
+from .._workspace.mounts import Mounter
 from .cover import Cover
-from .mounts import Mounter
-from .watch import Watch
 
 
 class Saves:

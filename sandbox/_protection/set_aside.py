@@ -3,28 +3,29 @@
 import base64
 import errno
 import hashlib
-import json
 import os
 import stat
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base.birth import birth_time
 from .._base.durable import replace_file
-from .._base.errors import BackendError, SandboxError
+from .._base.errors import SandboxError
 from .._base.places import state_directory, state_root
+from .._state.formats import SET_ASIDE
+from .._trees.entry import Entry
+from .._trees.read import MAX_LOADED_BYTES, status_at, unless_absent
 from .._workspace import operations
 from .._workspace.operations import is_placeholder
+from .._workspace.paths import ancestors
 from .._workspace.resolver import Root
-from .copies import MAX_COPY_BYTES, Copy, status_of, unless_absent
 
-VERSION = 2
 HARMLESS_PREFIX = ".sandbox-set-aside-"
 _NAMED_PATHS = 3
-_ROOM = 4 * MAX_COPY_BYTES  # for each sandbox; past it, what was taken from the workspace stays there, renamed
+_ROOM = 4 * MAX_LOADED_BYTES  # for each sandbox; past it, what was taken from the workspace stays there, renamed
 
 
 class Held(NamedTuple):
@@ -50,11 +51,11 @@ class Held(NamedTuple):
         manifest = _manifest(self.label)
         return (manifest if manifest.exists() else self.file).stat().st_mtime
 
-    def read(self) -> Copy | None:
+    def read(self) -> Entry | None:
         if self.mode is None:
             return None
         content = b"" if stat.S_ISDIR(self.mode) else self.file.read_bytes()
-        return Copy(self.mode, content.removeprefix(b"link to ") if stat.S_ISLNK(self.mode) else content)
+        return Entry.of(self.mode, content.removeprefix(b"link to ") if stat.S_ISLNK(self.mode) else content)
 
 
 class Shelf:
@@ -69,7 +70,7 @@ class Shelf:
         self._label = ""
 
     def _entry(self, path: str, mode: int | None, reason: str, base: bytes | None = None) -> Held:
-        if not self._label or not self._paths.isdisjoint(operations.ancestors(f"{path}/")):
+        if not self._label or not self._paths.isdisjoint(ancestors(f"{path}/")):
             self._label, self._paths = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}", set()
         self._paths.add(path)
         return Held(self._label, self.root.path, path, mode, reason, self._workspace, base)
@@ -79,7 +80,7 @@ class Shelf:
             manifest.write(_line(held))
         return held
 
-    def keep(self, path: str, copy: Copy | None, reason: str, base: bytes | None = None) -> Held:
+    def keep(self, path: str, copy: Entry | None, reason: str, base: bytes | None = None) -> Held:
         """Raises OSError if there is no room."""
         held = self._entry(path, copy and copy.mode, reason, base)
         self._spend(len(copy.content or b"") if copy else 0)
@@ -137,7 +138,7 @@ class Shelf:
         for marker in self._shown.glob("*"):
             with suppress(FileNotFoundError):
                 label, _, path = os.fsdecode(marker.read_bytes()).partition("\0")
-                status = status_of(self.root, path)
+                status = status_at(self.root, path)
                 changed = status.st_ctime_ns if status and not is_placeholder(status) else 0
                 is_replaced = max(changed, birth_time(self.root.path) or 0) > marker.stat().st_mtime_ns
                 if not is_replaced and (held := find(label, path)):
@@ -174,9 +175,9 @@ def _digest(text: str) -> str:
 
 
 def _line(held: Held) -> bytes:
-    fields: dict[str, Any] = {"version": VERSION, **held._asdict()}
+    fields = held._asdict()
     fields["base"] = None if held.base is None else base64.b64encode(held.base).decode()
-    return json.dumps(fields).encode() + b"\n"
+    return SET_ASIDE.encode(fields) + b"\n"
 
 
 def _manifest(label: str) -> Path:
@@ -231,8 +232,8 @@ def _listed(manifest: Path) -> list[Held]:
         return []
     for line in lines:
         with suppress(ValueError, TypeError, KeyError, AttributeError):  # a full disk cuts a line short
-            fields = json.loads(line)
-            if (version := fields.pop("version")) > VERSION:
-                raise BackendError(f"{manifest} has format {version}. Upgrade sandbox to read it.")
-            found.append(Held(**fields | {"base": fields["base"] and base64.b64decode(fields["base"])}))
+            if fields := SET_ASIDE.decode(line, manifest):
+                if fields["base"] is not None:
+                    fields["base"] = base64.b64decode(fields["base"])
+                found.append(Held(**fields))
     return found

@@ -12,37 +12,28 @@ from pathlib import Path
 
 from .._base.errors import FileError
 from .._supervisor import kernel
+from .._trees.entry import Entry
+from .._trees.read import MAX_LOADED_BYTES, load, status_at, unless_absent
+from .._trees.walk import is_larger, statuses
+from .._trees.watch import Watch
+from .._trees.write import overwrite, write_path
 from .._workspace import operations
-from .._workspace.operations import TEMPORARY_PREFIX, is_placeholder, join
+from .._workspace.mounts import Mount, Mounter
+from .._workspace.operations import KEEP_FILE, TEMPORARY_PREFIX, is_placeholder
+from .._workspace.paths import is_below, join, parent_of
 from .._workspace.resolver import LIST, Root
 from .._workspace.rules import RELOADED, PathRules
-from .copies import (
-    KEEP_FILE,
-    MAX_COPY_BYTES,
-    Copy,
-    is_below,
-    is_larger,
-    overwrite,
-    parent_of,
-    put,
-    read_copy,
-    status_of,
-    statuses,
-    unless_absent,
-)
 from .cover import Cover
 from .file_shadows import FileShadows
 from .judge import Judge
 from .look import WAITS, Look
-from .mounts import Mount, Mounter
 from .originals import Originals
 from .pending import Pending
 from .placement import SETTINGS_FOLDERS, Placement
 from .shadow import Shadow
-from .watch import Watch
 
 APPEARED = "appeared or changed while a command ran"
-_EMPTY_FILE, _EMPTY_FOLDER = Copy(stat.S_IFREG | 0o644), Copy(stat.S_IFDIR | 0o755)
+_EMPTY_FILE, _EMPTY_FOLDER = Entry.of(stat.S_IFREG | 0o644), Entry.of(stat.S_IFDIR | 0o755)
 _NO_REPLACE, _EXCHANGE = 1, 2  # for renameat2
 _ENTRY = "entry"  # what a `Mounter` calls the entry that it makes
 _MAX_LATE_SHADOWS, _MAX_LATE_ENTRIES = 100, 1000
@@ -72,19 +63,19 @@ class Shadows:
         """For the folders that a running program would reload at once, and for what an earlier sandbox has left."""
         self._pending.resume()
         # A program that fills a new project wants its directory empty, so this is only for checkouts.
-        wanted = dict.fromkeys(RELOADED if status_of(self._root, join(self._top, ".git")) else (), _EMPTY_FOLDER)
+        wanted = dict.fromkeys(RELOADED if status_at(self._root, join(self._top, ".git")) else (), _EMPTY_FOLDER)
         for path, held in self._pending.entries.items():
             name, slash, _ = path.removeprefix(join(self._top, "")).partition("/")
             if held.mode is not None and self.may_shadow(join(self._top, name), bool(slash)):
                 wanted[name] = _EMPTY_FOLDER if slash else _EMPTY_FILE
         for name, empty in wanted.items():
             path = join(self._top, name)
-            if self.may_shadow(path, empty.is_directory) and not status_of(self._root, path):
+            if self.may_shadow(path, empty.is_directory) and not status_at(self._root, path):
                 with suppress(FileError), self._root.reached(path) as location:  # The workspace may be read-only.
                     self._make(location.parent, location.name, empty)
                     self._placeholders.add(path)
 
-    def _make(self, parent: int, name: str, empty: Copy) -> None:
+    def _make(self, parent: int, name: str, empty: Entry) -> None:
         if empty.is_directory:
             os.mkdir(name, dir_fd=parent)
         else:
@@ -139,8 +130,8 @@ class Shadows:
         parts = self._rules, self._judge, self._originals, self._pending
         shadow = self._cover.shadows[path] = Shadow(self._root, path, directory, mounted, *parts)
         self._cover.add(Mount(path, "writable", str(directory)))
-        if (status := status_of(self._root, path)) and is_placeholder(status):
-            put(shadow.private.root, KEEP_FILE, _EMPTY_FILE)
+        if (status := status_at(self._root, path)) and is_placeholder(status):
+            write_path(shadow.private.root, KEEP_FILE, _EMPTY_FILE)
         shadow.fill()
         return shadow
 
@@ -152,18 +143,18 @@ class Shadows:
         if self.mounter is None or self._late >= _MAX_LATE_SHADOWS:
             return None
         for place in (path, parent_of(path)):
-            status, above = status_of(self._root, place), parent_of(place)
+            status, above = status_at(self._root, place), parent_of(place)
             is_pinned = above == self._top or self._cover.mounts.get(above) == Mount(above, "writable")
             if place != self._top and status and is_pinned and place not in self._cover.mounts:
                 is_directory = stat.S_ISDIR(status.st_mode)
                 is_plain = is_directory or (stat.S_ISREG(status.st_mode) and status.st_nlink == 1)
-                is_small = not is_larger(self._root, place, _MAX_LATE_ENTRIES, MAX_COPY_BYTES)
+                is_small = not is_larger(self._root, place, _MAX_LATE_ENTRIES, MAX_LOADED_BYTES)
                 return place if is_plain and is_small and self.may_shadow(place, is_directory) else None
         return None
 
     def mount_over(self, path: str) -> bool:
         """Over the host's own file or folder, which no command has had in reach, or only for a moment."""
-        original = read_copy(self._root, path)
+        original = load(self._root, path)
         if self.mounter is None or original is None or original.content is None:
             return False
         if original.is_directory:
@@ -204,7 +195,7 @@ class Shadows:
             source = str(self._new_folder())
             with closing(Root(source)) as private:
                 for name, copy in sorted(present.items())[1:]:
-                    put(private, name[len(path) + 1 :], copy)
+                    write_path(private, name[len(path) + 1 :], copy)
         else:
             source = self.files.add(path, original or _EMPTY_FILE, first)
         displaced = None
@@ -219,9 +210,9 @@ class Shadows:
         return True
 
     @staticmethod
-    def _read_all(root: Root, top: str) -> dict[str, Copy]:
+    def _read_all(root: Root, top: str) -> dict[str, Entry]:
         names = [name for name, _ in statuses(root, top)][: _MAX_LATE_ENTRIES * 10]
-        return {name: copy for name in names if (copy := read_copy(root, name))}
+        return {name: copy for name in names if (copy := load(root, name))}
 
     @contextmanager
     def _closed_folder(self, parent: str) -> Iterator[tuple[str, Root]]:
@@ -259,18 +250,18 @@ class Shadows:
             self._placeholders.add(path)
         elif is_directory:
             for name, copy in sorted(originals.items()):
-                put(stage, _ENTRY + name[len(path) :], copy)
+                write_path(stage, _ENTRY + name[len(path) :], copy)
         elif path in originals:
             overwrite(stage, _ENTRY, originals[path])
 
-    def _swap(self, stage: Root, path: str) -> dict[str, Copy]:
+    def _swap(self, stage: Root, path: str) -> dict[str, Entry]:
         """Returns what was there at the last moment."""
         with self._root.reached(path) as location:
             how = _EXCHANGE if location.status() else _NO_REPLACE
             kernel.call("renameat2", stage.fd, _ENTRY.encode(), location.parent, os.fsencode(location.name), how)
         return {path + name[len(_ENTRY) :]: copy for name, copy in self._read_all(stage, _ENTRY).items()}
 
-    def _take_over(self, path: str, source: str, displaced: dict[str, Copy], look: Look) -> None:
+    def _take_over(self, path: str, source: str, displaced: dict[str, Entry], look: Look) -> None:
         files = {name: copy for name, copy in displaced.items() if not copy.is_directory}
         changed = {name: copy for name, copy in files.items() if copy != self._originals.copies.get(name)}
         for name, copy in changed.items():
@@ -281,7 +272,7 @@ class Shadows:
             return
         self._cover.add(Mount(path, "writable", source))
         if path not in self._originals.copies:
-            self._originals.accept(path, read_copy(self._root, path))
+            self._originals.accept(path, load(self._root, path))
             self.files.rebase(path)
         if path in changed:
             self.files.show(path, changed[path])

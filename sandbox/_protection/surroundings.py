@@ -11,9 +11,11 @@ from .._git.config import Setting
 from .._git.layout import Layout
 from .._git.obeyed import obeyed_paths
 from .._policy.sections import Filesystem
+from .._trees.entry import Entry
+from .._trees.read import load
+from .._trees.write import write_path
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
-from .copies import Copy, read_copy, replace
 from .exchange.changes import SUBMODULE, Blob
 from .exchange.directory import GitDirectory
 from .exchange.gate import Gate, as_a_file
@@ -97,7 +99,7 @@ class HostSurroundings:
                     rules.protect(path.removeprefix(f"{work_tree}/"))
         return self._outside[work_tree]
 
-    def _on_host(self, work_trees: Callable[[], Iterable[str]], path: str) -> Iterator[Copy | None]:
+    def _on_host(self, work_trees: Callable[[], Iterable[str]], path: str) -> Iterator[Entry | None]:
         for work_tree in work_trees():
             found = self._judge.locate(f"{work_tree}/{path}")
             if found and found[0].rules.is_protected(found[1], False):
@@ -117,7 +119,7 @@ class HostSurroundings:
         if any(blob and blob.mode == SUBMODULE for blob in (before, after)):
             return
         with closing(Root(work_tree)) as root:
-            present = read_copy(root, path)
+            present = load(root, path)
             blobs = gate.blobs_of(present) if present else [None]
             if after in blobs:
                 return
@@ -136,7 +138,7 @@ class HostSurroundings:
             if found := self._judge.locate(f"{work_tree}/{path}"):
                 found[0].write(found[1], copy, look)
             else:
-                replace(root, path, copy)
+                write_path(root, path, copy)
             if copy:
                 gate.note_brought(path, copy)
 

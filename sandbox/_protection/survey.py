@@ -9,19 +9,19 @@ from .._base.errors import PolicyError, SandboxError
 from .._base.places import is_within
 from .._git.layout import Layout, Repository
 from .._git.obeyed import obeyed_paths
-from .._workspace.operations import ancestors
+from .._trees.index import PathIndex
+from .._trees.walk import statuses
+from .._workspace.paths import ancestors, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .agent_hooks import hook_scripts
-from .copies import parent_of, statuses
-from .tree import Tree
 
 _MAX_ROUNDS = 8  # each round follows one more link or include
 
 
 def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = (), *, everywhere: bool = False) -> list[str]:
     """Once, where only file tools need the rules. Returns warnings."""
-    tree = Tree(root, rules, "", depth=None if rules.hides or everywhere else 0, use_kernel=False)
+    tree = PathIndex(root, rules, "", depth=None if rules.hides or everywhere else 0, use_kernel=False)
     survey = Survey(root, rules, tree, unopened)
     for _ in range(_MAX_ROUNDS):
         tree.update(poll=False)
@@ -32,7 +32,7 @@ def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = (), *,
 
 
 class Survey:
-    def __init__(self, root: Root, rules: PathRules, tree: Tree, unopened: Container[str] = ()) -> None:
+    def __init__(self, root: Root, rules: PathRules, tree: PathIndex, unopened: Container[str] = ()) -> None:
         """`unopened` are protected directories too large to look into."""
         self._root, self._rules, self._tree, self._unopened = root, rules, tree, unopened
         self.bare: set[str] = set()  # the git directories that are not named .git

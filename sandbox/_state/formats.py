@@ -16,6 +16,7 @@ def _without_tips(session: Fields) -> Fields:
 # JSON records.
 EXCHANGE_BASE = Format(1)
 HOME = Format(2, {1: _with_project})
+# An open sandbox now keeps a store instead. This is read only where an earlier release was killed.
 OPEN_SANDBOX = Format(
     2,
     {1: _without_tips},
@@ -31,4 +32,4 @@ VIEW = Format(1)
 AUDIT_LOG = Format(1)
 LEDGER = Format(1)
 SERVER_DATABASE = Format(3)
-STORE = Format(3)
+STORE = Format(4)  # Versions 1 to 3 held only checkpoints.

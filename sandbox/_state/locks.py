@@ -31,12 +31,14 @@ def unlock(fd: int) -> None:
 
 
 @contextmanager
-def locked(path: Path, if_taken: Exception, *, shared: bool = False, wait: float = 0) -> Iterator[None]:
-    """Hold the lock of a directory or a file during the block. A missing file is made.
+def locked(
+    path: Path, if_taken: Exception, *, shared: bool = False, wait: float = 0, create: bool = True
+) -> Iterator[None]:
+    """Hold the lock of a directory or a file during the block. With `create`, a missing file is made.
 
     Raises `if_taken` when someone else still holds it after `wait` seconds.
     """
-    flags = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+    flags = os.O_RDWR | os.O_CREAT if create and not path.is_dir() else os.O_RDONLY
     fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
     try:
         if not try_lock(fd, shared=shared, wait=wait):

@@ -3,26 +3,30 @@
 import errno
 import stat
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._base.errors import DeniedError, RequestError
-from .._checkpoints.compare import Difference, is_same
-from .._checkpoints.patch import Diff
-from .._checkpoints.restore import restore
-from .._checkpoints.store import Entry, Store, opened
-from .._checkpoints.types import Change
-from .._protection.copies import MAX_COPY_BYTES, Copy, parent_of, unless_absent
 from .._protection.set_aside import Shelf
-from .._workspace.operations import TEMPORARY_PREFIX, ancestors, join
+from .._trees.changes import Change
+from .._trees.compare import Difference
+from .._trees.entry import Entry, digest_of
+from .._trees.patch import Diff
+from .._trees.read import MAX_LOADED_BYTES, status_at, unless_absent
+from .._trees.store import Store, opened
+from .._trees.walk import names_in
+from .._trees.write import CHANGED_MEANWHILE, write_differences
+from .._workspace.operations import TEMPORARY_PREFIX
+from .._workspace.paths import ancestors, join, parent_of
 from .._workspace.resolver import Location, Root
-from . import folders
-from .baseline import UNKNOWN, matches, stamp
-from .differences import Comparison, Move, entry_at, names_in, status_at
+from .baseline import UNKNOWN, matches, stamp_or_none
+from .differences import Comparison, entry_at
+from .last_apply import LastApply
 from .view import View
 
-STORE, _JOURNAL = "changes.sqlite", "apply.json"
-_CHANGED_MEANWHILE = "It was changed on the host meanwhile."
+STORE = "changes.sqlite"
+_CLOCK_SLACK_NANOSECONDS = 1_000_000_000  # File times lag behind the clock.
 
 
 class Outcome(NamedTuple):
@@ -33,14 +37,17 @@ class Outcome(NamedTuple):
     is_undo: bool = False
 
     def notices(self, view: View) -> list[str]:
-        held = [f"{path!r} is protected or hidden, so it was held. See `sandbox set-aside list`." for path in self.held]
-        refusal = "taken back" if self.is_undo else "applied"
-        remedy = "" if self.is_undo else f" The view's version is kept: sandbox diff {view.id}"
-        refused = [f"{path!r} was not {refusal}. {why}{remedy}" for path, why in self.refused.items()]
-        ignored = [
-            f"{path!r} was left in the view, since git ignores it. Name it to apply it." for path in self.ignored
-        ]
-        return held + refused + ignored
+        notices = []
+        for path in self.held:
+            notices.append(f"{path!r} is protected or hidden, so it was held. See `sandbox set-aside list`.")
+        for path, reason in self.refused.items():
+            if self.is_undo:
+                notices.append(f"{path!r} was not taken back. {reason}")
+            else:
+                notices.append(f"{path!r} was not applied. {reason} The view's version is kept: sandbox diff {view.id}")
+        for path in self.ignored:
+            notices.append(f"{path!r} was left in the view, since git ignores it. Name it to apply it.")
+        return notices
 
 
 def require_checkout(view: View) -> None:
@@ -54,175 +61,200 @@ def diffs(view: View) -> Generator[Diff, None, None]:
     """Each is good until the iteration ends."""
     with opened(view.folder / STORE) as store:
         comparison = Comparison(view, store)
-        store.commit()  # a slow reader must not hold the lock
-        yield from comparison.diffs(comparison.moves)
+        store.commit()  # A slow reader must not hold the lock.
+        yield from comparison.diffs(comparison.differences)
 
 
 def apply(view: View, paths: Sequence[str] | None) -> Outcome:
     require_checkout(view)
+    # If we are killed from here on, the view must outlive us: it has the means to finish or to undo.
     was_kept = view.is_kept
     view.keep()
     view.detach_renamed_directories()
     with opened(view.folder / STORE) as store:
-        journal = _read_journal(view)
-        earlier = [] if journal.is_finished else journal.moves
-        _carry_out(view, store, earlier, journal.began)
+        resumed = _finish_killed_apply(view, store)
         comparison = Comparison(view, store, paths)
-        if paths and (unchanged := _unchanged(paths, [*earlier, *comparison.moves])):
+        unchanged = _first_unchanged(paths or (), [*resumed, *comparison.differences])
+        if unchanged is not None:
             view.keep(was_kept)
             raise RequestError(f"Nothing has changed at {unchanged!r}. Name paths that are among the changes.")
-        allowed, held, refused = _sorted_out(view, comparison, store)
-        changes = [diff.change for diff in comparison.diffs([*earlier, *allowed])]
+
+        decisions = _decide(view, comparison, store)
+        refused = decisions.refused
+        this_apply = LastApply([*resumed, *decisions.allowed], time.time_ns(), is_finished=False)
+        changes = [diff.change for diff in comparison.diffs(this_apply.differences)]
         store.commit(keep_lock=True)
-        if allowed or earlier:
-            _write_journal(view, [*earlier, *allowed], began := time.time_ns(), is_finished=False)
-            refused |= _carry_out(view, store, allowed, began)
-        baseline = view.baseline()
-        for path in {*(move.path for move in (*earlier, *allowed)), *held} - refused.keys():
-            sides = status_at(view.source, path, unlock=True), comparison.seen.get(path)
-            on_host, in_view = (status and stamp(status) for status in sides)
-            baseline[path] = on_host, in_view if path in comparison.seen else UNKNOWN
-        view.save_baseline()
-        if allowed or earlier:
-            _write_journal(view, [*earlier, *allowed], began, is_finished=True)
+
+        if this_apply.differences:
+            this_apply.write(store)
+            refused |= _carry_out(view.source, store, decisions.allowed, this_apply.began)
+        settled = {*(each.path for each in this_apply.differences), *decisions.held} - refused.keys()
+        _update_baseline(view, settled, comparison)
+        if this_apply.differences:
+            this_apply._replace(is_finished=True).write(store)
+
     view.keep(was_kept or bool(refused))
-    ignored = sorted(path for path in comparison.ignored if comparison.ignored.isdisjoint(ancestors(path)))
-    return Outcome([change for change in changes if change.path not in refused], held, refused, ignored)
+    made = [change for change in changes if change.path not in refused]
+    outermost_ignored = sorted(path for path in comparison.ignored if comparison.ignored.isdisjoint(ancestors(path)))
+    return Outcome(made, decisions.held, refused, outermost_ignored)
 
 
 def undo(view: View) -> Outcome:
-    """Of the last apply, finished or not. Its changes are then the view's again."""
-    journal = _read_journal(view)
-    if not journal.moves:
-        raise RequestError(f"{view.id} has no apply to undo. Only the last one can be taken back, and no branch.")
+    """Take back the last apply, finished or not. Its changes are then the view's again."""
     with opened(view.folder / STORE) as store:
-        back = [Move(move.path, move.after, move.before) for move in journal.moves]
-        refused = _carry_out(view, store, back, journal.began)
-        for path in {move.path for move in back} - refused.keys():
-            status = status_at(view.source, path, unlock=True)
-            view.baseline()[path] = status and stamp(status), UNKNOWN
-        view.save_baseline()
-        if staying := [move for move in journal.moves if move.path in refused]:  # so that they can be tried again
-            _write_journal(view, staying, journal.began, is_finished=True)
-        else:
-            (view.folder / _JOURNAL).unlink()
-        changes = [diff.change for diff in Comparison(view, store, []).diffs(back)]
+        last = LastApply.read(store, view.folder)
+        if not last.differences:
+            raise RequestError(f"{view.id} has no apply to undo. Only the last one can be taken back, and no branch.")
+        store.commit(keep_lock=True)
+        backwards = [each.reversed() for each in last.differences]
+        refused = _carry_out(view.source, store, backwards, last.began)
+
+        nothing_compared = Comparison(view, store, [])
+        _update_baseline(view, {each.path for each in backwards} - refused.keys(), nothing_compared)
+        # What was refused stays on record, so that it can be tried again.
+        LastApply([each for each in last.differences if each.path in refused], last.began).write(store)
+        changes = [diff.change for diff in nothing_compared.diffs(backwards)]
     return Outcome([change for change in changes if change.path not in refused], [], refused, is_undo=True)
 
 
-def _unchanged(paths: Sequence[str], moves: list[Move]) -> str | None:
-    changed = {"", *(each for move in moves for each in ancestors(f"{move.path}/"))}
+def _finish_killed_apply(view: View, store: Store) -> list[Difference]:
+    """Returns its differences, which then count as part of this apply."""
+    last = LastApply.read(store, view.folder)
+    if last.is_finished:
+        return []
+    _carry_out(view.source, store, last.differences, last.began)
+    return last.differences
+
+
+def _first_unchanged(paths: Sequence[str], differences: list[Difference]) -> str | None:
+    changed = {""}
+    for difference in differences:
+        changed.update((difference.path, *ancestors(difference.path)))
     return next((path for path in paths if path not in changed), None)
 
 
-def _sorted_out(view: View, comparison: Comparison, store: Store) -> tuple[list[Move], list[str], dict[str, str]]:
-    """What may be done, what was held, and what cannot be done."""
+def _update_baseline(view: View, paths: Collection[str], comparison: Comparison) -> None:
+    """A path that the comparison did not see is marked as unknown in the view, and so is compared next time."""
+    baseline = view.baseline()
+    for path in paths:
+        in_view = stamp_or_none(comparison.seen[path]) if path in comparison.seen else UNKNOWN
+        baseline[path] = stamp_or_none(status_at(view.source, path)), in_view
+    view.save_baseline()
+
+
+@dataclass
+class _Decisions:
+    allowed: list[Difference] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+def _decide(view: View, comparison: Comparison, store: Store) -> _Decisions:
+    """Hold what is protected, refuse what cannot be done, and allow the rest."""
     shelf = Shelf(view.source, view.source.path)
-    allowed, held, refused = [], [], {}
-    unmade: set[str] = set()
-    for move in comparison.moves:
-        if not unmade.isdisjoint(ancestors(move.path)) or _is_protected(comparison, move):
-            if move.after and not (move.before and move.before.is_directory):
-                unmade.add(move.path)
+    decisions = _Decisions()
+    held_back: set[str] = set()  # If a new directory is held, so is all that is in it.
+    for difference in comparison.differences:
+        path, old, new = difference
+        if not held_back.isdisjoint(ancestors(path)) or _is_protected(comparison, difference):
+            if new and not (old and old.is_directory):
+                held_back.add(path)
+            if difference.entry.is_directory:  # It is held by way of the files in it.
+                continue
             try:
-                held += [move.path] * _hold(shelf, store, move)
+                _hold(shelf, store, difference)
+                decisions.held.append(path)
             except OSError as error:
-                refused[move.path] = f"It is protected, and cannot be held for review: {error.strerror}."
-        elif move.is_conflict:
-            refused[move.path] = _CHANGED_MEANWHILE
-        elif any(half.unsaved for half in move.halves()):
-            refused[move.path] = "It is too large or cannot be read."
+                decisions.refused[path] = f"It is protected, and cannot be held for review: {error.strerror}."
+        elif path in comparison.conflicts:
+            decisions.refused[path] = CHANGED_MEANWHILE
+        elif difference.is_unsaved:
+            decisions.refused[path] = "It is too large or cannot be read."
         else:
-            allowed.append(move)
-    staying = {directory for path in (*held, *refused) for directory in ancestors(path)}
-    for move in allowed:
-        if move.removes_a_directory and move.path in staying and move.after:
-            refused[move.path] = "A directory that cannot be emptied is in its way."
-    allowed = [move for move in allowed if not (move.removes_a_directory and move.path in staying)]
-    needed = {directory for move in allowed if move.path not in staying for directory in ancestors(move.path)}
-    # Nor is a directory made only for what does not come.
-    return [move for move in allowed if move.before or move.path in needed or move.path not in staying], held, refused
+            decisions.allowed.append(difference)
+    _leave_directories_of_what_stays(decisions)
+    return decisions
 
 
-def _is_protected(comparison: Comparison, move: Move) -> bool:
-    for half in move.halves():
+def _leave_directories_of_what_stays(decisions: _Decisions) -> None:
+    """A directory is neither removed while something stays in it, nor made only for what does not come."""
+    above_what_stays = {directory for path in (*decisions.held, *decisions.refused) for directory in ancestors(path)}
+    possible = []
+    for difference in decisions.allowed:
+        if not (difference.removes_a_directory and difference.path in above_what_stays):
+            possible.append(difference)
+        elif difference.new:
+            decisions.refused[difference.path] = "A directory that cannot be emptied is in its way."
+    needed = {directory for each in possible if each.path not in above_what_stays for directory in ancestors(each.path)}
+    unneeded = above_what_stays - needed
+    decisions.allowed = [each for each in possible if each.old or each.path not in unneeded]
+
+
+def _is_protected(comparison: Comparison, difference: Difference) -> bool:
+    for step in difference.steps():
         try:
-            comparison.access.refuse_change(half.path, half.entry.is_directory, is_link=stat.S_ISLNK(half.entry.mode))
+            comparison.access.refuse_change(step.path, step.entry.is_directory, is_link=step.entry.is_link)
         except DeniedError:
             return True
-        if any(flag.kind == "bare_repository" for flag in comparison.flagger.flags(half)):
+        if any(flag.kind == "bare_repository" for flag in comparison.flagger.flags(step)):
             return True
     return False
 
 
-def _hold(shelf: Shelf, store: Store, move: Move) -> bool:
-    """A directory is held by way of what is in it."""
-    if (move.after or move.before or Entry(0)).is_directory:
-        return False
-    after = move.after
-    if after and (after.unsaved or after.size > MAX_COPY_BYTES):
+def _hold(shelf: Shelf, store: Store, difference: Difference) -> None:
+    new = difference.new
+    if new and (new.unsaved or new.size > MAX_LOADED_BYTES):
         raise OSError(errno.EFBIG, "it is too large")
-    shelf.keep(move.path, after and Copy(after.mode, b"".join(store.content(after))), "changed in a private view")
-    return True
+    shelf.keep(difference.path, store.load(new) if new else None, "changed in a private view")
 
 
-def _carry_out(view: View, store: Store, moves: list[Move], began: int) -> dict[str, str]:
-    """Safe to repeat. Returns the paths that are not as they should be, each with the reason."""
-    root, differences, refused, seen = view.source, [], {}, {}
-    _remove_leftovers(root, moves, began)
-    for move in moves:
-        status = seen[move.path] = status_at(root, move.path, unlock=True)
-        present = entry_at(root, store, move.path, status)
-        if is_same(present, move.after):
+def _carry_out(host: Root, store: Store, differences: list[Difference], began: int) -> dict[str, str]:
+    """Write what is not yet so. Returns the paths that are not as they should be, each with the reason.
+
+    Each path is read again first, so this is safe to repeat, and never replaces what the person has written since.
+    """
+    _remove_leftovers(host, differences, began)
+    to_write = []
+    refused = {}
+    stamps = {}
+    for difference in differences:
+        status = status_at(host, difference.path)
+        stamps[difference.path] = stamp_or_none(status)
+        present = entry_at(host, difference.path, status, digest_of)
+        if present == difference.new:
             continue
-        if is_same(present, move.before) or _is_halfway(move, present):
-            wanted = Move(move.path, present, move.after).halves()
-            differences += [Difference(half.path, half.new, half.old) for half in reversed(wanted)]
+        if present == difference.old or _is_halfway(difference, present):
+            to_write.append(difference._replace(old=present))
         else:
-            refused[move.path] = _CHANGED_MEANWHILE
+            refused[difference.path] = CHANGED_MEANWHILE
 
     def is_as_seen(location: Location) -> bool:
-        """An editor takes no lock, so look once more at the last moment."""
-        status, before = location.status(), seen[location.path]
-        return status is None or stat.S_ISDIR(status.st_mode) or matches(before and stamp(before), status)
+        status = location.status()
+        # The writer itself removes entries and makes directories.
+        return status is None or stat.S_ISDIR(status.st_mode) or matches(stamps[location.path], status)
 
-    differences.sort(key=lambda each: each.path)
-    return refused | restore(root, store, differences, is_as_seen)
+    return refused | write_differences(host, store, to_write, is_as_seen)
 
 
-def _is_halfway(move: Move, present: Entry | None) -> bool:
-    """Only a regular file is replaced in one step, and a new directory or FIFO gets its mode afterwards."""
-    sides = [side for side in (move.before, move.after) if side]
+def _is_halfway(difference: Difference, present: Entry | None) -> bool:
+    """Whether a killed apply can have left this.
+
+    Only a file replaces a file in one step; anything else is removed first. A directory or a FIFO gets its mode later.
+    """
+    sides = [side for side in (difference.old, difference.new) if side]
     if present is None:
-        return len(sides) == 2 and not all(stat.S_ISREG(side.mode) for side in sides)
-    kind = stat.S_IFMT(present.mode)
-    return kind in (stat.S_IFDIR, stat.S_IFIFO) and any(stat.S_IFMT(side.mode) == kind for side in sides)
+        return len(sides) == 2 and not all(side.is_file for side in sides)
+    gets_its_mode_later = present.is_directory or stat.S_ISFIFO(present.mode)
+    return gets_its_mode_later and any(present.is_same_kind(side) for side in sides)
 
 
-def _remove_leftovers(root: Root, moves: list[Move], began: int) -> None:
-    """The file that a killed apply was writing."""
-    for directory in {parent_of(move.path) for move in moves}:
-        for name in names_in(root, directory):
-            if name.startswith(TEMPORARY_PREFIX):
-                with unless_absent(), root.reached(join(directory, name)) as location:
-                    if (status := location.status()) and status.st_ctime_ns >= began - 1_000_000_000:
-                        location.unlink()
-
-
-class _Journal(NamedTuple):
-    moves: list[Move]
-    began: int = 0
-    is_finished: bool = True
-
-
-def _write_journal(view: View, moves: list[Move], began: int, *, is_finished: bool) -> None:
-    rows = sorted({move.path: (move.path, move.before, move.after) for move in moves}.values(), key=lambda row: row[0])
-    folders.write_json(view.folder / _JOURNAL, {"moves": rows, "began": began, "is_finished": is_finished})
-
-
-def _read_journal(view: View) -> _Journal:
-    if not (view.folder / _JOURNAL).exists():
-        return _Journal([])
-    content = folders.read_json(view.folder / _JOURNAL)
-    moves = [Move(path, old and Entry(*old), new and Entry(*new)) for path, old, new in content["moves"]]
-    return _Journal(moves, content["began"], content["is_finished"])
+def _remove_leftovers(host: Root, differences: list[Difference], began: int) -> None:
+    """Remove the temporary file that a killed apply was writing."""
+    for directory in {parent_of(each.path) for each in differences}:
+        for name in names_in(host, directory):
+            if not name.startswith(TEMPORARY_PREFIX):
+                continue
+            with unless_absent(), host.reached(join(directory, name)) as location:
+                status = location.status()
+                if status and status.st_ctime_ns >= began - _CLOCK_SLACK_NANOSECONDS:
+                    location.unlink()

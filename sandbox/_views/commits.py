@@ -10,7 +10,7 @@ from .._protection.exchange.directory import GitDirectory
 from .._protection.exchange.holding import short
 from .._protection.exchange.once import Handover, handover
 from .._protection.look import Finding
-from .._protection.mounts import VIEW_FOLDER
+from .._workspace.mounts import VIEW_FOLDER
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .applying import require_checkout

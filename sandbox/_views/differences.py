@@ -3,84 +3,92 @@
 import os
 import stat
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import cache, cached_property
 
-from .._checkpoints.compare import Difference, is_same
-from .._checkpoints.flags import Flagger
-from .._checkpoints.patch import Diff
-from .._checkpoints.scan import read_into
-from .._checkpoints.store import Entry, Store
-from .._checkpoints.types import Flag
-from .._protection.copies import is_below, parent_of, read_copy, unless_absent
 from .._protection.survey import survey_alone
+from .._trees.compare import Difference
+from .._trees.entry import Entry
+from .._trees.flags import Flagger
+from .._trees.patch import Diff
+from .._trees.read import load, save, status_at, unless_absent, unsaved_entry
+from .._trees.report import report
+from .._trees.store import Store
+from .._trees.walk import entries, names_in
 from .._workspace.checkout import Checkout
 from .._workspace.files import Access
 from .._workspace.ignore import Ignores
-from .._workspace.operations import TEMPORARY_PREFIX, ancestors, join
+from .._workspace.operations import TEMPORARY_PREFIX
+from .._workspace.paths import ancestors, is_below, join, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, is_inside_git
 from . import overlay
 from .baseline import matches
-from .trees import directories, entries
 from .view import View
 
-_CONFLICT = Flag(kind="conflict", reason="it was also changed on the host, so it is not applied")
-_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+_KINDS_THAT_ARE_APPLIED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+_SET_ID = stat.S_ISUID | stat.S_ISGID
+
+_Statuses = dict[str, os.stat_result | None]  # None is for nothing there
 
 
-@dataclass
-class Move:
-    """One path, as the host has it and as the view does."""
-
-    path: str
-    before: Entry | None
-    after: Entry | None
-    is_conflict: bool = False
-
-    def halves(self) -> list[Difference]:
-        if self.before and self.after and self.before.is_directory != self.after.is_directory:
-            return [Difference(self.path, self.before, None), Difference(self.path, None, self.after)]
-        return [Difference(self.path, self.before, self.after)]
-
-    @property
-    def removes_a_directory(self) -> bool:
-        return bool(self.before and self.before.is_directory and not (self.after and self.after.is_directory))
-
-
-def status_at(root: Root, path: str, *, unlock: bool = False) -> os.stat_result | None:
-    with unless_absent(), root.locate(path, links=False) as location:
-        return location.status()
+def entry_at(root: Root, path: str, status: os.stat_result | None, put: Callable[[bytes], str]) -> Entry | None:
+    if status is None:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return Entry(status.st_mode)
     with unless_absent(), root.reached(path) as location:
-        return location.status() if unlock else None
-    return None
+        return save(location, status, put)
+    return unsaved_entry(status)
 
 
-def entry_at(root: Root, store: Store, path: str, status: os.stat_result | None) -> Entry | None:
-    if status is None or stat.S_ISDIR(status.st_mode):
-        return status and Entry(status.st_mode)
-    with unless_absent(), root.reached(path) as location:
-        return read_into(store, location, status)
-    return Entry(status.st_mode, status.st_size, unsaved=f"{status.st_ino} {status.st_ctime_ns}")
+class _HostIgnores:
+    """What git ignores, by the host's own files, so that a command cannot keep a change out of sight."""
 
+    def __init__(self, source: Root, rules: PathRules) -> None:
+        self._source = source
+        self._checkout = Checkout.at(Access(source, rules, read_only=True), "")
+        self._rules_in = cache(self._read_rules)
+        self._ignores_directory = cache(self._judge_directory)
 
-def names_in(root: Root, directory: str) -> set[str]:
-    with closing(directories(root, directory)) as listed:
-        return {name for name, _ in next(listed, ("", 0, []))[2]}
+    def ignores(self, path: str, is_directory: bool) -> bool:
+        parent = parent_of(path)
+        return self._ignores_directory(parent) or self._rules_in(parent).ignores(path, is_directory)
+
+    def is_tracked(self, path: str) -> bool:
+        return self._checkout is not None and self._checkout.tracks(path)
+
+    def _judge_directory(self, path: str) -> bool:
+        return path != "" and self.ignores(path, True)
+
+    def _read_rules(self, directory: str) -> Ignores:
+        if directory:
+            outer = self._rules_in(parent_of(directory))
+        elif self._checkout:
+            outer = self._checkout.ignores()
+        else:
+            outer = Ignores()
+        own = load(self._source, join(directory, ".gitignore"))
+        if own is None or own.text is None:
+            return outer
+        return outer.below(directory, own.text)
 
 
 class Comparison:
+    """In each of `differences`, the old entry is the host's and the new one the view's."""
+
     def __init__(self, view: View, store: Store, named: Sequence[str] | None = None) -> None:
-        """With `named`, only those paths and what is below them, ignored or not."""
-        self._view, self._store, self._named = view, store, named
-        self._ignores_in, self._is_ignored_directory = cache(self._read_ignores), cache(self._judge_directory)
-        self._plain = Access(view.source, PathRules(view.filesystem), read_only=True)
-        self._checkout = Checkout.at(self._plain, "")
-        self.seen: dict[str, os.stat_result | None] = {}  # in the view
+        """With `named`, only those paths and what is below them are compared, ignored or not."""
+        self._view = view
+        self._store = store
+        self._named = named
+        self._git = _HostIgnores(view.source, PathRules(view.filesystem))
+        self.seen: _Statuses = {}  # in the view
         self.ignored: set[str] = set()  # changed in the view, and left out since git ignores it
-        self.moves = self._compare()
+        self.conflicts: set[str] = set()
+        self.differences = self._without_impossible_removals(self._compare())
+        self._find_missing_parents()
 
     @cached_property
     def access(self) -> Access:
@@ -93,132 +101,146 @@ class Comparison:
 
     @cached_property
     def flagger(self) -> Flagger:
-        def names(directory: str) -> set[str]:
-            return {name.lower() for root in (self._view.root, self._view.source) for name in names_in(root, directory)}
+        def names_after_an_apply(directory: str) -> set[str]:
+            names = names_in(self._view.root, directory) | names_in(self._view.source, directory)
+            return {name.lower() for name in names}
 
-        return Flagger(Access(self._view.root, self.access.rules, read_only=True), self._store, names)
+        return Flagger(Access(self._view.root, self.access.rules, read_only=True), self._store, names_after_an_apply)
 
-    def diffs(self, moves: Sequence[Move]) -> Iterator[Diff]:
-        implied = {directory for move in moves for directory in ancestors(move.path)}
-        for move in moves:
-            for half in move.halves():
-                is_directory = half.entry.is_directory
-                if not (is_directory and half.path in implied and not (half.old and half.new)):
-                    flags = (*self.flagger.flags(half), *[_CONFLICT] * move.is_conflict)
-                    yield Diff(
-                        self._store, half, hidden=self.access.rules.is_hidden(half.path, is_directory), flags=flags
-                    )
+    def diffs(self, differences: Sequence[Difference]) -> Iterator[Diff]:
+        if differences:  # The rules and the flagger cost a walk of the host's directory.
+            yield from report(self._store, differences, self.access.rules, self.flagger, self.conflicts)
 
-    def _read_ignores(self, directory: str) -> Ignores:
-        """The host's own, so that a command cannot keep a change out of sight."""
-        top = self._checkout.ignores() if self._checkout else Ignores()
-        own = read_copy(self._view.source, join(directory, ".gitignore"))
-        return (self._ignores_in(parent_of(directory)) if directory else top).below(
-            directory, (own and own.text) or b""
-        )
-
-    def _judge_directory(self, path: str) -> bool:
-        return bool(path) and self._is_ignored(path, True)
-
-    def _is_ignored(self, path: str, is_directory: bool) -> bool:
-        parent = parent_of(path)
-        return self._is_ignored_directory(parent) or self._ignores_in(parent).ignores(path, is_directory)
-
-    def _skips(self, path: str, status: os.stat_result) -> bool:
-        """`status` is the view's."""
-        if not self._leaves_out(path, status.st_mode):
+    def _leaves_out(self, path: str, mode: int) -> bool:
+        if is_inside_git(path) or path.startswith(TEMPORARY_PREFIX) or stat.S_IFMT(mode) not in _KINDS_THAT_ARE_APPLIED:
+            return True
+        is_ignored = self._git.ignores(path, stat.S_ISDIR(mode)) and not self._git.is_tracked(path)
+        if self._named is None:
+            return is_ignored
+        if any(is_below(each, path) for each in self._named):  # It is named, or on the way to what is.
             return False
-        is_changed = not matches(self._view.baseline().get(path, (None, None))[1], status)
-        if is_changed and self._named is None and self._is_ignored(path, stat.S_ISDIR(status.st_mode)):
+        named_above = [each for each in self._named if is_below(path, each)]
+        if not named_above:
+            return True
+        # Naming an ignored directory asks for all of it. Naming another does not ask for its ignored files.
+        names_an_ignored_directory = any(each and self._git.ignores(each, True) for each in named_above)
+        return is_ignored and not names_an_ignored_directory
+
+    def _skips(self, path: str, in_view: os.stat_result) -> bool:
+        """As `_leaves_out`, and it notes the changes that are left out only since git ignores them."""
+        if not self._leaves_out(path, in_view.st_mode):
+            return False
+        _, was_in_view = self._view.baseline().get(path, (None, None))
+        is_changed = not matches(was_in_view, in_view)
+        if is_changed and self._named is None and self._git.ignores(path, stat.S_ISDIR(in_view.st_mode)):
             self.ignored.add(path)
         return True
 
-    def _leaves_out(self, path: str, mode: int) -> bool:
-        if is_inside_git(path) or path.startswith(TEMPORARY_PREFIX) or stat.S_IFMT(mode) not in _KINDS:
-            return True
-        is_ignored = self._is_ignored(path, stat.S_ISDIR(mode)) and not (self._checkout and self._checkout.tracks(path))
-        if self._named is None:
-            return is_ignored
-        if any(is_below(each, path) for each in self._named):
-            return False
-        above = [each for each in self._named if is_below(path, each)]
-        return not above or (is_ignored and not any(each and self._is_ignored(each, True) for each in above))
-
-    def _candidates(self) -> dict[str, os.stat_result | None]:
-        view, known = self._view, sorted(self._view.baseline())
-        found: dict[str, os.stat_result | None] = {}
+    def _candidates(self) -> _Statuses:
+        """The paths that may have changed in the view, with their status there."""
+        view = self._view
+        known = sorted(view.baseline())
+        found: _Statuses = {}
         unread: list[str] = []
 
         def take_whole(top: str) -> None:
-            end = bisect_left(known, f"{top}0") if top else len(known)  # "0" follows "/"
-            found.update(dict.fromkeys(known[bisect_left(known, join(top, "")) : end]))
+            # What the baseline has below `top` counts as deleted, unless the walk finds it.
+            found.update(dict.fromkeys(_paths_in(known, top)))
             found.update(entries(view.root, top, self._skips, unlock=True, unread=unread))
 
         if view.overlay is None:
             take_whole("")
         else:
             with closing(Root(view.folder / "upper")) as upper:
-                whole: set[str] = set()
-                for path, is_whole in overlay.written(upper):
-                    if whole.isdisjoint(ancestors(path)):
-                        status = found[path] = status_at(view.root, path, unlock=True)
-                        if is_whole and not (status and self._skips(path, status)):
-                            whole.add(path)
-                            take_whole(path)
-        if unread:
-            view.notify(f"{unread[0]!r} is too deep or cannot be read, so what is in it is left out.")
+                taken_whole: set[str] = set()
+                for path, replaces_all_below in overlay.written(upper):
+                    if not taken_whole.isdisjoint(ancestors(path)):
+                        continue
+                    status = status_at(view.root, path)
+                    found[path] = status
+                    if replaces_all_below and not (status and self._skips(path, status)):
+                        taken_whole.add(path)
+                        take_whole(path)
+        if not unread:
+            return found
+        view.notify(f"{unread[0]!r} is too deep or cannot be read, so what is in it is left out.")
         closed = set(unread)
-        return {path: status for path, status in found.items() if not closed or closed.isdisjoint(ancestors(path))}
+        return {path: status for path, status in found.items() if closed.isdisjoint(ancestors(path))}
 
-    def _compare(self) -> list[Move]:
-        view, moves = self._view, []
-        baseline, left_out = view.baseline(), set(view.record.left_out)
-        for path, status in sorted(self._candidates().items()):
-            if status is None and not left_out.isdisjoint(ancestors(f"{path}/")):
+    def _compare(self) -> list[Difference]:
+        view = self._view
+        baseline = view.baseline()
+        left_out = set(view.record.left_out)
+        differences = []
+        for path, in_view in sorted(self._candidates().items()):
+            if in_view is None and not left_out.isdisjoint((path, *ancestors(path))):
                 continue  # It was never in the view, so no command has deleted it.
-            on_host, in_view = baseline.get(path, (None, None))
-            if matches(in_view, status):
+            was_on_host, was_in_view = baseline.get(path, (None, None))
+            if matches(was_in_view, in_view):
                 continue
-            present = status_at(view.source, path, unlock=True)
-            if self._skips(path, status) if status else not present or self._leaves_out(path, present.st_mode):
+            on_host = status_at(view.source, path)
+            if not self._counts(path, on_host, in_view):
                 continue
-            if status is None and status_at(view.root, path, unlock=True):  # there, but left out as it now is
-                continue
-            before, after = (
-                entry_at(view.source, self._store, path, present),
-                entry_at(view.root, self._store, path, status),
-            )
-            if after and stat.S_ISREG(after.mode):
-                owner = (before.uid, before.gid) if before and stat.S_ISREG(before.mode) else view.source.owner
-                is_as_before = (
-                    before is not None and before.mode & 0o777 == after.mode & 0o777 and is_same(before, after)
-                )
-                after = after._replace(
-                    mode=after.mode if is_as_before else after.mode & ~0o6000, uid=owner[0], gid=owner[1]
-                )
-            self.seen[path] = status
-            if not is_same(before, after):
-                moves.append(Move(path, before, after, not matches(on_host, present)))
-        return self._possible(moves)
+            old = entry_at(view.source, path, on_host, self._store.put)
+            new = entry_at(view.root, path, in_view, self._store.put)
+            if new and new.is_file:
+                new = self._as_the_host_gets_it(old, new)
+            self.seen[path] = in_view
+            if old != new:
+                differences.append(Difference(path, old, new))
+                if not matches(was_on_host, on_host):
+                    self.conflicts.add(path)
+        return differences
 
-    def _possible(self, moves: list[Move]) -> list[Move]:
-        """A directory that holds more than was changed stays. Where that is in the way, there is a conflict."""
-        going, kept = set(), []
-        for move in reversed(moves):
-            inside = names_in(self._view.source, move.path) if move.removes_a_directory else ()
-            if any(join(move.path, name) not in going for name in inside):
-                if move.after is None:
+    def _counts(self, path: str, on_host: os.stat_result | None, in_view: os.stat_result | None) -> bool:
+        if in_view:
+            return not self._skips(path, in_view)
+        if on_host is None or self._leaves_out(path, on_host.st_mode):
+            return False
+        # The walk also misses what is there but is left out as it now is, such as a file that became a socket.
+        return status_at(self._view.root, path) is None
+
+    def _as_the_host_gets_it(self, old: Entry | None, new: Entry) -> Entry:
+        """A file keeps the host's owner, and a changed one never has a set-id bit."""
+        uid, gid = (old.uid, old.gid) if old and old.is_file else self._view.source.owner
+        mode = new.mode if new == old else new.mode & ~_SET_ID
+        return new._replace(mode=mode, uid=uid, gid=gid)
+
+    def _without_impossible_removals(self, differences: list[Difference]) -> list[Difference]:
+        """A directory stays if it holds more than was deleted. If a file was to take its place, that is a conflict."""
+        going: set[str] = set()
+        possible = []
+        for difference in reversed(differences):  # What a directory holds is then judged before it.
+            path = difference.path
+            inside = names_in(self._view.source, path) if difference.removes_a_directory else ()
+            if any(join(path, name) not in going for name in inside):
+                if difference.new is None:
+                    self.conflicts.discard(path)
                     continue
-                move.is_conflict = True
-            if move.after is None and not move.is_conflict:
-                going.add(move.path)
-            kept.append(move)
-        kept.reverse()
-        made = {move.path for move in kept if move.after and move.after.is_directory and not move.is_conflict}
-        for move in kept:
-            if move.after and (parent := parent_of(move.path)) and parent not in made:
-                status = status_at(self._view.source, parent, unlock=True)
-                if not (status and stat.S_ISDIR(status.st_mode)):
-                    move.is_conflict = True
-                    made.discard(move.path)
-        return kept
+                self.conflicts.add(path)
+            if difference.new is None and path not in self.conflicts:
+                going.add(path)
+            possible.append(difference)
+        possible.reverse()
+        return possible
+
+    def _find_missing_parents(self) -> None:
+        """It is a conflict if the person has removed or replaced the directory that an entry belongs in."""
+        made: set[str] = set()
+        for path, _, new in self.differences:
+            if new is None:
+                continue
+            parent = parent_of(path)
+            if parent and parent not in made:
+                status = status_at(self._view.source, parent)
+                if status is None or not stat.S_ISDIR(status.st_mode):
+                    self.conflicts.add(path)
+            if new.is_directory and path not in self.conflicts:
+                made.add(path)
+
+
+def _paths_in(sorted_paths: list[str], directory: str) -> list[str]:
+    if not directory:
+        return sorted_paths
+    # "0" is the character after "/".
+    return sorted_paths[bisect_left(sorted_paths, f"{directory}/") : bisect_left(sorted_paths, f"{directory}0")]

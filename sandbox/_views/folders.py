@@ -1,35 +1,34 @@
-"""The folders of views and snapshots in the state directory, their records, and their locks."""
+"""The folders of views and snapshots in the state directory. Whoever uses one holds its lock."""
 
-import fcntl
-import json
 import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from .._base.durable import replace_file
-from .._base.errors import BackendError, RequestError
+from .._base.errors import RequestError, SandboxError
 from .._base.places import state_directory, state_root
-from .._workspace.resolver import LIST, opened
+from .._state import locks
 
-VERSION = 1
 RECORD = "record.json"
 _LOCKING_SECONDS = 60
 
 
-def new_folder(kind: str) -> Path:
-    (folder := state_directory(kind) / os.urandom(6).hex()).mkdir(0o700)
-    return folder
+@contextmanager
+def new_folder(kind: str) -> Iterator[Path]:
+    """It is locked during the block."""
+    folder = state_directory(kind) / os.urandom(6).hex()
+    folder.mkdir(0o700)
+    with locked(folder):
+        yield folder
 
 
 def all_folders(kind: str) -> list[Path]:
     return sorted((state_root() / kind).glob("*"))
 
 
-def is_being_made(folder: Path) -> bool:
+def _is_being_made(folder: Path) -> bool:
     """Its maker locks a folder before putting anything in it, and must not find that a sweep holds the lock."""
     return not any(folder.iterdir()) and time.time() - folder.stat().st_mtime < _LOCKING_SECONDS
 
@@ -37,7 +36,9 @@ def is_being_made(folder: Path) -> bool:
 def find_folder(kind: str, start: str, lists: str) -> Path:
     """By the start of its id. `lists` is the command that shows them."""
     start = start.strip().lower()
-    found = list((state_root() / kind).glob(f"{start}*/{RECORD}")) if re.fullmatch("[0-9a-f]{1,12}", start) else []
+    found = []
+    if re.fullmatch("[0-9a-f]{1,12}", start):
+        found = list((state_root() / kind).glob(f"{start}*/{RECORD}"))
     if len(found) != 1:
         raise RequestError(
             f"{'More than one' if found else 'No'} {kind[:-1]} has an id that starts with {start[:40]!r}. "
@@ -47,28 +48,20 @@ def find_folder(kind: str, start: str, lists: str) -> Path:
     return found[0].parent
 
 
-@contextmanager
-def locked(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
-    with opened(str(folder), LIST, None) as fd:
-        try:
-            fcntl.flock(fd, how | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RequestError(
-                f"{folder.name} is in use. Try again when its sandbox has closed.", code="in_use"
-            ) from None
-        yield
+def locked(folder: Path, *, shared: bool = False) -> AbstractContextManager[None]:
+    in_use = RequestError(f"{folder.name} is in use. Try again when its sandbox has closed.", code="in_use")
+    return locks.locked(folder, in_use, shared=shared, create=False)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    replace_file(path, json.dumps({"version": VERSION, **content}).encode())
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
-        is_newer = content.pop("version") > VERSION
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise BackendError(f"{path} is damaged. Restore it, or delete its folder.") from None
-    if is_newer:
-        raise BackendError(f"{path} is from a later release. Upgrade sandbox to read it.")
-    return content
+def sweep(kind: str, is_finished: Callable[[Path], bool], clean_up: Callable[[Path], bool]) -> list[str]:
+    """Have `clean_up` judge each unfinished folder whose owner has gone. Returns the ids of those that it removed."""
+    removed = []
+    for folder in all_folders(kind):
+        with suppress(SandboxError, OSError):  # It is in use, or cannot be judged now.
+            if is_finished(folder) or _is_being_made(folder):
+                continue
+            with locked(folder):
+                # Its owner may have finished it just before we got the lock.
+                if not is_finished(folder) and clean_up(folder):
+                    removed.append(folder.name)
+    return removed

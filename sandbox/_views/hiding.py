@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from .._protection.copies import status_of
-from .._protection.tree import Tree
-from .._protection.watch import hear
-from .._workspace.operations import ancestors, remove_tree
+from .._trees.index import PathIndex
+from .._trees.read import status_at
+from .._trees.watch import hear
+from .._workspace.operations import remove_tree
+from .._workspace.paths import ancestors
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from . import overlay
@@ -26,7 +27,7 @@ class HiddenFiles:
     ) -> None:
         """`upper` holds the overlay's changes. `record` is given the paths before they are deleted."""
         self._view, self._upper, self._record = view, upper, record
-        self._tree = Tree(source, rules, "", depth=None, use_kernel=True)
+        self._tree = PathIndex(source, rules, "", depth=None, use_kernel=True)
         self._lock = threading.Lock()
 
     def may_have_news(self, *, poll: bool) -> bool:
@@ -50,7 +51,7 @@ class HiddenFiles:
             self._tree.touched.clear()
 
     def _delete(self, upper: Root, path: str) -> None:
-        own = status_of(upper, path)
+        own = status_at(upper, path)
         if own and stat.S_ISDIR(own.st_mode):
             # A command has made a directory of this name, which would be merged with the host's.
             overlay.make_opaque(upper, path)
@@ -73,7 +74,7 @@ class HiddenFiles:
 def _shows_through(upper: Root, path: str) -> bool:
     """Whether the host's entry can be seen, because the view has neither replaced it nor a directory above it."""
     for each in (*ancestors(path), path):
-        status = status_of(upper, each)
+        status = status_at(upper, each)
         if status is None:
             return True
         if not stat.S_ISDIR(status.st_mode) or overlay.is_opaque(upper, each):

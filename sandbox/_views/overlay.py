@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from .._base.errors import BackendError
 from .._base.places import is_within
-from .._protection.copies import opened_directory
 from .._supervisor import FLAGS
+from .._trees.read import opened_directory
+from .._trees.walk import entries
 from .._workspace.resolver import Location, Root
-from .trees import entries
 
 _PROGRAM = [os.path.realpath(sys.executable), *FLAGS, str(Path(__file__).with_name("namespace.py"))]
 _MOUNT_SECONDS = 30

@@ -4,7 +4,6 @@ The record is written last and removed first, and the folder is locked meanwhile
 is what a killed program has left, and `sweep_snapshots` removes it.
 """
 
-import fcntl
 import os
 import stat
 import time
@@ -19,11 +18,13 @@ from .._base.durable import replace_file
 from .._base.errors import DeniedError, RequestError, SandboxError
 from .._base.places import writing_state
 from .._policy.model import SandboxPolicy, without_credentials
+from .._state.formats import SNAPSHOT
+from .._trees.copying import copy_tree
 from .._workspace.files import Access
 from .._workspace.operations import remove_workspace
 from .._workspace.resolver import Root
 from . import folders
-from .trees import copy_tree, file_holding
+from .secrets import file_holding
 
 _KIND = "snapshots"
 _MAX_LABEL = 200
@@ -63,7 +64,7 @@ def take(
     if len(label) > _MAX_LABEL or not label.isprintable():
         raise RequestError(f"A label is one line of at most {_MAX_LABEL} printable characters.")
     sweep_snapshots()
-    with writing_state(), folders.locked(folder := folders.new_folder(_KIND)):
+    with writing_state(), folders.new_folder(_KIND) as folder:
         try:
             if files:
                 _copy(files, folder / "files", secrets)
@@ -74,11 +75,11 @@ def take(
                 created=datetime.now(UTC),
                 label=label,
                 workspace=workspace,
-                image=commit and commit(folder.name),
+                image=commit(folder.name) if commit else None,
                 has_files=files is not None,
                 policy=without_credentials(policy),
             )
-            folders.write_json(folder / folders.RECORD, taken.model_dump(mode="json", exclude_defaults=True))
+            SNAPSHOT.write(folder / folders.RECORD, taken.model_dump(mode="json", exclude_defaults=True))
         except BaseException:
             with suppress(SandboxError, OSError):  # A later sweep tries again.
                 _remove_unfinished(folder)
@@ -86,18 +87,17 @@ def take(
     return taken
 
 
-def sweep_snapshots() -> None:
+def sweep_snapshots() -> list[str]:
     """Remove the files and images of snapshots whose program was killed while it took or removed them."""
-    for folder in folders.all_folders(_KIND):
-        with suppress(SandboxError, OSError):  # It is being taken, or the engine is out of reach for now.
-            if (folder / folders.RECORD).exists() or folders.is_being_made(folder):
-                continue
-            with folders.locked(folder):
-                if not (folder / folders.RECORD).exists():
-                    _remove_unfinished(folder)
+    return folders.sweep(_KIND, _has_record, _remove_unfinished)
 
 
-def _remove_unfinished(folder: Path) -> None:
+def _has_record(folder: Path) -> bool:
+    return (folder / folders.RECORD).exists()
+
+
+def _remove_unfinished(folder: Path) -> bool:
+    """Returns whether it is all gone."""
     remove_workspace(folder / "files")
     mark = folder / _IMAGE_MARK
     if mark.exists():
@@ -106,8 +106,9 @@ def _remove_unfinished(folder: Path) -> None:
         # An engine may go on saving after its client has died, so an image that is not there yet is looked for again.
         may_yet_appear = time.time() - mark.stat().st_mtime < COMMIT_SECONDS
         if not remove_unfinished(folder.name) and may_yet_appear:
-            return
+            return False
     remove_workspace(folder)
+    return True
 
 
 def _copy(files: Access, directory: Path, secrets: Collection[str]) -> None:
@@ -115,18 +116,15 @@ def _copy(files: Access, directory: Path, secrets: Collection[str]) -> None:
         return files.rules.is_hidden(path, stat.S_ISDIR(status.st_mode))
 
     directory.mkdir()
-    unread: list[str] = []
     with closing(Root(directory)) as copy:
-        for _ in copy_tree(files.root, copy, is_hidden, unread):
-            pass
-        if unread:
+        if unread := copy_tree(files.root, copy, is_hidden):
             raise RequestError(f"{unread[0]!r} cannot be read, so no snapshot was taken. Check its mode, or remove it.")
         if path := file_holding(copy, secrets):
             raise secret_found(path)
 
 
 def _read(folder: Path) -> Snapshot:
-    return Snapshot.model_validate(folders.read_json(folder / folders.RECORD))
+    return Snapshot.model_validate(SNAPSHOT.read(folder / folders.RECORD))
 
 
 def _folder(snapshot: Snapshot | str) -> Path:
@@ -145,7 +143,8 @@ def find_snapshot(snapshot: Snapshot | str) -> Snapshot:
 @contextmanager
 def in_use(snapshot: Snapshot) -> Iterator[Root | None]:
     """Its files, if it has any outside its image. It cannot be removed during the block."""
-    with folders.locked(folder := _folder(snapshot), fcntl.LOCK_SH):
+    folder = _folder(snapshot)
+    with folders.locked(folder, shared=True):
         if not snapshot.has_files:
             yield None
             return
@@ -156,7 +155,7 @@ def in_use(snapshot: Snapshot) -> Iterator[Root | None]:
 def list_snapshots() -> list[Snapshot]:
     """This user's snapshots on this machine, oldest first. It blocks."""
     sweep_snapshots()
-    found = [_read(folder) for folder in folders.all_folders(_KIND) if (folder / folders.RECORD).exists()]
+    found = [_read(folder) for folder in folders.all_folders(_KIND) if _has_record(folder)]
     return sorted(found, key=lambda each: each.created)
 
 
@@ -166,8 +165,10 @@ def remove_snapshot(snapshot: Snapshot | str) -> Snapshot:
     Raises:
         RequestError: There is no such snapshot, or a fork of it is open.
     """
-    with folders.locked(folder := _folder(snapshot)):
-        if (found := _read(folder)).image:
+    folder = _folder(snapshot)
+    with folders.locked(folder):
+        found = _read(folder)
+        if found.image:
             from .._backends.docker.saving import remove_image
 
             remove_image(found.image)

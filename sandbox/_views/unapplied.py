@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from .._trees.walk import entries
 from .._workspace.resolver import Root
 from . import overlay
 from .baseline import UNKNOWN, Baseline, matches
-from .trees import entries
 
 # Even `git status` rewrites the index, and what is staged also shows in new objects. The configuration is rewritten
 # when the view is made.

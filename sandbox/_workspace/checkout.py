@@ -3,6 +3,7 @@
 import functools
 import os
 from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from .._git.layout import Layout, Repository
 from .files import Access, Workspace
 from .ignore import MAX_IGNORE_BYTES, Ignores
 from .operations import NO_DESCRIPTORS
+from .paths import join
 
 _MAX_TRACKED_BYTES = 64 << 20  # an index can be made to expand sixty-fold
 _BYTES_OF_A_STRING = 60
@@ -71,20 +73,32 @@ class Checkout:
             repository = layout.of(repository.git_directory, work_tree)
         return cls(directory, layout, repository)
 
-    def ignores(self) -> Ignores:
-        """The user's global ignores, and `info/exclude`. Only the user's own configuration may name the former."""
+    def exclude_files(self) -> list[bytes]:
+        """The user's global ignores, then `info/exclude`. Only the user's own configuration may name the former."""
         host = Layout()
         users_file = host.user_file(host.configuration(git_directory=self._repository.git_directory), "ignore")
         users = host.disk.read(users_file, MAX_IGNORE_BYTES)
         own = self._layout.disk.read(f"{self._repository.common_directory}/info/exclude", MAX_IGNORE_BYTES)
-        return Ignores().below(self._directory, users or b"").below(self._directory, own or b"")
+        return [users or b"", own or b""]
+
+    def ignores(self) -> Ignores:
+        ignores = Ignores()
+        for content in self.exclude_files():
+            ignores = ignores.below(self._directory, content)
+        return ignores
 
     def tracks(self, path: str) -> bool:
         """Whether git tracks this path of the workspace, or anything below it."""
+        return next(self.tracked_at(path), None) is not None
+
+    def tracked_at(self, path: str) -> Iterator[str]:
+        """The paths of the workspace that git tracks at or below this one."""
         paths = self._paths
         wanted = path.removeprefix(self._directory).lstrip("/") + "/"
         position = bisect_left(paths, wanted)
-        return position < len(paths) and paths[position].startswith(wanted)
+        while position < len(paths) and paths[position].startswith(wanted):
+            yield join(self._directory, paths[position].removesuffix("/"))
+            position += 1
 
     @functools.cached_property
     def _paths(self) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Literal
 from .._base.errors import DeniedError, FileError, RequestError
 from .._base.text import decode, text_encoding
 from . import operations
+from .paths import ancestors, join
 from .resolver import Location, Root
 from .rules import REPOSITORY_NAMES, PathRules, is_repository
 from .writing import exclusive
@@ -97,7 +98,7 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
-        if self.rules.is_gits_own(path) or any(map(self._completes_a_repository, operations.ancestors(f"{path}/"))):
+        if self.rules.is_gits_own(path) or any(map(self._completes_a_repository, ancestors(f"{path}/"))):
             raise DeniedError(f"{path!r} is git's own, and protected. Change it with a git command.", code="protected")
 
     def _completes_a_repository(self, path: str) -> bool:
@@ -105,7 +106,7 @@ class Access:
         directory, _, name = path.rpartition("/")
         if name.lower() not in REPOSITORY_NAMES or not self.rules.is_protected(f"{directory}/.git/config", False):
             return False
-        paths = {each: operations.join(directory, spelling) for each, spelling in REPOSITORY_NAMES.items()}
+        paths = {each: join(directory, spelling) for each, spelling in REPOSITORY_NAMES.items()}
         present = {
             each for each, at in paths.items() if os.access(at, os.F_OK, dir_fd=self.root.fd, follow_symlinks=False)
         }
@@ -247,7 +248,7 @@ class Workspace:
         ):
             for entry in entries:
                 try:
-                    info = _info(operations.join(location.path, entry.name), entry.stat(follow_symlinks=False))
+                    info = _info(join(location.path, entry.name), entry.stat(follow_symlinks=False))
                 except FileNotFoundError:
                     continue
                 if not self._access.rules.is_hidden(info.path, info.kind == "directory"):

@@ -4,16 +4,19 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
 from .._base.durable import flush
 from .._base.errors import FileError
+from .paths import join
 from .resolver import ENTER, LIST, READ, Location, Root, change_mode, opened
 from .writing import Output, overwrite, take_after
 
 TEMPORARY_PREFIX = ".sandbox-write-"
+# git ignores this file, and `git clean` then does not try to remove the mounted folder that holds it.
+KEEP_FILE = f"{TEMPORARY_PREFIX}keep"
 NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # says nothing about the file, so it must not pass for unreadable
 
 
@@ -59,10 +62,12 @@ def read_bounded(file: BinaryIO, path: str, limit: int) -> bytes:
 
 
 @contextmanager
-def replacing(root: Root, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:
+def replacing(
+    root: Root, location: Location, mode: int | None = None, before_rename: Callable[[int], None] | None = None
+) -> Iterator[BinaryIO]:
     """A new file that takes the name in one step when the block ends well, with all that the old one carried.
 
-    With `mode`, it takes only the old one's owner.
+    With `mode`, it takes only the old one's owner. `before_rename` is given its descriptor at the last moment.
     Not writing in place keeps a file that is hard-linked from outside unchanged.
     """
     if location.wants_directory:
@@ -90,6 +95,8 @@ def replacing(root: Root, location: Location, mode: int | None = None) -> Iterat
                 os.fchmod(fd, mode)
             if old:  # A crash after the rename must not leave an empty file in the place of a good one.
                 flush(fd)
+            if before_rename:
+                before_rename(fd)
         os.rename(temporary, location.name, src_dir_fd=location.parent, dst_dir_fd=location.parent)
     except BaseException:
         with suppress(OSError):
@@ -181,15 +188,6 @@ def _open_same(parent: int, name: str, expected: os.stat_result) -> int:
 def remove_tree(location: Location, *, unlock: bool = False) -> None:
     for parent, name, _, status in tree(location.require_parent(), location.name, location.path, unlock=unlock):
         (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=parent)
-
-
-def join(directory: str, name: str) -> str:
-    return f"{directory}/{name}" if directory else name
-
-
-def ancestors(path: str) -> list[str]:
-    """The directories above a workspace path, outermost first, without the root."""
-    return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
 def remove_workspace(directory: str | os.PathLike[str]) -> None:

@@ -8,7 +8,7 @@ import re
 from .._base import host_programs
 from .._policy.gitignore import folded
 from .._policy.sections import Filesystem
-from .operations import ancestors
+from .paths import ancestors
 from .patterns import Patterns
 
 # What the host's agents, editors, shells and hook managers run or obey, from the workspace root.

@@ -12,7 +12,8 @@ from .checkout import Checkout
 from .files import Access
 from .globs import Glob, State
 from .ignore import Ignores, read_ignore_file
-from .operations import NO_DESCRIPTORS, ancestors, join, listing, require_regular
+from .operations import NO_DESCRIPTORS, listing, require_regular
+from .paths import ancestors, join
 from .resolver import LIST, MAX_DEPTH
 
 MAX_DIRECTORIES = 1000

@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox._checkpoints import scan
+from sandbox._trees import scan
 from tests.checkpoints.trees import history_of
 
 

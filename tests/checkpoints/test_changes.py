@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sandbox._base.errors import FileError
-from sandbox._checkpoints import scan, store
+from sandbox._trees import read, scan, store
 from tests.checkpoints.trees import bound_by_modes, git_apply, history_of, picture, summary
 from tests.support import git, write_files
 
@@ -63,8 +63,8 @@ def test_editing_ignore_files_hides_nothing(workspace, history):
 
 @pytest.fixture
 def reads(monkeypatch):
-    names, original = [], scan.open_regular
-    monkeypatch.setattr(scan, "open_regular", lambda location: names.append(location.path) or original(location))
+    names, original = [], read.open_regular
+    monkeypatch.setattr(read, "open_regular", lambda location: names.append(location.path) or original(location))
     return names
 
 
@@ -144,7 +144,7 @@ def test_a_terabyte_of_holes_is_compared_and_restored(workspace, history):
 
 
 def test_what_cannot_be_saved_is_flagged_and_kept_while_the_rest_is_rolled_back(workspace, history, monkeypatch):
-    monkeypatch.setattr(store, "MAX_FILE_BYTES", 2 * store.CHUNK)
+    monkeypatch.setattr(read, "MAX_SAVED_BYTES", 2 * store.CHUNK)
     monkeypatch.setattr(scan, "MAX_DEPTH", 3)
     history.checkpoint()
     write_files(workspace, {"huge": b"x" * (2 * store.CHUNK + 1), "fits": b"x" * (2 * store.CHUNK), "a/b/c/deep": ""})

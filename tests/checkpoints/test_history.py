@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from sandbox._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError
-from sandbox._checkpoints.store import CHUNK
+from sandbox._trees.entry import CHUNK
 from tests.checkpoints.trees import history_of, picture, summary
 from tests.support import SAMPLES, git, write_files
 
@@ -153,8 +153,8 @@ def test_a_damaged_or_newer_store_is_reported_and_nothing_is_lost(workspace, his
     with pytest.raises(FileError, match="damaged"):
         history.rollback()
     assert [path.read_text() for path in workspace.iterdir()] == ["new"]
-    run("PRAGMA user_version = 4")
-    with pytest.raises(BackendError, match="format 4"):
+    run("PRAGMA user_version = 5")
+    with pytest.raises(BackendError, match="format 5"):
         history.list()
     history.path.write_text("not a database" * 100)
     with pytest.raises(BackendError, match="deleting it"):

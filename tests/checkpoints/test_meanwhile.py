@@ -10,14 +10,14 @@ def test_a_rollback_leaves_what_is_written_meanwhile(history, workspace, monkeyp
     (workspace / "file").write_text("first")
     history.checkpoint()
     (workspace / "file").write_text("second")
-    restore = module.restore
+    restore = module.write_differences
 
     def after_a_save(*arguments):
         time.sleep(0.02)  # File times advance in ticks.
         (workspace / "file").write_text("in no checkpoint")
         return restore(*arguments)
 
-    monkeypatch.setattr(module, "restore", after_a_save)
+    monkeypatch.setattr(module, "write_differences", after_a_save)
     with pytest.raises(FileError, match="meanwhile"):
         history.rollback()
     assert (workspace / "file").read_text() == "in no checkpoint"

@@ -16,7 +16,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sandbox._base import lines
-from sandbox._checkpoints.store import CHUNK
+from sandbox._trees.entry import CHUNK
 from tests.checkpoints.trees import bound_by_modes, git_apply, history_of, picture
 from tests.support import REPOSITORY, write_files
 

@@ -10,10 +10,10 @@ from sandbox._backends.local import bubblewrap
 from sandbox._cli.upkeep.probes import examine
 from sandbox._commands import enclosure, furnishing
 from sandbox._commands.runner import Runner
-from sandbox._protection.mounts import Mount
 from sandbox._protection.placement import Placement
 from sandbox._protection.repositories import Repositories
 from sandbox._tools.builtin import reading
+from sandbox._workspace.mounts import Mount
 from sandbox._workspace.rules import PathRules
 from tests.support import MOUNTING, on, policy_for
 

@@ -14,7 +14,7 @@ from sandbox._backends.choice import choose
 from sandbox._backends.kubernetes import backend, claim, network, status
 from sandbox._backends.kubernetes.manifest import pod_manifest
 from sandbox._backends.plan import Plan
-from sandbox._protection.mounts import Mount
+from sandbox._workspace.mounts import Mount
 from tests import support
 
 POLICY = SandboxPolicy(backend="kubernetes", container={"image": "example"})

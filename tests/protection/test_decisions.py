@@ -11,14 +11,15 @@ import pytest
 
 from sandbox import BackendError
 from sandbox._policy.sections import Filesystem
-from sandbox._protection.copies import Copy
 from sandbox._protection.exchange.base import Base
 from sandbox._protection.inert import harmless_part
 from sandbox._protection.judge import Judge, Place
 from sandbox._protection.ledger import EVERYWHERE, Ledger
-from sandbox._protection.mounts import Mount, pinned
-from sandbox._protection.session import Record, Session
+from sandbox._protection.recovery_record import RecoveryRecord
+from sandbox._protection.session import Session
 from sandbox._protection.set_aside import everything_held
+from sandbox._trees.entry import Entry
+from sandbox._workspace.mounts import Mount, pinned
 from sandbox._workspace.rules import PathRules
 from tests.support import SAMPLES, cli, git, repository, write_files
 
@@ -82,7 +83,7 @@ def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
     ],
 )
 def test_a_new_git_file_must_name_a_guarded_directory(content, inert):
-    judge, pointer = Judge("/ws", ["/ws"]), Copy(stat.S_IFREG | 0o644, content.encode())
+    judge, pointer = Judge("/ws", ["/ws"]), Entry.of(stat.S_IFREG | 0o644, content.encode())
     judge.places.append(Place("/ws", "/ws", PathRules(Filesystem()), {}))
     assert judge.admit("/ws/sub/.git", None, pointer) == (pointer if inert else None)
 
@@ -100,8 +101,8 @@ def test_the_stored_samples_open(workspace):
     with closing(Ledger()) as ledger:
         assert ledger.has(EVERYWHERE, "commit", bytes(range(20)))
         assert not ledger.has("1", "commit", bytes(range(20)))
-    record = Record.read(SAMPLES / "session-1.json")
-    assert record.originals == {".envrc": Copy(stat.S_IFREG | 0o644, b"mine\n")}
+    record = RecoveryRecord.read_earlier(SAMPLES / "session-1.json")
+    assert record.originals == {".envrc": Entry.of(stat.S_IFREG | 0o644, b"mine\n")}
     write_files(state, {"set-aside/one/.git/config": "[core]\npager = x\n"})
     shutil.copy(SAMPLES / "set-aside-1.jsonl", state / "set-aside/one.jsonl")
     config, deletion = everything_held()
@@ -109,7 +110,7 @@ def test_the_stored_samples_open(workspace):
 
 
 def test_the_samples_of_the_exchange_open(workspace):
-    assert ".pre-commit-config.yaml" in Record.read(SAMPLES / "session-2.json").covered
+    assert ".pre-commit-config.yaml" in RecoveryRecord.read_earlier(SAMPLES / "session-2.json").covered
     write_files(
         Path(os.environ["SANDBOX_STATE_DIR"]), {"set-aside/two.jsonl": (SAMPLES / "set-aside-2.jsonl").read_text()}
     )

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from sandbox import BackendError, PolicyError, SyncSandbox
-from sandbox._protection import tree, watch
+from sandbox._trees import index, watch
 from tests.checkouts import among, history
 from tests.support import git, missing, policy_for, repository, require_program, write_files
 
@@ -91,10 +91,10 @@ def test_a_very_deep_directory_stops_nothing(backend, workspace):
 @among("bubblewrap")
 def test_a_command_looks_only_at_what_has_changed(backend, workspace, monkeypatch):
     write_files(history(workspace), {f"many/{number}/file": "" for number in range(300)})
-    visited, visit = [], tree.Tree._visit
+    visited, visit = [], index.PathIndex._visit
     with SyncSandbox(workspace, policy_for(backend)) as box:
         box.run("true")
-        monkeypatch.setattr(tree.Tree, "_visit", lambda *given: visited.append(given[2:]) or visit(*given))
+        monkeypatch.setattr(index.PathIndex, "_visit", lambda *given: visited.append(given[2:]) or visit(*given))
         box.run("true")
         box.run("touch many/7/new")
     assert visited == [("many/7", {"new"})]

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox import DeniedError, PolicyError, RequestError, Sandbox, SyncSandbox
 from sandbox._base.places import state_root
-from sandbox._views.view import kept_views
+from sandbox._views.lifetime import kept_views
 from tests.checkouts import HOOKS, commit, held, marker_script
 from tests.support import SAMPLES, cli, git, on, policy_file, policy_for, repository, write_files
 

@@ -35,9 +35,9 @@ def test_a_snapshot_is_refused_for_an_encoded_secret(workspace, monkeypatch, for
 
 
 KILLED_AT_THE_RECORD = """import os, sys, sandbox
-from sandbox._views import folders
+from sandbox._state.records import Format
 with sandbox.SyncSandbox(".", sys.argv[1]) as box:
-    folders.write_json = lambda *_: os.kill(os.getpid(), 9)
+    Format.write = lambda *_: os.kill(os.getpid(), 9)
     box.snapshot()"""
 
 
@@ -88,7 +88,7 @@ def test_what_replaces_a_file_is_on_disk_first(workspace, monkeypatch):
         box.apply()
         box.rollback(before)
     assert replaced["file"] == [True] * 3
-    assert {each for name in ("record.json", "baseline.json", "apply.json") for each in replaced[name]} == {True}
+    assert {each for name in ("record.json", "baseline.json") for each in replaced[name]} == {True}
 
 
 def write(box):

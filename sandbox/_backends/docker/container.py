@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ..._base.errors import PolicyError
 from ..._base.places import is_within
 from ..._policy.model import SandboxPolicy
-from ..._protection.mounts import Mount
 from ..._supervisor.limits import FULL
+from ..._workspace.mounts import Mount
 from .. import kit, pnpm, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
 from .engine import Engine

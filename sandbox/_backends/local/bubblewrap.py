@@ -18,8 +18,8 @@ from ..._base.errors import BackendError
 from ..._base.places import PACKAGE, is_within
 from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
-from ..._protection.mounts import Mount
 from ..._supervisor import FLAGS, landlock, seccomp
+from ..._workspace.mounts import Mount
 from .. import pnpm, sockets
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter, only_child

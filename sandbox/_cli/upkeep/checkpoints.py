@@ -20,7 +20,7 @@ from .views import views_of
 if TYPE_CHECKING:
     from ... import Change, Checkpoint
     from ..._checkpoints.history import History
-    from ..._checkpoints.patch import Diff
+    from ..._trees.patch import Diff
 
 _Id = Annotated[
     str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: your latest, or a run's.")
@@ -92,7 +92,7 @@ def diff(
         if view_id := _view_meant(history, since, workspace):
             from ..._views.applying import diffs
             from ..._views.commits import only_in_the_view
-            from ..._views.view import kept_view
+            from ..._views.lifetime import kept_view
 
             with kept_view(view_id) as view, closing(diffs(view)) as found:
                 view.notify = complain
@@ -131,7 +131,7 @@ def _coloured(lines: Iterable[bytes]) -> Iterator[_Line]:
 
 
 def _view_meant(history: "History", start: str | None, workspace: Path) -> str | None:
-    from ..._views.view import kept_views
+    from ..._views.lifetime import kept_views
 
     if start is not None:
         return start if start.strip() and any(id.startswith(start.strip().lower()) for id in kept_views()) else None

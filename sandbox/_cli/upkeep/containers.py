@@ -23,10 +23,10 @@ def prune(as_json: JsonOption = False) -> None:
     What killed programs have left goes too: unfinished snapshots, and private views in which nothing was changed.
     """
     from ..._backends.docker.owners import prune_containers
+    from ..._views.lifetime import sweep_views
     from ..._views.snapshots import sweep_snapshots
-    from ..._views.view import prune_views
 
-    prune_views()
+    sweep_views()
     try:
         removed = [each.id for each in prune_containers()]
     finally:  # Unfinished snapshots also exist where there is no engine.

@@ -22,7 +22,7 @@ snapshots = typer.Typer(help="List and remove snapshots.", no_args_is_help=True,
 
 def views_of(workspace: Path) -> dict[str, datetime]:
     """Oldest first."""
-    from ..._views.view import kept_views
+    from ..._views.lifetime import kept_views
 
     path = os.path.realpath(workspace.expanduser())
     return {id: _time(each.opened) for id, each in kept_views().items() if each.source == path}
@@ -45,7 +45,7 @@ def _chosen(given: str | None, workspace: Path) -> str:
 
 def views(as_json: JsonOption = False) -> None:
     """List the private views that wait for `apply` or `discard`."""
-    from ..._views.view import kept_views
+    from ..._views.lifetime import kept_views
 
     kept = [(id, _time(each.opened), each.source) for id, each in kept_views().items()]
     if as_json:
@@ -67,7 +67,7 @@ def apply(
     from ..._engine.private import named_paths
     from ..._views import applying
     from ..._views.commits import apply_branches, apply_commits
-    from ..._views.view import kept_view
+    from ..._views.lifetime import kept_view
 
     if bool(paths) + (branch is not None) + undo > 1:
         raise RequestError("Give one of --path, --branch and --undo.")
@@ -105,7 +105,7 @@ def discard(
     workspace: WorkspaceOption = Path(),
 ) -> None:
     """Delete a private view, with the changes that were not applied."""
-    from ..._views.view import discard_view
+    from ..._views.lifetime import discard_view
 
     if everything and view_id is not None:
         raise RequestError("Give an id or --all, not both.")
@@ -119,7 +119,7 @@ def discard(
 def _only_in(view_id: str) -> list[str]:
     """A view that can no longer be opened must still be discarded."""
     from ..._views.commits import only_in_the_view
-    from ..._views.view import kept_view
+    from ..._views.lifetime import kept_view
 
     with suppress(SandboxError), kept_view(view_id) as view:
         return only_in_the_view(view)

@@ -9,7 +9,7 @@ from typing import Protocol
 from ..._git import config
 from ..._git.config import Setting
 from ..._git.program import GitError, lines
-from ..._workspace.operations import join
+from ..._workspace.paths import join
 from ..look import Look
 from .base import Base
 from .changes import SUBMODULE, Blob

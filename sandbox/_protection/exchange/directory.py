@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import BinaryIO, NamedTuple
 
 from ..._base.errors import FileError
+from ..._trees.entry import Entry
+from ..._trees.read import load, opened_directory, status_at, unless_absent
+from ..._trees.watch import Watch
 from ..._workspace import operations
-from ..._workspace.operations import ancestors, join
+from ..._workspace.paths import ancestors, join
 from ..._workspace.resolver import READ, Location, Root
-from ..copies import Copy, opened_directory, read_copy, status_of, unless_absent
-from ..watch import Watch
 
 SYMBOLIC = "ref: "
 PACKED_HEADER = b"# pack-refs with: sorted \n"
@@ -76,11 +77,11 @@ class GitDirectory:
         return sorted(name for name, is_directory in self.entries(folder).items() if is_directory)
 
     def status(self, name: str) -> os.stat_result | None:
-        return status_of(self.root, self.at(name))
+        return status_at(self.root, self.at(name))
 
-    def copy(self, name: str) -> Copy | None:
+    def copy(self, name: str) -> Entry | None:
         with suppress(FileError):  # It was removed between the look at it and the reading.
-            return read_copy(self.root, self.at(name))
+            return load(self.root, self.at(name))
         return None
 
     def read(self, name: str, limit: int = 4 << 20) -> bytes | None:

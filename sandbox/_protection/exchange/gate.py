@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ..._git import merge
 from ..._git.program import GitError, lines
-from ..copies import MAX_COPY_BYTES, Copy
+from ..._trees.entry import Entry
+from ..._trees.read import MAX_LOADED_BYTES
 from ..ledger import Ledger
 from .changes import SUBMODULE, Blob, Change, changes_in
 from .directory import SYMBOLIC, References
@@ -49,7 +50,7 @@ class Gate:
         host: HostRepository,
         ledger: Ledger,
         protects: Callable[[str], bool],
-        on_host: Callable[[str], Iterable[Copy | None]],
+        on_host: Callable[[str], Iterable[Entry | None]],
         scope: str,
         names: Callable[[], Collection[str]],
     ) -> None:
@@ -223,7 +224,7 @@ class Gate:
                 return True
         return False
 
-    def blobs_of(self, copy: Copy) -> list[Blob]:
+    def blobs_of(self, copy: Entry) -> list[Blob]:
         return blobs_of(copy, self.host.object_format)
 
     def is_committed(self, path: str, blob: Blob) -> bool:
@@ -232,14 +233,14 @@ class Gate:
             self._read_history({path})
         return blob.id in self._at_tips[path] or blob in self._in_history[path]
 
-    def standing_of_file(self, path: str, copy: Copy | None) -> Standing:
+    def standing_of_file(self, path: str, copy: Entry | None) -> Standing:
         if copy is None:
             return self.standing(path, None)
         blobs = self.blobs_of(copy)
         found = [self.standing(path, blob, None if blob != blobs[0] else copy.content) for blob in reversed(blobs)]
         return next((each for each in found if each is not Standing.NEW), Standing.NEW)
 
-    def is_stored(self, copy: Copy) -> bool:
+    def is_stored(self, copy: Entry) -> bool:
         return bool(self.host.resolve(blob.id for blob in self.blobs_of(copy)))
 
     def approve(self, path: str, blob: Blob) -> None:
@@ -247,12 +248,12 @@ class Gate:
         if blob not in self._derived.setdefault(path, []):
             self._derived[path] = [blob, *self._derived[path]][:_MERGED_VERSIONS]
 
-    def note_brought(self, path: str, copy: Copy) -> None:
+    def note_brought(self, path: str, copy: Entry) -> None:
         """A command has checked this out where the person had no file, so it may take it away again."""
         for blob in self.blobs_of(copy):
             self._ledger.add(self._scope, "brought", blob.key(path))
 
-    def was_brought(self, path: str, copy: Copy) -> bool:
+    def was_brought(self, path: str, copy: Entry) -> bool:
         return any(self._ledger.has(self._scope, "brought", blob.key(path)) for blob in self.blobs_of(copy))
 
     def taint(self, path: str, blob: Blob) -> None:
@@ -271,17 +272,19 @@ def content_of(host: HostRepository, blob: Blob, limit: int) -> bytes | None:
         return None
 
 
-def as_a_file(host: HostRepository, blob: Blob, *, has_crlf: bool) -> Copy:
+def as_a_file(host: HostRepository, blob: Blob, *, has_crlf: bool) -> Entry:
     """No filter runs. `has_crlf`: git converted the line ends of the version before."""
-    content = content_of(host, blob, MAX_COPY_BYTES)
+    content = content_of(host, blob, MAX_LOADED_BYTES)
+    if content is None:
+        return Entry(blob.mode, unsaved=str(blob))
     if stat.S_ISLNK(blob.mode):
-        return Copy(blob.mode | 0o777, content)
+        return Entry.of(blob.mode | 0o777, content)
     if content and has_crlf and b"\r" not in content:
         content = content.replace(b"\n", b"\r\n")
-    return Copy(blob.mode, content)
+    return Entry.of(blob.mode, content)
 
 
-def blobs_of(copy: Copy, algorithm: str) -> list[Blob]:
+def blobs_of(copy: Entry, algorithm: str) -> list[Blob]:
     """A file as it is, and as git stores it where line ends are converted."""
     if copy.content is None or copy.is_directory:
         return []

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from ..._git.program import GitError
-from ..copies import Copy
+from ..._trees.entry import Entry
 from ..look import Finding, Look
 from ..pending import REMOVED, WRITTEN
 from ..set_aside import Held, Shelf, drop, find
@@ -59,7 +59,9 @@ class Holding:
         self._replace(key, held, new)
         self.tell(held_commits(held, "They wait for review, and until then the branch moves only for commands"), look)
 
-    def hold_file(self, name: str, copy: Copy | None, value: str, message: str, look: Look, base: bytes | None) -> None:
+    def hold_file(
+        self, name: str, copy: Entry | None, value: str, message: str, look: Look, base: bytes | None
+    ) -> None:
         """`name` is a path in the git directory, and the key. `base` is what a configuration was changed from."""
         if self.is_held(name, value):
             return

@@ -4,7 +4,10 @@ import hashlib
 import stat
 
 from ..._git.program import lines
-from ..copies import KEEP_FILE, Copy, parent_of, put
+from ..._trees.entry import Entry
+from ..._trees.write import write_path
+from ..._workspace.operations import KEEP_FILE
+from ..._workspace.paths import parent_of
 from ..look import WAITS, Look
 from .base import Base
 from .directory import GitDirectory
@@ -25,7 +28,7 @@ def _hooks(directory: GitDirectory) -> list[str]:
     return found
 
 
-def _digest(copy: Copy | None) -> str | None:
+def _digest(copy: Entry | None) -> str | None:
     if copy is None:
         return None
     return f"{stat.S_IFMT(copy.mode) | copy.mode & 0o100:o} {hashlib.sha256(copy.content or b'').hexdigest()}"
@@ -48,7 +51,7 @@ def exchange_hooks(
         theirs = host.copy(name)
         if our_lines.get(name):
             persons = (theirs and theirs.text) or b""
-            theirs = Copy(0o100644, persons + b"\n" + lines(our_lines[name]))
+            theirs = Entry.of(0o100644, persons + b"\n" + lines(our_lines[name]))
         if theirs and theirs.is_directory:
             theirs = None
         digest = _digest(theirs)
@@ -70,7 +73,7 @@ def _is_hook(name: str) -> bool:
     return name.partition("/")[0] == "hooks"
 
 
-def _write(inner: GitDirectory, name: str, copy: Copy | None) -> None:
+def _write(inner: GitDirectory, name: str, copy: Entry | None) -> None:
     if copy and copy.text is not None:
         if parent_of(name):
             inner.make_folder(parent_of(name))
@@ -78,4 +81,4 @@ def _write(inner: GitDirectory, name: str, copy: Copy | None) -> None:
         return
     inner.remove(name)
     if copy and stat.S_ISLNK(copy.mode):
-        put(inner.root, inner.at(name), copy)
+        write_path(inner.root, inner.at(name), copy)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._git import config
 from ..._git.layout import Configuration, Layout
 from ..._git.program import Git, GitError, disarming, lines
-from ..._workspace.operations import join
+from ..._workspace.paths import join
 from .directory import SYMBOLIC, GitDirectory, References, Stashed
 
 OURS = "refs/sandbox/"

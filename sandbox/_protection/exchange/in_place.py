@@ -15,12 +15,15 @@ from pathlib import Path
 from ..._git import config
 from ..._git.config import Setting
 from ..._git.program import GitError, lines
-from ..._workspace.operations import join
+from ..._trees.entry import Entry
+from ..._trees.read import load
+from ..._trees.walk import statuses
+from ..._trees.watch import Watch
+from ..._trees.write import write_path
+from ..._workspace.paths import join
 from ..._workspace.resolver import Root
-from ..copies import Copy, put, read_copy, statuses
 from ..look import Finding, Look
 from ..set_aside import Shelf, some
-from ..watch import Watch
 from .directory import OBJECT_ID, SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
 from .gate import Standing
 from .holding import held_commits, keeper
@@ -60,7 +63,7 @@ class InPlace:
         self._stash: list[Stashed] = []
         self._indexes: dict[str, bytes] = {}  # the listing of each, once a command may have changed it
         self._copied = set(object_files(store_of(self._mirror)))
-        self._controls: dict[str, Copy] = {}
+        self._controls: dict[str, Entry] = {}
         self._unfinished: dict[str, State] = {}  # of each checkout, as it was last accepted
         self._logged: dict[str, set[str]] = {}  # the commits in the log of each checkout's HEAD
         self._waits_for_the_end = False  # Something is taken back only when no git can be at work on it.
@@ -336,7 +339,7 @@ class InPlace:
         """With these, the mirror is a whole repository. They are kept in memory, where git cannot obey them."""
         tops = (self._files.at(name) for name in ("config", "HEAD", "hooks", "reftable", "logs/refs/stash"))
         paths = [path for top in tops for path, _ in statuses(self._files.root, top) if not path.endswith(".sample")]
-        found = {path[len(self._files.prefix) + 1 :]: read_copy(self._files.root, path) for path in paths}
+        found = {path[len(self._files.prefix) + 1 :]: load(self._files.root, path) for path in paths}
         self._controls |= {name: copy for name, copy in found.items() if copy}
 
     def _mourn(self, look: Look) -> bool:
@@ -350,7 +353,7 @@ class InPlace:
             for name, copy in sorted(self._controls.items()):
                 if not copy.is_directory:
                     self._mirror.remove(name)
-                put(self._mirror.root, name, copy)
+                write_path(self._mirror.root, name, copy)
             reason = "yours, deleted while a command ran"
             held = self._shelf.keep_directory(self._files.prefix, self._mirror.path, reason)
             message = "was deleted while a command ran, and its history is kept"

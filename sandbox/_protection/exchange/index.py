@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._git.program import Git, GitError
-from ..watch import Stamp, settled_stamp, stamp
+from ..._trees.watch import Stamp, settled_stamp, stamp
 from .changes import SUBMODULE, Blob
 from .directory import GitDirectory, LockedError
 

@@ -10,10 +10,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..._git.program import GitError, lines
+from ..._trees.read import unless_absent
+from ..._trees.watch import Stamp, settled_stamp
 from ..._workspace import operations
 from ..._workspace.resolver import Root
-from ..copies import unless_absent
-from ..watch import Stamp, settled_stamp
 from .directory import GitDirectory
 from .host import HostRepository
 

@@ -17,10 +17,11 @@ from ..._git.config import Setting
 from ..._git.layout import Layout
 from ..._git.obeyed import obeyed_paths
 from ..._git.program import OLDEST_VERSION, GitError, find_git, lines
-from ..._workspace.operations import join
+from ..._trees.entry import Entry
+from ..._trees.read import load
+from ..._workspace.paths import join
 from ..._workspace.resolver import Root
 from ..._workspace.rules import PathRules
-from ..copies import Copy, read_copy
 from ..ledger import Ledger, scope_of
 from ..look import Finding
 from ..set_aside import Shelf
@@ -186,10 +187,8 @@ class Handover:
         full = f"{self._work_tree.path}/{path}"
         return full.removeprefix(f"{self._workspace}/") if full.startswith(f"{self._workspace}/") else None
 
-    def _persons_version(self, path: str) -> list[Copy | None]:
-        return [
-            None if self._rules.is_hidden(self._in_workspace(path) or "", False) else read_copy(self._work_tree, path)
-        ]
+    def _persons_version(self, path: str) -> list[Entry | None]:
+        return [None if self._rules.is_hidden(self._in_workspace(path) or "", False) else load(self._work_tree, path)]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from ..._git.program import GitError
-from ..._workspace.operations import join
+from ..._workspace.paths import join
 from ..look import Finding, Look
 from .base import Base
 from .directory import OBJECT_ID, SYMBOLIC, GitDirectory, LockedError, References

@@ -14,10 +14,10 @@ from typing import Protocol
 
 from ..._git.config import Setting
 from ..._git.program import GitError, lines
-from ..._workspace.operations import join
+from ..._trees.watch import Watch
+from ..._workspace.paths import join
 from ..look import Finding, Look
 from ..set_aside import Shelf, some
-from ..watch import Watch
 from .base import Base
 from .checkout import Checkout, WorkTrees
 from .directory import PACKED_HEADER, SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed

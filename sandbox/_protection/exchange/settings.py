@@ -8,8 +8,8 @@ from ..._git import config
 from ..._git.config import Setting
 from ..._git.program import GitError
 from ..._git.shareable import shareable_settings
+from ..._trees.entry import Entry
 from .. import inert
-from ..copies import Copy
 from ..look import WAITS, Look
 from .base import Base
 from .directory import DamagedError, GitDirectory, LockedError
@@ -140,4 +140,4 @@ class SettingsExchange:
         except ValueError:  # The person's own file has a mistake, which git will tell them.
             return
         message = WAITS.format(f"the change to {', '.join(list(held)[:_NAMED_KEYS])}")
-        self._holding.hold_file(name, Copy(0o100644, proposed), ascii(held), message, look, on_host)
+        self._holding.hold_file(name, Entry.of(0o100644, proposed), ascii(held), message, look, on_host)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from ..._git import config
-from ..._workspace.operations import join
+from ..._workspace.paths import join
 from ..look import Finding, Look
 from .base import Base
 from .directory import OBJECT_ID, GitDirectory

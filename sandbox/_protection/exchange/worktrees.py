@@ -10,8 +10,8 @@ from ..._git.config import Setting
 from ..._git.disk import Disk
 from ..._git.program import Git, GitError
 from ..._workspace.operations import TEMPORARY_PREFIX
+from ..._workspace.paths import parent_of
 from .. import inert
-from ..copies import parent_of
 from .base import Base
 from .directory import SYMBOLIC, GitDirectory, References
 from .host import HostRepository

@@ -12,7 +12,7 @@ from ..._base.errors import SandboxError
 from ..._base.text import valid_text
 from ..._policy.gitignore import folded
 from ..._workspace.files import Access, Workspace
-from ..._workspace.operations import ancestors
+from ..._workspace.paths import ancestors
 
 _MAX_CANDIDATES = 20_000
 _ALIKE = 0.8

@@ -10,11 +10,12 @@ from .._base.errors import DeniedError, FileError
 from .._base.host_programs import FLAGGED
 from .._base.places import is_within
 from .._workspace.files import Access
-from .._workspace.operations import ancestors
+from .._workspace.paths import ancestors
 from .._workspace.rules import BUILT_IN, is_git_control, is_inside_git, is_repository
+from .changes import Flag, FlagKind
 from .compare import Difference
-from .store import Entry, Store, Tree
-from .types import Flag, FlagKind
+from .entry import Entry, Tree
+from .store import Store
 
 _CI = re.compile(
     r"(?:^|/)(?:\.(?:github|gitea|forgejo)/(?:workflows|actions)|\.circleci|\.buildkite|\.woodpecker|jenkinsfile"
@@ -58,7 +59,9 @@ def names_in_tree(store: Store, now: Tree) -> Callable[[str], set[str]]:
 class Flagger:
     def __init__(self, access: Access, store: Store, names_in: Callable[[str], set[str]]) -> None:
         """`names_in` gives the entries that a directory has now, in small letters."""
-        self._access, self._store, self._names_in = access, store, names_in
+        self._access = access
+        self._store = store
+        self._names_in = names_in
         self._is_bare = cache(self._looks_bare)
 
     def flags(self, difference: Difference) -> tuple[Flag, ...]:
@@ -66,8 +69,10 @@ class Flagger:
 
     def _kinds(self, difference: Difference) -> Iterator[FlagKind]:
         path, _, new = difference
-        folded, entry = path.lower(), difference.entry
-        name, is_link = folded.rpartition("/")[2], stat.S_ISLNK(entry.mode)
+        entry = difference.entry
+        folded = path.lower()
+        name = folded.rpartition("/")[2]
+        is_link = entry.is_link
         if is_git_control(path) or name == ".git" or (is_link and is_inside_git(path)):
             yield "git_control"
         elif self._access.rules.is_protected(path, entry.is_directory, is_link=is_link):
@@ -86,7 +91,7 @@ class Flagger:
             yield "outward_link"
         if new and stat.S_IFMT(new.mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             yield "special_file"
-        if difference.unsaved:
+        if difference.is_unsaved:
             yield "unsaved"
         if name == ".git" and not new and entry.partial:
             yield "repository_gone"

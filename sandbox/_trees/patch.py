@@ -8,11 +8,13 @@ import stat
 import string
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from .._base import lines
-from .compare import Difference, same_type
-from .store import Entry, Store
-from .types import Change, EntryKind, Flag
+from .changes import Change, EntryKind, Flag
+from .compare import Difference
+from .entry import Entry
+from .store import Store
 
 MAX_TEXT_BYTES = 8 << 20
 MAX_TEXT_LINES = 500_000
@@ -24,19 +26,20 @@ _LENGTHS = string.ascii_uppercase + string.ascii_lowercase  # how a binary patch
 
 class Diff:
     def __init__(self, store: Store, difference: Difference, *, hidden: bool, flags: tuple[Flag, ...]) -> None:
-        self._store, self._difference = store, difference
+        self._store = store
+        self._difference = difference
         path, old, new = difference
-        kind = _KINDS.get(stat.S_IFMT(difference.entry.mode), "other")
-        self._same = bool(old and new and (old.size, old.digest) == (new.size, new.digest))
-        shown = not (hidden or difference.unsaved or kind == "directory" or self._same)
-        before, after = (self._text(old), self._text(new)) if shown else ([], [])
-        self._binary = before is None or after is None
-        self._before, self._after = ([], []) if before is None or after is None else (before, after)
+        self._same = old is not None and new is not None and (old.size, old.digest) == (new.size, new.digest)
+        self._binary = False
+        self._before: list[bytes] = []
+        self._after: list[bytes] = []
+        if not (hidden or difference.is_unsaved or difference.entry.is_directory or self._same):
+            self._read_lines()
         self._edits = lines.edits(self._before, self._after)
         self.change = Change(
             path=path or ".",
-            status="modified" if old and new else "added" if new else "deleted",
-            kind=kind,
+            status=_status(difference),
+            kind=_KINDS.get(stat.S_IFMT(difference.entry.mode), "other"),
             old_mode=f"{old.mode:06o}" if old else None,
             new_mode=f"{new.mode:06o}" if new else None,
             binary=self._binary,
@@ -46,7 +49,17 @@ class Diff:
             flags=flags,
         )
 
+    def _read_lines(self) -> None:
+        before = self._text(self._difference.old)
+        after = self._text(self._difference.new)
+        if before is None or after is None:
+            self._binary = True
+        else:
+            self._before = before
+            self._after = after
+
     def _text(self, entry: Entry | None) -> list[bytes] | None:
+        """Its lines, or None if it counts as binary."""
         if entry and entry.size > MAX_TEXT_BYTES:
             return None
         data = b"".join(self._store.content(entry))
@@ -59,7 +72,7 @@ class Diff:
         path, old, new = self._difference
         if self.omission:
             yield b"# Not in this patch: %s (%s)\n" % (_quoted(path or "."), self.omission.encode())
-        elif old and new and not same_type(old, new):
+        elif old and new and not old.is_same_kind(new):
             for half in (Difference(path, old, None), Difference(path, None, new)):
                 yield from Diff(self._store, half, hidden=False, flags=()).patch()
         else:
@@ -72,7 +85,7 @@ class Diff:
         sides = [side for side in (old, new) if side]
         if self.change.hidden:
             return "hidden by the policy"
-        if self._difference.unsaved or any(side.size > MAX_PATCH_BYTES for side in sides):
+        if self._difference.is_unsaved or any(side.size > MAX_PATCH_BYTES for side in sides):
             return "too large or unreadable"
         if any(_KINDS.get(stat.S_IFMT(side.mode)) not in ("file", "link") for side in sides):
             return "git has no such kind of file"
@@ -115,8 +128,18 @@ class Diff:
         return name.hexdigest().encode()
 
 
+def _status(difference: Difference) -> Literal["added", "modified", "deleted"]:
+    if difference.old is None:
+        return "added"
+    if difference.new is None:
+        return "deleted"
+    return "modified"
+
+
 def _git_mode(entry: Entry) -> bytes:
-    return b"120000" if stat.S_ISLNK(entry.mode) else b"100755" if entry.mode & stat.S_IXUSR else b"100644"
+    if entry.is_link:
+        return b"120000"
+    return b"100755" if entry.mode & stat.S_IXUSR else b"100644"
 
 
 def _quoted(path: str) -> bytes:

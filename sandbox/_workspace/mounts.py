@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
-from .._workspace.operations import ancestors
+from .paths import ancestors
 
 VIEW_FOLDER = "repositories"  # in a private view's own, for those that are mounted outside its workspace
 

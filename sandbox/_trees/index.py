@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .._base.places import state_root
-from .._workspace.operations import join
+from .._workspace.paths import join, parent_of
 from .._workspace.resolver import LIST, MAX_DEPTH, Root, opened
 from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository
-from .copies import opened_directory, parent_of, unless_absent
+from .read import opened_directory, unless_absent
 from .watch import Watch
 
 _TELLING_NAMES = frozenset((".git", *REPOSITORY_NAMES))
@@ -40,7 +40,7 @@ class _Directory(NamedTuple):
     found: set[str]  # the names in it that are in one of the tree's sets
 
 
-class Tree:
+class PathIndex:
     def __init__(self, root: Root, rules: PathRules, top: str, *, depth: int | None, use_kernel: bool) -> None:
         """More than `depth` levels below `top`, only the places that the rules name are looked into."""
         self._root, self._rules, self.top, self._depth = root, rules, top, depth

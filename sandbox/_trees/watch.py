@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from .._workspace.operations import join
+from .._workspace.paths import join
 from .._workspace.resolver import Root
 
 Changes = dict[str, set[str] | None]  # the names to look at in each directory; None is all of them
