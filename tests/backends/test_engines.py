@@ -199,7 +199,7 @@ async def test_a_frozen_engine(workspace, tmp_path_factory, monkeypatch):
             await box.run("true")
             flowing.clear()
             with monkeypatch.context() as impatient:
-                impatient.setattr(engine.connect().hasty, "timeout", 0.2)
+                impatient.setattr(engine.connect().ping_api, "timeout", 0.2)
                 for _ in ("a command under way", "a fresh start"):
                     with pytest.raises(BackendError, match="does not answer") as raised:
                         await box.run("sleep 100", timeout=0.1)

@@ -11,11 +11,12 @@ from ..._base.errors import BackendError
 from .ssh import tunnel
 
 VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "HOME", "XDG_RUNTIME_DIR")
-DOCKER_SOCKET, PODMAN_SOCKET = "/var/run/docker.sock", "/run/podman/podman.sock"
+DOCKER_SOCKET = "/var/run/docker.sock"
+PODMAN_SOCKET = "/run/podman/podman.sock"
 
 
 def client_arguments() -> dict[str, Any]:
-    """`base_url` and, if it applies, `tls`."""
+    """The arguments of `docker.APIClient`: `base_url` and, if it applies, `tls`."""
     arguments: dict[str, Any] = dict(docker.utils.kwargs_from_env())
     if "base_url" not in arguments:
         arguments = _from_context() | arguments
@@ -30,7 +31,7 @@ def _from_context() -> dict[str, Any]:
         return {"base_url": f"unix://{_usual_socket()}"}
     try:
         arguments: dict[str, Any] = dict(ContextAPI.kwargs_from_context(name))
-    except Exception:  # docker-py raises the bare class for a damaged context
+    except Exception:  # docker-py raises a plain `Exception` for a damaged context.
         arguments = {}
     if not arguments:
         raise BackendError(
@@ -42,6 +43,11 @@ def _from_context() -> dict[str, Any]:
 
 
 def _usual_socket() -> str:
-    own = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
-    sockets = (DOCKER_SOCKET, f"{own}/docker.sock", f"{own}/podman/podman.sock", PODMAN_SOCKET)
-    return next((path for path in sockets if os.access(path, os.W_OK)), DOCKER_SOCKET)
+    """The first socket that this user may use. If there is none, errors will name Docker's."""
+    runtime_directory = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
+    rootless_docker = f"{runtime_directory}/docker.sock"
+    rootless_podman = f"{runtime_directory}/podman/podman.sock"
+    for path in (DOCKER_SOCKET, rootless_docker, rootless_podman, PODMAN_SOCKET):
+        if os.access(path, os.W_OK):
+            return path
+    return DOCKER_SOCKET

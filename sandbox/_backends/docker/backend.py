@@ -19,12 +19,12 @@ from ..bridge import bridge
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter
 from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
-from . import container as wanted
-from .engine import ENGINE_ERRORS, Engine, check_answers, connect, engine_errors, remove_container
-from .images import Image, base_image, prepared_image
+from . import container
+from .engine import ENGINE_ERRORS, DockerEngine, connect, engine_errors, remove_container, require_answer
+from .images import Image, User, base_image, prepared_image
 from .owners import owner_labels
 from .saving import commit
-from .volumes import blanks, kit_volume
+from .volumes import kit_volume, mask_volume
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
@@ -33,12 +33,15 @@ _OTHER_FILESYSTEM = (
     "The Docker engine does not see this machine's workspace. Point DOCKER_HOST (or the Docker context) at an engine "
     "on this machine; if this program runs in a container, mount the workspace there at the same path as on the host."
 )
-_DYING_SECONDS = 5  # between running out of memory and the container's end, if one caused the other
+# Running out of memory is taken for the cause of a container's end if it came at most this long before.
+_OOM_TO_EXIT_SECONDS = 5
+# The engine may record a container's last events a moment after its stream has ended.
+_LATE_EVENT_SECONDS = 0.2
 
 
 def obstacle() -> str | None:
     try:
-        check_answers(connect())
+        require_answer(connect())
     except BackendError as error:
         return str(error)
     return None
@@ -52,7 +55,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
     if policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
-    if wanted.is_gvisor(policy.container.runtime):
+    if container.is_gvisor(policy.container.runtime):
         found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
         found.append("under gVisor before 2023, commands can stop or pose as the supervisor, and outlive a deadline")
     return found
@@ -63,160 +66,226 @@ def engine_in_use() -> str:
 
 
 def hides_cgroup(policy: SandboxPolicy) -> bool:
-    return wanted.is_gvisor(wanted.runtime_of(connect(), policy))
+    return container.uses_gvisor(connect(), policy)
 
 
 def start(plan: Plan) -> Boundary:
-    engine, policy = connect(), plan.policy
-    api, gvisor = engine.api, wanted.is_gvisor(wanted.runtime_of(engine, policy))
-    check_answers(engine)
+    engine = connect()
+    # This comes first since it refuses a runtime that the engine would ignore, and a pull takes long.
+    uses_gvisor = container.uses_gvisor(engine, plan.policy)
+    require_answer(engine)
     user, image = _user_and_image(engine, plan)
     began = int(time.time())
     plan = sockets.with_channels_masked(plan)
-    files = blanks(engine, image.name) if wanted.needs_blanks(engine, plan) else None
-    lent = kit_volume(engine, image.name) if plan.needs_kit else None
-    config = wanted.configuration(engine, plan, image, user, files, lent) | {"Labels": owner_labels(plan.workspace)}
-    # Another user might not get through the folders above it, such as the image's /root.
-    pnpm_store = pnpm.store_for(plan) if user and user[0] in (0, os.getuid()) else None
-    wanted.add_pnpm_store(engine, config, pnpm_store)
-    with engine_errors("create the container"):
-        container = _create(engine, config)
-    stream = None
-    try:
-        with engine_errors("start the container"):
-            # Attached before the start, and silent until spoken to: nothing can arrive together with the HTTP headers.
-            stream = _attach(api, container)
-            api.start(container)
-    except BaseException:
-        if stream:
-            stream.close()
-        with suppress(BackendError):
-            _remove(engine, container)
-        raise
 
-    own = {"TMPDIR": "/tmp"} | ({} if plan.in_image else {"HOME": PRIVATE_HOME})
-    own |= {name: image.variables[name] for name in wanted.LOADER_VARIABLES if name in image.variables}
-    settings: Settings = {
-        "environment": encode_variables(own),
-        "container": True,
-        "seccomp": True,
-        "expected": wanted.expected(engine, plan),
-        "bounded": wanted.bounded_places(plan),
-        "copies": wanted.volume_contents(plan, image),
-    }
-    if plan.in_image:
-        settings["workdir"] = wanted.workdir_of(plan, image)
-    if sockets.has_read_only_grants(plan):
-        settings["connectable"] = wanted.writable_targets(plan)
-    if gvisor:
-        settings["max_processes"] = policy.limits.processes or DEFAULT_PROCESSES
+    config = _configuration(engine, plan, image, user)
+    pnpm_store = _pnpm_store(plan, user)
+    container.add_pnpm_store(engine, config, pnpm_store)
+    with engine_errors("create the container"):
+        container_id = _create(engine, config)
+    stream = _attach_and_start(engine, container_id)
+
+    # A runtime with its own kernel may keep changes where the engine does not see them.
+    commit_container = None
+    if not container.has_own_kernel(engine, plan.policy):
+        commit_container = partial(commit, engine, container_id, config, image, plan.in_image)
     return Boundary(
         stream,
-        settings,
-        None if plan.in_image else PRIVATE_HOME,
-        stop=lambda: _remove(engine, container),
-        explain=lambda: _explain(engine, container, began, gvisor),
+        _supervisor_settings(engine, plan, image),
+        home=None if plan.in_image else PRIVATE_HOME,
+        stop=partial(_remove, engine, container_id),
+        explain=partial(_explain_ending, engine, container_id, began, uses_gvisor),
         multiplexed=True,
         pnpm_store=pnpm_store,
         other_filesystem=_OTHER_FILESYSTEM,
-        warning=wanted.warning(engine, plan),
+        warning=container.warning(engine, plan),
         image=image.name,
-        mounter=_mounter(engine, plan, container),
-        # A runtime with its own kernel may keep changes where the engine does not see them.
-        commit=None
-        if wanted.has_own_kernel(engine, policy)
-        else partial(commit, engine, container, config, image, plan.in_image),
+        mounter=_mounter(engine, plan, container_id),
+        commit=commit_container,
     )
 
 
-def _mounter(engine: Engine, plan: Plan, container: str) -> NamespaceMounter | None:
-    """Root may enter a container's namespaces, and so may the user of a rootless engine."""
-    may_enter = os.geteuid() == 0 or engine.has("rootless")
-    # With these, a command could reach a mount point while it is being made.
-    has_powers = not {"DAC_OVERRIDE", "FOWNER"}.isdisjoint(plan.policy.container.capabilities)
-    if not may_enter or has_powers or plan.in_image or wanted.has_own_kernel(engine, plan.policy):
-        return None
-    return NamespaceMounter(plan, partial(_first_process, engine, container), partial(wanted.names_inside, plan))
-
-
-def _first_process(engine: Engine, container: str) -> int | None:
-    try:
-        process = int(engine.api.inspect_container(container)["State"]["Pid"])
-    except ENGINE_ERRORS:
-        return None
-    # If this program is in a container or on another machine, the number means another process here. Only in the
-    # container itself is one of the engine's files for it mounted as /etc/hostname.
-    mounts = Path(f"/proc/{process}/mountinfo").read_bytes().splitlines()
-    return process if any(container.encode() in line and b" /etc/hostname " in line for line in mounts) else None
-
-
-def _user_and_image(engine: Engine, plan: Plan) -> tuple[tuple[int, int] | None, Image]:
-    named, user = plan.policy.container.user, plan.container_user()
+def _user_and_image(engine: DockerEngine, plan: Plan) -> tuple[User | None, Image]:
+    """Who runs commands, and in which image. A user of None is the one that the image names."""
+    settings = plan.policy.container
+    user = plan.container_user()
     if plan.in_image:
-        found = base_image(engine.api, plan.policy.container, plan.report)
-        return None if named is None else user, Image(found["Id"], found.get("Config") or {}, {})
-    if engine.has("rootless") and named is None:
-        user = (0, 0)  # a rootless engine shows its own user's files as root's
-    if plan.home and not engine.has("rootless"):
-        _hand_over(plan.home, user)
-    return user, prepared_image(engine.api, plan.policy.container, user, plan.report)
+        details = base_image(engine.api, settings, plan.report)
+        image = Image(details["Id"], details.get("Config") or {}, {})
+        if settings.user is None:
+            return None, image
+        return user, image
+
+    if engine.has("rootless"):
+        if settings.user is None:
+            user = (0, 0)  # A rootless engine shows the files of its own user as root's.
+    elif plan.home:
+        _chown_home(plan.home, user)
+    return user, prepared_image(engine.api, settings, user, plan.report)
 
 
-def _hand_over(home: str, user: tuple[int, int]) -> None:
+def _chown_home(home: str, user: User) -> None:
+    uid, gid = user
     try:
-        if os.stat(home).st_uid != user[0]:
-            os.chown(home, *user)
+        if os.stat(home).st_uid != uid:
+            os.chown(home, uid, gid)
     except PermissionError:
         raise PolicyError(
-            f"User {user[0]} of the container cannot write a persistent home of yours. Unset container.user, "
+            f"User {uid} of the container cannot write a persistent home of yours. Unset container.user, "
             'run as the workspace\'s owner, or set filesystem.home = "temporary".'
         ) from None
 
 
-def _create(engine: Engine, config: dict[str, Any]) -> str:
+def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | None) -> dict[str, Any]:
+    """The request that creates the container. The volumes that it names are made here."""
+    masks = None
+    if container.needs_mask_volume(engine, plan):
+        masks = mask_volume(engine, image.name)
+    kit = None
+    if plan.needs_kit:
+        kit = kit_volume(engine, image.name)
+    config = container.configuration(engine, plan, image, user, masks, kit)
+    config["Labels"] = owner_labels(plan.workspace)
+    return config
+
+
+def _pnpm_store(plan: Plan, user: User | None) -> pnpm.Store | None:
+    if user is None:
+        return None
+    uid, _ = user
+    if uid not in (0, os.getuid()):
+        # Another user might not be allowed through the folders above the store, such as the image's /root.
+        return None
+    return pnpm.store_for(plan)
+
+
+def _create(engine: DockerEngine, config: dict[str, Any]) -> str:
+    name = f"sandbox-{os.urandom(6).hex()}"
     try:
-        return str(engine.api.create_container_from_config(config, f"sandbox-{os.urandom(6).hex()}")["Id"])
+        created = engine.api.create_container_from_config(config, name)
     except docker.errors.APIError as error:
-        if "bind source path does not exist" in str(error.explanation):
+        explanation = str(error.explanation)
+        if "bind source path does not exist" in explanation:
             raise BackendError(_OTHER_FILESYSTEM, code=OTHER_FILESYSTEM) from None
-        if "runtime" in str(error.explanation).lower():
+        if "runtime" in explanation.lower():
             known = ", ".join(engine.info.get("Runtimes", ()))
-            raise PolicyError(f"container.runtime: {error.explanation}. This engine has: {known}.") from None
+            raise PolicyError(f"container.runtime: {explanation}. This engine has: {known}.") from None
         raise
+    return str(created["Id"])
 
 
-def _remove(engine: Engine, container: str) -> None:
-    check_answers(engine)
-    with engine_errors("remove the container"):
-        remove_container(engine.api, container)
-
-
-def _explain(engine: Engine, container: str, began: int, gvisor: bool) -> Ending:
-    now = time.time()
+def _attach_and_start(engine: DockerEngine, container_id: str) -> socket.socket:
+    """Returns the supervisor's stream. On failure the container is removed."""
+    stream = None
     try:
-        engine.hasty.ping()
-        events = engine.api.events(since=began, until=f"{now + 0.2:.3f}", filters={"container": container}, decode=True)  # type: ignore[call-overload]
-        latest = {event.get("Action"): event["time"] for event in events}
-    except ENGINE_ERRORS:
-        return Ending("the Docker engine has stopped or is restarting")
-    # An earlier command may have run out of memory, and the container lived on.
-    if "kill" not in latest and latest.get("oom", 0) >= latest.get("die", now) - _DYING_SECONDS:
-        return Ending("the container ran out of memory", out_of_memory=True)
-    return Ending("the container stopped" + (", as gVisor does past limits.processes" if gvisor else ""))
+        with engine_errors("start the container"):
+            # We attach first, and the supervisor says nothing until it is spoken to. So none of its
+            # bytes can arrive together with the HTTP headers, and be lost in the client's buffer.
+            stream = _attach(engine.api, container_id)
+            engine.api.start(container_id)
+    except BaseException:
+        if stream:
+            stream.close()
+        with suppress(BackendError):
+            _remove(engine, container_id)
+        raise
+    return stream
 
 
-def _attach(api: docker.APIClient, container: str) -> socket.socket:
-    attached: Any = api.attach_socket(container, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+def _attach(api: docker.APIClient, container_id: str) -> socket.socket:
+    channels = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+    attached: Any = api.attach_socket(container_id, channels)
     response = attached._response
     raw = getattr(attached, "_sock", attached)
-    if isinstance(raw, ssl.SSLSocket) or not isinstance(raw, socket.socket):
+    if isinstance(raw, socket.socket) and not isinstance(raw, ssl.SSLSocket):
+        stream = socket.socket(fileno=os.dup(raw.fileno()))
+        response.close()
+        return stream
 
-        def close() -> None:
-            raw.shutdown(socket.SHUT_RDWR)
-            response.close()
+    # The link reads a plain descriptor, so any other kind of connection is copied to one.
+    def close() -> None:
+        raw.shutdown(socket.SHUT_RDWR)
+        response.close()
 
-        raw.settimeout(None)
-        return bridge(lambda: raw.recv(1 << 16), raw.sendall, close)
-    stream = socket.socket(fileno=os.dup(raw.fileno()))
-    response.close()
-    return stream
+    raw.settimeout(None)
+    return bridge(lambda: raw.recv(1 << 16), raw.sendall, close)
+
+
+def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Settings":
+    variables = {"TMPDIR": "/tmp"}
+    if not plan.in_image:
+        variables["HOME"] = PRIVATE_HOME
+    variables |= container.loader_variables(image)
+
+    settings: Settings = {
+        "environment": encode_variables(variables),
+        "container": True,
+        "seccomp": True,
+        "expected": container.expected(engine, plan),
+        "bounded": container.size_limited_paths(plan),
+        "copies": container.volume_copies(plan, image),
+    }
+    if plan.in_image:
+        settings["workdir"] = container.workdir_of(plan, image)
+    if sockets.has_read_only_grants(plan):
+        settings["connectable"] = container.writable_targets(plan)
+    if container.uses_gvisor(engine, plan.policy):
+        settings["max_processes"] = plan.policy.limits.processes or DEFAULT_PROCESSES
+    return settings
+
+
+def _mounter(engine: DockerEngine, plan: Plan, container_id: str) -> NamespaceMounter | None:
+    """What adds mounts to the running container, where that is both possible and safe."""
+    # Root may enter a container's namespaces, and so may the user of a rootless engine.
+    if os.geteuid() != 0 and not engine.has("rootless"):
+        return None
+    # With either capability, a command could reach a mount point while it is being made.
+    capabilities = plan.policy.container.capabilities
+    if "DAC_OVERRIDE" in capabilities or "FOWNER" in capabilities:
+        return None
+    if plan.in_image or container.has_own_kernel(engine, plan.policy):
+        return None
+    find_pid = partial(_supervisor_pid, engine, container_id)
+    return NamespaceMounter(plan, find_pid, partial(container.paths_inside, plan))
+
+
+def _supervisor_pid(engine: DockerEngine, container_id: str) -> int | None:
+    try:
+        pid = int(engine.api.inspect_container(container_id)["State"]["Pid"])
+    except ENGINE_ERRORS:
+        return None
+    # If this program is in a container or on another machine, that number means another process here,
+    # whose namespaces we must not enter. Only the right one has /etc/hostname mounted from a path
+    # with the container's id in it.
+    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines():
+        if container_id.encode() in line and b" /etc/hostname " in line:
+            return pid
+    return None
+
+
+def _remove(engine: DockerEngine, container_id: str) -> None:
+    require_answer(engine)
+    with engine_errors("remove the container"):
+        remove_container(engine.api, container_id)
+
+
+def _explain_ending(engine: DockerEngine, container_id: str, began: int, uses_gvisor: bool) -> Ending:
+    """The container has removed itself, so only the engine's events can say what happened."""
+    now = time.time()
+    until = f"{now + _LATE_EVENT_SECONDS:.3f}"
+    api: Any = engine.api  # The client's annotations do not allow a fraction of a second.
+    try:
+        engine.ping_api.ping()
+        events = api.events(since=began, until=until, filters={"container": container_id}, decode=True)
+        last_times = {event.get("Action"): event["time"] for event in events}
+    except ENGINE_ERRORS:
+        return Ending("the Docker engine has stopped or is restarting")
+
+    # An old event proves nothing: a command may have run out of memory while the container lived on.
+    ended = last_times.get("die", now)
+    has_recent_oom = last_times.get("oom", 0) >= ended - _OOM_TO_EXIT_SECONDS
+    if has_recent_oom and "kill" not in last_times:
+        return Ending("the container ran out of memory", out_of_memory=True)
+    if uses_gvisor:
+        return Ending("the container stopped, as gVisor does past limits.processes")
+    return Ending("the container stopped")

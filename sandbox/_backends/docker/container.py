@@ -1,7 +1,7 @@
 """What is asked of the engine for a plan, and what the supervisor must find true once inside. No I/O."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._base.errors import PolicyError
 from ..._base.places import is_within
@@ -10,26 +10,36 @@ from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
 from .. import kit, pnpm, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
-from .engine import Engine
-from .images import Image
+from .engine import DockerEngine
+from .images import Image, User
 from .volumes import Volume
 
 if TYPE_CHECKING:
     from ..._supervisor.checks import Expected
 
-# They would be applied to the supervisor, whose libraries are not the image's. Commands get them back.
-LOADER_VARIABLES = ("LD_PRELOAD", "LD_AUDIT")
+_LOADER_VARIABLES = ("LD_PRELOAD", "LD_AUDIT")
+# For each limit of the policy, the key of `docker info` that says whether the engine can enforce it.
 _LIMIT_SUPPORT = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "processes": "PidsLimit"}
-_BLANKS = f"{runtime.DIRECTORY}/blanks"
+_HOST_KERNEL_RUNTIMES = ("runc", "crun", "nvidia", "io.containerd.runc.v2")
+_MASK_VOLUME_TARGET = f"{runtime.DIRECTORY}/blanks"
+
+
+class _Tmpfs(NamedTuple):
+    size: int
+    mode: int
+
+
+# The runtime.
 
 
 def is_gvisor(runtime_name: str | None) -> bool:
     return os.path.basename(runtime_name or "").startswith(("runsc", "gvisor"))
 
 
-def runtime_of(engine: Engine, policy: SandboxPolicy) -> str:
-    default, wanted = str(engine.info.get("DefaultRuntime") or "runc"), policy.container.runtime
-    if engine.podman and wanted not in (None, default):
+def _runtime_of(engine: DockerEngine, policy: SandboxPolicy) -> str:
+    default = str(engine.info.get("DefaultRuntime") or "runc")
+    wanted = policy.container.runtime
+    if engine.is_podman and wanted not in (None, default):
         raise PolicyError(
             f"container.runtime: Podman ignores it, and would use {default}, not {wanted}. "
             f"Start Podman's service with `--runtime {wanted}`, or use Docker.",
@@ -38,194 +48,334 @@ def runtime_of(engine: Engine, policy: SandboxPolicy) -> str:
     return wanted or default
 
 
-def has_own_kernel(engine: Engine, policy: SandboxPolicy) -> bool:
-    """Such a runtime serves files itself, and keeps the host's cgroup out of sight."""
-    return os.path.basename(runtime_of(engine, policy)) not in ("runc", "crun", "nvidia", "io.containerd.runc.v2")
+def uses_gvisor(engine: DockerEngine, policy: SandboxPolicy) -> bool:
+    return is_gvisor(_runtime_of(engine, policy))
 
 
-def needs_blanks(engine: Engine, plan: Plan) -> bool:
-    masks = isinstance(plan.policy.network, tuple) or any(mount.kind == "masked_file" for mount in plan.mounts)
-    return masks or has_own_kernel(engine, plan.policy)
+def has_own_kernel(engine: DockerEngine, policy: SandboxPolicy) -> bool:
+    """Such a runtime serves files itself, and hides the host's cgroup. An unknown one is taken to be such."""
+    return os.path.basename(_runtime_of(engine, policy)) not in _HOST_KERNEL_RUNTIMES
 
 
-def workdir_of(plan: Plan, image: Image) -> str:
-    """Of a workspace in the image."""
-    images = os.path.normpath(image.config.get("WorkingDir") or "/")
-    return plan.policy.container.workdir or (DEFAULT_WORKDIR if images == "/" else images)
-
-
-def _has_writable_root(plan: Plan) -> bool:
-    return plan.policy.container.writable_root and not (plan.in_image and plan.policy.read_only)
+# The request.
 
 
 def configuration(
-    engine: Engine, plan: Plan, image: Image, user: tuple[int, int] | None, blanks: Volume | None, lent: Volume | None
+    engine: DockerEngine,
+    plan: Plan,
+    image: Image,
+    user: User | None,
+    mask_volume: Volume | None,
+    kit_volume: Volume | None,
 ) -> dict[str, Any]:
-    """With no `user` it is the image's. `lent` holds the kit."""
-    policy = plan.policy
-    memory = policy.limits.memory or DEFAULT_MEMORY
-    # Podman would copy what lies below into a tmpfs, a hidden directory included. `U` is its way to say `uid=`.
-    empty = ",notmpcopyup" if engine.podman else ""
-    owned = "" if user is None else ",U" if engine.podman else f",uid={user[0]},gid={user[1]}"
-    tmpfs = {
-        path: f"rw,exec,nosuid,nodev,size={size},mode={mode:o}{owned}{empty}"
-        for path, (size, mode) in _scratch(plan, image, memory).items()
+    """The body of the request that creates the container. With no `user`, the image's own applies."""
+    host_config = _host_config(engine, plan)
+    host_config["Mounts"] = _mounts(engine, plan, image, mask_volume, kit_volume)
+    host_config["Tmpfs"] = _tmpfs_mounts(engine, plan, image, user)
+
+    if user is None:
+        user_name = image.config.get("User") or ""
+    else:
+        uid, gid = user
+        user_name = f"{uid}:{gid}"
+    if plan.in_image:
+        entrypoint = kit.SUPERVISOR
+        workdir = workdir_of(plan, image)
+    else:
+        entrypoint = runtime.COMMAND
+        workdir = "/"
+
+    return {
+        "Image": image.name,
+        "Entrypoint": entrypoint,
+        "Env": [f"{name}=" for name in loader_variables(image)],
+        "User": user_name,
+        "WorkingDir": workdir,
+        "Healthcheck": {"Test": ["NONE"]},  # It would run the image's command outside the supervisor.
+        "OpenStdin": True,
+        # When our end closes, however we die, the supervisor sees the end of its input and exits.
+        "StdinOnce": True,
+        "AttachStdin": True,
+        "AttachStdout": True,
+        "AttachStderr": True,
+        "HostConfig": host_config,
     }
-    binds = []
-    for target, mount in _targets(plan).items():
-        if mount.kind == "masked_directory":
-            tmpfs[target] = f"ro{empty}"
-        else:
-            binds.append({**_mount(mount, blanks), "Target": target})
-    if blanks and has_own_kernel(engine, policy):
-        binds.append({**_mount(Mount(blanks.directory, "read_only"), blanks), "Target": _BLANKS})
-    if has_doors := isinstance(policy.network, tuple):  # with an empty one, programs ask the loopback
-        binds.append({**_mount(Mount("", "masked_file"), blanks), "Target": "/etc/resolv.conf"})
-    if lent:
-        binds.append({"Type": "volume", "Source": lent.name, "Target": kit.DIRECTORY, "ReadOnly": True})
-    if plan.in_image and not (policy.container.writable_root or policy.read_only):
-        binds.append({"Type": "volume", "Target": workdir_of(plan, image)})  # the engine fills it, and removes it
-    host = {
-        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"} if has_doors else {},
+
+
+def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
+    """All of it but the mounts."""
+    policy = plan.policy
+    sysctls = {}
+    if _uses_proxy(policy):
+        # The supervisor has no capabilities, and listens for the proxy on ports below 1024.
+        sysctls["net.ipv4.ip_unprivileged_port_start"] = "0"
+    security_options = ["no-new-privileges"]
+    if _disables_selinux_labels(engine, plan):
+        security_options.append("label=disable")
+
+    return {
+        "Sysctls": sysctls,
         "AutoRemove": True,
-        "Init": False,
+        "Init": False,  # The supervisor must be process 1, which commands cannot kill.
         "CapDrop": ["ALL"],
         "CapAdd": list(policy.container.capabilities),
-        # The other way to share files under SELinux is to relabel them on the host, for good.
-        "SecurityOpt": [
-            "no-new-privileges",
-            *(["label=disable"] if engine.has("selinux") and not plan.in_image else []),
-        ],
-        "UsernsMode": "host" if engine.has("userns") and not plan.in_image else "",
+        "SecurityOpt": security_options,
+        "UsernsMode": "host" if _disables_user_remapping(engine, plan) else "",
         "ReadonlyRootfs": not _has_writable_root(plan),
         "NetworkMode": "bridge" if policy.network == "open" else "none",
         "IpcMode": "private",
-        "LogConfig": {"Type": "none"},  # the attach stream would be copied to the engine's disk
+        "LogConfig": {"Type": "none"},  # A log would copy the attach stream to the engine's disk.
         "Runtime": policy.container.runtime or "",
-        "Mounts": binds,
-        "Tmpfs": tmpfs,
-        "ShmSize": memory // 16,
+        "ShmSize": _memory_limit(policy) // 16,
         **_limits(engine, policy),
     }
-    return {
-        "Image": image.name,
-        "Entrypoint": kit.SUPERVISOR if plan.in_image else runtime.COMMAND,
-        "Env": [f"{name}=" for name in LOADER_VARIABLES if name in image.variables],
-        "User": f"{user[0]}:{user[1]}" if user else image.config.get("User") or "",
-        "WorkingDir": workdir_of(plan, image) if plan.in_image else "/",
-        "Healthcheck": {"Test": ["NONE"]},
-        # StdinOnce: when our end closes, however we die, the supervisor sees the end of its input and exits.
-        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
-        "HostConfig": host,
-    }
 
 
-def _mount(mount: Mount, blanks: Volume | None) -> dict[str, Any]:
-    source, read_only = {
-        "writable": (mount.source, False),
-        "read_only": (mount.source, True),
-        "masked_file": (blanks and f"{blanks.directory}/mask", True),
-    }[mount.kind]
-    # Before Docker 25, what is mounted below a read-only bind stays writable; leaving it out is safe.
-    return {"Type": "bind", "Source": source, "ReadOnly": read_only, "BindOptions": {"NonRecursive": read_only}}
+def loader_variables(image: Image) -> dict[str, str]:
+    """The image's variables that load libraries into every program.
+
+    They are emptied for the supervisor, whose libraries are not the image's. Commands get them back.
+    """
+    variables = image.variables
+    return {name: variables[name] for name in _LOADER_VARIABLES if name in variables}
 
 
-def names_inside(plan: Plan, path: str) -> list[str]:
-    """Where commands see a path of the host. The workspace may have a second name."""
-    names = [plan.inside(path)]
-    if plan.alias in _targets(plan) and is_within(path, plan.workspace):
-        names.append(f"{plan.alias}{path.removeprefix(plan.workspace)}")
-    return names
+def workdir_of(plan: Plan, image: Image) -> str:
+    """Where a workspace in the image is."""
+    if plan.policy.container.workdir:
+        return plan.policy.container.workdir
+    image_workdir = os.path.normpath(image.config.get("WorkingDir") or "/")
+    if image_workdir == "/":
+        return DEFAULT_WORKDIR
+    return image_workdir
 
 
-def _targets(plan: Plan) -> dict[str, Mount]:
-    """By path inside. A read-only root has no room for a link, so the workspace's other name repeats its mounts."""
-    targets = {plan.inside(mount.path): mount for mount in plan.mounts}
+def _uses_proxy(policy: SandboxPolicy) -> bool:
+    """Whether the network is an allow-list."""
+    return isinstance(policy.network, tuple)
+
+
+def _has_writable_root(plan: Plan) -> bool:
+    if plan.in_image and plan.policy.read_only:
+        return False  # The workspace is part of the root.
+    return plan.policy.container.writable_root
+
+
+def _disables_selinux_labels(engine: DockerEngine, plan: Plan) -> bool:
+    """The other way to share files under SELinux is to relabel them on the host, for good."""
+    return engine.has("selinux") and not plan.in_image
+
+
+def _disables_user_remapping(engine: DockerEngine, plan: Plan) -> bool:
+    """A remapped user would not own the workspace's files."""
+    return engine.has("userns") and not plan.in_image
+
+
+# Mounts.
+
+
+def needs_mask_volume(engine: DockerEngine, plan: Plan) -> bool:
+    masks_a_file = any(mount.kind == "masked_file" for mount in plan.mounts)
+    return masks_a_file or _uses_proxy(plan.policy) or has_own_kernel(engine, plan.policy)
+
+
+def _mounts_by_target(plan: Plan) -> dict[str, Mount]:
+    """The plan's mounts and the persistent home, by their paths inside the container."""
+    mounts = {}
     if plan.home:
-        targets = {PRIVATE_HOME: Mount(PRIVATE_HOME, "writable", plan.home)} | targets
+        mounts[PRIVATE_HOME] = Mount(PRIVATE_HOME, "writable", plan.home)
+    for mount in plan.mounts:
+        mounts[plan.inside(mount.path)] = mount
+
+    # The workspace may have been named through a link. If no mount shows that link, it cannot be made
+    # on a read-only root either. So the workspace's mounts, masks included, are repeated at that name.
     alias = plan.alias
-    if alias and not any(is_within(alias, path) for path in targets):  # or else the link itself is in sight
+    if alias and not any(is_within(alias, target) for target in mounts):
         for mount in plan.mounts:
             if is_within(mount.path, plan.workspace):
-                targets[alias + mount.path.removeprefix(plan.workspace)] = mount
-    return targets
+                mounts[alias + mount.path.removeprefix(plan.workspace)] = mount
+    return mounts
+
+
+def paths_inside(plan: Plan, path: str) -> list[str]:
+    """Where commands see a path of the host. The workspace may have a second name."""
+    paths = [plan.inside(path)]
+    if plan.alias in _mounts_by_target(plan) and is_within(path, plan.workspace):
+        paths.append(f"{plan.alias}{path.removeprefix(plan.workspace)}")
+    return paths
 
 
 def writable_targets(plan: Plan) -> list[str]:
-    return [path for path, mount in _targets(plan).items() if mount.kind == "writable"]
+    return [target for target, mount in _mounts_by_target(plan).items() if mount.kind == "writable"]
 
 
-def add_pnpm_store(engine: Engine, configuration: dict[str, Any], store: pnpm.Store | None) -> None:
-    """It holds only links, unless pnpm has a format that is new to us."""
+def _mounts(
+    engine: DockerEngine, plan: Plan, image: Image, mask_volume: Volume | None, kit_volume: Volume | None
+) -> list[dict[str, Any]]:
+    """The bind mounts and the volumes."""
+    policy = plan.policy
+    mounts = []
+
+    def bind(target: str, mount: Mount) -> None:
+        mounts.append({**_mount(mount, mask_volume), "Target": target})
+
+    for target, mount in _mounts_by_target(plan).items():
+        if mount.kind != "masked_directory":  # That kind is a tmpfs.
+            bind(target, mount)
+    if mask_volume and has_own_kernel(engine, policy):
+        bind(_MASK_VOLUME_TARGET, Mount(mask_volume.directory, "read_only"))  # See `expected`.
+    if _uses_proxy(policy):
+        # When this file is empty, programs send their DNS queries to the loopback address.
+        bind("/etc/resolv.conf", Mount("", "masked_file"))
+    if kit_volume:
+        mounts.append({"Type": "volume", "Source": kit_volume.name, "Target": kit.DIRECTORY, "ReadOnly": True})
+    if plan.in_image and not policy.container.writable_root and not policy.read_only:
+        # The engine fills a volume with no name from the image, and removes it with the container.
+        mounts.append({"Type": "volume", "Target": workdir_of(plan, image)})
+    return mounts
+
+
+def _mount(mount: Mount, mask_volume: Volume | None) -> dict[str, Any]:
+    """A bind mount, without its target."""
+    source: str | None = mount.source
+    if mount.kind == "masked_file":
+        assert mask_volume is not None
+        source = f"{mask_volume.directory}/mask"
+    read_only = mount.kind != "writable"
+    return {
+        "Type": "bind",
+        "Source": source,
+        "ReadOnly": read_only,
+        # Before Docker 25, what is mounted below a read-only bind stays writable. So it is left out.
+        "BindOptions": {"NonRecursive": read_only},
+    }
+
+
+def _tmpfs_mounts(engine: DockerEngine, plan: Plan, image: Image, user: User | None) -> dict[str, str]:
+    """The options of each tmpfs, by its path: the scratch directories, and the masks over directories."""
+    owner = _tmpfs_owner_option(engine, user)
+    start_empty = _tmpfs_empty_option(engine)
+    mounts = {}
+    for target, (size, mode) in _scratch_directories(plan, image).items():
+        mounts[target] = f"rw,exec,nosuid,nodev,size={size},mode={mode:o}{owner}{start_empty}"
+    for target, mount in _mounts_by_target(plan).items():
+        if mount.kind == "masked_directory":
+            mounts[target] = f"ro{start_empty}"
+    return mounts
+
+
+def _tmpfs_owner_option(engine: DockerEngine, user: User | None) -> str:
+    if user is None:
+        return ""
+    if engine.is_podman:
+        return ",U"  # This is Podman's way to give a mount to the container's user.
+    uid, gid = user
+    return f",uid={uid},gid={gid}"
+
+
+def _tmpfs_empty_option(engine: DockerEngine) -> str:
+    """Podman would copy what a tmpfs covers into it, and so show a hidden directory's files."""
+    return ",notmpcopyup" if engine.is_podman else ""
+
+
+def _scratch_directories(plan: Plan, image: Image) -> dict[str, _Tmpfs]:
+    """What these hold counts as memory, so the sizes leave room to run when all of them are full."""
+    memory = _memory_limit(plan.policy)
+    scratch = {"/tmp": _Tmpfs(memory // 4, 0o1777), "/var/tmp": _Tmpfs(memory // 16, 0o1777)}
+    if not plan.in_image:  # With a workspace in the image, the user keeps the image's home.
+        scratch[PRIVATE_HOME] = _Tmpfs(memory // 8, 0o700)
+    # Left to the engine, each VOLUME of the image would let commands fill the engine's disk.
+    for path in image.volumes:
+        scratch.setdefault(path, _Tmpfs(memory // 8 // len(image.volumes), 0o755))
+    mounted = _mounts_by_target(plan)
+    return {path: tmpfs for path, tmpfs in scratch.items() if path not in mounted}
+
+
+def add_pnpm_store(engine: DockerEngine, config: dict[str, Any], store: pnpm.Store | None) -> None:
+    """A private store can be small: it holds only links, unless pnpm has a format that is new to us."""
     if store and store.is_private:
-        tmpfs = configuration["HostConfig"]["Tmpfs"]
-        tmpfs[store.path] = "rw,exec,nosuid,nodev,size=256m,mode=1777" + (",notmpcopyup" if engine.podman else "")
+        options = "rw,exec,nosuid,nodev,size=256m,mode=1777" + _tmpfs_empty_option(engine)
+        config["HostConfig"]["Tmpfs"][store.path] = options
 
 
-def _scratch(plan: Plan, image: Image, memory: int) -> dict[str, tuple[int, int]]:
-    """Sizes and modes. What these hold counts as memory, so filling them all must leave room to run."""
-    scratch = {"/tmp": (memory // 4, 0o1777), "/var/tmp": (memory // 16, 0o1777), PRIVATE_HOME: (memory // 8, 0o700)}
-    if plan.in_image:  # the image's user keeps the image's home
-        del scratch[PRIVATE_HOME]
-    for path in image.volumes:  # or the engine would give each the whole of its disk
-        scratch.setdefault(path, (memory // 8 // len(image.volumes), 0o755))
-    targets = _targets(plan)
-    return {path: options for path, options in scratch.items() if path not in targets}
+def size_limited_paths(plan: Plan) -> list[str]:
+    """The directories that the supervisor names in a command's result if they are full."""
+    not_tmpfs = set(_mounts_by_target(plan))
+    if plan.in_image:
+        not_tmpfs.add(PRIVATE_HOME)
+    return [path for path in FULL if path not in not_tmpfs]
 
 
-def bounded_places(plan: Plan) -> list[str]:
-    targets = _targets(plan)
-    return [path for path in FULL if path not in targets and not (plan.in_image and path == PRIVATE_HOME)]
+def volume_copies(plan: Plan, image: Image) -> dict[str, str]:
+    """For each VOLUME of the image that is a tmpfs, the directory from which the supervisor fills it."""
+    mounted = _mounts_by_target(plan)
+    return {path: copy for path, copy in image.volumes.items() if path not in mounted}
 
 
-def volume_contents(plan: Plan, image: Image) -> dict[str, str]:
-    """For each of the image's volumes that is in memory, where the supervisor finds what the image has there."""
-    targets = _targets(plan)
-    return {path: copy for path, copy in image.volumes.items() if path not in targets}
+# Limits.
 
 
-def _limits(engine: Engine, policy: SandboxPolicy) -> dict[str, int]:
-    for name in _unlimited(engine):
-        if getattr(policy.limits, name) is not None:  # the engine would only warn
+def _memory_limit(policy: SandboxPolicy) -> int:
+    return policy.limits.memory or DEFAULT_MEMORY
+
+
+def _unsupported_limits(engine: DockerEngine) -> list[str]:
+    return [name for name, key in _LIMIT_SUPPORT.items() if not engine.info.get(key)]
+
+
+def _limits(engine: DockerEngine, policy: SandboxPolicy) -> dict[str, int]:
+    for name in _unsupported_limits(engine):
+        # The engine would only warn, and run the container without the limit.
+        if getattr(policy.limits, name) is not None:
             raise PolicyError(
                 f"This Docker engine cannot enforce limits.{name}. Delegate that cgroup controller to it "
                 "(a rootless engine needs cgroup v2), or remove the limit.",
                 code="unenforceable_policy",
             )
-    memory = policy.limits.memory or DEFAULT_MEMORY
     processes = policy.limits.processes or DEFAULT_PROCESSES
-    limits = {"Memory": memory, "MemorySwap": memory}
-    # gVisor's own threads count on the host, and it dies when they run out. There the supervisor counts.
-    limits["PidsLimit"] = 16 * processes + 256 if is_gvisor(runtime_of(engine, policy)) else processes
+    if uses_gvisor(engine, policy):
+        # gVisor's own threads count on the host, and it dies when they run out. So the cgroup
+        # gets plenty of room, and the supervisor enforces the policy's number.
+        processes = 16 * processes + 256
+
+    memory = _memory_limit(policy)
+    # MemorySwap is memory and swap together, so this allows no swap.
+    limits = {"Memory": memory, "MemorySwap": memory, "PidsLimit": processes}
     if engine.info.get("CpuCfsQuota"):
-        limits["NanoCpus"] = int(min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"]) * 1e9)
+        cpus = min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"])
+        limits["NanoCpus"] = int(cpus * 1e9)
     return limits
 
 
-def _unlimited(engine: Engine) -> list[str]:
-    return [name for name, support in _LIMIT_SUPPORT.items() if not engine.info.get(support)]
+# What is checked, and what the caller is told.
 
 
-def expected(engine: Engine, plan: Plan) -> "Expected":
-    policy, targets = plan.policy, _targets(plan)
-    masks = [path for path, mount in targets.items() if mount.kind.startswith("masked")]
-    found: Expected = {"empty": masks, "offline": policy.network != "open"}
-    if has_own_kernel(engine, policy):  # it need not report a mount's flags, so a write is tried
-        found["canary"] = f"{_BLANKS}/canary"
-        return found
-    found["read_only"] = [path for path, mount in targets.items() if mount.kind != "writable"]
-    found["limits"] = [name for name in _LIMIT_SUPPORT if getattr(policy.limits, name) is not None]
+def expected(engine: DockerEngine, plan: Plan) -> "Expected":
+    """What the supervisor verifies before it runs a command, since an engine may ignore a setting."""
+    policy = plan.policy
+    mounts = _mounts_by_target(plan)
+    masks = [target for target, mount in mounts.items() if mount.kind.startswith("masked")]
+    checks: Expected = {"empty": masks, "offline": policy.network != "open"}
+    if has_own_kernel(engine, policy):
+        # Such a runtime may not report a mount's flags, so the supervisor tries to write a file instead.
+        checks["canary"] = f"{_MASK_VOLUME_TARGET}/canary"
+        return checks
+
+    read_only = [target for target, mount in mounts.items() if mount.kind != "writable"]
     if not _has_writable_root(plan):
-        found["read_only"].append("/")
-    return found
+        read_only.append("/")
+    checks["read_only"] = read_only
+    checks["limits"] = [name for name in _LIMIT_SUPPORT if getattr(policy.limits, name) is not None]
+    return checks
 
 
-def warning(engine: Engine, plan: Plan) -> str | None:
-    said = []
-    if unlimited := _unlimited(engine):
-        said.append(f"This Docker engine cannot limit {', '.join(unlimited)}, so the defaults do not apply.")
-    if engine.has("userns") and not plan.in_image:
-        said.append("The engine's userns-remap is off for this container, which could not use the workspace under it.")
-    if engine.has("selinux") and not plan.in_image:
-        said.append("SELinux labels are off for this container, so that the workspace need not be relabelled.")
-    return " ".join(said) or None
+def warning(engine: DockerEngine, plan: Plan) -> str | None:
+    """In which ways this container is weaker than the caller might expect."""
+    parts = []
+    if unsupported := _unsupported_limits(engine):
+        parts.append(f"This Docker engine cannot limit {', '.join(unsupported)}, so the defaults do not apply.")
+    if _disables_user_remapping(engine, plan):
+        parts.append("The engine's userns-remap is off for this container, which could not use the workspace under it.")
+    if _disables_selinux_labels(engine, plan):
+        parts.append("SELinux labels are off for this container, so that the workspace need not be relabelled.")
+    return " ".join(parts) or None

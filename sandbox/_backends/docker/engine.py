@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
 import docker
@@ -18,41 +19,50 @@ from .ssh import keep_tunnels_open
 
 _T = TypeVar("_T")
 CALL_SECONDS = 60
-ANSWER_SECONDS = 10  # an engine that is only busy still answers a ping within this
+_PING_SECONDS = 10  # An engine that is only busy still answers a ping within this time.
 ENGINE_ERRORS = (docker.errors.DockerException, OSError, urllib3.exceptions.HTTPError)
 
 
-class Engine(NamedTuple):
+class DockerEngine(NamedTuple):
+    """A daemon of Docker's or Podman's, and what it said about itself when we first connected."""
+
     api: docker.APIClient
-    hasty: docker.APIClient  # gives up after ANSWER_SECONDS
-    info: dict[str, Any]
-    podman: bool
+    ping_api: docker.APIClient  # The same daemon, with a short timeout.
+    info: dict[str, Any]  # As `docker info` shows it.
+    is_podman: bool
     address: str
 
     def has(self, security_option: str) -> bool:
-        """Such as "rootless", "userns" or "selinux"."""
-        return any(f"name={security_option}" in option.split(",") for option in self.info.get("SecurityOptions") or ())
+        """Whether it has an option such as "rootless", "userns" or "selinux"."""
+        options = self.info.get("SecurityOptions") or ()
+        return any(f"name={security_option}" in option.split(",") for option in options)
 
     def describe(self) -> str:
-        name = f"{'Podman' if self.podman else 'Docker'} {self.info.get('ServerVersion')}"
-        traits = [option for option in ("rootless", "userns", "selinux") if self.has(option)]
-        return ", ".join([f"{name} at {self.address}", f"cgroup v{self.info.get('CgroupVersion', 1)}", *traits])
+        product = "Podman" if self.is_podman else "Docker"
+        parts = [
+            f"{product} {self.info.get('ServerVersion')} at {self.address}",
+            f"cgroup v{self.info.get('CgroupVersion', 1)}",
+        ]
+        parts += [option for option in ("rootless", "userns", "selinux") if self.has(option)]
+        return ", ".join(parts)
 
 
-_engines: dict[tuple[str | None, ...], Engine] = {}
-_connecting = threading.Lock()
+# By the values of the environment variables that choose an engine.
+_engines: dict[tuple[str | None, ...], DockerEngine] = {}
+_engines_lock = threading.Lock()
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, docker.errors.APIError):
         return error.status_code in (502, 503, 504)
+    # A call that timed out has already taken as long as a caller should wait.
     return isinstance(error, requests.ConnectionError) and "timed out" not in str(error)
 
 
 def retried(call: Callable[[], _T]) -> _T:
-    """Only for calls that are safe to repeat: reading and removing. Never for creating or starting."""
+    """Use this only for calls that are safe to repeat: reading and removing, never creating or starting."""
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_passing),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(4),
         wait=tenacity.wait_exponential(multiplier=0.05),
         reraise=True,
@@ -62,6 +72,7 @@ def retried(call: Callable[[], _T]) -> _T:
 
 @contextmanager
 def engine_errors(doing: str) -> Iterator[None]:
+    """Turn the client's errors into ours. `doing` completes the sentence "Docker could not ..."."""
     try:
         yield
     except docker.errors.APIError as error:
@@ -78,55 +89,70 @@ def engine_errors(doing: str) -> Iterator[None]:
         ) from None
 
 
-def connect() -> Engine:
-    """One client serves all sandboxes."""
+def connect() -> DockerEngine:
+    """The engine that the environment names. One client serves all sandboxes."""
     key = tuple(os.environ.get(name) for name in address.VARIABLES)
-    with _connecting, engine_errors("be reached"):
+    with _engines_lock, engine_errors("be reached"):
         keep_tunnels_open()
         if key not in _engines:
-            arguments = address.client_arguments()
-            # The first answer may wait for the service to start.
-            version = _client(arguments, CALL_SECONDS, "1.24").version(api_version=False)
-            api, hasty = (_client(arguments, wait, version["ApiVersion"]) for wait in (CALL_SECONDS, ANSWER_SECONDS))
-            podman = any("Podman" in part["Name"] for part in version.get("Components") or ())
-            info = retried(api.info) | (_podmans_limits(api) if podman else {})
-            _engines[key] = Engine(api, hasty, info, podman, arguments["base_url"])
+            _engines[key] = _new_connection()
         return _engines[key]
 
 
-def _podmans_limits(api: docker.APIClient) -> dict[str, bool]:
-    """In Docker's terms. Its own answer in those denies a processor quota under cgroup v2."""
-    answer = retried(lambda: api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=CALL_SECONDS))
-    if not answer.ok:
+def _new_connection() -> DockerEngine:
+    arguments = address.client_arguments()
+    # This has the long timeout, since the first request may be what starts the service.
+    version = _client(arguments, CALL_SECONDS, "1.24").version(api_version=False)
+    api = _client(arguments, CALL_SECONDS, version["ApiVersion"])
+    ping_api = _client(arguments, _PING_SECONDS, version["ApiVersion"])
+
+    components = version.get("Components") or ()
+    is_podman = any("Podman" in component["Name"] for component in components)
+    info = retried(api.info)
+    if is_podman:
+        info |= _podman_limit_support(api)
+    return DockerEngine(api, ping_api, info, is_podman, arguments["base_url"])
+
+
+def _podman_limit_support(api: docker.APIClient) -> dict[str, bool]:
+    """Which limits Podman can enforce, under the keys of `docker info`.
+
+    Its own API is asked, since its Docker API wrongly denies a processor quota under cgroup v2.
+    """
+    url = f"{api.base_url}/v4.0.0/libpod/info"
+    response = retried(lambda: api.get(url, timeout=CALL_SECONDS))
+    if not response.ok:
         return {}
-    controllers = answer.json()["host"].get("cgroupControllers") or ()
+    controllers = response.json()["host"].get("cgroupControllers") or ()
     return {
-        key: name in controllers
-        for key, name in (("MemoryLimit", "memory"), ("CpuCfsQuota", "cpu"), ("PidsLimit", "pids"))
+        "MemoryLimit": "memory" in controllers,
+        "CpuCfsQuota": "cpu" in controllers,
+        "PidsLimit": "pids" in controllers,
     }
 
 
 def _client(arguments: dict[str, Any], seconds: int, version: str) -> docker.APIClient:
     api = docker.APIClient(**arguments, version=version, timeout=seconds, max_pool_size=16)
-    api.trust_env = False  # looking for proxies and .netrc would cost more than many calls take
-    api.headers["Connection"] = "close"  # docker-py pools by URL, so a container's would idle, never used again
+    # Looking for proxies and .netrc would take longer than many of the calls do.
+    api.trust_env = False
+    # docker-py pools connections by URL. One for a container's URL would stay open, never to be used again.
+    api.headers["Connection"] = "close"
     return api
 
 
-def check_answers(engine: Engine) -> None:
-    """Tells a frozen engine from a busy one, before a call that would wait for long."""
+def require_answer(engine: DockerEngine) -> None:
+    """Fail soon if the engine is frozen. Use it before a call that has a long timeout."""
     with engine_errors("be reached"):
-        retried(engine.hasty.ping)
+        retried(engine.ping_api.ping)
 
 
-def remove_container(api: docker.APIClient, container: str) -> None:
-    """Returns once it has gone."""
-    try:
+def remove_container(api: docker.APIClient, container_id: str) -> None:
+    """Returns once the container has gone. It is no error if it had gone already."""
+    with suppress(docker.errors.NotFound):
         try:
-            retried(lambda: api.remove_container(container, force=True, v=True))
+            retried(lambda: api.remove_container(container_id, force=True, v=True))
         except docker.errors.APIError as error:
-            if error.status_code != 409:  # it is removing itself already
+            if error.status_code != HTTPStatus.CONFLICT:
                 raise
-            api.wait(container, timeout=CALL_SECONDS, condition="removed")
-    except docker.errors.NotFound:
-        pass
+            # The engine is already removing it.
+            api.wait(container_id, timeout=CALL_SECONDS, condition="removed")

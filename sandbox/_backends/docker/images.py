@@ -23,64 +23,43 @@ from ..._supervisor import FLAGS
 from .. import runtime
 from ..plan import PRIVATE_HOME
 from .engine import engine_errors, remove_container, retried
-from .owners import owner_labels
-from .pulling import Layers
+from .owners import cleared_owner_labels, owner_labels
+from .pulling import PullProgress
 
 PREPARED = "workspace-sandbox-prepared"
 _DEFAULT_BASE = "python:3.13-slim"
-_MAX_ARCHIVE_BYTES = 256 << 20
-_VOLUMES = f"{runtime.DIRECTORY}/volumes"
-_preparing = threading.Lock()
+_MAX_ARCHIVE_BYTES = 256 << 20  # What is copied out of an image passes through this program's memory.
+_BUILD_SECONDS = 1800
+_PACK_SECONDS = 120
+_VOLUME_COPIES = f"{runtime.DIRECTORY}/volumes"
+_prepare_lock = threading.Lock()
 
 Report = Callable[[str], None]
-Details = dict[str, Any]  # as `docker image inspect` shows them
+Details = dict[str, Any]  # As `docker image inspect` shows them.
+User = tuple[int, int]  # The ids of a user and of a group.
 
 
 class Image(NamedTuple):
     name: str
-    config: Details  # of the policy's image
-    volumes: dict[str, str]  # each VOLUME that is to be kept in memory, and where the image has a copy of its content
+    config: Details  # Of the policy's image.
+    volumes: dict[str, str]  # Each VOLUME that becomes a tmpfs, and where the image has a copy of its files.
 
     @property
     def variables(self) -> dict[str, str]:
-        return dict(entry.partition("=")[::2] for entry in self.config.get("Env") or ())
+        variables = {}
+        for assignment in self.config.get("Env") or ():
+            name, _, value = assignment.partition("=")
+            variables[name] = value
+        return variables
+
+
+# The policy's image.
 
 
 def base_image(api: docker.APIClient, policy: Container, report: Report) -> Details:
-    return _present(api, policy.image, report) if policy.image else _default(api, report)
-
-
-def prepared_image(api: docker.APIClient, policy: Container, user: tuple[int, int], report: Report) -> Image:
-    base = base_image(api, policy, report)
-    config = base.get("Config") or {}
-    paths = sorted({os.path.normpath("/" + path.lstrip("/")) for path in config.get("Volumes") or ()})
-    if policy.writable_root:  # commands may fill the engine's disk anyway
-        paths = []
-    volumes = {path: f"{_VOLUMES}/{number}" for number, path in enumerate(paths)}
-    tag = hashlib.sha256(f"{base['Id']} {user} {paths} {runtime.version()}".encode()).hexdigest()[:24]
-    if _find(api, f"{PREPARED}:{tag}") is None:
-        with _preparing, engine_errors(f"prepare the image {policy.image or 'default'}"):
-            if _find(api, f"{PREPARED}:{tag}") is None:
-                with unstarted(api, base["Id"], ["/"]) as container:
-                    api.put_archive(container, "/", _runtime_archive(api, report))
-                    api.put_archive(container, "/", _accounts_archive(api, container, user))
-                    for path, copy in volumes.items():
-                        _copy_volume(api, container, path, copy)
-                    api.commit(container, PREPARED, tag, conf={"Labels": dict.fromkeys(owner_labels(""), "")})
-    return Image(f"{PREPARED}:{tag}", config, volumes)
-
-
-def _copy_volume(api: docker.APIClient, container: str, path: str, directory: str) -> None:
-    """The tmpfs that takes a volume's place covers what the image has there."""
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        member = tarfile.TarInfo(directory.lstrip("/"))
-        member.type, member.mode = tarfile.DIRTYPE, 0o755
-        archive.addfile(member)
-    api.put_archive(container, "/", buffer.getvalue())
-    remedy = "An image's VOLUME is kept in memory, unless you set container.writable_root."
-    with suppress(docker.errors.NotFound):
-        # Without the dot, Docker would include the directory's own name and Podman would not.
-        api.put_archive(container, directory, _download(api, container, f"{path}/.", remedy))
+    if policy.image:
+        return _find_or_pull(api, policy.image, report)
+    return _find_or_build_default(api, report)
 
 
 def _find(api: docker.APIClient, image: str) -> Details | None:
@@ -91,28 +70,37 @@ def _find(api: docker.APIClient, image: str) -> Details | None:
             return None
 
 
-def _present(api: docker.APIClient, image: str, report: Report) -> Details:
+def _find_or_pull(api: docker.APIClient, image: str, report: Report) -> Details:
     def pull() -> Any:
         repository, tag = docker.utils.parse_repository_tag(image)
         return api.pull(repository, tag or "latest", stream=True, decode=True)
 
-    return _obtain(api, image, pull, "pull", "Check container.image, or fetch it with `docker pull`.", report)
+    remedy = "Check container.image, or fetch it with `docker pull`."
+    return _find_or_fetch(api, image, pull, "pull", remedy, report)
 
 
-def _default(api: docker.APIClient, report: Report) -> Details:
+def _find_or_build_default(api: docker.APIClient, report: Report) -> Details:
     base = os.environ.get("SANDBOX_BASE_IMAGE") or _DEFAULT_BASE
-    recipe = (shipped("images") / "sandbox.Dockerfile").read_bytes()
-    image = f"workspace-sandbox:{hashlib.sha256(recipe + base.encode()).hexdigest()[:12]}"
+    dockerfile = (shipped("images") / "sandbox.Dockerfile").read_bytes()
+    tag = hashlib.sha256(dockerfile + base.encode()).hexdigest()[:12]
+    image = f"workspace-sandbox:{tag}"
 
     def build() -> Any:
-        options: dict[str, Any] = {"buildargs": {"BASE": base}, "network_mode": os.environ.get("SANDBOX_BUILD_NETWORK")}
-        return api.build(fileobj=io.BytesIO(recipe), tag=image, forcerm=True, decode=True, timeout=1800, **options)
+        return api.build(
+            fileobj=io.BytesIO(dockerfile),
+            tag=image,
+            buildargs={"BASE": base},
+            network_mode=os.environ.get("SANDBOX_BUILD_NETWORK"),
+            forcerm=True,
+            decode=True,
+            timeout=_BUILD_SECONDS,
+        )
 
     remedy = "Name an image that you have (container.image, --image), or another base in SANDBOX_BASE_IMAGE."
-    return _obtain(api, image, build, "build", remedy, report)
+    return _find_or_fetch(api, image, build, "build", remedy, report)
 
 
-def _obtain(
+def _find_or_fetch(
     api: docker.APIClient,
     image: str,
     fetch: Callable[[], Iterable[dict[str, Any]]],
@@ -120,112 +108,209 @@ def _obtain(
     remedy: str,
     report: Report,
 ) -> Details:
-    if found := _find(api, image):
-        return found
+    """`fetch` pulls or builds the image, as `verb` says, and returns the engine's events."""
+    if details := _find(api, image):
+        return details
     report(f"{verb.capitalize()}ing the image {image}; this happens once")
-    problem = "it is still missing"
     with engine_errors(f"{verb} the image {image}"):
         try:
-            problem = _follow(fetch(), report) or problem
+            problem = _report_progress(fetch(), report) or "it is still missing"
         except docker.errors.APIError as error:
             problem = str(error.explanation)
         except (docker.credentials.errors.StoreError, docker.errors.DockerException) as error:
-            if not isinstance(error.__cause__ or error, docker.credentials.errors.StoreError):
+            # The failure of a credential helper may come wrapped in another error.
+            cause = error.__cause__ or error
+            if not isinstance(cause, docker.credentials.errors.StoreError):
                 raise
-            problem = str(error.__cause__ or error)
+            problem = str(cause)
             remedy = "Install that helper, or take credsStore and credHelpers out of ~/.docker/config.json."
-    if found := _find(api, image):
-        return found
+    # Whatever the engine said, what counts is whether the image is there now.
+    if details := _find(api, image):
+        return details
     raise BackendError(f"Docker could not {verb} the image {image}: {problem}. {remedy}", code="image_unavailable")
 
 
-def _follow(events: Iterable[dict[str, Any]], report: Report) -> str | None:
+def _report_progress(events: Iterable[dict[str, Any]], report: Report) -> str | None:
     """Report a build's output as it comes, and a pull as one bar. Returns the engine's last error."""
-    layers, error = Layers(), None
+    progress = PullProgress()
+
+    def finish_bar() -> None:
+        if full_bar := progress.finish():
+            report(full_bar)
+
+    last_error = None
     for event in events:
-        error = event.get("error") or error
-        if bar := layers.hear(event):
+        if event.get("error"):
+            last_error = event["error"]
+        if bar := progress.update(event):
             report(bar)
         if line := event.get("stream", "").strip():
-            if bar := layers.end():  # a build has pulled its base, and goes on
-                report(bar)
+            finish_bar()  # A build that prints again has finished pulling its base.
             report(line)
-    if error is None and (bar := layers.end()):
-        report(bar)
-    return error
+    if last_error is None:
+        finish_bar()
+    return last_error
+
+
+# Our layer on top of it.
+
+
+def prepared_image(api: docker.APIClient, policy: Container, user: User, report: Report) -> Image:
+    base = base_image(api, policy, report)
+    config = base.get("Config") or {}
+    volumes = _volumes_kept_in_memory(config, policy)
+    # The tag covers all that goes into the layer, so an image that has it is up to date.
+    ingredients = f"{base['Id']} {user} {list(volumes)} {runtime.version()}"
+    tag = hashlib.sha256(ingredients.encode()).hexdigest()[:24]
+    name = f"{PREPARED}:{tag}"
+    if _find(api, name) is None:
+        with _prepare_lock, engine_errors(f"prepare the image {policy.image or 'default'}"):
+            # Another thread may have made it while this one waited.
+            if _find(api, name) is None:
+                _add_layer(api, base["Id"], tag, user, volumes, report)
+    return Image(name, config, volumes)
+
+
+def _volumes_kept_in_memory(config: Details, policy: Container) -> dict[str, str]:
+    """The value of `Image.volumes`."""
+    if policy.writable_root:
+        return {}  # Commands can fill the engine's disk anyway.
+    paths = {os.path.normpath("/" + path.lstrip("/")) for path in config.get("Volumes") or ()}
+    return {path: f"{_VOLUME_COPIES}/{number}" for number, path in enumerate(sorted(paths))}
+
+
+def _add_layer(api: docker.APIClient, base: str, tag: str, user: User, volumes: dict[str, str], report: Report) -> None:
+    """The container is never started, so none of the image's own programs runs."""
+    with temporary_container(api, base, ["/"]) as container_id:
+        api.put_archive(container_id, "/", _runtime_archive(api, report))
+        api.put_archive(container_id, "/", _accounts_archive(api, container_id, user))
+        for path, copy in volumes.items():
+            _copy_volume(api, container_id, path, copy)
+        api.commit(container_id, PREPARED, tag, conf={"Labels": cleared_owner_labels()})
 
 
 @contextmanager
-def unstarted(
+def temporary_container(
     api: docker.APIClient, image: str, entrypoint: list[str], binds: list[str] | None = None
 ) -> Iterator[str]:
+    """Yields the id of a container with no network that has not been started, and removes it afterwards."""
     created = api.create_container(
-        image, entrypoint=entrypoint, labels=owner_labels(""), use_config_proxy=False,
+        image,
+        entrypoint=entrypoint,
+        labels=owner_labels(""),
+        use_config_proxy=False,  # The user's proxy settings, which may hold a password, would be committed.
         host_config=api.create_host_config(network_mode="none", binds=binds),
-    )  # fmt: skip
+    )
     try:
         yield created["Id"]
     finally:
         remove_container(api, created["Id"])
 
 
-def _directory_archive(directory: str, name: str) -> bytes:
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        archive.add(directory, name.lstrip("/"), filter=runtime.as_root)
-    return buffer.getvalue()
+def _copy_volume(api: docker.APIClient, container_id: str, path: str, copy: str) -> None:
+    """Copy a VOLUME's files to the directory `copy`, since the tmpfs that takes its place will cover them."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        directory = tarfile.TarInfo(copy.lstrip("/"))
+        directory.type = tarfile.DIRTYPE
+        directory.mode = 0o755
+        archive.addfile(directory)
+    api.put_archive(container_id, "/", buffer.getvalue())
+
+    remedy = "An image's VOLUME is kept in memory, unless you set container.writable_root."
+    with suppress(docker.errors.NotFound):
+        # Without the dot, Docker would include the directory's own name and Podman would not.
+        files = _download(api, container_id, f"{path}/.", remedy)
+        api.put_archive(container_id, copy, files)
 
 
 def _runtime_archive(api: docker.APIClient, report: Report) -> bytes:
+    """The supervisor, with an interpreter to run it."""
     if sys.platform != "linux":
-        return borrowed_runtime(api, _present(api, _DEFAULT_BASE, report)["Id"])
+        python_image = _find_or_pull(api, _DEFAULT_BASE, report)
+        return borrowed_runtime(api, python_image["Id"])
     with tempfile.TemporaryDirectory() as scratch:
         runtime.pack_into(f"{scratch}/runtime")
         return _directory_archive(f"{scratch}/runtime", runtime.DIRECTORY)
 
 
-def borrowed_runtime(api: docker.APIClient, donor: str) -> bytes:
-    """For a host whose own interpreter does not run on Linux: pack that of an image."""
-    with unstarted(api, donor, ["python3", *FLAGS, "/_supervisor/pack.py", runtime.DIRECTORY]) as container:
-        api.put_archive(container, "/", _directory_archive(str(runtime.SOURCES), "_supervisor"))
-        api.start(container)
-        if api.wait(container, timeout=120)["StatusCode"]:
-            raise BackendError(f"The Python of {donor} could not be packed: {api.logs(container, tail=1)!r}")
-        return _download(api, container, runtime.DIRECTORY)
+def borrowed_runtime(api: docker.APIClient, image: str) -> bytes:
+    """The same with the interpreter of `image`, for a host whose own does not run on Linux."""
+    pack_command = ["python3", *FLAGS, "/_supervisor/pack.py", runtime.DIRECTORY]
+    with temporary_container(api, image, pack_command) as container_id:
+        api.put_archive(container_id, "/", _directory_archive(str(runtime.SOURCES), "_supervisor"))
+        api.start(container_id)
+        exit_code = api.wait(container_id, timeout=_PACK_SECONDS)["StatusCode"]
+        if exit_code:
+            last_line = api.logs(container_id, tail=1)
+            raise BackendError(f"The Python of {image} could not be packed: {last_line!r}")
+        return _download(api, container_id, runtime.DIRECTORY)
 
 
-def _download(api: docker.APIClient, container: str, path: str, remedy: str = "Use another image.") -> bytes:
-    data = bytearray()
-    for chunk in api.get_archive(container, path)[0]:
-        data += chunk
-        if len(data) > _MAX_ARCHIVE_BYTES:
-            raise BackendError(f"{path} in the image is over {_MAX_ARCHIVE_BYTES >> 20} MiB. {remedy}")
-    return bytes(data)
+def _directory_archive(directory: str, name: str) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.add(directory, name.lstrip("/"), filter=runtime.as_root)
+    return buffer.getvalue()
 
 
-def _accounts_archive(api: docker.APIClient, container: str, user: tuple[int, int]) -> bytes:
-    """`whoami`, `~` and git need an entry for the user, and its home must be the private one."""
-    uid, gid = (b"%d" % number for number in user)
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for file, number, rest in (
-            ("passwd", uid, [gid, b"", PRIVATE_HOME.encode(), b"/bin/sh"]),
-            ("group", gid, [b""]),
-        ):
-            rows = [line.split(b":") for line in _read_file(api, container, f"/etc/{file}").splitlines()]
-            own = next((row for row in rows if row[2:3] == [number]), None)
-            name = own[0] if own else b"root" if number == b"0" else b"sandbox"
-            content = b"".join(b":".join(row) + b"\n" for row in [[name, b"x", number, *rest], *rows] if row is not own)
-            member = tarfile.TarInfo(f"etc/{file}")
+def _accounts_archive(api: docker.APIClient, container_id: str, user: User) -> bytes:
+    """/etc/passwd and /etc/group with lines for the user, which `whoami`, `~` and git need."""
+    uid, gid = user
+    passwd = _read_file(api, container_id, "/etc/passwd")
+    group = _read_file(api, container_id, "/etc/group")
+    files = {
+        "etc/passwd": _with_account(passwd, uid, f"{gid}::{PRIVATE_HOME}:/bin/sh"),
+        "etc/group": _with_account(group, gid, ""),
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
-def _read_file(api: docker.APIClient, container: str, path: str) -> bytes:
+def _with_account(content: bytes, number: int, later_fields: str) -> bytes:
+    """A passwd or group file that begins with our line for the id `number`.
+
+    If the image has a line for that id, ours replaces it and keeps its name.
+    """
+    id_field = str(number).encode()
+    name = b"root" if number == 0 else b"sandbox"
+    lines = content.splitlines()
+    for line in lines:
+        fields = line.split(b":")
+        if len(fields) > 2 and fields[2] == id_field:
+            name = fields[0]
+            lines.remove(line)
+            break
+    our_line = b":".join([name, b"x", id_field, later_fields.encode()])
+    return b"".join(line + b"\n" for line in [our_line, *lines])
+
+
+def _read_file(api: docker.APIClient, container_id: str, path: str) -> bytes:
+    """Anything but a regular file reads as empty."""
     try:
-        data = _download(api, container, path)
+        data = _download(api, container_id, path)
     except docker.errors.NotFound:
         return b""
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         member = archive.next()
-        file = archive.extractfile(member) if member and member.isfile() else None
-        return file.read() if file else b""
+        if member is None or not member.isfile():
+            return b""
+        file = archive.extractfile(member)
+        assert file is not None
+        return file.read()
+
+
+def _download(api: docker.APIClient, container_id: str, path: str, remedy: str = "Use another image.") -> bytes:
+    """A path in the container, as a tar archive."""
+    chunks, _ = api.get_archive(container_id, path)
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) > _MAX_ARCHIVE_BYTES:
+            raise BackendError(f"{path} in the image is over {_MAX_ARCHIVE_BYTES >> 20} MiB. {remedy}")
+    return bytes(data)

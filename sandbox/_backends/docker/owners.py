@@ -7,65 +7,95 @@ from typing import Literal, NamedTuple
 
 from .engine import connect, engine_errors, remove_container, retried
 
-_OWNER, _PLACE, _WORKSPACE = (f"workspace-sandbox.{name}" for name in ("owner", "place", "workspace"))
+_OWNER_LABEL = "workspace-sandbox.owner"
+_MACHINE_LABEL = "workspace-sandbox.place"
+_WORKSPACE_LABEL = "workspace-sandbox.workspace"
+
+OwnerState = Literal["alive", "gone", "elsewhere"]
 
 
-class Listed(NamedTuple):
+class ListedContainer(NamedTuple):
     id: str
     workspace: str
     state: str
     owner_pid: str
-    owner: Literal["alive", "gone", "elsewhere"]
-
-
-def _place() -> str:
-    """Within one place a process id means one process: a machine and, on Linux, its process namespace."""
-    namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
-    return f"{socket.gethostname()} {namespace}"
-
-
-def _birth(pid: int) -> str:
-    """Tells a process from a later one with its id. Empty where that cannot be known."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return ""
-    return "dead" if fields[0] == b"Z" else fields[19].decode()
+    owner: OwnerState
 
 
 def owner_labels(workspace: str) -> dict[str, str]:
-    return {_OWNER: f"{os.getpid()} {_birth(os.getpid())}", _PLACE: _place(), _WORKSPACE: workspace}
+    """The labels that mark a container as this process's."""
+    pid = os.getpid()
+    return {
+        _OWNER_LABEL: f"{pid} {_start_time(pid)}",
+        _MACHINE_LABEL: _this_machine(),
+        _WORKSPACE_LABEL: workspace,
+    }
 
 
-def _is_alive(pid: int, birth: str) -> bool:
+def cleared_owner_labels() -> dict[str, str]:
+    """The labels for a commit. Otherwise every container of that image would inherit our process as its owner."""
+    return dict.fromkeys((_OWNER_LABEL, _MACHINE_LABEL, _WORKSPACE_LABEL), "")
+
+
+def _this_machine() -> str:
+    """The scope within which a process id means one process: the host name and, on Linux, the PID namespace."""
+    namespace = ""
+    if os.path.exists("/proc/self/ns/pid"):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {namespace}"
+
+
+def _start_time(pid: int) -> str:
+    """This tells a process from a later one with the same id. It is empty where it cannot be known."""
+    try:
+        status = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return ""
+    # The program's name comes first, in parentheses, and may itself hold spaces and parentheses.
+    fields = status.rpartition(b")")[2].split()
+    if fields[0] == b"Z":
+        return "dead"  # A zombie matches no owner's start time.
+    return fields[19].decode()
+
+
+def _is_alive(pid: int, start_time: str) -> bool:
+    """In doubt a process counts as alive, so that its container is left alone."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
         return False
     except PermissionError:
-        pass
-    return _birth(pid) in ("", birth)
+        pass  # It exists, and belongs to another user.
+    return _start_time(pid) in ("", start_time)
 
 
-def list_containers() -> list[Listed]:
+def _owner_state(machine: str | None, pid: int, start_time: str) -> OwnerState:
+    if machine != _this_machine():
+        return "elsewhere"
+    if _is_alive(pid, start_time):
+        return "alive"
+    return "gone"
+
+
+def list_containers() -> list[ListedContainer]:
     api = connect().api
     with engine_errors("list containers"):
-        containers = retried(lambda: api.containers(all=True, filters={"label": _OWNER}))
+        containers = retried(lambda: api.containers(all=True, filters={"label": _OWNER_LABEL}))
     listed = []
     for container in containers:
         labels = container["Labels"]
-        pid, _, birth = labels[_OWNER].partition(" ")
-        if pid.isdecimal():
-            here = labels.get(_PLACE) == _place()
-            owner: Literal["alive", "gone", "elsewhere"] = (
-                "elsewhere" if not here else "alive" if _is_alive(int(pid), birth) else "gone"
-            )
-            listed.append(Listed(container["Id"][:12], labels.get(_WORKSPACE, ""), container["State"], pid, owner))
+        pid, _, start_time = labels[_OWNER_LABEL].partition(" ")
+        if not pid.isdecimal():
+            continue  # Somebody else made it from one of our images, whose labels are empty.
+        owner = _owner_state(labels.get(_MACHINE_LABEL), int(pid), start_time)
+        workspace = labels.get(_WORKSPACE_LABEL, "")
+        listed.append(ListedContainer(container["Id"][:12], workspace, container["State"], pid, owner))
     return listed
 
 
-def prune_containers() -> list[Listed]:
-    orphans = [each for each in list_containers() if each.owner == "gone"]
+def prune_containers() -> list[ListedContainer]:
+    """Remove the containers whose owner has gone, and return them."""
+    orphans = [container for container in list_containers() if container.owner == "gone"]
     with engine_errors("remove a container"):
         for orphan in orphans:
             remove_container(connect().api, orphan.id)
@@ -78,7 +108,8 @@ def remove_containers(directory: "str | os.PathLike[str]") -> None:
     Raises:
         BackendError: The engine cannot be reached.
     """
-    api, wanted = connect().api, {"label": f"{_WORKSPACE}={os.path.realpath(directory)}"}
+    api = connect().api
+    filters = {"label": f"{_WORKSPACE_LABEL}={os.path.realpath(directory)}"}
     with engine_errors("remove a container"):
-        for container in retried(lambda: api.containers(all=True, filters=wanted)):
+        for container in retried(lambda: api.containers(all=True, filters=filters)):
             remove_container(api, container["Id"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._base.progress import Bar
 
-_STEP = 10  # percent; in a log, each report is a line
+_STEP_PERCENT = 10  # The steps are coarse because in a log each report is a line.
 # The share of a layer's work that is done when a stage begins, and when it ends.
 _STAGES = {
     "Pulling fs layer": (0.0, 0.0),
@@ -17,30 +17,40 @@ _STAGES = {
 }
 
 
-class Layers:
-    """Each layer counts the same, since its size is told only when its turn comes."""
+class PullProgress:
+    """Each layer counts the same, since the engine tells its size only when its turn comes."""
 
     def __init__(self) -> None:
-        self._done: dict[str, float] = {}
-        self._shown = 0
+        self._share_done: dict[str, float] = {}  # By the layer's id.
+        self._shown_percent = 0
 
-    def hear(self, event: dict[str, Any]) -> Bar | None:
-        """A bar, if it has grown by a step. It is full only at the `end`, since more layers may be announced."""
+    def update(self, event: dict[str, Any]) -> Bar | None:
+        """Returns a bar if it has grown by a step."""
         if "id" not in event or event.get("status") not in _STAGES:
             return None
         start, end = _STAGES[event["status"]]
-        detail = event.get("progressDetail") or {}
-        share = min(detail.get("current", 0) / detail["total"], 1) if detail.get("total", 0) > 0 else 0
-        self._done[event["id"]] = start + share * (end - start)
-        percent = int(100 * sum(self._done.values()) / len(self._done))
-        percent = min(percent - percent % _STEP, 100 - _STEP)
-        if percent <= self._shown:
+        self._share_done[event["id"]] = start + _share_of_stage(event) * (end - start)
+
+        percent = int(100 * sum(self._share_done.values()) / len(self._share_done))
+        percent -= percent % _STEP_PERCENT
+        # Only `finish` fills the bar, since more layers may yet be announced.
+        percent = min(percent, 100 - _STEP_PERCENT)
+        if percent <= self._shown_percent:
             return None
-        self._shown = percent
+        self._shown_percent = percent
         return Bar("Layers", percent)
 
-    def end(self) -> Bar | None:
-        """The full bar, if one was begun."""
-        was_begun = self._shown > 0
-        self._done, self._shown = {}, 0
-        return Bar("Layers", 100) if was_begun else None
+    def finish(self) -> Bar | None:
+        """Returns the full bar, if one has been shown. A later pull starts from nothing."""
+        was_shown = self._shown_percent > 0
+        self._share_done = {}
+        self._shown_percent = 0
+        return Bar("Layers", 100) if was_shown else None
+
+
+def _share_of_stage(event: dict[str, Any]) -> float:
+    detail = event.get("progressDetail") or {}
+    total = detail.get("total", 0)
+    if total <= 0:
+        return 0
+    return float(min(detail.get("current", 0) / total, 1))

@@ -9,62 +9,89 @@ from ..._base.errors import PolicyError
 from ..._base.places import is_within
 from ..._supervisor import FLAGS, pack
 from .. import kit
-from .engine import CALL_SECONDS, Engine, connect, engine_errors, remove_container, retried
+from .engine import CALL_SECONDS, DockerEngine, connect, engine_errors, remove_container, retried
 from .images import Image
-from .owners import owner_labels, prune_containers
+from .owners import cleared_owner_labels, prune_containers
 
 REPOSITORY = "workspace-sandbox-snapshot"
 COMMIT_SECONDS = 1800
-_EMPTY = """import os, shutil
+_EMPTY_WORKDIR_PROGRAM = """import os, shutil
 for entry in os.scandir():
-    shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)"""
+    if entry.is_dir(follow_symlinks=False):
+        shutil.rmtree(entry)
+    else:
+        os.unlink(entry)"""
 
 
-def commit(engine: Engine, container: str, config: dict[str, Any], image: Image, in_image: bool, tag: str) -> str:
-    """`config` is what the container was made with."""
+def commit(
+    engine: DockerEngine, container_id: str, config: dict[str, Any], image: Image, in_image: bool, tag: str
+) -> str:
+    """Save the container under `tag`, and return the image's name. `config` is what it was created with."""
     workdir = config["WorkingDir"]
-    if in_image and any(
-        is_within(workdir, path) or is_within(path, workdir) for path in image.config.get("Volumes") or ()
-    ):
+    if in_image and _overlaps_a_volume(workdir, image):
         raise PolicyError(f"{workdir} is, or holds, a VOLUME of the image, which no snapshot can save. Use another.")
     with engine_errors("save the container"):
         if config["HostConfig"]["ReadonlyRootfs"]:
-            _commit_workdir(engine, container, config, image, tag)
+            _commit_workdir(engine, container_id, config, image, tag)
         else:
-            _commit(engine, container, image, tag)
+            _commit(engine, container_id, image, tag)
     return f"{REPOSITORY}:{tag}"
 
 
-def _commit(engine: Engine, container: str, image: Image, tag: str) -> None:
-    """With the image's own settings in place of ours."""
+def _overlaps_a_volume(workdir: str, image: Image) -> bool:
+    volumes = image.config.get("Volumes") or ()
+    return any(is_within(workdir, volume) or is_within(volume, workdir) for volume in volumes)
+
+
+def _commit(engine: DockerEngine, container_id: str, image: Image, tag: str) -> None:
+    # The new image gets the settings of the original, in place of those that start the supervisor.
     settings = {name: image.config.get(name) for name in ("Env", "Cmd", "Entrypoint")}
-    settings["Labels"] = dict.fromkeys(owner_labels(""), "")
-    query = {"container": container, "repo": REPOSITORY, "tag": tag}
+    settings["Labels"] = cleared_owner_labels()
+    query = {"container": container_id, "repo": REPOSITORY, "tag": tag}
+    # The client's own `commit` takes no timeout, and its usual one is too short for a large container.
     api: Any = engine.api
-    api._raise_for_status(api.post(api._url("/commit"), params=query, json=settings, timeout=COMMIT_SECONDS))
+    response = api.post(api._url("/commit"), params=query, json=settings, timeout=COMMIT_SECONDS)
+    api._raise_for_status(response)
 
 
-def _commit_workdir(engine: Engine, container: str, config: dict[str, Any], image: Image, tag: str) -> None:
-    """Under a read-only root it is a volume, which a commit leaves out. So its content goes into a second container."""
-    api, workdir, host = engine.api, config["WorkingDir"], config["HostConfig"]
-    host = host | {
+def _commit_workdir(engine: DockerEngine, container_id: str, config: dict[str, Any], image: Image, tag: str) -> None:
+    """Save a container with a read-only root. Its working directory is a volume, which a commit leaves out.
+
+    So a second container of the same image empties that directory, receives the volume's files, and is committed.
+    """
+    api = engine.api
+    workdir = config["WorkingDir"]
+    second_id = api.create_container_from_config(_emptying_config(config))["Id"]
+    try:
+        api.start(second_id)
+        exit_code = api.wait(second_id, timeout=10 * CALL_SECONDS)["StatusCode"]
+        if exit_code:
+            raise PolicyError(f"The container's user cannot replace the image's {workdir}, so no snapshot was taken.")
+        archive, _ = api.get_archive(container_id, f"{workdir}/.")
+        api.put_archive(second_id, workdir, archive)
+        _commit(engine, second_id, image, tag)
+    finally:
+        remove_container(api, second_id)
+
+
+def _emptying_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A container like that of `config`, which deletes what is in its working directory and exits."""
+    workdir = config["WorkingDir"]
+    original = config["HostConfig"]
+    # A tmpfs inside the working directory is a mask, which could not be deleted.
+    tmpfs = {path: options for path, options in original["Tmpfs"].items() if not is_within(path, workdir)}
+    # Only the kit is mounted, so the program can delete nothing of the host's.
+    mounts = [mount for mount in original["Mounts"] if mount["Target"] == kit.DIRECTORY]
+    host_config = original | {
         "AutoRemove": False,
         "ReadonlyRootfs": False,
         "NetworkMode": "none",
         "Sysctls": {},
-        "Tmpfs": {path: options for path, options in host["Tmpfs"].items() if not is_within(path, workdir)},  # masks
-        "Mounts": [mount for mount in host["Mounts"] if mount["Target"] == kit.DIRECTORY],
+        "Tmpfs": tmpfs,
+        "Mounts": mounts,
     }
-    emptying = config | {"Entrypoint": pack.command(kit.DIRECTORY, _EMPTY, FLAGS), "HostConfig": host}
-    second = api.create_container_from_config(emptying)["Id"]
-    try:
-        api.start(second)
-        if api.wait(second, timeout=10 * CALL_SECONDS)["StatusCode"]:
-            raise PolicyError(f"The container's user cannot replace the image's {workdir}, so no snapshot was taken.")
-        api.put_archive(second, workdir, api.get_archive(container, f"{workdir}/.")[0])
-        _commit(engine, second, image, tag)
-    finally:
-        remove_container(api, second)
+    entrypoint = pack.command(kit.DIRECTORY, _EMPTY_WORKDIR_PROGRAM, FLAGS)
+    return config | {"Entrypoint": entrypoint, "HostConfig": host_config}
 
 
 def remove_image(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Files that are lent to containers from the engine's own disk, since it may see nothing of this machine."""
+"""Volumes that hold our own files. A bind mount will not do, since the engine may be on another machine."""
 
 import io
 import os
@@ -9,55 +9,72 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import IO, NamedTuple
 
 from .. import kit
-from .engine import Engine, engine_errors, retried
-from .images import unstarted
+from .engine import DockerEngine, engine_errors, retried
+from .images import temporary_container
 
-_READY = "-ready"
-_filling = threading.Lock()
+_READY_SUFFIX = "-ready"
+_FILL_TARGET = "/.filled"
+_fill_lock = threading.Lock()
+
+_OpenArchive = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 class Volume(NamedTuple):
     name: str
-    directory: str  # on the engine's machine
+    directory: str  # On the engine's machine.
 
 
-def blanks(engine: Engine, image: str) -> Volume:
-    """Two empty files. `mask` covers a hidden one, since /dev/null accepts what is written even when read-only."""
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        # Only a read-only mount keeps the canary from being written.
+def mask_volume(engine: DockerEngine, image: str) -> Volume:
+    """A volume with two empty files.
+
+    `mask` is mounted over each hidden file. /dev/null will not do: it accepts writes even when read-only.
+    `canary` is writable by all, so a write to it fails only if a read-only mount really is read-only.
+    """
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name, mode in (("mask", 0o444), ("canary", 0o666)):
             member = tarfile.TarInfo(name)
             member.mode = mode
             archive.addfile(member)
     buffer.seek(0)
-    return _filled(engine, image, "workspace-sandbox-blanks-", lambda: nullcontext(buffer))
+    return _find_or_create(engine, image, "workspace-sandbox-blanks-", lambda: nullcontext(buffer))
 
 
-def kit_volume(engine: Engine, image: str) -> Volume:
-    return _filled(engine, image, f"workspace-sandbox-kit-{kit.version()}-", kit.archive)
+def kit_volume(engine: DockerEngine, image: str) -> Volume:
+    return _find_or_create(engine, image, f"workspace-sandbox-kit-{kit.version()}-", kit.archive)
 
 
-def _filled(
-    engine: Engine, image: str, prefix: str, archive: Callable[[], AbstractContextManager[IO[bytes]]]
-) -> Volume:
-    """A second volume says that the first is complete, so processes need no lock."""
-    api = engine.api
+def _find_or_create(engine: DockerEngine, image: str, prefix: str, open_archive: _OpenArchive) -> Volume:
+    """A complete volume whose name begins with `prefix`.
 
-    def find() -> Volume | None:
-        listed = retried(lambda: api.volumes(filters={"name": prefix}))["Volumes"] or []
-        places = {volume["Name"]: volume["Mountpoint"] for volume in listed}
-        return next((Volume(name, place) for name, place in places.items() if name + _READY in places), None)
-
+    Processes need no lock between them: each fills a volume with a random name, and then creates a
+    second, empty volume whose name says that the first is complete.
+    """
     with engine_errors("make a volume"):
-        if found := find():
-            return found
-        with _filling:
-            if found := find():
-                return found
-            name = prefix + os.urandom(6).hex()
-            with archive() as content:
-                made = Volume(name, api.create_volume(name)["Mountpoint"])
-                with unstarted(api, image, ["/"], binds=[f"{name}:/.filled"]) as container:
-                    api.put_archive(container, "/.filled", content)
-            api.create_volume(name + _READY)
-            return made
+        if volume := _find_complete(engine, prefix):
+            return volume
+        with _fill_lock:
+            # Another thread may have made it while this one waited.
+            if volume := _find_complete(engine, prefix):
+                return volume
+            return _create(engine, image, prefix + os.urandom(6).hex(), open_archive)
+
+
+def _find_complete(engine: DockerEngine, prefix: str) -> Volume | None:
+    listing = retried(lambda: engine.api.volumes(filters={"name": prefix}))
+    directories = {volume["Name"]: volume["Mountpoint"] for volume in listing["Volumes"] or ()}
+    for name, directory in directories.items():
+        if name + _READY_SUFFIX in directories:
+            return Volume(name, directory)
+    return None
+
+
+def _create(engine: DockerEngine, image: str, name: str, open_archive: _OpenArchive) -> Volume:
+    api = engine.api
+    with open_archive() as archive:
+        directory = api.create_volume(name)["Mountpoint"]
+        # The engine copies files only into containers, though these need not run.
+        with temporary_container(api, image, ["/"], binds=[f"{name}:{_FILL_TARGET}"]) as container_id:
+            api.put_archive(container_id, _FILL_TARGET, archive)
+    api.create_volume(name + _READY_SUFFIX)
+    return Volume(name, directory)
