@@ -42,5 +42,5 @@ def test_the_copy_of_etc(tmp_path, is_on_disk):
 
 
 def test_what_pods_are_lent(tmp_path, is_on_disk):
-    lent = tmp_path / claim._lend(str(tmp_path), "runtime", claim._write_runtime)
+    lent = tmp_path / claim._publish(str(tmp_path), "runtime", claim._write_runtime)
     assert {is_on_disk(path) for path in (lent, *lent.rglob("*"))} == {True}

@@ -13,8 +13,9 @@ WITHHELD = "withheld-from-sandbox"
 # An address ends at a space, or where the next entry of one of Go's lists begins.
 _ADDRESS = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]{0,30}://)(?P<rest>\S*?)(?=$|\s|[,|](?:\w+://|direct|off))", re.I)
 _HOST = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]+)?")
+# A word in capitals, in lower case or in camel case, perhaps with a short number after it; or a number.
 _WORD = re.compile(r"(?:[A-Z]+|[a-z]*(?:[A-Z][a-z]*){0,3})[0-9]{0,3}|[0-9]{1,10}")
-_LONGEST_WORD = 15  # generated tokens have 16 characters or more
+_LONGEST_WORD = 15  # Generated tokens have 16 characters or more.
 _CREDENTIAL_WORDS = {"token", "secret", "key", "password"}
 _VARIABLE = re.compile(r"\$\{\w+\}")
 
@@ -31,35 +32,48 @@ def addresses_in(text: str) -> list[str]:
 def _public_form(address: re.Match[str]) -> str:
     scheme = address["scheme"]
     user, rest = _split_user(address["rest"])
-    host, slash, path = re.split("[?#]", rest)[0].partition("/")
-    if scheme == "ssh://" and user and _is_words(user):  # the account to log in to, such as `git`
-        host = f"{user}@{host}"
+    without_query = re.split("[?#]", rest)[0]
+    host, slash, path = without_query.partition("/")
+    if scheme == "ssh://" and user and _is_words(user):
+        host = f"{user}@{host}"  # This is the account to log in to, such as `git`.
+    return scheme + host + slash + _public_path(path)
 
+
+def _public_path(path: str) -> str:
     parts = []
     previous = ""
     for part in path.split("/"):
-        is_announced = previous.lower() in ("t", *_CREDENTIAL_WORDS)  # anaconda.org has /t/TOKEN/
-        parts.append(part if _is_words(part) and not is_announced else WITHHELD)
+        # A token may read as a word, but the part before it can give it away. anaconda.org has /t/TOKEN/.
+        follows_a_credential_word = previous.lower() in ("t", *_CREDENTIAL_WORDS)
+        if _is_words(part) and not follows_a_credential_word:
+            parts.append(part)
+        else:
+            parts.append(WITHHELD)
         previous = part
-    return scheme + host + slash + "/".join(parts)
+    return "/".join(parts)
 
 
 def _split_user(address: str) -> tuple[str, str]:
-    """The user and the password, and what follows them. People paste passwords with a '/' in them unescaped."""
+    """The user with any password, and what follows them. The first is empty if the address has no user."""
     authority = address.partition("/")[0]
     if "@" in authority:
-        end = authority.rindex("@")
-    elif _HOST.fullmatch(authority) and ("." in authority or "/@" in address):
-        end = -1  # any '@' belongs to the path, as in npm's scopes
-    else:
-        end = address.rfind("@")
-    return address[: max(end, 0)], address[end + 1 :]
+        at = authority.rindex("@")
+        return address[:at], address[at + 1 :]
+    if _HOST.fullmatch(authority) and ("." in authority or "/@" in address):
+        return "", address  # Any '@' belongs to the path, as in npm's scopes.
+    # People paste passwords with an unescaped '/' in them, so all before the last '@' may be secret.
+    user, _, rest = address.rpartition("@")
+    return user, rest
 
 
 def _is_words(part: str) -> bool:
     if _VARIABLE.fullmatch(part):
         return True
-    return all(
-        len(word) <= _LONGEST_WORD and _WORD.fullmatch(word) and word.lower() not in _CREDENTIAL_WORDS
-        for word in re.split(r"[-_.+@~ ]", unquote(part))
-    )
+    words = re.split(r"[-_.+@~ ]", unquote(part))
+    return all(_is_harmless_word(word) for word in words)
+
+
+def _is_harmless_word(word: str) -> bool:
+    if len(word) > _LONGEST_WORD or word.lower() in _CREDENTIAL_WORDS:
+        return False
+    return _WORD.fullmatch(word) is not None

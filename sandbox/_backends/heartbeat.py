@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 _BEAT_SECONDS = 0.1
 
-Beat = Callable[[], bool]  # sends one, and returns whether more are wanted
+Beat = Callable[[], bool]  # It sends one beat, and returns whether more are wanted.
 
 
 class _Heartbeat:
@@ -20,7 +20,8 @@ class _Heartbeat:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child must not write to its parent's streams
+        # A forked child must not write to its parent's streams.
+        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -31,7 +32,8 @@ class _Heartbeat:
         with self._lock:
             self._beats.add(beat)
             if not self._is_running:
-                _thread.start_new_thread(self._run, ())  # `Thread.start` would hold the event loop until it runs
+                # `Thread.start` would hold up the event loop until the new thread runs.
+                _thread.start_new_thread(self._run, ())
                 self._is_running = True
 
     def _run(self) -> None:

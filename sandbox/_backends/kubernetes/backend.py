@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -16,16 +17,18 @@ from ..plan import PRIVATE_HOME, Boundary, Ending, Plan
 from . import network, own_claim, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect
-from .manifest import NETWORK_LABEL, courier, pod_manifest
+from .manifest import MAIN_CONTAINER, NETWORK_LABEL, handover_command, pod_manifest
 from .stream import execute
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
+    from ..link import Link
 
-_OWN_USER = (10001, 10001)  # where no directory's owner says who
+_DEFAULT_USER = (10001, 10001)  # For a workspace in the image, which has no owner here to take the ids from.
+_SILENT_START_SECONDS = 5  # A start that takes longer is reported to the caller.
 _EXPLAIN_SECONDS = 10
 _SWEEP_SECONDS = 600
-_ABANDONED_SECONDS = 3600 + _SWEEP_SECONDS  # longer than any owner waits for a start
+_ABANDONED_SECONDS = 3600 + _SWEEP_SECONDS  # This is longer than any owner waits for a start.
 _next_sweep: dict[Cluster, float] = {}
 
 
@@ -65,89 +68,102 @@ def hides_cgroup(policy: SandboxPolicy) -> bool:
 
 def start(plan: Plan) -> Boundary:
     policy = plan.policy
-    user = _OWN_USER if plan.in_image and policy.container.user is None else plan.container_user()
-    _require_possible(policy, user)
-    claim = policy.kubernetes.own_claim
-    if claim and not plan.in_image:
-        raise PolicyError("kubernetes.own_claim takes the place of a host directory. Open it as Sandbox(None, policy).")
-    name = claim or f"sandbox-{os.urandom(8).hex()}"
+    user = _pod_user(plan)
+    _require_possible(plan, user)
+    own_claim_name = policy.kubernetes.own_claim
+    # The pod of an own claim has the claim's name, so the cluster never runs two on it at once.
+    name = own_claim_name or f"sandbox-{os.urandom(8).hex()}"
     cluster = connect(policy.kubernetes.namespace)
-    programs = kit.DIRECTORY if plan.in_image else runtime.DIRECTORY
-    manifest = pod_manifest(name, policy, user, [] if plan.in_image else claim_mounts(plan, user), programs)
-    if plan.in_image:
-        seeding.add_seeding(manifest["spec"], plan.inside(plan.workspace), user, policy.read_only, claim)
-        seeding.add_masks(manifest["spec"], plan)
-    if claim:
-        own_claim.take(cluster, policy.kubernetes, claim)
-    complaints, verify = bytearray(), None
-    if time.monotonic() >= _next_sweep.get(cluster, 0):
-        _next_sweep[cluster] = time.monotonic() + _SWEEP_SECONDS
-        sweep(cluster, time.time())
+    manifest = _manifest(name, plan, user)
+    if own_claim_name:
+        own_claim.acquire(cluster, policy.kubernetes, own_claim_name)
+    _sweep_if_due(cluster)
+
+    stderr = bytearray()
     try:
-        cluster.call("create the pod", "POST", cluster.pods, manifest)
-        if plan.in_image:
-            _wait_until_running(cluster, name, plan, seeding.SEEDER)
-            seeding.send_kit(cluster, name)
-        pod = _wait_until_running(cluster, name, plan)
-        if policy.network != "open":
-            path = f"/apis/networking.k8s.io/v1/namespaces/{cluster.namespace}/networkpolicies"
-            policies = cluster.call("list network policies", "GET", path)["items"]
-            network.require_deny_all(policies, pod["metadata"]["labels"])
-            verify = partial(network.prove_closed, address=network.listening_address(cluster, pod))
-        stream = execute(cluster, name, courier(programs), complaints)
+        pod = _create_and_wait(cluster, name, plan, manifest)
+        verify = _check_network_policies(cluster, pod, policy)
+        command = handover_command(_programs_directory(plan))
+        stream = execute(cluster, name, MAIN_CONTAINER, command, stderr)
     except BaseException:
         with suppress(BackendError):
             _delete(cluster, name)
         raise
 
-    def stop() -> None:
-        if _delete(cluster, name) and not any(map(status.is_dead, cluster.follow(name, CALL_SECONDS))):
-            raise BackendError(f"The pod {name} has not stopped within {CALL_SECONDS} s. Check its node.")
-
-    def explain() -> Ending:
-        try:
-            ending = next(filter(None, map(status.ending, cluster.follow(name, _EXPLAIN_SECONDS))), None)
-        except BackendError:
-            return Ending("the API server does not answer")
-        reason, out_of_memory = ending or Ending("the connection to the pod broke")
-        return Ending("; ".join(filter(None, (reason, complaints.decode(errors="replace").strip()))), out_of_memory)
-
-    own = encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"})
-    settings: Settings = {"environment": own, "container": True, "seccomp": True}
-    settings["bounded"] = ["/tmp", "/dev/shm", PRIVATE_HOME]
+    settings: Settings = {
+        "environment": encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}),
+        "container": True,
+        "seccomp": True,
+        "bounded": ["/tmp", "/dev/shm", PRIVATE_HOME],
+    }
     return Boundary(
         stream,
         settings,
-        PRIVATE_HOME,
-        stop,
-        explain,
+        home=PRIVATE_HOME,
+        stop=partial(_stop, cluster, name),
+        explain=partial(_explain_ending, cluster, name, stderr),
         other_filesystem=status.OTHER_FILESYSTEM,
         verify=verify,
         image=policy.container.image,
     )
 
 
-def _require_possible(policy: SandboxPolicy, user: tuple[int, int]) -> None:
+def _pod_user(plan: Plan) -> tuple[int, int]:
+    if plan.in_image and plan.policy.container.user is None:
+        return _DEFAULT_USER
+    return plan.container_user()
+
+
+def _require_possible(plan: Plan, user: tuple[int, int]) -> None:
+    policy = plan.policy
+    uid, _ = user
     if sys.platform != "linux":
         raise PolicyError("Pods borrow this program's interpreter, so it must run on Linux. Run it in the cluster.")
     if policy.container.image is None:
         raise PolicyError("Kubernetes cannot build the default image. Set container.image to one that nodes can pull.")
-    if user[0] == 0:
+    if uid == 0:
         raise PolicyError(
             "A pod never runs as root. Give the workspace another owner, or set container.user to a user who can "
             "write it."
         )
+    if policy.kubernetes.own_claim and not plan.in_image:
+        raise PolicyError("kubernetes.own_claim takes the place of a host directory. Open it as Sandbox(None, policy).")
 
 
-def _wait_until_running(cluster: Cluster, name: str, plan: Plan, container: str = "sandbox") -> Object:
-    seconds, began, why = plan.policy.kubernetes.start_timeout, time.monotonic(), ""
+def _programs_directory(plan: Plan) -> str:
+    """Where the pod has the supervisor and its interpreter."""
+    return kit.DIRECTORY if plan.in_image else runtime.DIRECTORY
+
+
+def _manifest(name: str, plan: Plan, user: tuple[int, int]) -> Object:
+    programs = _programs_directory(plan)
+    if not plan.in_image:
+        return pod_manifest(name, plan.policy, user, claim_mounts(plan, user), programs)
+    manifest = pod_manifest(name, plan.policy, user, [], programs)
+    seeding.add_seeding(manifest["spec"], plan, user)
+    return manifest
+
+
+def _create_and_wait(cluster: Cluster, name: str, plan: Plan, manifest: Object) -> Object:
+    """Returns the pod once its main container runs."""
+    cluster.call("create the pod", "POST", cluster.pods, manifest)
+    if plan.in_image:
+        _wait_until_running(cluster, name, plan, seeding.SEED_CONTAINER)
+        seeding.send_kit(cluster, name)
+    return _wait_until_running(cluster, name, plan, MAIN_CONTAINER)
+
+
+def _wait_until_running(cluster: Cluster, name: str, plan: Plan, container: str) -> Object:
+    seconds = plan.policy.kubernetes.start_timeout
+    began = time.monotonic()
+    why = ""
     for pod in cluster.follow(name, seconds):
         if failure := status.start_failure(pod):
             raise failure
         if status.is_running(pod, container):
             return pod
-        why = status.delay(pod)
-        if time.monotonic() - began > 5:
+        why = status.why_pending(pod)
+        if time.monotonic() - began > _SILENT_START_SECONDS:
             plan.report(f"Waiting for the pod {name}: {why}")
     raise BackendError(
         f"The pod did not start within {seconds:g} s: {why}. Make room in the cluster, lower the limits, check "
@@ -156,16 +172,74 @@ def _wait_until_running(cluster: Cluster, name: str, plan: Plan, container: str 
     )
 
 
+def _check_network_policies(
+    cluster: Cluster, pod: Object, policy: SandboxPolicy
+) -> Callable[["Link"], Awaitable[None]] | None:
+    """Returns the second check of a closed network, which needs a running supervisor."""
+    if policy.network == "open":
+        return None
+    path = f"/apis/networking.k8s.io/v1/namespaces/{cluster.namespace}/networkpolicies"
+    policies = cluster.call("list network policies", "GET", path)["items"]
+    network.require_deny_all(policies, pod["metadata"]["labels"])
+    return partial(network.prove_closed, address=network.listening_address(cluster, pod))
+
+
 def _delete(cluster: Cluster, name: str) -> Object:
+    """Returns the pod, which is empty if it had gone already."""
     return cluster.call("delete the pod", "DELETE", f"{cluster.pods}/{name}")
 
 
+def _stop(cluster: Cluster, name: str) -> None:
+    """Deleting only asks for the end. Commands can write the workspace until the container is dead."""
+    if not _delete(cluster, name):
+        return
+    for pod in cluster.follow(name, CALL_SECONDS):
+        if status.is_dead(pod):
+            return
+    raise BackendError(f"The pod {name} has not stopped within {CALL_SECONDS} s. Check its node.")
+
+
+def _explain_ending(cluster: Cluster, name: str, stderr: bytearray) -> Ending:
+    try:
+        ending = _wait_for_ending(cluster, name)
+    except BackendError:
+        return Ending("the API server does not answer")
+    last_output = stderr.decode(errors="replace").strip()
+    if last_output:
+        return Ending(f"{ending.reason}; {last_output}", ending.out_of_memory)
+    return ending
+
+
+def _wait_for_ending(cluster: Cluster, name: str) -> Ending:
+    """The pod's status changes some time after its stream has ended."""
+    for pod in cluster.follow(name, _EXPLAIN_SECONDS):
+        ending = status.ending(pod)
+        if ending is not None:
+            return ending
+    return Ending("the connection to the pod broke")
+
+
+def _sweep_if_due(cluster: Cluster) -> None:
+    if time.monotonic() >= _next_sweep.get(cluster, 0):
+        _next_sweep[cluster] = time.monotonic() + _SWEEP_SECONDS
+        sweep(cluster, time.time())
+
+
 def sweep(cluster: Cluster, now: float) -> None:
-    """A pod whose owner was killed stops by itself, but its record stays until somebody deletes it."""
+    """A pod whose owner was killed stops by itself, but stays listed until somebody deletes it."""
     selectors = {"labelSelector": NETWORK_LABEL, "fieldSelector": "status.phase!=Running", "limit": "100"}
-    for pod in cluster.call("list pods", "GET", cluster.pods, None, **selectors)["items"]:
-        changes = [each.get("lastTransitionTime") or "" for each in pod["status"].get("conditions", ())]
-        last = datetime.fromisoformat(max([pod["metadata"]["creationTimestamp"], *changes])).timestamp()
-        # A living owner may still be waiting for it, or reading why it ended.
-        if now - last > (_ABANDONED_SECONDS if pod["status"]["phase"] == "Pending" else _SWEEP_SECONDS):
+    pods = cluster.call("list pods", "GET", cluster.pods, None, **selectors)["items"]
+    for pod in pods:
+        # A living owner may still be waiting for the pod to start, or reading why it ended.
+        is_pending = pod["status"]["phase"] == "Pending"
+        grace_seconds = _ABANDONED_SECONDS if is_pending else _SWEEP_SECONDS
+        if now - _time_of_last_change(pod) > grace_seconds:
             _delete(cluster, pod["metadata"]["name"])
+
+
+def _time_of_last_change(pod: Object) -> float:
+    times = [pod["metadata"]["creationTimestamp"]]
+    for condition in pod["status"].get("conditions", ()):
+        times.append(condition.get("lastTransitionTime") or "")
+    # They are all in UTC and in one format, so the latest is also the greatest as text.
+    return datetime.fromisoformat(max(times)).timestamp()

@@ -1,4 +1,4 @@
-"""The shared volume claim: where a workspace lies on it, and the files that pods are lent from it."""
+"""The shared volume claim: where a workspace lies on it, and the files that we put on it for pods."""
 
 import hashlib
 import os
@@ -17,60 +17,94 @@ from ..plan import PRIVATE_HOME, Plan
 from .cluster import Object
 
 VOLUME = "workspaces"
-_LENT = ".sandbox"
+_OUR_FOLDER = ".sandbox"  # At the top of the claim. No workspace may lie in it or hold it.
 _HANDOVER = Path(__file__).with_name("handover.py")
-_lending = threading.Lock()
+_publish_lock = threading.Lock()
 
 
 def claim_mounts(plan: Plan, user: tuple[int, int]) -> list[Object]:
-    """Every part of the claim that the pod sees."""
+    """Every part of the claim that the pod sees. The rest, with other sandboxes' workspaces, stays out of sight."""
     top = os.path.realpath(plan.policy.kubernetes.mount_path)
-    if plan.workspace == top or not is_within(plan.workspace, top) or is_within(plan.workspace, f"{top}/{_LENT}"):
-        raise PolicyError(
-            f"The workspace {plan.workspace} is not a directory of its own on the volume claim. Put it below {top}, "
-            "or set kubernetes.mount_path to where the claim is mounted."
-        )
+    _require_own_directory(plan.workspace, top)
+    uid, gid = user
     version = hashlib.sha256(runtime.version().encode() + _HANDOVER.read_bytes()).hexdigest()[:16]
-    programs = _lend(top, f"runtime-{version}", _write_runtime)
-    accounts = _lend(top, f"accounts-{user[0]}-{user[1]}", lambda directory: _write_accounts(directory, *user))
-    sources = {runtime.DIRECTORY: programs, "/etc/passwd": f"{accounts}/passwd", "/etc/group": f"{accounts}/group"}
-    for path, kind, _ in plan.mounts:
-        try:
-            path.encode()
-        except UnicodeError:  # the API server would mend the name, and so mount something else
-            raise PolicyError(f"Kubernetes cannot mount {path!r}, whose name is not UTF-8. Rename it.") from None
-        sources[plan.inside(path)] = f"{programs}/{kind}" if kind.startswith("masked") else os.path.relpath(path, top)
-    writable = {plan.inside(mount.path) for mount in plan.mounts if mount.kind == "writable"}
+    programs = _publish(top, f"runtime-{version}", _write_runtime)
+    accounts = _publish(top, f"accounts-{uid}-{gid}", lambda directory: _write_accounts(directory, uid, gid))
+
+    # For each path in the pod, the path from the top of the claim.
+    sources = {
+        runtime.DIRECTORY: programs,
+        "/etc/passwd": f"{accounts}/passwd",
+        "/etc/group": f"{accounts}/group",
+    }
+    writable = set()
+    for mount in plan.mounts:
+        _require_utf8(mount.path)
+        target = plan.inside(mount.path)
+        if mount.kind.startswith("masked"):
+            sources[target] = f"{programs}/{mount.kind}"  # `_write_runtime` names each mask after its kind.
+        else:
+            sources[target] = os.path.relpath(mount.path, top)
+        if mount.kind == "writable":
+            writable.add(target)
     return [
-        {"name": VOLUME, "mountPath": path, "subPath": source, "readOnly": path not in writable}
-        for path, source in sources.items()
+        {"name": VOLUME, "mountPath": target, "subPath": source, "readOnly": target not in writable}
+        for target, source in sources.items()
     ]
 
 
-def _lend(top: str, name: str, write: Callable[[Path], None]) -> str:
-    """Made once, and whole or not at all: other machines may be doing the same."""
-    target = Path(top, _LENT, name)
-    with _lending:
+def _require_own_directory(workspace: str, top: str) -> None:
+    """Commands that could write our folder could change the supervisor of every other pod."""
+    is_below_top = workspace != top and is_within(workspace, top)
+    if not is_below_top or is_within(workspace, f"{top}/{_OUR_FOLDER}"):
+        raise PolicyError(
+            f"The workspace {workspace} is not a directory of its own on the volume claim. Put it below {top}, "
+            "or set kubernetes.mount_path to where the claim is mounted."
+        )
+
+
+def _require_utf8(path: str) -> None:
+    """The API server would replace the invalid bytes, and so mount another path than the one to be protected."""
+    try:
+        path.encode()
+    except UnicodeError:
+        raise PolicyError(f"Kubernetes cannot mount {path!r}, whose name is not UTF-8. Rename it.") from None
+
+
+def _publish(top: str, name: str, write: Callable[[Path], None]) -> str:
+    """Have `write` fill a directory in our folder, unless that has been done. Returns its path from `top`."""
+    target = Path(top, _OUR_FOLDER, name)
+    with _publish_lock:
         try:
-            if not (target.is_dir() and any(target.iterdir())):  # a kubelet makes what it misses, empty
-                target.parent.mkdir(exist_ok=True)
-                scratch = Path(tempfile.mkdtemp(dir=target.parent))
-                try:
-                    write(scratch)
-                    for path in (scratch, *scratch.iterdir()):
-                        path.chmod(0o755)
-                    flush_tree(scratch)
-                    scratch.rename(target)
-                except OSError:
-                    if not (target.is_dir() and any(target.iterdir())):
-                        raise
-                finally:
-                    remove_workspace(scratch)
+            if not _is_published(target):
+                _write_atomically(target, write)
         except OSError as error:
             raise BackendError(
                 f"Cannot write {target}: {error.strerror}. This user must be able to write the top of the volume claim."
             ) from None
-    return f"{_LENT}/{name}"
+    return f"{_OUR_FOLDER}/{name}"
+
+
+def _is_published(directory: Path) -> bool:
+    """An empty directory does not count: a kubelet creates one for a subPath that is missing."""
+    return directory.is_dir() and any(directory.iterdir())
+
+
+def _write_atomically(target: Path, write: Callable[[Path], None]) -> None:
+    """The directory appears whole or not at all, since other machines may be using it or doing the same."""
+    target.parent.mkdir(exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(dir=target.parent))
+    try:
+        write(scratch)
+        for path in (scratch, *scratch.iterdir()):
+            path.chmod(0o755)  # Pods may run as other users.
+        flush_tree(scratch)
+        scratch.rename(target)
+    except OSError:
+        if not _is_published(target):  # Otherwise another machine was quicker.
+            raise
+    finally:
+        remove_workspace(scratch)
 
 
 def _write_runtime(directory: Path) -> None:

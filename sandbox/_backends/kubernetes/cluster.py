@@ -3,31 +3,33 @@
 import json
 import math
 import os
-import random
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import urlencode
 
+import tenacity
 import urllib3
 
 from ..._base.errors import BackendError
 from ..._base.text import printable
 
-Object = dict[str, Any]
+Object = dict[str, Any]  # An object of the Kubernetes API, as JSON.
 CALL_SECONDS = 30
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-# urllib3 repeats only reading and deleting once a request has been sent.
-_RETRIES = urllib3.Retry(
+# For a request that may have been carried out. Once one has been sent, urllib3 repeats only reading and deleting.
+_TRANSPORT_RETRIES = urllib3.Retry(
     3, backoff_factor=0.1, status_forcelist=(502, 503, 504), raise_on_status=False, respect_retry_after_header=False
 )
-_REFUSAL_RETRIES = 8
-_MOST_SECONDS_REFUSED = 120  # in all the pauses of one request
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
+# For a request that the server has turned away.
+_MAX_ATTEMPTS = 9
+_MAX_TOTAL_WAIT_SECONDS = 120
+# The pause doubles from 20 ms to 2 s. Up to half as much again is random, so that clients who collided part ways.
+_BACK_OFF = tenacity.wait_exponential(multiplier=0.02, max=2) + tenacity.wait_random_exponential(multiplier=0.01, max=1)
 _REMEDIES = {
     401: "Renew the credentials in the kubeconfig.",
     403: "Apply the manifests of deploy/kubernetes to this namespace, and check its quotas and admission rules.",
@@ -38,7 +40,10 @@ _REMEDIES = {
 
 
 class Cluster:
-    """One namespace. The client library finds the credentials; its generated models are slow to load, and unused."""
+    """A client for one namespace.
+
+    The `kubernetes` library only finds the credentials. Its generated models are slow to load, so we use plain JSON.
+    """
 
     def __init__(self, namespace: str | None) -> None:
         try:
@@ -46,137 +51,171 @@ class Cluster:
         except ImportError:
             raise BackendError("Kubernetes needs an extra: pip install 'workspace-sandbox[kubernetes]'.") from None
         self.settings: Any = client.Configuration()
-        file = os.environ.get("KUBECONFIG")
-        try:
-            if not file and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(self.settings)
-                own = _OWN_NAMESPACE.read_text().strip()
-            else:
-                file = file or "~/.kube/config"
-                config.load_kube_config(file, client_configuration=self.settings, persist_config=False)
-                own = config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default")
-        except Exception as error:  # a malformed file raises whatever its parsing runs into
-            raise BackendError(
-                f"No Kubernetes cluster is configured ({file or 'service account'}: {printable(str(error))}). "
-                "Run in a pod that has a service account, or set KUBECONFIG.",
-                code="engine_unavailable",
-            ) from None
-        self.namespace: str = namespace or own
+        default_namespace = _load_configuration(config, self.settings)
+        self.namespace = namespace or default_namespace
         self.pods = f"/api/v1/namespaces/{self.namespace}/pods"
         self.settings.connection_pool_maxsize = 32
         self._pool: urllib3.PoolManager = client.ApiClient(self.settings).rest_client.pool_manager
 
     def credentials(self) -> dict[str, str]:
-        """Asked for each time, since tokens expire."""
-        return {each["key"]: each["value"] for each in self.settings.auth_settings().values() if each["value"]}
+        """The headers that authenticate a request. Get them anew for each, since tokens expire."""
+        methods = self.settings.auth_settings().values()
+        return {method["key"]: method["value"] for method in methods if method["value"]}
 
     def call(self, doing: str, method: str, path: str, body: Object | None = None, **query: str) -> Object:
-        """A pod that is not there comes back empty."""
-        with reaching(doing):
+        """`doing` completes the sentence "Kubernetes could not ...". A pod that is not there comes back empty."""
+        with connection_errors(doing):
             response = self._request(method, path, query, json=body, timeout=CALL_SECONDS)
             if response.status == 404 and path.startswith(f"{self.pods}/"):
                 return {}
             if response.status >= 300:
-                raise refusal(doing, response.status, response.data)
+                raise api_error(doing, response.status, response.data)
             return dict(response.json())
 
     def follow(self, name: str, seconds: float) -> Iterator[Object]:
-        """A pod as it is, and after each change, for `seconds`."""
-        deadline, doing = time.monotonic() + seconds, "watch the pod"
-        for pause in _pauses():  # a watch that has expired, or that a proxy cuts, ends at once
-            yield (pod := self.call(doing, "GET", f"{self.pods}/{name}"))
-            if not pod or (left := math.ceil(deadline - time.monotonic())) <= 0:
+        """Yields a pod as it is, and after each change, for `seconds`. The last is empty if the pod has gone."""
+        deadline = time.monotonic() + seconds
+
+        def sleep_within_deadline(pause: float) -> None:
+            left = max(0, deadline - time.monotonic())
+            time.sleep(min(pause, left))
+
+        # A watch that has expired, or that a proxy cuts, ends at once. So each is renewed after a longer pause.
+        renewals = tenacity.Retrying(retry=tenacity.retry_always, wait=_BACK_OFF, sleep=sleep_within_deadline)
+        for renewal in renewals:
+            pod = self.call("watch the pod", "GET", f"{self.pods}/{name}")
+            yield pod
+            seconds_left = math.ceil(deadline - time.monotonic())
+            if not pod or seconds_left <= 0:
                 return
-            query = {
-                "watch": "1",
-                "fieldSelector": f"metadata.name={name}",
-                "resourceVersion": pod["metadata"]["resourceVersion"],
-                "timeoutSeconds": str(min(left, CALL_SECONDS)),
-            }
-            with (
-                reaching(doing),
-                self._request("GET", self.pods, query, timeout=2 * CALL_SECONDS, preload_content=False) as response,
-            ):
-                if response.status >= 300:
-                    raise refusal(doing, response.status, response.data)
-                for event in map(json.loads, response):
-                    if event["type"] != "ERROR":
-                        yield event["object"]
-                    if event["type"] in ("ERROR", "DELETED"):
-                        break
-            time.sleep(max(0, min(pause, deadline - time.monotonic())))
+            yield from self._watch(name, pod["metadata"]["resourceVersion"], seconds_left)
+            # `with renewal:` would also catch errors, and the closing of this generator, and try again.
+            renewal.retry_state.set_result(None)
+
+    def _watch(self, name: str, since_version: str, seconds: int) -> Iterator[Object]:
+        """Yields the pod after each change, until the server ends this one watch."""
+        doing = "watch the pod"
+        query = {
+            "watch": "1",
+            "fieldSelector": f"metadata.name={name}",
+            "resourceVersion": since_version,
+            "timeoutSeconds": str(min(seconds, CALL_SECONDS)),
+        }
+        with (
+            connection_errors(doing),
+            self._request("GET", self.pods, query, timeout=2 * CALL_SECONDS, preload_content=False) as response,
+        ):
+            if response.status >= 300:
+                raise api_error(doing, response.status, response.data)
+            for line in response:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    return
+                yield event["object"]
+                if event["type"] == "DELETED":
+                    return
 
     def _request(self, method: str, path: str, query: dict[str, str], **options: Any) -> urllib3.BaseHTTPResponse:
         """A request that was turned away has done nothing, so even one that creates something is sent again."""
+        url = f"{self.settings.host}{path}?{urlencode(query)}"
 
         def send() -> urllib3.BaseHTTPResponse:
-            url = f"{self.settings.host}{path}?{urlencode(query)}"
-            return self._pool.request(method, url, headers=self.credentials(), retries=_RETRIES, **options)
+            return self._pool.request(method, url, headers=self.credentials(), retries=_TRANSPORT_RETRIES, **options)
 
-        response, waited = send(), 0.0
-        for pause in islice(_pauses(), _REFUSAL_RETRIES):
-            if response.status != 429 and not _lost_a_race(response):
-                break
-            pause += _asked_to_wait(response)
-            waited += pause
-            if waited > _MOST_SECONDS_REFUSED:
-                break
-            response.drain_conn()
-            time.sleep(pause)
-            response = send()
-        return response
+        attempts = tenacity.Retrying(
+            retry=tenacity.retry_if_result(_was_turned_away),
+            wait=_pause_before_resending,
+            stop=_should_give_up,
+            before_sleep=lambda state: _last_response(state).drain_conn(),  # This frees the connection.
+            sleep=time.sleep,
+            retry_error_callback=_last_response,  # The caller reports it, in the server's own words.
+        )
+        return attempts(send)
 
 
-def _asked_to_wait(response: urllib3.BaseHTTPResponse) -> float:
+def _load_configuration(config: ModuleType, settings: Any) -> str:
+    """Fill `settings` from a kubeconfig, or from our pod's service account. Returns the namespace named there."""
+    file = os.environ.get("KUBECONFIG")
     try:
-        return _RETRIES.get_retry_after(response) or 0
-    except urllib3.exceptions.InvalidHeader:
-        return 0
+        if not file and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)
+            return _OWN_NAMESPACE.read_text().strip()
+        file = file or "~/.kube/config"
+        config.load_kube_config(file, client_configuration=settings, persist_config=False)
+        _, current = config.list_kube_config_contexts(file)
+        return str(current["context"].get("namespace", "default"))
+    except Exception as error:  # A malformed file raises whatever its parsing runs into.
+        raise BackendError(
+            f"No Kubernetes cluster is configured ({file or 'service account'}: {printable(str(error))}). "
+            "Run in a pod that has a service account, or set KUBECONFIG.",
+            code="engine_unavailable",
+        ) from None
 
 
-def _pauses() -> Iterator[float]:
-    """Ever longer, and uneven, so that those who collided do not meet again."""
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause * random.uniform(1, 1.5)
-        pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def _lost_a_race(response: urllib3.BaseHTTPResponse) -> bool:
-    """Pods that are made at once compete to update their namespace's quota. The loser's request has done nothing."""
+def _was_turned_away(response: urllib3.BaseHTTPResponse) -> bool:
+    if response.status == 429:
+        return True
+    # Pods that are created at once compete to update their namespace's quota, and the loser gets this.
     return response.status == 409 and response.json().get("reason") == "Conflict"
 
 
+def _last_response(state: tenacity.RetryCallState) -> urllib3.BaseHTTPResponse:
+    assert state.outcome is not None
+    response: urllib3.BaseHTTPResponse = state.outcome.result()
+    return response
+
+
+def _pause_before_resending(state: tenacity.RetryCallState) -> float:
+    """What the server asks for in Retry-After, and our own pause on top."""
+    try:
+        retry_after = _TRANSPORT_RETRIES.get_retry_after(_last_response(state)) or 0
+    except urllib3.exceptions.InvalidHeader:
+        retry_after = 0
+    return retry_after + _BACK_OFF(state)
+
+
+def _should_give_up(state: tenacity.RetryCallState) -> bool:
+    """The coming pause counts too, so a Retry-After of an hour fails at once."""
+    if state.attempt_number >= _MAX_ATTEMPTS:
+        return True
+    return state.idle_for + state.upcoming_sleep > _MAX_TOTAL_WAIT_SECONDS
+
+
 @contextmanager
-def reaching(doing: str, *further: type[Exception]) -> Iterator[None]:
+def connection_errors(doing: str, *further: type[Exception]) -> Iterator[None]:
+    """Turn a failure to reach the server, or to parse its answer, into an error of ours."""
     errors: tuple[type[Exception], ...] = (OSError, ValueError, urllib3.exceptions.HTTPError, *further)
     try:
         yield
     except errors as error:
+        reason = getattr(error, "reason", error)
         raise BackendError(
-            f"Kubernetes could not {doing}: the API server does not answer ({getattr(error, 'reason', error)}). "
+            f"Kubernetes could not {doing}: the API server does not answer ({reason}). "
             "Check that `kubectl get pods` works with the same credentials.",
             code="engine_unavailable",
         ) from None
 
 
-def refusal(doing: str, status: int, body: bytes) -> BackendError:
+def api_error(doing: str, status: int, body: bytes) -> BackendError:
+    """The error for a response that refuses a request."""
     try:
         message = str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
         message = f"HTTP status {status}"
-    remedy = "Check container.runtime." if "RuntimeClass" in message else _REMEDIES.get(status, "")
+    remedy = _REMEDIES.get(status, "")
+    if "RuntimeClass" in message:
+        remedy = "Check container.runtime."
     return BackendError(f"Kubernetes could not {doing}: {printable(message[:1000])}. {remedy}".rstrip())
 
 
 _clusters: dict[tuple[str | None, ...], Cluster] = {}
-_connecting = threading.Lock()
+_clusters_lock = threading.Lock()
 
 
 def connect(namespace: str | None = None) -> Cluster:
     """One client serves all sandboxes of a namespace."""
     key = (namespace, os.environ.get("KUBECONFIG"), os.environ.get("HOME"))
-    with _connecting:
+    with _clusters_lock:
         if key not in _clusters:
             _clusters[key] = Cluster(namespace)
         return _clusters[key]

@@ -2,6 +2,7 @@
 
 import math
 import platform
+from typing import NamedTuple
 
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS, pack
@@ -10,23 +11,28 @@ from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, PRIVATE_HOME
 from .claim import VOLUME
 from .cluster import Object
 
-NETWORK_LABEL = "workspace-sandbox/network"  # on every sandbox pod; the NetworkPolicy selects "closed"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # where Kubernetes has a name of its own
-_HANDOVER = "import sys;sys.path.append(sys.argv[1]);import handover;"
+MAIN_CONTAINER = "sandbox"
+NETWORK_LABEL = "workspace-sandbox/network"  # Every sandbox pod has it. The NetworkPolicy selects "closed".
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # For these, Kubernetes has a name of its own.
+_IMPORT_HANDOVER = "import sys;sys.path.append(sys.argv[1]);import handover;"
 
 
-def _first_process(directory: str) -> list[str]:
-    return pack.command(directory, f"{_HANDOVER}import _supervisor.main;handover.receive();{BOOT}", FLAGS)
+class _ScratchVolume(NamedTuple):
+    name: str
+    path: str
+    size: int
 
 
-def courier(directory: str) -> list[str]:
-    return pack.command(directory, f"{_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()", FLAGS)
+def _first_process_command(programs: str) -> list[str]:
+    """It waits to be handed a stream, and becomes the supervisor. The imports come first, to use that wait."""
+    code = f"{_IMPORT_HANDOVER}import _supervisor.main;handover.receive();{BOOT}"
+    return pack.command(programs, code, FLAGS)
 
 
-def _compatible_nodes() -> dict[str, str]:
-    """A pod runs a copy of this program's interpreter."""
-    machine = platform.machine()
-    return {"kubernetes.io/os": "linux", "kubernetes.io/arch": _ARCHITECTURES.get(machine, machine)}
+def handover_command(programs: str) -> list[str]:
+    """What is run by exec. It lives on beside the commands, so it first shields itself from being traced."""
+    code = f"{_IMPORT_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()"
+    return pack.command(programs, code, FLAGS)
 
 
 def pod_manifest(
@@ -36,51 +42,85 @@ def pod_manifest(
     claim_mounts: list[Object],
     programs: str = runtime.DIRECTORY,
 ) -> Object:
+    """`programs` is the directory in the pod that holds the supervisor."""
     settings = policy.kubernetes
-    memory, cpus = policy.limits.memory or DEFAULT_MEMORY, policy.limits.cpus or DEFAULT_CPUS
-    # What these hold counts as memory. They come to half of it, so filling them leaves room to run.
-    scratch = {"tmp": ("/tmp", memory // 4), "home": (PRIVATE_HOME, memory // 8), "shm": ("/dev/shm", memory // 8)}
+    uid, gid = user
+    spec: Object = {
+        "containers": [_main_container(policy, claim_mounts, programs)],
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": math.ceil(settings.pod_lifetime),
+        # With 0, the pod would vanish from the API before its processes had died.
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "runtimeClassName": policy.container.runtime,
+        "nodeSelector": {**_compatible_nodes(), **settings.node_selector},
+        "tolerations": [toleration.model_dump(exclude_none=True) for toleration in settings.tolerations],
+        # There is no fsGroup, since the kubelet would change the group of every workspace on the claim.
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": uid,
+            "runAsGroup": gid,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumes": _volumes(policy),
+    }
+    is_open = policy.network == "open"
+    if not is_open:
+        # Look-ups then fail at once, rather than wait for a name server that is cut off.
+        spec["dnsPolicy"] = "None"
+        spec["dnsConfig"] = {"nameservers": ["127.0.0.1"]}
+    labels = {NETWORK_LABEL: "open" if is_open else "closed"}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}
 
-    def resources(share: float) -> Object:
-        return {"memory": str(math.ceil(memory * share)), "cpu": f"{math.ceil(cpus * share * 1000)}m"}
 
-    container = {
-        "name": "sandbox",
+def _main_container(policy: SandboxPolicy, claim_mounts: list[Object], programs: str) -> Object:
+    scratch_mounts = [{"name": volume.name, "mountPath": volume.path} for volume in _scratch_volumes(policy)]
+    return {
+        "name": MAIN_CONTAINER,
         "image": policy.container.image,
         "imagePullPolicy": "IfNotPresent",
-        "command": _first_process(programs),
+        "command": _first_process_command(programs),
         "workingDir": "/",
-        "resources": {"limits": resources(1), "requests": resources(settings.reserved_share)},
-        "volumeMounts": [*({"name": key, "mountPath": path} for key, (path, _) in scratch.items()), *claim_mounts],
+        "resources": {
+            "limits": _resources(policy, share=1),
+            "requests": _resources(policy, share=policy.kubernetes.reserved_share),
+        },
+        "volumeMounts": [*scratch_mounts, *claim_mounts],
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
             "readOnlyRootFilesystem": not policy.container.writable_root,
         },
     }
-    spec: Object = {
-        "containers": [container],
-        "restartPolicy": "Never",
-        "activeDeadlineSeconds": math.ceil(settings.pod_lifetime),
-        "terminationGracePeriodSeconds": 1,  # with 0, the pod would vanish from the API before its processes had died
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "runtimeClassName": policy.container.runtime,
-        "nodeSelector": {**_compatible_nodes(), **settings.node_selector},
-        "tolerations": [each.model_dump(exclude_none=True) for each in settings.tolerations],
-        # No fsGroup: the kubelet would change the group of every workspace on the claim.
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": user[0],
-            "runAsGroup": user[1],
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "volumes": [
-            {"name": VOLUME, "persistentVolumeClaim": {"claimName": settings.claim}},
-            *({"name": key, "emptyDir": {"medium": "Memory", "sizeLimit": size}} for key, (_, size) in scratch.items()),
-        ],
-    }
-    if policy.network != "open":  # look-ups fail at once, rather than wait for a name server that is cut off
-        spec |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
-    labels = {NETWORK_LABEL: "open" if policy.network == "open" else "closed"}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}
+
+
+def _resources(policy: SandboxPolicy, share: float) -> Object:
+    """A share of the policy's limits."""
+    memory = policy.limits.memory or DEFAULT_MEMORY
+    cpus = policy.limits.cpus or DEFAULT_CPUS
+    millicores = math.ceil(cpus * share * 1000)
+    return {"memory": str(math.ceil(memory * share)), "cpu": f"{millicores}m"}
+
+
+def _volumes(policy: SandboxPolicy) -> list[Object]:
+    volumes: list[Object] = [{"name": VOLUME, "persistentVolumeClaim": {"claimName": policy.kubernetes.claim}}]
+    for volume in _scratch_volumes(policy):
+        volumes.append({"name": volume.name, "emptyDir": {"medium": "Memory", "sizeLimit": volume.size}})
+    return volumes
+
+
+def _scratch_volumes(policy: SandboxPolicy) -> list[_ScratchVolume]:
+    """What these hold counts as memory. They come to half of it, so filling them leaves room to run."""
+    memory = policy.limits.memory or DEFAULT_MEMORY
+    return [
+        _ScratchVolume("tmp", "/tmp", memory // 4),
+        _ScratchVolume("home", PRIVATE_HOME, memory // 8),
+        _ScratchVolume("shm", "/dev/shm", memory // 8),
+    ]
+
+
+def _compatible_nodes() -> dict[str, str]:
+    """A pod runs a copy of this program's interpreter, so its node must be of the same kind as this machine."""
+    machine = platform.machine()
+    return {"kubernetes.io/os": "linux", "kubernetes.io/arch": _ARCHITECTURES.get(machine, machine)}

@@ -5,35 +5,63 @@ from ..._policy.kubernetes import Kubernetes
 from .cluster import CALL_SECONDS, Cluster, connect
 
 _DEFAULT_SIZE = 4 << 30
-_LABELS = {"app.kubernetes.io/managed-by": "workspace-sandbox"}
+_MANAGER_LABEL = "app.kubernetes.io/managed-by"
+_MANAGER = "workspace-sandbox"
 
 
-def _claims(cluster: Cluster) -> str:
+def _claims_path(cluster: Cluster) -> str:
     return f"/api/v1/namespaces/{cluster.namespace}/persistentvolumeclaims"
 
 
 def _exists(cluster: Cluster, name: str) -> bool:
-    found = cluster.call("list volume claims", "GET", _claims(cluster), fieldSelector=f"metadata.name={name}")["items"]
-    if found and not _LABELS.items() <= found[0]["metadata"].get("labels", {}).items():
+    """A claim without our label is refused, so that a policy can neither mount nor delete somebody else's data."""
+    listing = cluster.call("list volume claims", "GET", _claims_path(cluster), fieldSelector=f"metadata.name={name}")
+    if not listing["items"]:
+        return False
+    labels = listing["items"][0]["metadata"].get("labels", {})
+    if labels.get(_MANAGER_LABEL) != _MANAGER:
         raise PolicyError(f"kubernetes.own_claim: {name} is a claim that no sandbox made. Name another.")
-    return bool(found)
+    return True
 
 
-def take(cluster: Cluster, settings: Kubernetes, name: str) -> None:
-    """Its pod has its name, so no two run on it at once."""
-    if not _exists(cluster, name):
-        spec = {"accessModes": ["ReadWriteOnce"], "storageClassName": settings.storage_class}
-        size = {"resources": {"requests": {"storage": str(settings.own_claim_size or _DEFAULT_SIZE)}}}
-        claim = {"metadata": {"name": name, "labels": _LABELS}, "spec": spec | size}
-        cluster.call("create the volume claim", "POST", _claims(cluster), claim)
-    elif cluster.call("delete the pod", "DELETE", f"{cluster.pods}/{name}") and all(cluster.follow(name, CALL_SECONDS)):
-        raise BackendError(f"The earlier pod {name} has not gone within {CALL_SECONDS} s. Check its node.")
+def acquire(cluster: Cluster, settings: Kubernetes, name: str) -> None:
+    """Make the claim ready for a new pod: create it, or else remove the pod that last had it."""
+    if _exists(cluster, name):
+        _remove_earlier_pod(cluster, name)
+    else:
+        _create(cluster, settings, name)
+
+
+def _create(cluster: Cluster, settings: Kubernetes, name: str) -> None:
+    size = settings.own_claim_size or _DEFAULT_SIZE
+    claim = {
+        "metadata": {"name": name, "labels": {_MANAGER_LABEL: _MANAGER}},
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": settings.storage_class,
+            "resources": {"requests": {"storage": str(size)}},
+        },
+    }
+    cluster.call("create the volume claim", "POST", _claims_path(cluster), claim)
+
+
+def _remove_earlier_pod(cluster: Cluster, name: str) -> None:
+    """Every pod of a claim has the claim's name, so the new one cannot be created until this has gone."""
+    deleted = cluster.call("delete the pod", "DELETE", f"{cluster.pods}/{name}")
+    if not deleted:
+        return
+    for pod in cluster.follow(name, CALL_SECONDS):
+        if not pod:
+            return
+    raise BackendError(f"The earlier pod {name} has not gone within {CALL_SECONDS} s. Check its node.")
 
 
 def remove(settings: Kubernetes) -> None:
-    if (name := settings.own_claim) is None:
+    """Delete the policy's claim with all that it holds, and its pod."""
+    name = settings.own_claim
+    if name is None:
         raise PolicyError("The policy names no claim. Set kubernetes.own_claim.")
     cluster = connect(settings.namespace)
     if _exists(cluster, name):
         cluster.call("delete the pod", "DELETE", f"{cluster.pods}/{name}")
-        cluster.call("delete the volume claim", "DELETE", f"{_claims(cluster)}/{name}")
+        cluster.call("delete the volume claim", "DELETE", f"{_claims_path(cluster)}/{name}")

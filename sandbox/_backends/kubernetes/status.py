@@ -4,77 +4,110 @@ from ..._base.errors import BackendError
 from ..._base.text import printable
 from ..plan import Ending
 from .cluster import Object
+from .manifest import MAIN_CONTAINER
 
 OTHER_FILESYSTEM = (
     "The pod does not see this program's files. kubernetes.mount_path must be where the whole of the volume claim "
     "kubernetes.claim is mounted, and with several nodes the claim must be ReadWriteMany."
 )
+_MAX_DESCRIPTION = 400
 
 
-def _state(pod: Object, name: str) -> Object | None:
-    """Of the container that seeds the pod, until that has done its work."""
+def _container_state(pod: Object, kind: str) -> Object | None:
+    """The details of a state such as "waiting" or "terminated", if the pod's current container is in it.
+
+    That is the init container until it has done its work, and the main container afterwards.
+    """
     status = pod.get("status", {})
     containers = [each for each in status.get("initContainerStatuses", ()) if not each.get("ready")]
-    containers += [each for each in status.get("containerStatuses", ()) if each["name"] == "sandbox"]
-    return next((each["state"].get(name) for each in containers), None)
+    containers += [each for each in status.get("containerStatuses", ()) if each["name"] == MAIN_CONTAINER]
+    if not containers:
+        return None
+    details: Object | None = containers[0]["state"].get(kind)
+    return details
 
 
 def _condition(pod: Object, kind: str, value: str) -> Object | None:
-    conditions = pod.get("status", {}).get("conditions", ())
-    return next((each for each in conditions if (each["type"], each["status"]) == (kind, value)), None)
+    conditions: list[Object] = pod.get("status", {}).get("conditions", [])
+    for condition in conditions:
+        if condition["type"] == kind and condition["status"] == value:
+            return condition
+    return None
 
 
-def _words(status: Object) -> str:
-    return printable(": ".join(filter(None, (status.get("reason"), status.get("message"))))[:400].rstrip(". "))
+def _describe(details: Object) -> str:
+    """The reason and the message of a state or a condition, made safe to show."""
+    parts = [details[key] for key in ("reason", "message") if details.get(key)]
+    text = ": ".join(parts)[:_MAX_DESCRIPTION]
+    return printable(text.rstrip(". "))
 
 
-def is_running(pod: Object, container: str = "sandbox") -> bool:
+def is_running(pod: Object, container: str) -> bool:
     status = pod.get("status", {})
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     return any(each["name"] == container and "running" in each["state"] for each in containers)
 
 
 def is_dead(pod: Object) -> bool:
-    return not pod or _state(pod, "terminated") is not None
+    """A pod that has gone is empty."""
+    return not pod or _container_state(pod, "terminated") is not None
 
 
 def ending(pod: Object) -> Ending | None:
-    """None while nothing says that the pod has ended. A container's last message is left out: commands can write it."""
-    status, terminated = pod.get("status", {}), _state(pod, "terminated")
+    """Why the pod has ended, or None while nothing says that it has.
+
+    A container's last message is left out, since commands can write it.
+    """
+    status = pod.get("status", {})
     if status.get("reason") == "DeadlineExceeded":
         return Ending("the pod reached kubernetes.pod_lifetime")
-    if disruption := _condition(pod, "DisruptionTarget", "True") or (status.get("reason") and status):
-        return Ending(f"the cluster evicted the pod: {_words(disruption)}")
+    if disruption := _condition(pod, "DisruptionTarget", "True"):
+        return Ending(f"the cluster evicted the pod: {_describe(disruption)}")
+    if status.get("reason"):  # An eviction may show only here.
+        return Ending(f"the cluster evicted the pod: {_describe(status)}")
     if not pod or "deletionTimestamp" in pod["metadata"]:
         return Ending("the pod was deleted")
-    if terminated and terminated.get("reason") == "OOMKilled":
+
+    terminated = _container_state(pod, "terminated")
+    if terminated is None:
+        return None
+    if terminated.get("reason") == "OOMKilled":
         return Ending("the pod ran out of memory, which ended all of it", out_of_memory=True)
-    return None if terminated is None else Ending("the pod stopped")
+    return Ending("the pod stopped")
 
 
-def delay(pod: Object) -> str:
-    """Why a pod has not started yet."""
+def why_pending(pod: Object) -> str:
     if unscheduled := _condition(pod, "PodScheduled", "False"):
-        return f"no node takes it ({_words(unscheduled)})"
-    return f"it is pending ({_words(_state(pod, 'waiting') or {}) or 'no node has reported on it'})"
+        return f"no node takes it ({_describe(unscheduled)})"
+    waiting = _container_state(pod, "waiting") or {}
+    why = _describe(waiting) or "no node has reported on it"
+    return f"it is pending ({why})"
 
 
 def start_failure(pod: Object) -> BackendError | None:
-    """What waiting will not mend. A lack of room is not among it, since the cluster may add a node."""
-    waiting, terminated = _state(pod, "waiting") or {}, _state(pod, "terminated") or {}
-    if "Image" in waiting.get("reason", ""):
+    """The error for a start that waiting will not mend. A lack of room is not one: the cluster may add a node."""
+    waiting = _container_state(pod, "waiting") or {}
+    terminated = _container_state(pod, "terminated") or {}
+    waiting_reason = waiting.get("reason", "")
+    if "Image" in waiting_reason:  # Such as ErrImagePull, ImagePullBackOff and InvalidImageName.
+        image = pod["spec"]["containers"][0]["image"]
         return BackendError(
-            f"Kubernetes could not pull the image {pod['spec']['containers'][0]['image']} ({_words(waiting)}). "
+            f"Kubernetes could not pull the image {image} ({_describe(waiting)}). "
             "Check container.image, and the imagePullSecrets of the namespace's default service account.",
             code="image_unavailable",
         )
-    if "persistentvolumeclaim" in (why := delay(pod)) and "not found" in why:
+
+    why = why_pending(pod)
+    if "persistentvolumeclaim" in why and "not found" in why:
         return BackendError(f"The pod cannot start: {why}. Create the claim, or correct kubernetes.claim.")
-    if "no such file" in terminated.get("message", "") and "/bin/sandbox" in terminated["message"]:
+
+    last_message = terminated.get("message", "")
+    if "no such file" in last_message and "/bin/sandbox" in last_message:
+        # The pod lacks the interpreter that we wrote to the claim.
         return BackendError(OTHER_FILESYSTEM)
-    if waiting.get("reason", "").endswith("Error") or terminated:
+    if waiting_reason.endswith("Error") or terminated:
         return BackendError(
-            f"The pod's container could not start ({_words(waiting or terminated)}). Check that the volume claim "
+            f"The pod's container could not start ({_describe(waiting or terminated)}). Check that the volume claim "
             "allows programs to run, and that the node has this machine's kind of processor."
         )
     if ended := ending(pod):

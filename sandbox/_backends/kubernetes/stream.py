@@ -5,23 +5,35 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode
 
 from ..bridge import bridge
-from .cluster import CALL_SECONDS, Cluster, reaching, refusal
+from .cluster import CALL_SECONDS, Cluster, api_error, connection_errors
+
+if TYPE_CHECKING:
+    import websocket
 
 _T = TypeVar("_T")
-_STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
-_QUIET_SECONDS = 20  # load balancers commonly cut a connection after a silent minute
+# The first byte of each message names its channel.
+_STDIN = b"\0"
+_STDOUT = b"\1"
+_STDERR = b"\2"
+# After this long a silence we send an empty message. Load balancers commonly cut a connection after a minute.
+_QUIET_SECONDS = 20
+_KEPT_STDERR_BYTES = 300
 
 
 class _SharedSocket:
-    """One thread reads while another writes, which a TLS connection does not allow at the same instant."""
+    """A socket that one thread reads while another writes.
+
+    A TLS connection does not allow both at the same instant. So each takes a lock, and waits outside it.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._connection, self._lock = connection, threading.Lock()
+        self._connection = connection
+        self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._connection, name)
@@ -48,37 +60,11 @@ class _SharedSocket:
                 raise TimeoutError("timed out")
 
 
-def execute(
-    cluster: Cluster, pod: str, command: list[str], complaints: bytearray, container: str = "sandbox"
-) -> socket.socket:
-    """The input and output of `command` in the pod. The end of its error output is kept in `complaints`."""
+def execute(cluster: Cluster, pod: str, container: str, command: list[str], stderr: bytearray) -> socket.socket:
+    """Run `command` in a pod. Returns its input and output, and keeps the end of its error output in `stderr`."""
     import websocket
-    from kubernetes.stream.ws_client import websocket_proxycare
 
-    settings, doing = cluster.settings, "start the supervisor"
-    query = urlencode({"container": container, "command": command, "stdin": 1, "stdout": 1, "stderr": 1}, doseq=True)
-    url = f"ws{settings.host.removeprefix('http')}{cluster.pods}/{pod}/exec?{query}"
-    tls = {
-        "cert_reqs": ssl.CERT_REQUIRED if settings.verify_ssl else ssl.CERT_NONE,
-        "ca_certs": settings.ssl_ca_cert,
-        "certfile": settings.cert_file,
-        "keyfile": settings.key_file,
-        "server_hostname": settings.tls_server_name,
-    }
-    with reaching(doing, websocket.WebSocketException):
-        try:
-            # The library's own exec client connects with no timeout, and keeps all output.
-            connection = websocket.create_connection(
-                url,
-                timeout=CALL_SECONDS,
-                header=cluster.credentials(),
-                subprotocols=["v5.channel.k8s.io", "v4.channel.k8s.io"],
-                sslopt={name: value for name, value in tls.items() if value is not None},
-                redirect_limit=0,
-                **websocket_proxycare({}, settings, url, None),
-            )
-        except websocket.WebSocketBadStatusException as error:
-            raise refusal(doing, error.status_code, error.resp_body or b"") from None
+    connection = _open_websocket(cluster, pod, container, command)
     assert connection.sock is not None
     shared = _SharedSocket(connection.sock)
     connection.sock = shared  # type: ignore[assignment]
@@ -87,6 +73,7 @@ def execute(
         connection.send_binary(_STDIN + data)
 
     def receive() -> bytes:
+        """The next output. Only at the end of the stream is it empty."""
         while True:
             try:
                 opcode, message = connection.recv_data()
@@ -95,9 +82,47 @@ def execute(
                 continue
             if opcode == websocket.ABNF.OPCODE_CLOSE:
                 return b""
-            if message[:1] == _STDOUT and len(message) > 1:
-                return bytes(message[1:])
-            if message[:1] == _STDERR:
-                complaints[:] = (complaints + message[1:])[-300:]
+            channel = message[:1]
+            data = message[1:]
+            if channel == _STDOUT and data:
+                return bytes(data)
+            if channel == _STDERR:
+                stderr[:] = (stderr + data)[-_KEPT_STDERR_BYTES:]
 
     return bridge(receive, send, shared.hang_up)
+
+
+def _open_websocket(cluster: Cluster, pod: str, container: str, command: list[str]) -> "websocket.WebSocket":
+    """The exec client of the `kubernetes` library will not do: it connects with no timeout, and keeps all output."""
+    import websocket
+    from kubernetes.stream.ws_client import websocket_proxycare
+
+    settings = cluster.settings
+    query = {"container": container, "command": command, "stdin": 1, "stdout": 1, "stderr": 1}
+    server = "ws" + settings.host.removeprefix("http")  # So https becomes wss.
+    url = f"{server}{cluster.pods}/{pod}/exec?{urlencode(query, doseq=True)}"
+    doing = "start the supervisor"
+    with connection_errors(doing, websocket.WebSocketException):
+        try:
+            return websocket.create_connection(
+                url,
+                timeout=CALL_SECONDS,
+                header=cluster.credentials(),
+                subprotocols=["v5.channel.k8s.io", "v4.channel.k8s.io"],
+                sslopt=_tls_options(settings),
+                redirect_limit=0,  # A redirect would take the credentials to another server.
+                **websocket_proxycare({}, settings, url, None),
+            )
+        except websocket.WebSocketBadStatusException as error:
+            raise api_error(doing, error.status_code, error.resp_body or b"") from None
+
+
+def _tls_options(settings: Any) -> dict[str, Any]:
+    options = {
+        "cert_reqs": ssl.CERT_REQUIRED if settings.verify_ssl else ssl.CERT_NONE,
+        "ca_certs": settings.ssl_ca_cert,
+        "certfile": settings.cert_file,
+        "keyfile": settings.key_file,
+        "server_hostname": settings.tls_server_name,
+    }
+    return {name: value for name, value in options.items() if value is not None}
