@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import anyio
 import anyio.abc
@@ -21,29 +21,39 @@ from .._commands.journal import Journal
 from .._commands.service import Message, Service
 from .._policy.model import SandboxPolicy
 from .._workspace.distant import checked
+from .callbacks import HostCallbacks
 from .context import SessionEvent, ToolAPI, ToolCall, ToolContext
-from .launching import NO_RUNTIME, Language, launcher
+from .launching import NO_RUNTIME, Language, launch_for
 from .renderers import RenderOptions
-from .results import as_json
+from .results import as_json, json_ready
 from .tool import Tool
-from .wishes import Wishes
 
-LOAD_SECONDS = 30
-_GRACE_SECONDS, _RENDER_SECONDS = 2, 5
+_Content = TypeVar("_Content", ToolResult, ToolUpdate)
+
+_LOAD_SECONDS = 30
+_RENDER_SECONDS = 5
+_GRACE_SECONDS = 2  # A process that takes longer to stop a cancelled call is killed, with all its other calls.
 _MAX_TOOLS = 200
+_MAX_RENDERED_TEXT = 100_000
+_NO_RUNTIME_MESSAGE = (
+    "The sandbox has neither Bun nor Node 20 or later on its PATH. Install one on this machine, or with a container, "
+    "in the policy's image."
+)
 
 
 @dataclass(frozen=True)
-class Guest:
-    """A module, as the process is to find it."""
+class SandboxedModule:
+    """A module that is to run inside. Either the sandbox sees it where it lies, or it is sent as `files`."""
 
     language: Language
-    path: str  # on the host, where the sandbox sees it; or else among `files`
+    path: str  # On the host, or else among `files`.
     folder: str
     files: Mapping[str, bytes] | None = None
 
 
-class _Described(BaseModel, strict=True):
+class _ToolDescription(BaseModel, strict=True):
+    """What the process says about one of its tools."""
+
     name: str
     label: str = Field(max_length=200)
     description: str = Field(max_length=100_000)
@@ -56,63 +66,73 @@ class _Described(BaseModel, strict=True):
 
 @dataclass(frozen=True)
 class Lodging:
-    """What the processes need of their sandbox."""
+    """The parts of a sandbox that its tool processes need."""
 
     policy: SandboxPolicy
     enclosure: Enclosure
     journal: Journal
     tasks: anyio.abc.TaskGroup
-    secrets: Mapping[str, str]  # those that commands have anyway
-    inside: Callable[[str], str]  # where commands see a path of the host
-    has_kit: bool | None  # None if the host's own interpreter is in sight
+    secrets: Mapping[str, str]  # Only those that commands have anyway.
+    path_inside: Callable[[str], str]  # Where commands see a path of the host.
+    has_kit: bool | None  # None if commands see the host's own interpreter.
     confines: bool
 
 
-class Guests:
-    def __init__(self, language: Language, lodging: Lodging, api: ToolAPI) -> None:
-        self._language, self._lodging, self._api = language, lodging, api
-        self._service: Service | None = None
-        self._starting = anyio.Lock(fast_acquire=True)
-        self._numbers = itertools.count(1)
-        self._loads: list[Message] = []  # of the modules that a new process must load again
-        self._listeners: dict[str, ToolContext] = {}  # the tools that have heard `start`
-        self._names: set[str] = set()
-        self._known: tuple[list[ToolCall], ToolCall | None] = [], None  # the history, and its last call that was sent
+class ToolProcess:
+    """The process that runs one language's tools. It starts at first use, and again if it has ended."""
 
-    async def load(self, guest: Guest) -> list[Tool | SandboxError] | None:
-        """None if it has no factory."""
-        number = next(self._numbers)
-        if guest.files is None:
-            place: Message = {"path": self._lodging.inside(guest.path), "folder": self._lodging.inside(guest.folder)}
-        else:
-            place = {
-                "path": guest.path,
-                "files": {name: base64.b64encode(data).decode() for name, data in guest.files.items()},
-            }
-        answer = await self._ask("load", load := {"module": number, **place}, LOAD_SECONDS)
+    def __init__(self, language: Language, sandbox: Lodging, api: ToolAPI) -> None:
+        self._language = language
+        self._sandbox = sandbox
+        self._api = api
+        self._service: Service | None = None
+        self._start_lock = anyio.Lock(fast_acquire=True)
+        self._module_numbers = itertools.count(1)
+        self._registered_names: set[str] = set()
+        # What a new process is told again: the modules to load, and the tools that have heard `start`.
+        self._load_requests: list[Message] = []
+        self._started_tools: dict[str, ToolContext] = {}
+        # The session's history, and the last call in it, when the process was last told of it.
+        self._sent_history: list[ToolCall] | None = None
+        self._last_sent_call: ToolCall | None = None
+
+    # Loading.
+
+    async def load(self, module: SandboxedModule) -> list[Tool | SandboxError] | None:
+        """Each of its tools, or the reason for leaving that one out. None if the module has no factory."""
+        number = next(self._module_numbers)
+        request = self._load_request(number, module)
+        answer = await self._ask("load", request, _LOAD_SECONDS)
         if answer is None:
             return None
-        if len(described := checked(list[_Described], answer)) > _MAX_TOOLS:
+        descriptions = checked(list[_ToolDescription], answer)
+        if len(descriptions) > _MAX_TOOLS:
             raise RequestError(f"It makes over {_MAX_TOOLS} tools. Make fewer.")
-        self._loads.append(load)
-        return [await anyio.to_thread.run_sync(self._tool, number, each, abandon_on_cancel=True) for each in described]
+        self._load_requests.append(request)
 
-    def _tool(self, module: int, told: _Described) -> Tool | SandboxError:
-        key = f"{module} {told.name}"
+        tools = []
+        for description in descriptions:
+            # Checking a hostile schema can take a second, which the event loop must not spend.
+            tool = await anyio.to_thread.run_sync(self._make_tool, number, description, abandon_on_cancel=True)
+            tools.append(tool)
+        return tools
+
+    def _load_request(self, number: int, module: SandboxedModule) -> Message:
+        if module.files is None:
+            path_inside = self._sandbox.path_inside
+            return {"module": number, "path": path_inside(module.path), "folder": path_inside(module.folder)}
+        files = {name: base64.b64encode(content).decode() for name, content in module.files.items()}
+        return {"module": number, "path": module.path, "files": files}
+
+    def _make_tool(self, module_number: int, description: _ToolDescription) -> Tool | SandboxError:
+        """A tool for the registry, whose functions forward to the process."""
+        key = f"{module_number} {description.name}"
 
         async def execute(params: Message, context: ToolContext) -> ToolResult:
-            asked = {"tool": key, "call_id": context.call_id, "params": params}
-            return _result(await self._ask("call", asked, self._lodging.policy.max_timeout, context))
+            return await self._execute(key, params, context)
 
         async def on_session(event: SessionEvent, context: ToolContext) -> None:
-            if event.reason != "shutdown" or (self._service and self._service.is_alive):
-                asked = {
-                    "tool": key,
-                    "reason": event.reason,
-                    "data": as_json(ToolUpdate(details=dict(event.data)))["details"],
-                }
-                await self._ask("event", asked, LOAD_SECONDS, context)
-            self._listeners[key] = context
+            await self._on_session(key, event, context)
 
         async def render_call(arguments: Message, theme: object) -> str | None:
             return await self._render(key, arguments, None, RenderOptions())
@@ -120,136 +140,196 @@ class Guests:
         async def render_result(result: ToolResult, options: RenderOptions, theme: object, arguments: Message) -> Any:
             return await self._render(key, arguments, as_json(result), options)
 
-        hooks = {"on_session": on_session, "render_call": render_call, "render_result": render_result}
-        options: dict[str, Any] = {name: hooks[name] for name in told.hooks}
-        options |= {"label": valid_text(told.label), "hidden": told.hidden, "read_only": told.read_only}
+        forwarders = {"on_session": on_session, "render_call": render_call, "render_result": render_result}
+        hooks: dict[str, Any] = {name: forwarders[name] for name in description.hooks}
         try:
-            if withheld := [
-                name
-                for name in told.secrets
-                if name in self._lodging.policy.secrets.keys() - self._lodging.secrets.keys()
-            ]:
-                raise DeniedError(f"It needs the secret {withheld[0]}, which the policy keeps out of the sandbox.")
+            self._require_secrets_allowed_inside(description.secrets)
             tool = Tool(
-                told.name, valid_text(told.description), told.parameters, execute, secrets=told.secrets, **options
+                description.name,
+                valid_text(description.description),
+                description.parameters,
+                execute,
+                label=valid_text(description.label),
+                hidden=description.hidden,
+                read_only=description.read_only,
+                secrets=description.secrets,
+                **hooks,
             )
-            tool.input_schema  # noqa: B018 - checked here, off the event loop
+            tool.input_schema  # noqa: B018 - The first use checks the schema.
         except SandboxError as error:
-            return RequestError(f"The tool {told.name[:80]!r} is left out. {error}")
+            return RequestError(f"The tool {description.name[:80]!r} is left out. {error}")
         return tool
 
-    def adopt(self, name: str) -> None:
-        """This tool is in the registry, so its calls are the process's own to see."""
-        self._names.add(name)
+    def _require_secrets_allowed_inside(self, names: list[str]) -> None:
+        """By declaring a secret, a tool must not get one whose value the policy keeps on the host."""
+        for name in names:
+            if name in self._sandbox.policy.secrets and name not in self._sandbox.secrets:
+                raise DeniedError(f"It needs the secret {name}, which the policy keeps out of the sandbox.")
+
+    def mark_registered(self, name: str) -> None:
+        """Let the process see this tool's calls in the history.
+
+        It is not enough that the process claims the name, or it could claim `bash` and read those calls.
+        """
+        self._registered_names.add(name)
+
+    # What the tools forward. `key` names a tool to the process.
+
+    async def _execute(self, key: str, params: Message, context: ToolContext) -> ToolResult:
+        request = {"tool": key, "call_id": context.call_id, "params": params}
+        answer = await self._ask("call", request, self._sandbox.policy.max_timeout, context)
+        return _checked_result(answer)
+
+    async def _on_session(self, key: str, event: SessionEvent, context: ToolContext) -> None:
+        # A process that has ended is not started again only to be told of the shutdown.
+        if event.reason != "shutdown" or self._running_service():
+            request = {"tool": key, "reason": event.reason, "data": json_ready(dict(event.data))}
+            await self._ask("event", request, _LOAD_SECONDS, context)
+        self._started_tools[key] = context
 
     async def _render(self, key: str, arguments: Message, result: Message | None, options: RenderOptions) -> str | None:
-        if not (self._service and self._service.is_alive):
+        """None asks for the default rendering. No process is started just to draw something."""
+        if not self._running_service():
             return None
-        asked = {"tool": key, "arguments": arguments, "result": result, "options": dataclasses.asdict(options)}
-        text = await self._ask("render", asked, _RENDER_SECONDS)
-        return self._lodging.journal.redactor.text(text)[:100_000] if isinstance(text, str) else None
+        request = {"tool": key, "arguments": arguments, "result": result, "options": dataclasses.asdict(options)}
+        text = await self._ask("render", request, _RENDER_SECONDS)
+        if not isinstance(text, str):
+            return None
+        return self._sandbox.journal.redactor.text(text)[:_MAX_RENDERED_TEXT]
 
-    async def _settle(self, service: Service, number: int, applies: bool, reason: str) -> ToolResult | None:
+    async def _resolve_action(self, service: Service, number: int, applies: bool, reason: str) -> ToolResult | None:
+        """Apply or reject an action that the process `service` has left pending."""
         if not service.is_alive:
             raise BackendError("The action was lost when its tool's process ended. Call the tool again.")
-        asked = {"number": number, "applies": applies, "reason": reason}
-        answer = await self._ask("settle", asked, self._lodging.policy.max_timeout)
-        return None if answer is None else _result(answer)
+        request = {"number": number, "applies": applies, "reason": reason}
+        answer = await self._ask("settle", request, self._sandbox.policy.max_timeout)
+        if answer is None:
+            return None
+        return _checked_result(answer)
 
-    async def _ask(self, method: str, arguments: Message, seconds: float, context: ToolContext | None = None) -> Any:
-        enclosure = self._lodging.enclosure
-        async with self._starting:
+    # Speaking to the process.
+
+    def _running_service(self) -> Service | None:
+        if self._service and self._service.is_alive:
+            return self._service
+        return None
+
+    async def _ask(self, method: str, request: Message, seconds: float, context: ToolContext | None = None) -> Any:
+        """Ask the process, which is started if need be."""
+        enclosure = self._sandbox.enclosure
+        async with self._start_lock:
             link = await enclosure.link()
-            service = self._service if self._service and self._service.is_alive else await self._start()
+            service = self._running_service() or await self._start()
         try:
-            return await self._put(service, method, arguments, seconds, context)
+            return await self._ask_service(service, method, request, seconds, context)
         finally:
-            await service.end_if_killed()
+            # A tool can change files as a command can, so protection checks them afterwards.
+            # A process that has been killed must be dead first, or it could write after that check.
+            await service.wait_for_exit_if_killed()
             await enclosure.settle(link)
 
-    async def _put(
-        self, service: Service, method: str, asked: Message, seconds: float, context: ToolContext | None
+    async def _ask_service(
+        self, service: Service, method: str, request: Message, seconds: float, context: ToolContext | None
     ) -> Any:
-        def on_part(part: Message) -> None:
+        def on_update(untrusted: Message) -> None:
             if context:
-                context._add_update(_sound(checked(ToolUpdate, part)))
+                context._add_update(_with_valid_images(checked(ToolUpdate, untrusted)))
 
-        with self._wishes.on_behalf_of_this_call() as token:
-            asked = {**asked, "token": token, **({"context": self._told(context)} if context else {})}
-            return await service.ask(method, asked, seconds=seconds, grace=_GRACE_SECONDS, on_part=on_part)
+        with self._callbacks.token_for_current_call() as token:
+            request = {**request, "token": token}
+            if context:
+                request["context"] = self._describe_context(context)
+            return await service.ask(method, request, seconds=seconds, grace=_GRACE_SECONDS, on_part=on_update)
 
     async def _start(self) -> Service:
-        lodging = self._lodging
-        prepare = partial(launcher, self._language, lodging.policy, lodging.enclosure.workdir, lodging.has_kit)
-        argv, variables, opening = await anyio.to_thread.run_sync(prepare)
-        link, name = await lodging.enclosure.link(), f"The process of the {self._language} tools"
-        service = Service(link, name, argv, variables, on_request=lambda message: wishes.hear(message))
-        self._wishes = wishes = Wishes(service, self._api, lodging.tasks, partial(self._settle, service))
-        lodging.tasks.start_soon(service.pump)
-        self._known = [], None
+        sandbox = self._sandbox
+        workdir = sandbox.enclosure.workdir
+        launch = await anyio.to_thread.run_sync(launch_for, self._language, sandbox.policy, workdir, sandbox.has_kit)
+        link = await sandbox.enclosure.link()
+
+        def on_request(message: Message) -> None:
+            callbacks.handle(message)
+
+        name = f"The process of the {self._language} tools"
+        service = Service(link, name, launch.argv, launch.variables, on_request=on_request)
+        callbacks = HostCallbacks(service, self._api, sandbox.tasks, partial(self._resolve_action, service))
+        self._callbacks = callbacks
+        self._sent_history = None
+        sandbox.tasks.start_soon(service.pump)
         try:
-            await service.ask("open", {"cwd": lodging.enclosure.workdir, **opening}, seconds=LOAD_SECONDS, grace=0)
-            for load in self._loads:
-                await self._again(service, "load", load, None)
-            for key, context in self._listeners.items():
-                await self._again(service, "event", {"tool": key, "reason": "start", "data": {}}, context)
+            opening = {"cwd": sandbox.enclosure.workdir, **launch.opening}
+            await service.ask("open", opening, seconds=_LOAD_SECONDS, grace=0)
+            await self._restore_state(service)
         except BaseException:
             service.kill("could not be started")
             if service.exit_code == NO_RUNTIME:
-                raise RequestError(_GET_A_RUNTIME, code="no_runtime") from None
+                raise RequestError(_NO_RUNTIME_MESSAGE, code="no_runtime") from None
             raise
         self._service = service
         return service
 
-    async def _again(self, service: Service, method: str, asked: Message, context: ToolContext | None) -> None:
-        """What worked once may not now. One that takes the process with it is not tried a third time."""
-        try:
-            await self._put(service, method, asked, LOAD_SECONDS, context)
-        except SandboxError as error:
-            self._lodging.journal.warn(f"A tool module failed when its process was started afresh: {error}")
-            if not service.is_alive:
-                self._loads = [each for each in self._loads if each is not asked]
-                self._listeners.pop(asked.get("tool", ""), None)
-                raise
+    async def _restore_state(self, service: Service) -> None:
+        """Bring a new process to where the last one was."""
+        for request in self._load_requests:
+            await self._repeat(service, "load", request, None)
+        for key, context in self._started_tools.items():
+            await self._repeat(service, "event", {"tool": key, "reason": "start", "data": {}}, context)
 
-    def _told(self, context: ToolContext) -> Message:
-        """Of the history it gets only its own tools' calls, and only those that it does not have."""
-        history, (known, last) = context.session.history, self._known
-        start = (
-            next((at + 1 for at in range(len(history))[::-1] if history[at] is last), None)
-            if known is history
-            else None
-        )
-        self._known = history, history[-1] if history else None
-        calls = [each for each in history[start:] if each.tool in self._names]
+    async def _repeat(self, service: Service, method: str, request: Message, context: ToolContext | None) -> None:
+        """A request that worked once may fail now, and must not keep the other tools from starting."""
+        try:
+            await self._ask_service(service, method, request, _LOAD_SECONDS, context)
+        except SandboxError as error:
+            self._sandbox.journal.warn(f"A tool module failed when its process was started afresh: {error}")
+            if service.is_alive:
+                return
+            # It has ended the process, so the next start leaves it out.
+            if method == "load":
+                self._load_requests = [other for other in self._load_requests if other is not request]
+            else:
+                self._started_tools.pop(request["tool"], None)
+            raise
+
+    def _describe_context(self, context: ToolContext) -> Message:
+        """Of the history, the process gets only its own tools' calls, and only those that it does not have yet."""
+        history = context.session.history
+        first_unsent = self._first_unsent_call(history)
+        self._sent_history = history
+        self._last_sent_call = history[-1] if history else None
+        calls = [vars(call) for call in history[first_unsent:] if call.tool in self._registered_names]
         return {
             "has_ui": self._api.has_ui,
             "has_listener": context._updates is not None,
             "model": context.session.model,
             "secrets": dict(context.secrets),
-            "is_new_history": start is None,
-            "history": calls and as_json(ToolUpdate(details={"calls": list(map(vars, calls))}))["details"]["calls"],
+            "is_new_history": first_unsent is None,
+            "history": json_ready(calls),
         }
 
+    def _first_unsent_call(self, history: list[ToolCall]) -> int | None:
+        """Its index, or None if all must be sent: the process is new, or the host has replaced or cut the history."""
+        if history is not self._sent_history:
+            return None
+        for index in reversed(range(len(history))):
+            if history[index] is self._last_sent_call:
+                return index + 1
+        return None
 
-_GET_A_RUNTIME = (
-    "The sandbox has neither Bun nor Node 20 or later on its PATH. Install one on this machine, or with a container, "
-    "in the policy's image."
-)
 
-
-def _sound(content: Any) -> Any:
+def _with_valid_images(content: _Content) -> _Content:
+    """Unlike text, an image is passed on as it is. So it must hold nothing that could not be encoded later."""
     for block in content.content:
         if isinstance(block, ImageBlock) and not (block.data.isascii() and block.mime_type.isascii()):
             raise BackendError("The tool gave an image that is not in base64.", code="tool_failed")
     return content
 
 
-def _result(answer: object) -> ToolResult:
+def _checked_result(untrusted: object) -> ToolResult:
     try:
-        result: ToolResult = _sound(checked(ToolResult, answer))
+        result = _with_valid_images(checked(ToolResult, untrusted))
     except BackendError as error:
         raise SandboxError(f"The tool's result has the wrong form. {error}", code="tool_failed") from None
+    # The error's code goes into the audit log, as the call's outcome.
     if result.is_error and not isinstance(result.details.get("error"), str):
         result.details["error"] = "tool_failed"
     return result

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._backends import kit
 from .._backends.local.process import INTERPRETER
@@ -13,8 +13,8 @@ from .._supervisor import FLAGS
 from . import libraries
 
 Language = Literal["Python", "TypeScript"]
-NO_RUNTIME = 86  # an exit code
-# By its own path, the last argument, since the folder that holds it stays closed.
+NO_RUNTIME = 86  # The exit code of launch.sh if it finds neither Bun nor Node.
+# This imports our package by its path, the last argument, since commands cannot list the folder that holds it.
 _FIND_PACKAGE = (
     "import sys,importlib.util as u;s=u.spec_from_file_location('sandbox',sys.argv.pop()+'/__init__.py');"
     "sys.modules['sandbox']=m=u.module_from_spec(s);s.loader.exec_module(m);"
@@ -22,16 +22,29 @@ _FIND_PACKAGE = (
 _JAVASCRIPT = PACKAGE / "_inside/javascript"
 
 
-def launcher(
-    language: Language, policy: SandboxPolicy, workdir: str, has_kit: bool | None
-) -> tuple[list[str], dict[str, str], dict[str, Any]]:
-    """Its arguments, its further variables, and what it is told first. A tool gets a secret only by declaring it."""
+class Launch(NamedTuple):
+    argv: list[str]
+    variables: dict[str, str]  # On top of those that commands have.
+    opening: dict[str, Any]  # The arguments of the first request.
+
+
+def launch_for(language: Language, policy: SandboxPolicy, workdir: str, has_kit: bool | None) -> Launch:
+    """Both kinds of process drop the policy's secrets from their environment. A tool gets one by declaring it."""
     if language == "Python":
         return _python(policy, has_kit)
-    loader, host, launch = ((_JAVASCRIPT / name).read_text("utf-8") for name in ("loader.js", "host.js", "launch.sh"))
-    variables = {"SANDBOX_PROGRAM": f"(async (meta, native) => {{\n{loader}\n{host}\n}})", "SANDBOX_LAUNCH": launch}
+    return _javascript(policy, workdir)
+
+
+def _javascript(policy: SandboxPolicy, workdir: str) -> Launch:
+    # The program travels in variables, since the sandbox may see none of this package's files.
+    loader = (_JAVASCRIPT / "loader.js").read_text("utf-8")
+    host = (_JAVASCRIPT / "host.js").read_text("utf-8")
+    variables = {
+        "SANDBOX_PROGRAM": f"(async (meta, native) => {{\n{loader}\n{host}\n}})",
+        "SANDBOX_LAUNCH": (_JAVASCRIPT / "launch.sh").read_text("utf-8"),
+    }
     argv = ["/bin/sh", "-c", 'eval "$SANDBOX_LAUNCH"', "sh", workdir, *policy.secrets]
-    return argv, variables, {"libraries": base64.b64encode(_libraries()).decode()}
+    return Launch(argv, variables, {"libraries": base64.b64encode(_libraries()).decode()})
 
 
 def _libraries() -> bytes:
@@ -51,10 +64,18 @@ def _libraries() -> bytes:
         ) from None
 
 
-def _python(policy: SandboxPolicy, has_kit: bool | None) -> tuple[list[str], dict[str, str], dict[str, Any]]:
+def _python(policy: SandboxPolicy, has_kit: bool | None) -> Launch:
     if has_kit is False:
         raise RequestError("On a shared volume claim, a pod has no Python for tools. Approve it, or use own_claim.")
-    own = [INTERPRETER, *FLAGS, "-c", _FIND_PACKAGE + kit.boot("tools"), *kit.library_folders(), str(PACKAGE)]
-    withheld = ["/bin/sh", "-c", 'unset $1; shift; exec "$@"', "sh", " ".join(policy.secrets)] if policy.secrets else []
-    variables = {} if has_kit else {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-    return [*withheld, *(kit.command("tools") if has_kit else own)], variables, {"read_only": policy.read_only}
+    variables = {}
+    if has_kit:
+        argv = kit.command("tools")
+    else:
+        # The host's own interpreter runs it, and may need this variable to find its libraries.
+        code = _FIND_PACKAGE + kit.boot("tools")
+        argv = [INTERPRETER, *FLAGS, "-c", code, *kit.library_folders(), str(PACKAGE)]
+        if "LD_LIBRARY_PATH" in os.environ:
+            variables["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    if policy.secrets:
+        argv = ["/bin/sh", "-c", 'unset $1; shift; exec "$@"', "sh", " ".join(policy.secrets), *argv]
+    return Launch(argv, variables, {"read_only": policy.read_only})

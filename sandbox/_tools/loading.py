@@ -8,6 +8,7 @@ import shlex
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from .._base.errors import RequestError, SandboxError
@@ -48,14 +49,15 @@ class ToolModule:
 class Importable(NamedTuple):
     """A tool module that has not been imported."""
 
-    found: Candidate  # with its links resolved
-    folder: str
-    snapshot: trust.Snapshot | None  # if it needs approval
-    is_in_sight: bool = False  # commands see it, and could run it themselves
+    found: Candidate  # With its links resolved.
+    folder: str  # The one that its imports are relative to.
+    snapshot: trust.FolderContents | None  # What the user must have approved, if it needs approval.
+    is_visible_inside: bool = False  # Commands see it, and could run it themselves.
 
     @property
     def is_script(self) -> bool:
-        return self.found.path.lower().endswith(SCRIPTS)
+        """Whether it is TypeScript or JavaScript."""
+        return _is_script(self.found.path)
 
 
 class Loader:
@@ -65,12 +67,14 @@ class Loader:
         self, workspace: AnyPath | None, policy: SandboxPolicy | None, *, runs_untrusted: bool = False
     ) -> None:
         self._runs_untrusted = runs_untrusted
-        self._workspace = os.path.realpath(os.path.expanduser(workspace or os.devnull))  # nothing lies below that
-        self.exposure = trust.Exposure(self._workspace, policy or SandboxPolicy())
-        self._snapshots = trust.Snapshots()
+        # With no workspace, /dev/null stands in for it, since nothing lies below that.
+        self._workspace = os.path.realpath(os.path.expanduser(workspace or os.devnull))
+        self._writable = trust.WritablePlaces(self._workspace, policy or SandboxPolicy())
+        self._reader = trust.FolderReader()
         self._packages: dict[str, PrivatePackage] = {}
 
     def survey(self, paths: Iterable[AnyPath], *, discover: bool) -> Iterator[ToolModule | Importable]:
+        """Find and read the modules, and run none. One that cannot be imported comes with its final state."""
         if isinstance(paths, str | os.PathLike):
             raise RequestError("`paths` is a list of files and folders.")
         absolute = [os.path.abspath(os.path.expanduser(path)) for path in paths]
@@ -93,82 +97,124 @@ class Loader:
             return outcome(found, "skipped", "It is metadata, which is never run.")
         if not name.lower().endswith((".py", *SCRIPTS)):
             return outcome(found, "not_loadable", "Only Python, TypeScript and JavaScript can be loaded.")
-        source, is_script = read_small(found.path), name.lower().endswith(SCRIPTS)
-        if is_script and b"\0" in source[:4]:
-            raise RequestError("It is saved as UTF-16. Save it as UTF-8.")
-        if is_script and (name.lower().endswith(".d.ts") or not _EXPORTS.search(source)):
-            return outcome(found, "skipped", NO_FACTORY)
-        if not is_script and not _has_factory(ast.parse(source, found.path)):
-            return outcome(found, "skipped", "It has no top-level `factory`, so it is not run.")
+        source = read_small(found.path)
+        if reason := _why_no_tool_module(found.path, source):
+            return outcome(found, "skipped", reason)
+
+        depth = _depth_in_package(found, reached_as)
         parts = found.path.split("/")
-        is_index = is_script and name.startswith("index.") and os.path.dirname(reached_as) != found.root
-        depth = (found.module or "").count(".") + 1 + (name == "__init__.py" or is_index)
         folder = "/".join(parts[:-depth]) or "/"
-        if not any(self.exposure.covers(path) for path in (found.path, reached_as, found.named_by) if path):
+        # The agent could choose the code by changing the file, a link on the way to it, or the manifest.
+        ways_in = [path for path in (found.path, reached_as, found.named_by) if path]
+        if not any(self._writable.affect(path) for path in ways_in):
             return Importable(found, folder, None)
-        self.exposure.require_safe_records()
-        is_in_sight = self.exposure.holds(found.path) and not found.module
+
+        self._writable.require_approvals_out_of_reach()
+        is_visible_inside = self._writable.contain(found.path) and not found.module
         # A package is approved as a whole, and apart from whatever lies beside it.
-        only = parts[-depth] if found.module or depth > 1 else None
+        is_package = bool(found.module) or depth > 1
+        only = parts[-depth] if is_package else None
         try:
-            snapshot = self._snapshots.of(folder, only)
+            contents = self._reader.read(folder, only)
         except RequestError as error:
-            if not (is_in_sight and (is_script or self._runs_untrusted)):
+            # It is too large to be approved, but it may yet run in the sandbox, which needs no approval.
+            may_run_inside = _is_script(found.path) or self._runs_untrusted
+            if not (is_visible_inside and may_run_inside):
                 raise
-            return Importable(found._replace(problem=str(error)), folder, trust.Snapshot(folder, only), True)
-        if snapshot.files.get("/".join(parts[-depth:])) != source:
+            unread = trust.FolderContents(folder, only)
+            return Importable(found._replace(problem=str(error)), folder, unread, is_visible_inside)
+        if contents.files.get("/".join(parts[-depth:])) != source:
             raise RequestError("It changed while it was being read. Try again.")
-        return Importable(found, folder, snapshot, is_in_sight)
+        return Importable(found, folder, contents, is_visible_inside)
 
     def load(self, module: ToolModule | Importable) -> ToolModule:
+        """Import a Python module on the host, if it may run there."""
         if isinstance(module, ToolModule):
             return module
-        found, folder, snapshot, _ = module
+        found = module.found
         if module.is_script:
             return ToolModule(found.path, found.origin, "deferred", runs="sandbox", _source=module)
         try:
-            if objection := self.objection(module):
-                return replace(objection, _source=module)
-            if found.module and not snapshot:
-                imported = importlib.import_module(found.module)
-            else:
-                home = trust.approved_copy(snapshot) if snapshot else folder
-                if home not in self._packages:
-                    self._packages[home] = PrivatePackage(home, self.exposure.covers)
-                imported = self._packages[home].load(os.path.relpath(found.path, folder))
+            if refusal := self.refusal(module):
+                return replace(refusal, _source=module)
+            imported = self._import(module)
             if not callable(imported.factory):
                 raise RequestError("Its `factory` is not a function. Write `def factory(api): ...`.")
         except (Exception, SystemExit) as error:
             return failed(found, error)
         return replace(outcome(found, "loaded", ""), factory=imported.factory)
 
-    def objection(self, module: Importable) -> ToolModule | None:
-        """Why it may not run on the word of an approval."""
-        found, _, snapshot, _ = module
+    def _import(self, module: Importable) -> ModuleType:
+        found = module.found
+        if module.snapshot:
+            folder = trust.approved_copy(module.snapshot)
+        elif found.module:
+            return importlib.import_module(found.module)  # An installed entry point.
+        else:
+            folder = module.folder
+        if folder not in self._packages:
+            self._packages[folder] = PrivatePackage(folder, self._writable.affect)
+        return self._packages[folder].load(os.path.relpath(found.path, module.folder))
+
+    def refusal(self, module: Importable) -> ToolModule | None:
+        """The state of a module that lacks the approval which it needs. None if it has it, or needs none."""
+        found = module.found
         if found.problem:
             return outcome(found, "failed", found.problem)
-        if not (snapshot and (objection := trust.objection(snapshot))):
+        if module.snapshot is None:
             return None
-        which = shlex.quote(found.path) if found.origin == "path" else ""
-        command = f"sandbox tools trust -w {shlex.quote(self._workspace)} {which}".rstrip()
-        return outcome(found, "untrusted", f"{objection} Read {snapshot.place}, then, with this policy: {command}")
+        reason = trust.why_unapproved(module.snapshot)
+        if reason is None:
+            return None
+        command = f"sandbox tools trust -w {shlex.quote(self._workspace)}"
+        if found.origin == "path":
+            command += f" {shlex.quote(found.path)}"
+        return outcome(found, "untrusted", f"{reason} Read {module.snapshot.place}, then, with this policy: {command}")
 
-    def lend(self, module: Importable) -> tuple[str, dict[str, bytes]]:
-        """A script's path among its files. Of one that needs approval, they are the approved bytes."""
-        from .lending import is_dotted, lent_files
+    def files_to_send(self, module: Importable) -> tuple[str, dict[str, bytes]]:
+        """A script's path among the files that it needs, and those files. If it needs approval, the approved ones."""
+        from .script_files import files_for_script, without_dotfiles
 
-        found, folder, snapshot, _ = module
-        if snapshot:
-            return os.path.relpath(found.path, folder), {
-                name: data for name, data in snapshot.files.items() if not is_dotted(name)
-            }
-        root = os.path.realpath(found.root or folder)
-        root = root if is_within(found.path, root) else folder
-        return os.path.relpath(found.path, root), lent_files(found.path, root, self._snapshots, self.exposure.covers)
+        script = module.found.path
+        if module.snapshot:
+            return os.path.relpath(script, module.folder), without_dotfiles(module.snapshot.files)
+        root = os.path.realpath(module.found.root or module.folder)
+        if not is_within(script, root):  # A link has led out of the folder of tools.
+            root = module.folder
+        return os.path.relpath(script, root), files_for_script(script, root, self._reader, self._writable.affect)
 
     def close(self) -> None:
         while self._packages:
             self._packages.popitem()[1].close()
+
+
+def _is_script(path: str) -> bool:
+    return path.lower().endswith(SCRIPTS)
+
+
+def _why_no_tool_module(path: str, source: bytes) -> str | None:
+    """This is told from the text alone, so that a helper or a stray program beside the tools is never run."""
+    if not _is_script(path):
+        if _has_factory(ast.parse(source, path)):
+            return None
+        return "It has no top-level `factory`, so it is not run."
+    if b"\0" in source[:4]:
+        raise RequestError("It is saved as UTF-16. Save it as UTF-8.")
+    if path.lower().endswith(".d.ts") or not _EXPORTS.search(source):
+        return NO_FACTORY
+    return None
+
+
+def _depth_in_package(found: Candidate, reached_as: str) -> int:
+    """How many names at the end of its path belong to the module: 1 for tool.py, and 2 for tool/__init__.py."""
+    depth = 1
+    if found.module:
+        depth = len(found.module.split("."))
+    name = os.path.basename(found.path)
+    is_index = _is_script(name) and name.startswith("index.") and os.path.dirname(reached_as) != found.root
+    if name == "__init__.py" or is_index:
+        depth += 1
+    return depth
 
 
 def _has_factory(tree: ast.Module) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError
@@ -47,11 +46,12 @@ class Inventory:
 
 class Registry:
     def __init__(self, policy: SandboxPolicy, api: ToolAPI, built_in: Iterable[Tool]) -> None:
-        self._policy, self._api = policy, api
+        self._policy = policy
+        self._api = api
         self.all = {tool.name: tool for tool in built_in}
         self.sources = dict.fromkeys(self.all, _BUILT_IN)
         self.modules: list[ToolModule] = []
-        self.inside: set[str] = set()  # the tools that run in the sandbox
+        self.inside: set[str] = set()  # The names of the tools that run in the sandbox.
         self.has_custom_tools = False
         self._only: set[str] | None = None
 
@@ -71,8 +71,11 @@ class Registry:
         if taken := self.sources.get(tool.name):
             raise RequestError(f"The tool {tool.name!r} ({source}) clashes with {tool.name!r} ({taken}). Rename it.")
         _require_schema(tool, runs)
-        self.all[tool.name], self.sources[tool.name], self.has_custom_tools = tool, source, True
-        self.inside |= {tool.name} if runs == "sandbox" else set()
+        self.all[tool.name] = tool
+        self.sources[tool.name] = source
+        self.has_custom_tools = True
+        if runs == "sandbox":
+            self.inside.add(tool.name)
 
     def narrow(self, names: Sequence[str]) -> None:
         for name in names:
@@ -81,9 +84,10 @@ class Registry:
         self._only = {*names, "resolve"}
 
     def is_built_in(self, name: str) -> bool:
-        return self.sources.get(name) == _BUILT_IN and name != "resolve"  # that one hands on a custom tool's result
+        """`resolve` does not count, since it hands on a custom tool's result."""
+        return self.sources.get(name) == _BUILT_IN and name != "resolve"
 
-    def objection(self, tool: Tool) -> DeniedError | None:
+    def refusal(self, tool: Tool) -> DeniedError | None:
         """Why a tool cannot be called now."""
         policy = self._policy
         if self._only is not None and tool.name not in self._only:
@@ -92,32 +96,37 @@ class Registry:
             return None if self._api._pending else DeniedError("No action is pending.", code="nothing_pending")
         if tool.name == "job" and not policy.allow_jobs:
             return DeniedError("The policy has allow_jobs = false. Run the command with bash.", code="tool_disabled")
-        if policy.read_only and not tool.read_only and not (tool.name in ("bash", "job") and policy.allow_bash):
+        is_command_tool = tool.name in ("bash", "job")
+        # Commands may run under a read-only policy, since the sandbox itself keeps them from writing.
+        suits_read_only = tool.read_only or (is_command_tool and policy.allow_bash)
+        if policy.read_only and not suits_read_only:
             return DeniedError(f"The policy has read_only = true, so {tool.name} cannot be used.", code="read_only")
-        if tool.name in ("bash", "job") and not runs_commands(policy):
+        if is_command_tool and not runs_commands(policy):
             return DeniedError("The policy has allow_bash = false. Use the file tools.", code="commands_disabled")
         return None
 
     def offered(self) -> ToolList:
-        named = self._only or ()
-        return ToolList(t for t in self.all.values() if self.objection(t) is None and (not t.hidden or t.name in named))
+        return ToolList(tool for tool in self.all.values() if self.refusal(tool) is None and self._is_shown(tool))
+
+    def _is_shown(self, tool: Tool) -> bool:
+        """A hidden tool is offered only if the host has asked for it by name."""
+        return not tool.hidden or tool.name in (self._only or ())
+
+    def _status(self, tool: Tool) -> ToolStatus:
+        source = self.sources[tool.name]
+        runs: Runs = "sandbox" if tool.name in self.inside else "host"
+        if refusal := self.refusal(tool):
+            return ToolStatus(tool, source, "inactive", str(refusal), runs)
+        if self._is_shown(tool):
+            return ToolStatus(tool, source, "active", "", runs)
+        return ToolStatus(tool, source, "hidden", "", runs)
 
     def inventory(self) -> Inventory:
-        offered, statuses = self.offered(), {}
-        for name, tool in self.all.items():
-            objection = self.objection(tool)
-            status = partial(
-                ToolStatus,
-                tool,
-                self.sources[name],
-                reason=str(objection or ""),
-                runs="sandbox" if name in self.inside else "host",
-            )
-            statuses[name] = status("inactive" if objection else "active" if tool in offered else "hidden")
+        statuses = {name: self._status(tool) for name, tool in self.all.items()}
         return Inventory(statuses, list(self.modules), [action.label for action in self._api._pending])
 
     def listeners(self) -> list[Tool]:
-        return [tool for tool in self.all.values() if tool.on_session and self.objection(tool) is None]
+        return [tool for tool in self.all.values() if tool.on_session and self.refusal(tool) is None]
 
     def find(self, name: str) -> Tool:
         if (tool := self.all.get(name)) is None:
@@ -126,21 +135,26 @@ class Registry:
             if any(module.state in ("failed", "untrusted", "not_loadable") for module in self.modules):
                 message += "\nSome tool modules were not loaded. `sandbox tools` says why."
             raise RequestError(message, code="unknown_tool")
-        if objection := self.objection(tool):
-            raise objection
+        if refusal := self.refusal(tool):
+            raise refusal
         return tool
 
 
 def _require_schema(tool: Tool, runs: Runs) -> None:
-    """Found later, this would break the listing of all tools."""
+    """A tool with no usable schema is refused now, or it would later break the listing of all tools."""
+    problem = None
     try:
-        problem = None if tool.input_schema.get("type") == "object" else "they are not a set of named fields"
+        if tool.input_schema.get("type") != "object":
+            problem = "they are not a set of named fields"
     except (PydanticUserError, NameError) as error:
         problem = str(error).partition("\n")[0]
-    if runs == "host" and isinstance(tool.parameters, Mapping) and (pattern := tool._schema.unbounded_pattern()):
-        raise RequestError(
-            f"The pattern {pattern!r} of {tool.name!r} is not one of RE2's. Write it without look-arounds."
-        )
+    if runs == "host" and isinstance(tool.parameters, Mapping):
+        # Such a pattern is not checked, and code on the host may rely on it to keep bad arguments out.
+        pattern = tool._schema.unsupported_pattern()
+        if pattern:
+            raise RequestError(
+                f"The pattern {pattern!r} of {tool.name!r} is not one of RE2's. Write it without look-arounds."
+            )
     if problem:
         raise RequestError(
             f"The parameters of {tool.name!r} have no JSON Schema: {problem}. Use fields of JSON's types."

@@ -13,6 +13,7 @@ from .._guardrails.redaction import Redactor
 
 _Content = TypeVar("_Content", ToolResult, ToolUpdate)
 TEXT_LIMIT = 30_000
+_MIN_BLOCK_LIMIT = 200
 _MAX_MISTAKES = 10
 
 
@@ -31,22 +32,24 @@ def from_value(value: object) -> ToolResult:
         return value
     if value is None or isinstance(value, str):
         return ToolResult.of(value or "")
-    data = _json_ready(value)
+    data = json_ready(value)
     return ToolResult.of(json.dumps(data, ensure_ascii=False), details=data if isinstance(data, dict) else {})
 
 
-def cleaned(result: _Content, redactor: Redactor, *, json_ready: bool = False) -> _Content:
-    """Redacted, ready for JSON, and short enough for a model's context. Cut last: half a secret is not found."""
-    if json_ready and not redactor and len(result.text) <= TEXT_LIMIT and result.text.isascii():
+def cleaned(result: _Content, redactor: Redactor, *, is_json_ready: bool = False) -> _Content:
+    """Redacted, ready for JSON, and short enough for a model's context."""
+    if is_json_ready and not redactor and len(result.text) <= TEXT_LIMIT and result.text.isascii():
         return result
-    blocks = sum(isinstance(block, TextBlock) for block in result.content)
-    content = [
-        TextBlock(text=shorten(redactor.text(valid_text(block.text)), max(TEXT_LIMIT // blocks, 200), "Ask for less."))
-        if isinstance(block, TextBlock)
-        else block
-        for block in result.content
-    ]
-    details = result.details if json_ready else _json_ready(result.details)
+    text_blocks = [block for block in result.content if isinstance(block, TextBlock)]
+    content = []
+    for block in result.content:
+        if isinstance(block, TextBlock):
+            # The text is cut last, since half a secret would not be recognised.
+            text = redactor.text(valid_text(block.text))
+            limit = max(TEXT_LIMIT // len(text_blocks), _MIN_BLOCK_LIMIT)
+            block = TextBlock(text=shorten(text, limit, "Ask for less."))
+        content.append(block)
+    details = result.details if is_json_ready else json_ready(result.details)
     return result.model_copy(update={"content": content, "details": redactor.value(details)})
 
 
@@ -55,18 +58,20 @@ def as_json(result: ToolResult | ToolUpdate) -> dict[str, Any]:
     return {
         **vars(result),
         "content": [vars(block) for block in result.content],
-        "details": _json_ready(result.details),
+        "details": json_ready(result.details),
     }
 
 
-def _json_ready(value: object) -> Any:
-    return to_jsonable_python(_valid(value), fallback=repr, bytes_mode="base64", inf_nan_mode="null")
+def json_ready(value: object) -> Any:
+    return to_jsonable_python(_with_valid_text(value), fallback=repr, bytes_mode="base64", inf_nan_mode="null")
 
 
-def _valid(value: object) -> object:
+def _with_valid_text(value: object) -> object:
     """File names that are not UTF-8 turn up in any tool's details, and no JSON encoder takes them."""
     if isinstance(value, dict):
-        return {_valid(key): _valid(each) for key, each in value.items()}
+        return {_with_valid_text(key): _with_valid_text(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set):
-        return tuple(map(_valid, value))
-    return valid_text(str(value)) if isinstance(value, PurePath) or type(value) is str else value
+        return tuple(map(_with_valid_text, value))
+    if isinstance(value, PurePath) or type(value) is str:
+        return valid_text(str(value))
+    return value

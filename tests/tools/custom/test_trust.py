@@ -85,14 +85,14 @@ async def test_what_runs_is_what_was_approved_whenever_the_folder_changes(worksp
     late = "__import__('helper').WORD + ' ' + Path(__file__).with_name('data').joinpath('words').read_text()"
     (folder / "t.py").write_text(source("t", late, "from pathlib import Path"))
     approve(workspace)
-    check = trust.objection
+    check = trust.why_unapproved
 
     def change_after_the_check(snapshot):
         verdict = check(snapshot)
         write_files(folder, {"t.py": source("t"), "helper.py": "WORD = 'changed'", "data/words": "changed"})
         return verdict
 
-    monkeypatch.setattr(trust, "objection", change_after_the_check)
+    monkeypatch.setattr(trust, "why_unapproved", change_after_the_check)
     assert await custom_tools(workspace, discover=True) == {"t": "approved approved"}
 
 
