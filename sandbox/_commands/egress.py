@@ -1,4 +1,7 @@
-"""Carries the connections that commands make to their proxy port to the allow-list proxy, and records them."""
+"""Hands the connections that commands make to their proxy port to the proxy, and records them.
+
+The proxy and its libraries are imported only when they are used, since most policies need neither.
+"""
 
 import time
 from collections.abc import Mapping
@@ -16,14 +19,16 @@ from .journal import Journal
 
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
-    from .._guardrails.proxy import Connection
+    from .._guardrails.proxy import Proxy
+    from .._guardrails.reporting import Decision
 
-_CONNECT_SECONDS = 10
-_decisions: ContextVar[list["Connection"]] = ContextVar("decisions")  # on the connection that a task serves
+_CONNECT_INSIDE_SECONDS = 10  # Loopback answers at once, unless the server's queue is full.
+# The proxy has one callback for all connections. This tells it which one the current task serves.
+_decisions_on_connection: ContextVar[list["Decision"]] = ContextVar("decisions")
 
 
 def authority_for(policy: SandboxPolicy) -> "Authority | None":
-    """Blocks."""
+    """A new certificate authority, if the proxy will have to end TLS. Blocks."""
     if not any(secret.https for secret in policy.secrets.values()):
         return None
     from .._guardrails.authority import Authority
@@ -34,35 +39,48 @@ def authority_for(policy: SandboxPolicy) -> "Authority | None":
 async def serve_proxy(
     link: Link, plan: Plan, secrets: Mapping[str, str], authority: "Authority | None", journal: Journal
 ) -> None:
+    """Serve each connection that the supervisor accepts, until cancelled."""
     from .._backends.certificates import named_authorities
     from .._guardrails.proxy import Proxy
 
-    def note(connection: "Connection") -> None:
-        _decisions.get().append(connection)
-        if connection.notice:
-            journal.notify(connection.notice)
-        journal.record("connection", **connection._asdict())
-
-    async def serve(client: Tunnel) -> None:
-        decisions: list[Connection] = []
-        _decisions.set(decisions)
-        began = time.monotonic()
-        try:
-            await proxy.serve(client)
-        finally:
-            if decisions and decisions[0].allowed:
-                journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
-
-    async def dial_inside(addresses: list[str], port: int) -> Tunnel | None:
-        try:
-            return await Tunnel.connect(link, addresses, port, _CONNECT_SECONDS)
-        except BackendError:
-            return None
-
-    trusted = partial(named_authorities, plan.is_users_own)
-    proxy = Proxy(plan.policy, secrets, note, authority=authority, dial_inside=dial_inside, further_authorities=trusted)
+    proxy = Proxy(
+        plan.policy,
+        secrets,
+        partial(_record_decision, journal),
+        authority=authority,
+        dial_inside=partial(_dial_inside, link),
+        further_authorities=partial(named_authorities, plan.is_users_own),
+    )
     async with anyio.create_task_group() as connections:
         while True:
             while link.accepted:
-                connections.start_soon(serve, Tunnel(link.accepted.popleft()))
+                client = Tunnel(link.accepted.popleft())
+                connections.start_soon(_serve_connection, proxy, client, journal)
             await link.changed.wait()
+
+
+async def _serve_connection(proxy: "Proxy", client: Tunnel, journal: Journal) -> None:
+    decisions: list[Decision] = []
+    _decisions_on_connection.set(decisions)
+    began = time.monotonic()
+    try:
+        await proxy.serve(client)
+    finally:
+        # The first decision says whether the connection was made. Later ones are notices or failures.
+        if decisions and decisions[0].allowed:
+            journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
+
+
+def _record_decision(journal: Journal, decision: "Decision") -> None:
+    """If this raises, the proxy refuses the connection."""
+    _decisions_on_connection.get().append(decision)
+    if decision.notice:
+        journal.notify(decision.notice)
+    journal.record("connection", **decision._asdict())
+
+
+async def _dial_inside(link: Link, addresses: list[str], port: int) -> Tunnel | None:
+    try:
+        return await Tunnel.connect(link, addresses, port, _CONNECT_INSIDE_SECONDS)
+    except BackendError:
+        return None

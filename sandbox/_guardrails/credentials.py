@@ -1,4 +1,8 @@
-"""Puts secrets into the requests for one host, in the places that the policy names. Nothing here does I/O."""
+"""Puts secrets into the requests for one host, in the places that the policy names. It does no I/O.
+
+A host may store or publish parts of a request, such as the title of an issue. A command that could
+have a secret put anywhere could therefore read it back. So a placeholder elsewhere stays as it is.
+"""
 
 import base64
 from collections.abc import Mapping
@@ -6,122 +10,147 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from .._policy.network import Secret
-from .reach import Headers
 from .secrets import placeholder
+from .targets import Headers
 
-_MAX_PLACE_CHARACTERS = 60
+_MAX_PLACE_CHARACTERS = 60  # The client chooses the name that a notice quotes.
 
 
-class Filled(NamedTuple):
+class FilledRequest(NamedTuple):
     path: bytes  # with its query
     headers: Headers
-    notices: list[str]  # of placeholders that went out as they were
+    notices: list[str]  # about placeholders that are still in it
 
 
-def basic(user_and_password: str) -> bytes:
+def basic_authorization(user_and_password: str) -> bytes:
     return b"Basic " + base64.b64encode(user_and_password.encode())
 
 
 class Credentials:
+    """The secrets of one host. `values` may have others too, which are not kept."""
+
     def __init__(self, secrets: Mapping[str, Secret], values: Mapping[str, str]) -> None:
         self._secrets = secrets
         self.values = {name: values[name] for name in secrets}
 
     def headers(self) -> dict[bytes, bytes]:
-        """The headers that carry these secrets, by lower-case name. Of two for one header, the first is sent."""
+        """The headers that carry the secrets, by lower-case name. Of two with one name, the first wins."""
         headers: dict[bytes, bytes] = {}
         for name, secret in self._secrets.items():
             if secret.header is None:
-                header, value = "authorization", basic(f"{secret.basic_user}:{self.values[name]}")
+                header = "authorization"
+                value = basic_authorization(f"{secret.basic_user}:{self.values[name]}")
             else:
                 header, _, template = secret.header.partition(":")
                 value = template.strip().replace("{value}", self.values[name]).encode()
             headers.setdefault(header.lower().encode(), value)
         return headers
 
-    def fill_in(self, path: bytes, headers: Headers) -> Filled:
-        """With each value in the place of its placeholder.
-
-        Only the named places get one, since a host may store or publish what it finds elsewhere.
-        """
+    def fill_in(self, path: bytes, headers: Headers) -> FilledRequest:
+        """Replace each placeholder that stands in one of its secret's places."""
         notices = []
         for name, secret in self._secrets.items():
             if not secret.https:
-                continue
-            filling = _Filling(name, secret, self.values[name])
-            path = filling.in_path(path)
-            headers = filling.in_headers(headers)
-            notices += filling.notices()
-        return Filled(path, headers, notices)
+                continue  # Commands have no placeholder for it.
+            substitution = _Substitution(name, secret, self.values[name])
+            path = substitution.in_path_and_query(path)
+            headers = substitution.in_headers(headers)
+            notice = substitution.notice()
+            if notice is not None:
+                notices.append(notice)
+        return FilledRequest(path, headers, notices)
 
-    def notices_of_body(self, piece: bytes) -> list[str]:
-        return [
-            f"The placeholder of {name} was sent in a request's body, where the value is never put. For a program "
-            f"that needs it there, the operator can give commands the value: leave only `from_env` in secrets.{name}."
-            for name in self._secrets
-            if placeholder(name).encode() in piece
-        ]
+    def notices_for_body(self, piece: bytes) -> list[str]:
+        notices = []
+        for name in self._secrets:
+            if placeholder(name).encode() in piece:
+                notices.append(
+                    f"The placeholder of {name} was sent in a request's body, where the value is never put. "
+                    "For a program that needs it there, the operator can give commands the value: "
+                    f"leave only `from_env` in secrets.{name}."
+                )
+        return notices
 
 
-class _Filling:
-    """One secret in one request."""
+def _allowed_places(secret: Secret) -> set[str]:
+    """As `also_in` spells them. The names of headers are in lower case, since HTTP ignores theirs."""
+    places = set()
+    for place in secret.also_in:
+        places.add(place.lower() if place.startswith("header:") else place)
+    if secret.header is not None:
+        header, _, _ = secret.header.partition(":")
+        places.add(f"header:{header.lower()}")
+    return places
+
+
+class _Substitution:
+    """Puts one secret into one request."""
 
     def __init__(self, name: str, secret: Secret, value: str) -> None:
         self._name = name
-        self._secret = secret
+        self._basic_user = secret.basic_user
         self._value = value
         self._placeholder = placeholder(name).encode()
-        self._places = {place.lower() if place.startswith("header:") else place for place in secret.also_in}
-        if secret.header is not None:
-            self._places.add("header:" + secret.header.partition(":")[0].lower())
-        self._missed: list[str] = []
+        self._allowed_places = _allowed_places(secret)
+        self._first_refused_place: str | None = None
 
-    def in_path(self, path: bytes) -> bytes:
-        escaped = quote(self._value, safe="").encode()
-        path, mark, query = path.partition(b"?")
+    def in_path_and_query(self, path_and_query: bytes) -> bytes:
+        path, question_mark, query = path_and_query.partition(b"?")
+        value_in_query = quote(self._value, safe="").encode()
         parameters = []
         for parameter in query.split(b"&"):
-            key, equals, value = parameter.partition(b"=")
-            parameters.append(key + equals + self._replace(value, "query:" + key.decode("latin-1"), escaped))
+            name, equals_sign, text = parameter.partition(b"=")
+            text = self._replace(text, "query:" + name.decode("latin-1"), value_in_query)
+            parameters.append(name + equals_sign + text)
         # A colon may stand in a path, and some hosts look for one inside their tokens.
-        path = self._replace(path, "path", quote(self._value, safe=":").encode())
-        return path + mark + b"&".join(parameters)
+        value_in_path = quote(self._value, safe=":").encode()
+        path = self._replace(path, "path", value_in_path)
+        return path + question_mark + b"&".join(parameters)
 
     def in_headers(self, headers: Headers) -> Headers:
-        filled = []
-        for key, value in headers:
-            if key.lower() == b"authorization" and self._placeholder in _basic_pair(value):
-                value = self._basic_with_value(_basic_pair(value))
-            else:
-                value = self._replace(value, "header:" + key.lower().decode("latin-1"), self._value.encode())
-            filled.append((key, value))
-        # git sends no password until it is asked, and would then ask the person.
-        if self._secret.basic_user is not None and all(key.lower() != b"authorization" for key, _ in headers):
-            filled.append((b"authorization", self._basic_with_value(b"")))
+        filled = [(name, self._in_header(name.lower(), text)) for name, text in headers]
+        # git sends no password until it is asked for one, and would then ask the person.
+        if self._basic_user is not None:
+            has_authorization = any(name.lower() == b"authorization" for name, _ in headers)
+            if not has_authorization:
+                filled.append((b"authorization", self._policys_basic_authorization()))
         return filled
 
-    def notices(self) -> list[str]:
-        return [
+    def notice(self) -> str | None:
+        if self._first_refused_place is None:
+            return None
+        return (
             f"The placeholder of {self._name} was sent as it is, in a place that does not get the value. "
-            f'The operator can allow it with this line under [secrets.{self._name}]: also_in = ["{place}"]'
-            for place in self._missed[:1]
-        ]
+            f"The operator can allow it with this line under [secrets.{self._name}]: "
+            f'also_in = ["{self._first_refused_place}"]'
+        )
 
-    def _basic_with_value(self, pair: bytes) -> bytes:
-        if self._secret.basic_user is not None:
-            return basic(f"{self._secret.basic_user}:{self._value}")
-        return b"Basic " + base64.b64encode(pair.replace(self._placeholder, self._value.encode()))
+    def _in_header(self, name: bytes, text: bytes) -> bytes:
+        if name == b"authorization":
+            user_and_password = _decode_basic(text)
+            if self._placeholder in user_and_password:
+                return self._in_basic_authorization(user_and_password)
+        return self._replace(text, "header:" + name.decode("latin-1"), self._value.encode())
+
+    def _in_basic_authorization(self, user_and_password: bytes) -> bytes:
+        if self._basic_user is not None:
+            return self._policys_basic_authorization()
+        filled = user_and_password.replace(self._placeholder, self._value.encode())
+        return b"Basic " + base64.b64encode(filled)
+
+    def _policys_basic_authorization(self) -> bytes:
+        return basic_authorization(f"{self._basic_user}:{self._value}")
 
     def _replace(self, text: bytes, place: str, value: bytes) -> bytes:
-        if place in self._places:
+        if place in self._allowed_places:
             return text.replace(self._placeholder, value)
-        if self._placeholder in text:
-            self._missed.append(place[:_MAX_PLACE_CHARACTERS])
+        if self._first_refused_place is None and self._placeholder in text:
+            self._first_refused_place = place[:_MAX_PLACE_CHARACTERS]
         return text
 
 
-def _basic_pair(authorization: bytes) -> bytes:
-    """The `user:password` of Basic authentication, or nothing for another kind."""
+def _decode_basic(authorization: bytes) -> bytes:
+    """The `user:password` of Basic authentication. It is empty for another scheme."""
     scheme, _, encoded = authorization.partition(b" ")
     if scheme.lower() != b"basic":
         return b""

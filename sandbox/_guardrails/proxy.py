@@ -1,211 +1,336 @@
-"""The HTTP proxy, in the host process, that is a sandbox's only way out under an allow-list."""
+"""The HTTP proxy, in the host process, that is a sandbox's only way out under an allow-list.
+
+A client's connection starts with one request, whose method decides what happens:
+
+- CONNECT asks for a tunnel. DIRECT is the supervisor's CONNECT on behalf of a program that knows
+  of no proxy, and so gets no HTTP reply. Bytes are copied as they are, unless the target has an
+  `https` secret. Then the proxy ends TLS and reads each request.
+- LOOKUP is the supervisor's report of a name that it refused to resolve.
+- Any other method is a request for a whole URL, which is forwarded with its secrets.
+
+The supervisor's methods get no more trust than the others, since a command can send them too.
+"""
 
 import re
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from http import HTTPStatus
-from ipaddress import ip_address
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
 import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSAttribute, TLSStream
 
-from .._base.concurrency import resolved
-from .._base.text import printable
 from .._policy.model import SandboxPolicy
+from .._policy.network import Secret
 from .._supervisor.frames import DIRECT, LOOKUP
-from .credentials import Credentials, basic
-from .echoes import Echoes, asking_for_searchable
-from .greeting import TLS_HANDSHAKE, offered_protocols, require_same_host
-from .interception import Interception, require_plain_meaning
-from .reach import LOOPBACK, Address, Reach, Refusal, Target, parse_target
-from .relay import PEER_FAULTS, HttpPeer, converse, forward, onward_headers, tunnel
-from .trust import HTTP1, HTTP2, client_context, why_not_trusted
+from .credentials import Credentials
+from .dialer import CONNECT_SECONDS, Dialer, Resolver
+from .host_check import TLS_HANDSHAKE, offered_protocols, require_same_host
+from .interception import Interception, require_safe_request
+from .reach import Reach
+from .relay import PEER_FAULTS, HttpPeer, forward, onward_headers, relay_http1, tunnel
+from .reporting import OnDecision, Reporter
+from .responses import ResponseRedactor, offering_only_searchable_codings
+from .targets import HTTP_PORT, HTTPS_PORT, LOOPBACK, Refusal, Target, parse_target
+from .trust import HTTP1, HTTP2
 
 if TYPE_CHECKING:
     from .authority import Authority
 
-MAX_CONNECTIONS = 256  # package managers open about fifty
-_REQUEST_SECONDS, _CONNECT_SECONDS, _MAX_ADDRESSES = 60.0, 30.0, 8
-_NEXT_ADDRESS_SECONDS = 3.0
-_GREETING_SECONDS = 5.0  # a client that is silent for longer waits for its server to speak, and so is not TLS
+MAX_CONNECTIONS = 256  # Package managers open about fifty.
+_MAX_HTTP2_STREAMS = 512  # This is for all connections together. Each stream may hold 2 MiB.
+_REQUEST_SECONDS = 60.0
+# A client that is silent for longer is waiting for its server to speak, and so is not TLS.
+_FIRST_BYTES_SECONDS = 5.0
+_CLOSE_SECONDS = 5.0
 _URL = re.compile(rb"(?P<scheme>https?)://(?P<authority>[^/?#]*)(?P<path>[^#]*)", re.IGNORECASE)
 _HTTP1_REQUEST = re.compile(rb"[A-Z]+ /")
-_MAX_STREAMS = 512  # of HTTP/2, on all connections together
-_MAX_NOTICES = 20  # of placeholders, on one connection
+_HTTP2_PREFACE = b"PRI "
 
-Resolver = Callable[[str], Awaitable[Sequence[str]]]
-Dialler = Callable[[list[str], int], Awaitable[ByteStream | None]]  # connects to one of these addresses, inside
-
-
-class Connection(NamedTuple):
-    """A decision on a connection. One that is allowed and then fails, or is cut off, is reported again."""
-
-    host: str = ""
-    port: int = 0
-    allowed: bool = False
-    notice: str | None = None
-    method: str = ""
-    addresses: tuple[str, ...] = ()
-    secrets: tuple[str, ...] = ()  # names
+# Connects to one of these addresses inside the sandbox. Returns None if nothing listens there.
+DialInside = Callable[[list[str], int], Awaitable[ByteStream | None]]
 
 
 async def resolve(host: str) -> Sequence[str]:
-    return [str(found[4][0]) for found in await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    answers = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(socket_address[0]) for *_, socket_address in answers]
+
+
+@dataclass
+class _Shared:
+    """What all the connections of one proxy have in common."""
+
+    reach: Reach
+    dialer: Dialer
+    secrets: Mapping[str, Secret]
+    secret_values: Mapping[str, str]
+    authority: "Authority | None"
+    dial_inside: DialInside | None
+    http2_slots: anyio.Semaphore
+    open_connections: int = 0
 
 
 class Proxy:
+    """Listens on nothing. Its owner hands it each connection that arrives from the sandbox."""
+
     def __init__(
         self,
         policy: SandboxPolicy,
         secrets: Mapping[str, str],
-        on_connection: Callable[[Connection], Awaitable[None] | None],
+        on_connection: OnDecision,
         *,
         resolver: Resolver | None = None,
         tls_context: ssl.SSLContext | None = None,
         authority: "Authority | None" = None,
-        dial_inside: Dialler | None = None,
+        dial_inside: DialInside | None = None,
         further_authorities: Callable[[], list[bytes]] = list,
     ) -> None:
-        self._reach = Reach(policy)
-        self._declared = policy.secrets
-        self._secrets = secrets
+        """If `on_connection` raises, the connection is refused. `further_authorities` may block."""
+        reach = Reach(policy)
+        dialer = Dialer(reach, resolver or resolve, policy.upstream_proxy, tls_context, further_authorities)
         self._on_connection = on_connection
-        self._resolver = resolver
-        self._tls_contexts = {False: tls_context} if tls_context else {}  # by whether they offer HTTP/2
-        self._authority = authority
-        self._dial_inside = dial_inside
-        self._further_authorities = further_authorities  # It blocks, and is called only once TLS is needed.
-        self._stream_slots = anyio.Semaphore(_MAX_STREAMS)
-        self._upstream = urlsplit(policy.upstream_proxy) if policy.upstream_proxy else None
-        self._open_connections = 0
+        self._shared = _Shared(
+            reach=reach,
+            dialer=dialer,
+            secrets=policy.secrets,
+            secret_values=secrets,
+            authority=authority,
+            dial_inside=dial_inside,
+            http2_slots=anyio.Semaphore(_MAX_HTTP2_STREAMS),
+        )
 
     async def serve(self, client: ByteStream) -> None:
         """Handle one connection from the sandbox to its end, and close it."""
-        self._open_connections += 1
+        self._shared.open_connections += 1
         try:
             with suppress(*PEER_FAULTS):
-                await _Visit(self, client).run()
+                await _Handler(self._shared, client, Reporter(self._on_connection)).run()
         finally:
-            self._open_connections -= 1
-            with anyio.move_on_after(5, shield=True), suppress(*PEER_FAULTS):
+            self._shared.open_connections -= 1
+            with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(*PEER_FAULTS):
                 await client.aclose()
 
 
-class _Visit:
+class _Route(NamedTuple):
+    """Where a forwarded request goes, and with which secrets."""
+
+    target: Target
+    secrets: list[str]
+    tls: bool
+
+
+def _route_for(reach: Reach, asked: Target, *, https: bool) -> _Route:
+    """A request that gets a secret goes on over TLS, whichever scheme the client asked for."""
+    if reach.is_plain_gateway(asked):
+        return _Route(asked, reach.secrets_for(asked), tls=https)
+    over_tls = asked
+    if asked.port == HTTP_PORT:
+        over_tls = Target(asked.host, HTTPS_PORT)
+    secrets = reach.secrets_for(over_tls)
+    if secrets:
+        return _Route(over_tls, secrets, tls=True)
+    return _Route(asked, [], tls=https)
+
+
+def _notice_of_unsent_secrets(target: Target, names: list[str]) -> str | None:
+    if not names:
+        return None
+    authority = target.authority(HTTPS_PORT)
+    return (
+        f"The https:// connection to {authority} carries no secret. To have {', '.join(names)} "
+        f"added, request http://{authority}/ instead; the proxy goes on over TLS."
+    )
+
+
+class _Handler:
     """One client connection, which carries one tunnel or one request."""
 
-    def __init__(self, proxy: Proxy, client: ByteStream) -> None:
-        self._proxy = proxy
-        self._reach = proxy._reach
+    def __init__(self, shared: _Shared, client: ByteStream, reporter: Reporter) -> None:
+        self._shared = shared
+        self._reach = shared.reach
+        self._dialer = shared.dialer
+        self._reporter = reporter
         self._client = HttpPeer(client, h11.SERVER)
-        self._connection = Connection()
-        self._name = "a destination"
+        self._client_speaks_http = True  # If it does not, a reply would corrupt its own protocol.
         self._cleanup = AsyncExitStack()
-        self._expects_http = True
-        self._notices: set[str] = set()
 
     async def run(self) -> None:
         async with self._cleanup:
             try:
-                if request := await self._request():
-                    ways = {b"CONNECT": self._tunnel, DIRECT: self._tunnel, LOOKUP: self._looked_up}
-                    await ways.get(request.method, self._forward)(request)
+                await self._dispatch()
             except Refusal as refusal:
                 await self._refuse(refusal)
 
-    async def _request(self) -> h11.Request | None:
+    async def _dispatch(self) -> None:
+        request = await self._read_request()
+        if request is None:
+            return
+        if request.method in (b"CONNECT", DIRECT):
+            await self._serve_tunnel(request)
+        elif request.method == LOOKUP:
+            self._serve_lookup(request)
+        else:
+            await self._serve_url(request)
+
+    async def _read_request(self) -> h11.Request | None:
+        """Returns None if the client closed without asking for anything."""
         try:
             with anyio.fail_after(_REQUEST_SECONDS):
                 request = await self._client.next_event()
         except h11.RemoteProtocolError:
-            raise Refusal(
-                "the request is not HTTP that a proxy understands. Use it as an http:// proxy.", 400
-            ) from None
+            reason = "the request is not HTTP that a proxy understands. Use it as an http:// proxy."
+            raise Refusal(reason, 400) from None
         if not isinstance(request, h11.Request):
             return None
-        self._connection = Connection(method=request.method[:20].decode())
-        self._expects_http = request.method not in (DIRECT, LOOKUP)
-        if self._proxy._open_connections > MAX_CONNECTIONS:
+        self._reporter.begin_request(request.method)
+        self._client_speaks_http = request.method not in (DIRECT, LOOKUP)
+        # The limit is checked only now, so that the client can be told of it.
+        if self._shared.open_connections > MAX_CONNECTIONS:
             raise Refusal(f"{MAX_CONNECTIONS} connections are open already. Use fewer at once.", 503)
         return request
 
-    async def _tunnel(self, request: h11.Request) -> None:
-        target = self._aim(parse_target(request.target.decode(), 443))
+    async def _refuse(self, refusal: Refusal) -> None:
+        notice = await self._reporter.report_refusal(refusal)
+        can_respond = self._client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE)
+        if not (self._client_speaks_http and can_respond):
+            return
+        body = f"{notice}\n".encode()
+        response = h11.Response(
+            status_code=refusal.status,
+            reason=HTTPStatus(refusal.status).phrase,
+            headers=[
+                ("Content-Type", "text/plain"),
+                ("Content-Length", str(len(body))),
+                ("Connection", "close"),
+            ],
+        )
+        with anyio.move_on_after(_REQUEST_SECONDS):
+            await self._client.send_events(response)
+            if self._reporter.method != "HEAD":
+                await self._client.send_events(h11.Data(body), h11.EndOfMessage())
+
+    def _serve_lookup(self, request: h11.Request) -> None:
+        """The supervisor has told a program that this name does not exist. Report the denial."""
+        target = parse_target(request.target.decode(), HTTPS_PORT)
+        self._reporter.set_host(str(target.host))
+        self._reach.require(target)
+
+    # Tunnels
+
+    async def _serve_tunnel(self, request: h11.Request) -> None:
+        target = parse_target(request.target.decode(), HTTPS_PORT)
+        self._reporter.set_target(target)
         if not isinstance(await self._client.next_event(), h11.EndOfMessage):
             raise Refusal("a CONNECT has no body.", 400)
-        names = self._reach.ends_tls_for(target)
-        others = [name for name in self._reach.secrets_for(target) if name not in names]
 
-        if own_server := await self._own_server(target):
-            await self._open_tunnel()
-            await tunnel(self._client, own_server, target)
+        server_inside = await self._connect_inside(target)
+        if server_inside is not None:
+            await self._accept_tunnel()
+            await tunnel(self._client, server_inside, target)
+        elif request.method == DIRECT and self._is_loopback_with_secret(target):
+            await self._serve_loopback_with_secret(target)
+        else:
+            server = await self._connect_tunnel(target)
+            await self._accept_tunnel()
+            await self._carry_tunnel(server, target)
+
+    def _is_loopback_with_secret(self, target: Target) -> bool:
+        """A gateway does not count, since `_carry_tunnel` reads its requests anyway."""
+        if not target.is_loopback or self._is_intercepted_gateway(target):
+            return False
+        return bool(self._reach.secrets_for(target))
+
+    def _is_intercepted_gateway(self, target: Target) -> bool:
+        return self._reach.is_plain_gateway(target) and bool(self._reach.https_secrets_for(target))
+
+    async def _serve_loopback_with_secret(self, target: Target) -> None:
+        """`no_proxy` covers loopback, so even an http:// request for it arrives as a tunnel."""
+        await self._accept_tunnel()
+        if not _HTTP1_REQUEST.match(await self._peek_first_bytes()):
+            server = await self._connect_tunnel(target)
+            await self._carry_tunnel(server, target)
             return
 
-        # Programs send nothing for loopback to the proxy, so an http:// request for it comes as a plain connection.
-        is_gateway = bool(names) and self._reach.is_plain_gateway(target)
-        is_open = request.method == DIRECT and target.is_loopback and bool(names or others) and not is_gateway
-        if is_open:
-            await self._open_tunnel()
-            if _HTTP1_REQUEST.match(await self._first_bytes()):
-                await self._forward_from_tunnel(target)
-                return
+        self._speak_http_on(self._client)
+        request = await self._read_request()
+        if request is None:
+            return
+        if not request.target.startswith(b"/"):
+            raise Refusal("the request must have a path and a Host header.", 400)
+        self._reporter.set_target(target)
+        await self._forward(target, request.target, request, https=False)
 
-        notice = None
-        if others:
-            notice = (
-                f"The https:// connection to {target.authority(443)} carries no secret. To have {', '.join(others)} "
-                f"added, request http://{target.authority(443)}/ instead; the proxy goes on over TLS."
-            )
-        self._connection = self._connection._replace(secrets=tuple(names))
-        server = await self._connect(target, notice=notice)
-        if not is_open:
-            await self._open_tunnel()
-        first = await self._first_bytes() if names else b""
-        if first.startswith(TLS_HANDSHAKE):
-            await self._end_tls(server, target, names)
-        elif is_gateway:
-            await self._intercept(self._client, server, target, names, HTTP2 if first.startswith(b"PRI ") else HTTP1)
-        else:
-            await tunnel(self._client, server, target)
+    async def _connect_tunnel(self, target: Target) -> ByteStream:
+        self._reporter.set_secrets(self._reach.https_secrets_for(target))
+        notice = _notice_of_unsent_secrets(target, self._reach.http_secrets_for(target))
+        return await self._dialer.connect(target, self._reporter, self._cleanup, notice=notice)
 
-    async def _open_tunnel(self) -> None:
-        if self._expects_http:
-            await self._client.send_events(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
+    async def _accept_tunnel(self) -> None:
+        if self._client_speaks_http:
+            response = h11.Response(status_code=200, reason=b"Connection established", headers=[])
+            await self._client.send_events(response)
         self._client.switch_to_tunnel()
 
-    async def _first_bytes(self) -> bytes:
-        with anyio.move_on_after(_GREETING_SECONDS):
+    async def _carry_tunnel(self, server: ByteStream, target: Target) -> None:
+        if not self._reach.https_secrets_for(target):
+            await tunnel(self._client, server, target)
+            return
+
+        first_bytes = await self._peek_first_bytes()
+        if first_bytes.startswith(TLS_HANDSHAKE):
+            await self._intercept_tls(server, target)
+        elif self._reach.is_plain_gateway(target):
+            protocol = HTTP2 if first_bytes.startswith(_HTTP2_PREFACE) else HTTP1
+            await self._intercept(self._client, server, target, protocol)
+        else:
+            # Without TLS the secret would cross the network in the clear, so it is not filled in.
+            await tunnel(self._client, server, target)
+
+    async def _peek_first_bytes(self) -> bytes:
+        with anyio.move_on_after(_FIRST_BYTES_SECONDS):
             return await self._client.peek()
         return b""
 
-    async def _end_tls(self, server: ByteStream, target: Target, names: list[str]) -> None:
-        """The server is greeted first, so that the client is promised only a version of HTTP that it speaks."""
-        with anyio.fail_after(_CONNECT_SECONDS):
-            offered, greeting = await offered_protocols(self._client)
-        self._client.put_back(greeting)
+    def _speak_http_on(self, stream: ByteStream) -> None:
+        """From here on the client speaks HTTP/1 inside its tunnel, and can be refused there."""
+        self._client = HttpPeer(stream, h11.SERVER)
+        self._client_speaks_http = True
+
+    # Tunnels whose requests get secrets
+
+    async def _intercept_tls(self, server: ByteStream, target: Target) -> None:
+        """The server's handshake comes first, so the client is offered the HTTP that it speaks."""
+        with anyio.fail_after(CONNECT_SECONDS):
+            offered, client_hello = await offered_protocols(self._client)
+        self._client.put_back(client_hello)
+        offers_http2 = HTTP2.encode() in offered
         try:
-            with self._explained(), anyio.fail_after(_CONNECT_SECONDS):
-                secured = await self._secured(server, target, offers_http2=HTTP2.encode() in offered)
+            tls_server = await self._dialer.start_tls(server, target, offers_http2=offers_http2)
         except Refusal:
-            with suppress(Refusal, *PEER_FAULTS):  # the program hears the reason too, if it will listen
-                self._expect_http(await self._accept_tls(target, HTTP1))
-                with anyio.fail_after(_GREETING_SECONDS):
-                    await self._client.next_event()
+            await self._prepare_to_refuse_in_tls(target)
             raise
-        protocol = secured.extra(TLSAttribute.alpn_protocol) or HTTP1
-        await self._intercept(await self._accept_tls(target, protocol), secured, target, names, protocol)
+        protocol = tls_server.extra(TLSAttribute.alpn_protocol) or HTTP1
+        tls_client = await self._accept_tls(target, protocol)
+        await self._intercept(tls_client, tls_server, target, protocol)
+
+    async def _prepare_to_refuse_in_tls(self, target: Target) -> None:
+        """Take the client's first request, so that it gets the reason and not a broken handshake."""
+        with suppress(Refusal, *PEER_FAULTS):
+            self._speak_http_on(await self._accept_tls(target, HTTP1))
+            with anyio.fail_after(_FIRST_BYTES_SECONDS):
+                await self._client.next_event()
 
     async def _accept_tls(self, target: Target, protocol: str) -> TLSStream:
-        assert self._proxy._authority is not None
-        context = await anyio.to_thread.run_sync(self._proxy._authority.context_for, target.host, protocol)
+        authority = self._shared.authority
+        assert authority is not None  # A policy with an `https` secret always has one.
+        context = await anyio.to_thread.run_sync(authority.context_for, target.host, protocol)
         try:
-            with anyio.fail_after(_CONNECT_SECONDS):
+            with anyio.fail_after(CONNECT_SECONDS):
                 return await TLSStream.wrap(
                     self._client, server_side=True, ssl_context=context, standard_compatible=False
                 )
@@ -213,207 +338,102 @@ class _Visit:
             remedy = "Have it trust $SSL_CERT_FILE, or take `https` off the secret."
             raise Refusal(f"the program refused the sandbox's own certificate. {remedy}", 502) from None
 
-    def _expect_http(self, stream: ByteStream) -> None:
-        """From here on the client speaks HTTP/1 inside its tunnel, and can be told of a refusal there."""
-        self._client = HttpPeer(stream, h11.SERVER)
-        self._expects_http = True
-
-    async def _intercept(
-        self, client: ByteStream, server: ByteStream, target: Target, names: list[str], protocol: str
-    ) -> None:
-        interception = Interception(target, self._credentials(names), self._notify)
+    async def _intercept(self, client: ByteStream, server: ByteStream, target: Target, protocol: str) -> None:
+        credentials = self._credentials(self._reach.https_secrets_for(target))
+        interception = Interception(target, credentials, self._reporter.report_notice)
         if protocol == HTTP2:
-            from .http2 import Http2Relay
+            from .http2 import Http2Relay  # h2 is slow to load, and few sandboxes need it.
 
-            await Http2Relay(client, server, interception, self._explain, self._proxy._stream_slots).run()
+            report_refusal = self._reporter.report_refusal
+            await Http2Relay(client, server, interception, report_refusal, self._shared.http2_slots).run()
         else:
-            self._expect_http(client)
-            await converse(self._client, HttpPeer(server, h11.CLIENT), interception)
+            self._speak_http_on(client)
+            await relay_http1(self._client, HttpPeer(server, h11.CLIENT), interception)
 
     def _credentials(self, names: list[str]) -> Credentials:
-        return Credentials({name: self._proxy._declared[name] for name in names}, self._proxy._secrets)
+        secrets = {name: self._shared.secrets[name] for name in names}
+        return Credentials(secrets, self._shared.secret_values)
 
-    async def _looked_up(self, request: h11.Request) -> None:
-        """The supervisor has told a program that this name does not exist."""
-        target = parse_target(request.target.decode(), 443)
-        self._name = str(target.host)
-        self._connection = self._connection._replace(host=self._name)
-        self._reach.require(target)
+    # Forwarded requests
 
-    async def _forward(self, request: h11.Request) -> None:
-        if not (url := _URL.fullmatch(request.target)):
+    async def _serve_url(self, request: h11.Request) -> None:
+        url = _URL.fullmatch(request.target)
+        if url is None:
             raise Refusal("the request does not name a whole http:// URL, as a proxy needs.", 400)
         https = url["scheme"].lower() == b"https"
-        asked = self._aim(parse_target(url["authority"].decode(), 443 if https else 80))
-        path = url["path"] if url["path"].startswith(b"/") else b"/" + url["path"]
-        await self._forward_to(asked, path, request, https=https)
+        default_port = HTTPS_PORT if https else HTTP_PORT
+        asked = parse_target(url["authority"].decode(), default_port)
+        self._reporter.set_target(asked)
+        path = url["path"]
+        if not path.startswith(b"/"):
+            path = b"/" + path
+        await self._forward(asked, path, request, https=https)
 
-    async def _forward_from_tunnel(self, target: Target) -> None:
-        self._expect_http(self._client)
-        if request := await self._request():
-            if not request.target.startswith(b"/"):
-                raise Refusal("the request must have a path and a Host header.", 400)
-            await self._forward_to(self._aim(target), request.target, request, https=False)
+    async def _forward(self, asked: Target, path: bytes, request: h11.Request, *, https: bool) -> None:
+        host_header = dict(request.headers).get(b"host")
+        if host_header:
+            require_same_host("Host header", host_header, asked)
+        require_safe_request(request.method, request.headers.raw_items())
 
-    async def _forward_to(self, asked: Target, path: bytes, request: h11.Request, *, https: bool) -> None:
-        if host := dict(request.headers).get(b"host"):
-            require_same_host("Host header", host, asked)
-        require_plain_meaning(request.method, request.headers.raw_items())
+        server = None
+        if not https:
+            server = await self._connect_inside(asked)
+        route = _Route(asked, [], tls=False)  # A server that a command runs must get no secret.
+        if server is None:
+            route = _route_for(self._reach, asked, https=https)
+        self._reporter.set_target(route.target)
 
-        own_server = None if https else await self._own_server(asked)
-        is_gateway = self._reach.is_plain_gateway(asked)
-        secure = Target(asked.host, 443) if asked.port == 80 and not is_gateway else asked
-        names = [] if own_server else self._reach.secrets_for(secure)
-        target = self._aim(secure if names else asked)
-        tls = https or (bool(names) and not is_gateway)
-
-        credentials = self._credentials(names)
-        authority = target.authority(443 if tls else 80).encode()
-        added = {b"host": authority} | credentials.headers()
-        path, headers, notices = credentials.fill_in(path, onward_headers(request, added))
-        if names:
-            headers = asking_for_searchable([(key, value) for key, value in headers if key.lower() not in added])
-        if self._upstream_for(target) and not (tls or own_server):
-            path, added = b"http://" + authority + path, added | self._upstream_credentials()
-        onward = [(name.title(), value) for name, value in added.items()] + headers
-
-        self._connection = self._connection._replace(secrets=tuple(names))
-        server = own_server or await self._connect(target, notice=" ".join(notices) or None, tls=tls, tunnelled=tls)
-        try:
-            await forward(
-                self._client,
-                HttpPeer(server, h11.CLIENT),
-                h11.Request(method=request.method, target=path, headers=onward),
-                Echoes(credentials.values),
+        credentials = self._credentials(route.secrets)
+        onward, notices = self._onward_request(request, path, route, credentials)
+        self._reporter.set_secrets(route.secrets)
+        if server is None:
+            server = await self._dialer.connect(
+                route.target,
+                self._reporter,
+                self._cleanup,
+                notice=" ".join(notices) or None,
+                tls=route.tls,
+                tunnelled=route.tls,
             )
+        try:
+            redactor = ResponseRedactor(credentials.values)
+            await forward(self._client, HttpPeer(server, h11.CLIENT), onward, redactor)
         except PEER_FAULTS:
             if self._client.http.our_state is not h11.SEND_RESPONSE:
-                raise
-            # The fault's own text is left out: it may quote what the server sent.
+                raise  # The response has begun, and it is too late for another.
+            # The fault's own text is left out. It may quote what the server sent, and so a secret.
             raise Refusal("the exchange broke off before a valid HTTP response.", 502) from None
 
-    async def _own_server(self, target: Target) -> ByteStream | None:
-        """A program that ignores `no_proxy` asks the proxy even for the servers of its own sandbox."""
-        if not (self._proxy._dial_inside and target.is_loopback) or self._reach.allows(target):
+    def _onward_request(
+        self, request: h11.Request, path: bytes, route: _Route, credentials: Credentials
+    ) -> tuple[h11.Request, list[str]]:
+        """The request as the server gets it, and notices of placeholders that are left in it."""
+        implied_port = HTTPS_PORT if route.tls else HTTP_PORT
+        authority = route.target.authority(implied_port).encode()
+        our_headers = {b"host": authority} | credentials.headers()
+        path, headers, notices = credentials.fill_in(path, onward_headers(request, our_headers))
+        if route.secrets:
+            # `fill_in` may have added an Authorization header that ours replaces.
+            headers = [(name, value) for name, value in headers if name.lower() not in our_headers]
+            headers = offering_only_searchable_codings(headers)
+        # A server inside the sandbox is on loopback, so it never gets the upstream's password.
+        if self._dialer.uses_upstream(route.target) and not route.tls:
+            path = b"http://" + authority + path
+            our_headers |= self._dialer.upstream_headers()
+        headers = [(name.title(), value) for name, value in our_headers.items()] + headers
+        return h11.Request(method=request.method, target=path, headers=headers), notices
+
+    async def _connect_inside(self, target: Target) -> ByteStream | None:
+        """Connect to a server of the sandbox's own, if the target means one and it listens.
+
+        A program that ignores `no_proxy` asks the proxy even for those. A loopback port that the
+        allow-list names is the host's.
+        """
+        dial_inside = self._shared.dial_inside
+        if dial_inside is None or not target.is_loopback or self._reach.allows(target):
             return None
-        addresses = LOOPBACK if isinstance(target.host, str) else [target.host]
-        server = await self._proxy._dial_inside([str(each) for each in addresses], target.port)
+        addresses = LOOPBACK if isinstance(target.host, str) else (target.host,)
+        server = await dial_inside([str(address) for address in addresses], target.port)
         if server is not None:
             self._cleanup.push_async_callback(anyio.aclose_forcefully, server)
         return server
-
-    def _upstream_for(self, target: Target) -> SplitResult | None:
-        """To another machine's proxy, loopback would mean that machine."""
-        return None if target.is_loopback else self._proxy._upstream
-
-    def _aim(self, target: Target) -> Target:
-        self._name = target.authority()
-        self._connection = self._connection._replace(host=str(target.host), port=target.port)
-        return target
-
-    async def _connect(
-        self, target: Target, *, notice: str | None = None, tls: bool = False, tunnelled: bool = True
-    ) -> ByteStream:
-        self._reach.require(target)
-        with self._explained(), anyio.fail_after(_CONNECT_SECONDS):
-            addresses = self._reach.usable(target, await self._addresses(target))[:_MAX_ADDRESSES]
-            self._connection = self._connection._replace(addresses=tuple(map(str, addresses)))
-            await self._report(allowed=True, notice=notice)
-            if upstream := self._upstream_for(target):
-                server = await self._dial([upstream.hostname or ""], upstream.port or 80)
-                server = await self._through_upstream(server, target) if tunnelled else server
-            else:
-                server = await self._dial(self._connection.addresses, target.port)
-            return await self._secured(server, target) if tls else server
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except ssl.SSLCertVerificationError as error:
-            raise Refusal(why_not_trusted(error), 502) from None
-        except (ValueError, *PEER_FAULTS) as error:
-            cause = "no answer in time" if isinstance(error, TimeoutError) else str(error.__cause__ or error)
-            via = " through the upstream proxy" if self._proxy._upstream else ""
-            raise Refusal(f"it could not be reached{via} ({cause[:200] or 'the connection closed'}).", 502) from None
-
-    async def _addresses(self, target: Target) -> list[Address]:
-        if not isinstance(target.host, str):
-            return [target.host]
-        if target.host == "localhost":
-            return list(LOOPBACK)
-        try:
-            return list(dict.fromkeys(map(ip_address, await (self._proxy._resolver or resolve)(target.host))))
-        except OSError:
-            if self._proxy._upstream:
-                return []  # behind a corporate proxy, only that proxy can resolve outside names
-            raise
-
-    async def _dial(self, hosts: Sequence[str], port: int) -> ByteStream:
-        for host in hosts:
-            try:
-                with anyio.fail_after(None if host == hosts[-1] else _NEXT_ADDRESS_SECONDS):
-                    server = await anyio.connect_tcp(host, port)
-            except OSError:
-                if host == hosts[-1]:
-                    raise
-            else:
-                self._cleanup.push_async_callback(anyio.aclose_forcefully, server)
-                return server
-        raise OSError("the name has no address")
-
-    async def _through_upstream(self, stream: ByteStream, target: Target) -> ByteStream:
-        upstream, authority = HttpPeer(stream, h11.CLIENT), target.authority().encode()
-        headers = [(b"host", authority), *self._upstream_credentials().items()]
-        await upstream.send_events(
-            h11.Request(method=b"CONNECT", target=authority, headers=headers), h11.EndOfMessage()
-        )
-        status = getattr(await upstream.next_event(), "status_code", 0)
-        if not 200 <= status < 300:
-            raise OSError(f"it answered {status}")
-        upstream.switch_to_tunnel()
-        return upstream
-
-    def _upstream_credentials(self) -> dict[bytes, bytes]:
-        upstream = self._proxy._upstream
-        if upstream is None or upstream.username is None:
-            return {}
-        return {b"proxy-authorization": basic(unquote(f"{upstream.username}:{upstream.password or ''}"))}
-
-    async def _secured(self, server: ByteStream, target: Target, *, offers_http2: bool = False) -> TLSStream:
-        contexts = self._proxy._tls_contexts
-        if offers_http2 not in contexts:
-            authorities = self._proxy._further_authorities
-            contexts[offers_http2] = await anyio.to_thread.run_sync(client_context, offers_http2, authorities)
-        return await TLSStream.wrap(
-            server, hostname=str(target.host), ssl_context=contexts[offers_http2], standard_compatible=False
-        )
-
-    async def _report(self, *, allowed: bool, notice: str | None) -> None:
-        try:
-            await resolved(self._proxy._on_connection(self._connection._replace(allowed=allowed, notice=notice)))
-        except Exception as error:
-            raise Refusal("it could not be recorded in the audit log. Tell the operator.", 503) from error
-
-    async def _notify(self, notice: str) -> None:
-        if notice not in self._notices and len(self._notices) < _MAX_NOTICES:
-            self._notices.add(notice)
-            await self._report(allowed=True, notice=printable(f"{self._name}: {notice}"))
-
-    async def _explain(self, refusal: Refusal) -> str:
-        failed = refusal.status == 502
-        notice = printable(f"Network access to {self._name} {'failed' if failed else 'was denied'}: {refusal}")
-        with suppress(Refusal):
-            await self._report(allowed=failed, notice=notice)
-        return notice
-
-    async def _refuse(self, refusal: Refusal) -> None:
-        notice = await self._explain(refusal)
-        if self._expects_http and self._client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            body = f"{notice}\n".encode()
-            headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
-            reason = HTTPStatus(refusal.status).phrase
-            with anyio.move_on_after(_REQUEST_SECONDS):
-                await self._client.send_events(h11.Response(status_code=refusal.status, reason=reason, headers=headers))
-                if self._connection.method != "HEAD":
-                    await self._client.send_events(h11.Data(body), h11.EndOfMessage())

@@ -1,4 +1,9 @@
-"""Keeps known secrets out of text and streams. It catches accidents: a command can always invent another encoding."""
+"""Keeps known secrets out of text and streams.
+
+It catches accidents, since a command can always invent another encoding. There are two passes.
+The first replaces literals, which are the usual spellings of each secret. The second replaces the
+matches of the policy's patterns, outside the placeholders that the first has left.
+"""
 
 import base64
 import json
@@ -10,70 +15,110 @@ from urllib.parse import quote, quote_plus
 
 PLACEHOLDER_PREFIX = "[REDACTED:"
 _PATTERN_PLACEHOLDER = f"{PLACEHOLDER_PREFIX}pattern]".encode()
+
 # Shorter pieces of a secret would turn up in ordinary output by chance.
-_SHORTEST_BASE64, _SHORTEST_LINE = 6, 16
-# A stream cuts a line that does not end, and then finds a pattern's matches up to this length.
-_PATTERN_WINDOW = 4096
-_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_SHORTEST_BASE64 = 6
+_SHORTEST_LINE = 16
+_BASE64_COLUMNS = 76  # The `base64` command wraps its output here.
+_TO_URL_SAFE_BASE64 = bytes.maketrans(b"+/", b"-_")
 
-_Span = tuple[int, int, bytes]  # start, end, replacement
+# A stream must cut a line that does not end. It then still finds matches up to this length.
+_LONGEST_SURE_MATCH = 4096
+_MAX_HELD_MATCH = 2 * _LONGEST_SURE_MATCH
+_MAX_HELD_LINE = 3 * _LONGEST_SURE_MATCH
+
+_Span = tuple[int, int, bytes]  # A start, an end, and what replaces the bytes between them.
 
 
-def _forms(secret: str) -> Iterator[bytes]:
+def _spellings(secret: str) -> Iterator[bytes]:
     """The spellings in which a secret gets printed."""
-    import html  # its tables take time to load, and most sandboxes have no secret
+    yield secret.encode()
+    yield secret.strip().encode()
+    for escaped in _escaped_spellings(secret):
+        yield escaped.encode()
+    yield from _base64_spellings(secret.encode())
+    yield from _single_lines(secret.encode())
 
-    plain = secret.encode()
-    escaped = [quote(secret), quote(secret, safe=""), quote_plus(secret), quote(secret, safe="!*'()")]
-    escaped += [re.sub("%..", lambda found: found[0].lower(), each) for each in escaped]
+
+def _escaped_spellings(secret: str) -> Iterator[str]:
+    import html  # Its tables take time to load, and most sandboxes have no secret.
+
+    like_javascript = quote(secret, safe="!*'()")
+    for in_url in (quote(secret), quote(secret, safe=""), quote_plus(secret), like_javascript):
+        yield in_url
+        yield re.sub("%..", lambda escape: escape[0].lower(), in_url)
     in_json = json.dumps(secret)[1:-1]
-    escaped += [in_json, in_json.replace("/", "\\/"), html.escape(secret)]
-    yield from (each.encode() for each in (secret, secret.strip(), *escaped))
+    yield in_json
+    yield in_json.replace("/", "\\/")
+    yield html.escape(secret)
 
-    encodings = [base64.b64encode(plain), base64.b64encode(plain).rstrip(b"=")]
-    for offset in range(3):
-        # Inside a longer text, keep the characters whose six bits all come from the secret.
-        encodings.append(
-            base64.b64encode(bytes(offset) + plain)[(offset * 8 + 5) // 6 : (offset + len(plain)) * 8 // 6]
-        )
+
+def _base64_spellings(secret: bytes) -> Iterator[bytes]:
+    alone = base64.b64encode(secret)
+    encodings = [alone, alone.rstrip(b"=")]
+    # base64 encodes three bytes at a time, so inside a longer text a secret has three spellings.
+    encodings += [_base64_at_offset(secret, offset) for offset in range(3)]
     for encoding in encodings:
         if len(encoding) >= _SHORTEST_BASE64:
-            yield from (encoding, encoding.translate(_URL_SAFE))
-
-    # Lines are numbered, indented and searched one at a time, and the `base64` command wraps at 76 columns.
-    wrapped = [encodings[2][start : start + 76] for start in range(0, len(encodings[2]), 76)]
-    lines = (line.strip() for line in (*plain.splitlines(), *wrapped, b"\n".join(wrapped)))
-    yield from (line for line in lines if len(line) >= _SHORTEST_LINE)
+            yield encoding
+            yield encoding.translate(_TO_URL_SAFE_BASE64)
 
 
-def _replaced(data: bytes, spans: Iterable[_Span]) -> bytes:
-    pieces, done = [], 0
+def _base64_at_offset(secret: bytes, offset: int) -> bytes:
+    """The characters whose six bits all come from the secret, when `offset` bytes go before it."""
+    first_bit = offset * 8
+    end_bit = first_bit + len(secret) * 8
+    first_character = (first_bit + 5) // 6  # This rounds up.
+    end_character = end_bit // 6
+    return base64.b64encode(bytes(offset) + secret)[first_character:end_character]
+
+
+def _single_lines(secret: bytes) -> Iterator[bytes]:
+    """Programs number, indent and search lines one at a time, which breaks up a long secret."""
+    encoded = _base64_at_offset(secret, 0)
+    wrapped = [encoded[start : start + _BASE64_COLUMNS] for start in range(0, len(encoded), _BASE64_COLUMNS)]
+    for line in (*secret.splitlines(), *wrapped, b"\n".join(wrapped)):
+        stripped = line.strip()
+        if len(stripped) >= _SHORTEST_LINE:
+            yield stripped
+
+
+def _replace_spans(data: bytes, spans: Iterable[_Span]) -> bytes:
+    """Without any span, this returns `data` itself and copies nothing."""
+    pieces = []
+    position = 0
     for start, end, replacement in spans:
-        pieces += [data[done:start], replacement]
-        done = end
-    return b"".join([*pieces, data[done:]]) if pieces else data
+        pieces += [data[position:start], replacement]
+        position = end
+    if not pieces:
+        return data
+    pieces.append(data[position:])
+    return b"".join(pieces)
 
 
 def _any_of(literals: Iterable[bytes]) -> re.Pattern[bytes]:
-    return re.compile(b"|".join(map(re.escape, sorted(literals, key=len, reverse=True))))
+    # If one secret starts with another, the longer must win, or its end would be left in the text.
+    longest_first = sorted(literals, key=len, reverse=True)
+    return re.compile(b"|".join(map(re.escape, longest_first)))
 
 
-def _compiled(patterns: Sequence[str]) -> list[Any]:
+def _compile_patterns(patterns: Sequence[str]) -> list[Any]:
     if not patterns:
         return []
-    import re2
+    import re2  # It takes linear time, whatever a command prints.
 
     return [re2.compile(f"(?m){pattern}".encode()) for pattern in patterns]
 
 
-def _redacted(name: str, form: bytes) -> bytes:
+def _named_placeholder(name: str, found: bytes) -> bytes:
     return f"{PLACEHOLDER_PREFIX}{name}]".encode()
 
 
 class Redactor:
-    """Replaces each secret with `[REDACTED:NAME]`, and each match of an RE2 pattern with `[REDACTED:pattern]`.
+    """Replaces each secret with `[REDACTED:NAME]`, and each match of a pattern with `[REDACTED:pattern]`.
 
-    `replacement` can choose other text. It gets a secret's name, and the form in which the secret was found.
+    Patterns are RE2's. `replacement` can choose other text for a secret. It gets the secret's name
+    and the spelling that was found. A redactor with nothing to look for is false.
     """
 
     def __init__(
@@ -81,36 +126,55 @@ class Redactor:
         secrets: Mapping[str, str],
         patterns: Sequence[str] = (),
         *,
-        replacement: Callable[[str, bytes], bytes] = _redacted,
+        replacement: Callable[[str, bytes], bytes] = _named_placeholder,
     ) -> None:
-        forms = {form: replacement(name, form) for name, secret in secrets.items() for form in _forms(secret) if form}
-        self._placeholders = [*dict.fromkeys(forms.values()), _PATTERN_PLACEHOLDER]
-        self._patterns = _compiled(patterns)
-        # A placeholder that happens to contain a secret stands for itself, so that a second pass leaves it whole.
-        self._literals = {each: each for each in self._placeholders if any(form in each for form in forms)} | forms
-        self._shortest = 1 if patterns else min((len(form.decode()) for form in forms), default=0)
+        by_spelling = {}
+        for name, secret in secrets.items():
+            for spelling in _spellings(secret):
+                if spelling:
+                    by_spelling[spelling] = replacement(name, spelling)
+        self._placeholders = [*dict.fromkeys(by_spelling.values()), _PATTERN_PLACEHOLDER]
+        self._patterns = _compile_patterns(patterns)
+
+        # Text may be redacted twice. A placeholder that happens to contain a secret is therefore
+        # replaced by itself, so that the second time leaves it whole.
+        self._literals: dict[bytes, bytes] = {}
+        for placeholder in self._placeholders:
+            if any(spelling in placeholder for spelling in by_spelling):
+                self._literals[placeholder] = placeholder
+        self._literals.update(by_spelling)
+
+        if patterns:
+            self._shortest_match = 1
+        else:
+            self._shortest_match = min((len(spelling.decode()) for spelling in by_spelling), default=0)
 
     def __bool__(self) -> bool:
         return bool(self._literals or self._patterns)
 
     def text(self, text: str) -> str:
-        if len(text) < self._shortest or not self:
+        if len(text) < self._shortest_match or not self:
             return text
         data = text.encode(errors="surrogatepass")
         redacted = self.data(data)
-        return text if redacted is data else redacted.decode(errors="surrogatepass")
+        if redacted is data:
+            return text
+        return redacted.decode(errors="surrogatepass")
 
     def data(self, data: bytes) -> bytes:
-        return self._without_matches(_replaced(data, self._secrets_in(data)))
+        without_literals = _replace_spans(data, self._find_literals(data))
+        return self._replace_patterns(without_literals)
 
     def value(self, value: Any) -> Any:
         """A JSON-ready value with every string in it redacted."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self.value(key): self.value(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(self.value, value))
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.value, value))
+        if isinstance(value, tuple):
+            return tuple(map(self.value, value))
         return value
 
     def stream(self, *, interactive: bool = False) -> "RedactingStream":
@@ -125,89 +189,115 @@ class Redactor:
     def _any_placeholder(self) -> re.Pattern[bytes]:
         return _any_of(self._placeholders)
 
-    def _secrets_in(self, data: bytes) -> list[_Span]:
-        # Nearly all output is clean, and a substring search says so many times faster than the expression does.
+    def _find_literals(self, data: bytes) -> list[_Span]:
+        # Nearly all output is clean, and a substring search says so many times faster than the
+        # regular expression does.
         if not any(map(data.__contains__, self._literals)):
             return []
         return [(*found.span(), self._literals[found[0]]) for found in self._any_literal.finditer(data)]
 
-    def _unfinished_secret(self, data: bytes, start: int) -> int:
-        """The first place, from `start` on, where the rest of `data` could still grow into a secret."""
-        first = size = len(data)
+    def _start_of_partial_literal(self, data: bytes, start: int) -> int:
+        """The first position from `start` on where the rest of `data` could grow into a literal.
+
+        If there is none, it is the length of `data`.
+        """
+        size = len(data)
+        earliest = size
         for literal in self._literals:
-            place = data.find(literal[0], max(start, size - len(literal) + 1), first)
-            while place >= 0 and not literal.startswith(data[place:]):
-                place = data.find(literal[0], place + 1, first)
-            if place >= 0:
-                first = place
-        return first
+            first_byte = literal[0]
+            # From any earlier position, the rest would be as long as the whole literal.
+            position = data.find(first_byte, max(start, size - len(literal) + 1), earliest)
+            while position >= 0 and not literal.startswith(data[position:]):
+                position = data.find(first_byte, position + 1, earliest)
+            if position >= 0:
+                earliest = position
+        return earliest
 
-    def _matches_in(self, data: bytes, pattern: Any) -> Iterator[_Span]:
-        """The pattern's matches between placeholders, and the placeholders themselves."""
-        start = 0
-        kept = [found.span() for found in self._any_placeholder.finditer(data)]
-        for end, resume in (*kept, (len(data), len(data))):
-            spans = (found.span() for found in pattern.finditer(data, start, end))
-            yield from ((left, right, _PATTERN_PLACEHOLDER) for left, right in spans if left < right)
-            yield end, resume, data[end:resume]
-            start = resume
+    def _find_pattern(self, data: bytes, pattern: Any) -> Iterator[_Span]:
+        """The pattern's matches between placeholders. Each placeholder is a span that stays as it is."""
+        placeholders = [found.span() for found in self._any_placeholder.finditer(data)]
+        end_of_data = (len(data), len(data))
+        position = 0
+        for placeholder_start, placeholder_end in (*placeholders, end_of_data):
+            for found in pattern.finditer(data, position, placeholder_start):
+                start, end = found.span()
+                if start < end:
+                    yield start, end, _PATTERN_PLACEHOLDER
+            yield placeholder_start, placeholder_end, data[placeholder_start:placeholder_end]
+            position = placeholder_end
 
-    def _without_matches(self, data: bytes) -> bytes:
+    def _replace_patterns(self, data: bytes) -> bytes:
         for pattern in self._patterns:
             if pattern.search(data):
-                data = _replaced(data, self._matches_in(data, pattern))
+                data = _replace_spans(data, self._find_pattern(data, pattern))
         return data
 
 
 class RedactingStream:
-    """Redacts output that arrives in chunks, holding back only what could still become a secret."""
+    """Redacts output that arrives in chunks.
+
+    Each pass holds back only what it must. The first holds an end that could grow into a literal.
+    The second holds an unfinished line, since there is no telling what could grow into a match.
+    """
 
     def __init__(self, redactor: Redactor, *, holds_lines: bool) -> None:
         self._redactor = redactor
         self._holds_lines = holds_lines
-        self._unfinished = self._line = b""
+        self._partial_literal = b""
+        self._partial_line = b""
         self.has_found_a_secret = False
 
     @property
     def is_holding_back(self) -> bool:
-        return bool(self._unfinished or self._line)
+        return bool(self._partial_literal or self._partial_line)
 
     def feed(self, chunk: bytes) -> bytes:
-        data = self._line + self._past_secrets(self._unfinished + chunk)
-        cut = self._line_cut(data) if self._holds_lines else len(data)
-        self._line = data[cut:]
-        return self._redactor._without_matches(data[:cut]) if cut else b""
+        data = self._partial_line + self._replace_whole_literals(self._partial_literal + chunk)
+        cut = self._end_of_whole_lines(data) if self._holds_lines else len(data)
+        self._partial_line = data[cut:]
+        if cut == 0:
+            return b""
+        return self._redactor._replace_patterns(data[:cut])
 
     def flush(self) -> bytes:
         """What was held back. Call it when the output has ended."""
         if not self.is_holding_back:
             return b""
-        spans = self._redactor._secrets_in(self._unfinished)
-        self.has_found_a_secret |= bool(spans)
-        data = self._line + _replaced(self._unfinished, spans)
-        self._unfinished = self._line = b""
-        return self._redactor._without_matches(data)
+        # What could have grown into a long secret may be a whole short one.
+        spans = self._redactor._find_literals(self._partial_literal)
+        if spans:
+            self.has_found_a_secret = True
+        data = self._partial_line + _replace_spans(self._partial_literal, spans)
+        self._partial_literal = b""
+        self._partial_line = b""
+        return self._redactor._replace_patterns(data)
 
-    def _past_secrets(self, data: bytes) -> bytes:
-        cut = self._redactor._unfinished_secret(data, 0)
-        settled = []
-        for start, end, placeholder in self._redactor._secrets_in(data):
+    def _replace_whole_literals(self, data: bytes) -> bytes:
+        """Returns what is settled, and holds back the rest."""
+        cut = self._redactor._start_of_partial_literal(data, 0)
+        spans = []
+        for start, end, placeholder in self._redactor._find_literals(data):
             if start >= cut:
                 break
-            settled.append((start, end, placeholder))
+            spans.append((start, end, placeholder))
             if end > cut:
-                cut = self._redactor._unfinished_secret(data, end)
-        self._unfinished = data[cut:]
-        self.has_found_a_secret |= bool(settled)
-        return _replaced(data[:cut], settled)
+                # What looked like the start of a literal is inside this whole one.
+                cut = self._redactor._start_of_partial_literal(data, end)
+        self._partial_literal = data[cut:]
+        if spans:
+            self.has_found_a_secret = True
+        return _replace_spans(data[:cut], spans)
 
-    def _line_cut(self, data: bytes) -> int:
-        line_start = data.rfind(b"\n") + 1
-        if len(data) - line_start <= 3 * _PATTERN_WINDOW:
-            return line_start
-        cut = len(data) - _PATTERN_WINDOW
+    def _end_of_whole_lines(self, data: bytes) -> int:
+        last_line_start = data.rfind(b"\n") + 1
+        if len(data) - last_line_start <= _MAX_HELD_LINE:
+            return last_line_start
+
+        # A command could print one line without end, so it is cut, but never inside a match.
+        cut = len(data) - _LONGEST_SURE_MATCH
         for pattern in self._redactor._patterns:
-            for start, end, _ in self._redactor._matches_in(data, pattern):
+            for start, end, _ in self._redactor._find_pattern(data, pattern):
                 if start < cut < end:
-                    cut = start if len(data) - start <= 2 * _PATTERN_WINDOW else end
+                    can_hold_match = len(data) - start <= _MAX_HELD_MATCH
+                    cut = start if can_hold_match else end
         return cut

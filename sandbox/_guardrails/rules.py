@@ -1,4 +1,9 @@
-"""Judges commands by the policy's `allow`, `deny` and `ask` prefixes. Rules steer an agent; they are not isolation."""
+"""Judges commands by the policy's `allow`, `deny` and `ask` rules.
+
+Rules steer an agent, and are not isolation. A rule that restricts matches loosely, so that another
+spelling does not get past it. A rule that allows matches exactly. If there are `allow` rules, what
+cannot be judged is denied.
+"""
 
 import shlex
 import time
@@ -7,14 +12,21 @@ from typing import Literal, NamedTuple
 
 from .._base.text import printable
 from .._policy.sections import Commands
-from .shell_syntax import WRITE, Argv, Computed, Doubt, simple_commands
+from .shell_syntax import WRITE, Argv, Computed, Unjudgeable, has_computed_word, simple_commands
 from .wrappers import inner_commands
 
 MAX_COMMAND_CHARACTERS = 1 << 20
-_MAX_NESTING = 8  # commands inside commands, as in `timeout 5 env A=1 sh -c '…'`
-_MAX_SECONDS = 1.0  # of processor time; a script of a thousand lines takes a tenth of it
-_QUICK_CHARACTERS, _QUICK_SECONDS = 4096, 0.003
-_Rules = list[tuple[str, list[str]]]
+_MAX_NESTING = 8  # This counts commands inside commands, as in `timeout 5 env A=1 sh -c '…'`.
+_MAX_SECONDS = 1.0  # This is processor time. A script of a thousand lines takes a tenth of it.
+# On the event loop, a command gets about the time that a hop to a thread and back may take.
+_QUICK_CHARACTERS = 4096
+_QUICK_SECONDS = 0.003
+# These keep a message short enough for a model to read.
+_MAX_SHOWN_RULES = 50
+_MAX_SHOWN_WORDS = 40
+_MAX_SHOWN_CHARACTERS = 200
+
+_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
 class Verdict(NamedTuple):
@@ -23,80 +35,114 @@ class Verdict(NamedTuple):
     reason: str
 
 
+class _Rule(NamedTuple):
+    text: str
+    words: Argv
+
+
 _TOO_LONG = Verdict("deny", None, "The command is too long to check. Split it, or put long text in a file.")
 
 
 class CommandRules:
     def __init__(self, commands: Commands) -> None:
-        self._allow, self._deny, self._ask = (
-            [(rule, shlex.split(rule)) for rule in rules] for rules in (commands.allow, commands.deny, commands.ask)
-        )
+        self._allow = _parse_rules(commands.allow)
+        self._deny = _parse_rules(commands.deny)
+        self._ask = _parse_rules(commands.ask)
 
     def judge_at_once(self, command: str | Sequence[str]) -> Verdict | None:
-        """For the event loop. None if it would take more than a moment."""
+        """For the event loop. Returns None if it would take more than a moment."""
         if _size(command) > _QUICK_CHARACTERS:
             return None
         verdict = self.judge(command, _QUICK_SECONDS)
-        return None if verdict is _TOO_LONG else verdict
+        if verdict is _TOO_LONG:
+            return None
+        return verdict
 
     def judge(self, command: str | Sequence[str], seconds: float = _MAX_SECONDS) -> Verdict:
         """The strictest verdict on any part of `command`, which is shell text or an argv."""
         if _size(command) > MAX_COMMAND_CHARACTERS:
             return _TOO_LONG
-        strictest, deadline = None, time.thread_time() + seconds
-        for verdict in self._verdicts(command if isinstance(command, str) else tuple(command), _MAX_NESTING, deadline):
+        deadline = time.thread_time() + seconds
+        whole = command if isinstance(command, str) else tuple(command)
+        strictest = None
+        for verdict in self._verdicts(whole, _MAX_NESTING, deadline):
             if verdict.action == "deny" and verdict.rule is not None:
-                return verdict
-            if strictest is None or _strictness(verdict) > _strictness(strictest):
+                return verdict  # No other part could give a stricter or a clearer one.
+            if strictest is None or _STRICTNESS[verdict.action] > _STRICTNESS[strictest.action]:
                 strictest = verdict
+        # The parser stops at the deadline, and a denied command could hide in what it has not read.
         if time.thread_time() >= deadline:
             return _TOO_LONG
-        return strictest or Verdict("allow", None, "No rule applies.")
+        if strictest is None:
+            return Verdict("allow", None, "No rule applies.")
+        return strictest
 
-    def _verdicts(self, part: Argv | str | Doubt, nesting: int, deadline: float) -> Iterator[Verdict]:
-        if isinstance(part, Doubt):
+    def _verdicts(self, part: Argv | str | Unjudgeable, nesting_left: int, deadline: float) -> Iterator[Verdict]:
+        if isinstance(part, Unjudgeable):
             if self._allow:
                 yield _cannot_judge(part.reason)
-        elif nesting < 0:
+        elif nesting_left < 0:
             yield _cannot_judge("it nests too many commands")
         elif isinstance(part, str):
-            for each in simple_commands(part, deadline):
-                yield from self._verdicts(each, nesting, deadline)
+            for command in simple_commands(part, deadline):
+                yield from self._verdicts(command, nesting_left, deadline)
         elif part:
-            yield from self._own_verdict(part)
+            verdict = self._judge_argv(part)
+            if verdict is not None:
+                yield verdict
             for inner in inner_commands(part):
-                yield from self._verdicts(inner, nesting - 1, deadline)
+                yield from self._verdicts(inner, nesting_left - 1, deadline)
 
-    def _own_verdict(self, argv: Argv) -> Iterator[Verdict]:
-        if rule := _restricting(self._deny, argv):
-            yield Verdict("deny", rule, f"The policy denies {_shown(argv)} by the rule {rule!r}. Do without it.")
-        elif self._allow and isinstance(argv[0], Computed):
-            yield _cannot_judge(f"the program {_shown(argv[:1])} is computed at run time")
-        elif self._allow and (rule := _restricting(self._deny, argv, suspicious=True)):
-            yield _cannot_judge(f"a word of {_shown(argv)} is computed at run time, and {rule!r} is denied")
-        elif rule := _restricting(self._ask, argv):
-            yield Verdict("ask", rule, f"{_shown(argv)} needs approval, by the rule {rule!r}.")
-        elif rule := next((rule for rule, words in self._allow if list(argv[: len(words)]) == words), None):
-            if asking := _restricting(self._ask, argv, suspicious=True):
-                yield Verdict("ask", asking, f"{_shown(argv)} needs approval, since it could match {asking!r}.")
-            else:
-                yield Verdict("allow", rule, f"The rule {rule!r} allows {_shown(argv)}.")
-        elif self._allow and argv[0] == WRITE:
-            remedy = "Use a file tool. The operator can add '>' or '> FILE' to commands.allow."
-            yield Verdict(
-                "deny", None, f"The redirection {_shown(argv)} writes a file, and no rule allows it. {remedy}"
+    def _judge_argv(self, argv: Argv) -> Verdict | None:
+        """Judge one program and its arguments, apart from any command that it runs in turn."""
+        denying = _first_loose_match(self._deny, argv)
+        if denying is not None:
+            reason = f"The policy denies {_shown(argv)} by the rule {denying!r}. Do without it."
+            return Verdict("deny", denying, reason)
+
+        if self._allow:
+            if isinstance(argv[0], Computed):
+                return _cannot_judge(f"the program {_shown(argv[:1])} is computed at run time")
+            denying = _first_loose_match(self._deny, argv, assume_worst=True)
+            if denying is not None:
+                return _cannot_judge(f"a word of {_shown(argv)} is computed at run time, and {denying!r} is denied")
+
+        asking = _first_loose_match(self._ask, argv)
+        if asking is not None:
+            return Verdict("ask", asking, f"{_shown(argv)} needs approval, by the rule {asking!r}.")
+        if self._allow:
+            return self._judge_by_allow_rules(argv)
+        return None
+
+    def _judge_by_allow_rules(self, argv: Argv) -> Verdict:
+        allowing = _first_exact_match(self._allow, argv)
+        if allowing is None:
+            return Verdict("deny", None, self._why_not_allowed(argv))
+        asking = _first_loose_match(self._ask, argv, assume_worst=True)
+        if asking is not None:
+            return Verdict("ask", asking, f"{_shown(argv)} needs approval, since it could match {asking!r}.")
+        return Verdict("allow", allowing, f"The rule {allowing!r} allows {_shown(argv)}.")
+
+    def _why_not_allowed(self, argv: Argv) -> str:
+        if argv[0] == WRITE:
+            return (
+                f"The redirection {_shown(argv)} writes a file, and no rule allows it. "
+                "Use a file tool. The operator can add '>' or '> FILE' to commands.allow."
             )
-        elif self._allow:
-            allowed = ", ".join(repr(rule) for rule, _ in self._allow[:50]) + (", …" if self._allow[50:] else "")
-            yield Verdict("deny", None, f"{_shown(argv)} is not on the policy's allow-list. Use only: {allowed}.")
+        allowed = ", ".join(repr(rule.text) for rule in self._allow[:_MAX_SHOWN_RULES])
+        if len(self._allow) > _MAX_SHOWN_RULES:
+            allowed += ", …"
+        return f"{_shown(argv)} is not on the policy's allow-list. Use only: {allowed}."
+
+
+def _parse_rules(texts: Sequence[str]) -> list[_Rule]:
+    return [_Rule(text, tuple(shlex.split(text))) for text in texts]
 
 
 def _size(command: str | Sequence[str]) -> int:
-    return len(command) if isinstance(command, str) else sum(map(len, command))
-
-
-def _strictness(verdict: Verdict) -> int:
-    return ("allow", "ask", "deny").index(verdict.action)
+    if isinstance(command, str):
+        return len(command)
+    return sum(map(len, command))
 
 
 def _cannot_judge(why: str) -> Verdict:
@@ -105,34 +151,60 @@ def _cannot_judge(why: str) -> Verdict:
 
 
 def _shown(argv: Argv) -> str:
-    text = " ".join(argv[:40])
-    return f"`{printable(text[:200])}{'…' if text[200:] or argv[40:] else ''}`"
+    text = " ".join(argv[:_MAX_SHOWN_WORDS])
+    shown = printable(text[:_MAX_SHOWN_CHARACTERS])
+    if len(argv) > _MAX_SHOWN_WORDS or len(text) > _MAX_SHOWN_CHARACTERS:
+        shown += "…"
+    return f"`{shown}`"
 
 
-def _restricting(rules: _Rules, argv: Argv, *, suspicious: bool = False) -> str | None:
-    """The first rule that matches. `suspicious` takes a computed word for whatever would complete a match."""
-    program = argv[0].rpartition("/")[2]
-    for rule, words in rules:
-        if words[0] in (argv[0], program) and _follows(words[1:], argv[1:], suspicious):
-            return rule
+def _first_exact_match(rules: list[_Rule], argv: Argv) -> str | None:
+    for text, words in rules:
+        if argv[: len(words)] == words:
+            return text
     return None
 
 
-def _follows(wanted: list[str], arguments: Argv, suspicious: bool) -> bool:
-    """Looser than a prefix: `git -C x push origin --force` is still `git push --force`."""
-    operands = [word for word in wanted if not word.startswith("-")]
-    # Each count of the rule's operands that some reading of the arguments so far has matched.
-    counts, after_option = {0}, False
+def _first_loose_match(rules: list[_Rule], argv: Argv, *, assume_worst: bool = False) -> str | None:
+    """Looser than a prefix: `/usr/bin/git -C x push origin --force` is still `git push --force`.
+
+    With `assume_worst`, a computed word is taken for whatever would complete a match.
+    """
+    base_name = argv[0].rpartition("/")[2]
+    for text, words in rules:
+        if words[0] not in (argv[0], base_name):
+            continue
+        arguments = argv[1:]
+        operands = [word for word in words[1:] if not word.startswith("-")]
+        if not _starts_with_operands(arguments, operands, assume_worst):
+            continue
+        options = [word for word in words[1:] if word.startswith("-")]
+        if all(option in arguments for option in options):
+            return text
+        if assume_worst and has_computed_word(arguments):
+            return text
+    return None
+
+
+def _starts_with_operands(arguments: Argv, operands: list[str], assume_worst: bool) -> bool:
+    """Whether these could be the first operands among the arguments, whatever options stand between.
+
+    Only the program knows whether the word after an option is that option's value. So both readings
+    are followed. `matched` has, for each reading that still fits, how many operands it has seen.
+    """
+    matched = {0}
+    may_be_value = False
     for word in arguments:
-        if len(operands) in counts or not counts:
+        if len(operands) in matched or not matched:
             break
-        if suspicious and isinstance(word, Computed):
-            counts = {len(operands)}
-        elif not word.startswith("-"):
-            # Only the program knows whether a word after an option is that option's value.
-            counts = {count + 1 for count in counts if operands[count] == word} | (counts if after_option else set())
-        after_option = word.startswith("-") and "=" not in word
-    return len(operands) in counts and (
-        all(word in arguments for word in wanted if word.startswith("-"))
-        or (suspicious and any(isinstance(word, Computed) for word in arguments))
-    )
+        if assume_worst and isinstance(word, Computed):
+            return True
+        is_option = word.startswith("-")
+        if not is_option:
+            as_operand = {count + 1 for count in matched if operands[count] == word}
+            if may_be_value:
+                matched |= as_operand
+            else:
+                matched = as_operand
+        may_be_value = is_option and "=" not in word
+    return len(operands) in matched

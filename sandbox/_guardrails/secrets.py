@@ -1,94 +1,127 @@
-"""The values of a policy's secrets, read from the host's environment."""
+"""The values of a policy's secrets, read from the host's environment. No error quotes a value."""
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from .._base.errors import PolicyError
 from .._policy.destinations import DEFAULT_PORTS, parse_destination
 from .._policy.model import SandboxPolicy
 
-MAX_SECRET_CHARACTERS = 64 << 10  # a private key with its certificates is a tenth of this
+MAX_SECRET_CHARACTERS = 64 << 10  # A private key with its certificates is a tenth of this.
 
 
 def placeholder(name: str) -> str:
-    """The same at every start, since an agent remembers which key its user has approved."""
+    """What commands see in place of an `https` secret.
+
+    It is the same at every start, since an agent remembers which key its user has approved.
+    """
     return f"sandbox-placeholder-for-{name.lower()}-key"
 
 
 def settled(policy: SandboxPolicy, environ: Mapping[str, str]) -> SandboxPolicy:
-    """The policy without the optional secrets that are unset, and with the addresses that the host's variables name."""
-    secrets, env, network = {}, dict(policy.env), policy.network
+    """The policy as the host's environment completes it.
+
+    Optional secrets that are unset are dropped. The address in a `url_from_env` variable is
+    allowed, is passed to commands, and becomes the secret's only host.
+    """
+    secrets = {}
+    env = dict(policy.env)
+    network = policy.network
     for name, secret in policy.secrets.items():
-        is_set = bool(environ.get(secret.from_env, "").strip())
-        if secret.url_from_env and (url := environ.get(secret.url_from_env, "").strip()):
-            entry = _destination(secret.url_from_env, url, needs_tls=is_set)
-            env.setdefault(secret.url_from_env, url)
-            network = tuple(dict.fromkeys((*network, entry)))
-            secret = secret.model_copy(update={"hosts": (entry,)})
-        if is_set or not secret.optional:
+        has_value = bool(environ.get(secret.from_env, "").strip())
+        url_variable = secret.url_from_env
+        if url_variable is not None:
+            url = environ.get(url_variable, "").strip()
+            if url:
+                entry = _entry_for_url(url_variable, url, needs_tls=has_value)
+                env.setdefault(url_variable, url)
+                network = tuple(dict.fromkeys((*network, entry)))  # This drops repeated entries.
+                secret = secret.model_copy(update={"hosts": (entry,)})
+        if has_value or not secret.optional:
             secrets[name] = secret
     return policy.model_copy(update={"secrets": secrets, "env": env, "network": network})
 
 
-def _destination(variable: str, url: str, *, needs_tls: bool) -> str:
-    if gateway := plain_gateway(url):
-        return gateway
-    address = _scheme_and_host(url)
-    if address is None or (needs_tls and address[0] != "https"):
-        raise PolicyError(
-            f"{variable} must be an https:// address, or an http:// one on this machine's loopback, with no password "
-            "or query, since a secret is sent there. Correct it, or unset it."
-        )
-    return address[1]
+class _Origin(NamedTuple):
+    scheme: str
+    authority: str  # This is a valid entry of an allow-list.
 
 
-def plain_gateway(url: str) -> str | None:
-    """The allow-list entry for an http:// address on loopback, where a secret crosses no network and needs no TLS."""
-    address = _scheme_and_host(url)
-    if address is None or address[0] != "http":
-        return None
-    entry = address[1]
-    host, ports = parse_destination(entry)
-    if not (host == "localhost" if isinstance(host, str) else host.is_loopback):
-        return None
-    return f"{entry}:80" if ports == DEFAULT_PORTS else entry
-
-
-def _scheme_and_host(url: str) -> tuple[str, str] | None:
-    found = re.fullmatch(r"(https?)://([^/?#@*]+)(/[^?#]*)?", url)
+def _parse_origin(url: str) -> _Origin | None:
+    # Commands get the URL, so it may have no password or query. A `*` would allow many hosts.
+    found = re.fullmatch(r"(?P<scheme>https?)://(?P<authority>[^/?#@*]+)(/[^?#]*)?", url)
     if found is None:
         return None
     try:
-        parse_destination(found[2])
+        parse_destination(found["authority"])
     except ValueError:
         return None
-    return found[1], found[2]
+    return _Origin(found["scheme"], found["authority"])
+
+
+def _entry_for_url(variable: str, url: str, *, needs_tls: bool) -> str:
+    gateway = plain_gateway(url)
+    if gateway is not None:
+        return gateway
+    origin = _parse_origin(url)
+    if origin is None or (needs_tls and origin.scheme != "https"):
+        raise PolicyError(
+            f"{variable} must be an https:// address, or an http:// one on this machine's loopback, "
+            "with no password or query, since a secret is sent there. Correct it, or unset it."
+        )
+    return origin.authority
+
+
+def plain_gateway(url: str) -> str | None:
+    """The allow-list entry for an http:// address on loopback, or None for any other address.
+
+    A secret that goes there crosses no network, and so needs no TLS.
+    """
+    origin = _parse_origin(url)
+    if origin is None or origin.scheme != "http":
+        return None
+    host, ports = parse_destination(origin.authority)
+    is_loopback = host == "localhost" if isinstance(host, str) else host.is_loopback
+    if not is_loopback:
+        return None
+    if ports == DEFAULT_PORTS:
+        return f"{origin.authority}:80"  # An entry without a port would open 443 too.
+    return origin.authority
 
 
 def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> dict[str, str]:
-    """Each secret's name and value. No error quotes a value."""
+    """Each secret's value, by its name."""
     values = {}
     for name, secret in policy.secrets.items():
         value = environ.get(secret.from_env, "")
-        if secret.hosts:
-            value = value.strip()  # a token read from a file brings its line ending along
-        if fault := _fault(value, in_header=bool(secret.hosts)):
+        goes_in_header = bool(secret.hosts)
+        if goes_in_header:
+            value = value.strip()  # A token that was read from a file brings its line ending along.
+        fault = _why_unusable(value, goes_in_header=goes_in_header)
+        if fault is not None:
             raise PolicyError(f"secrets.{name} comes from the variable {secret.from_env}, which {fault}.")
         values[name] = value
     return values
 
 
 def held_by_commands(policy: SandboxPolicy, values: Mapping[str, str]) -> dict[str, str]:
-    return {name: values[name] for name, secret in policy.secrets.items() if not (secret.hosts or secret.tools_only)}
+    """The secrets that commands get as variables. The others are the proxy's, or for custom tools."""
+    variables = {}
+    for name, secret in policy.secrets.items():
+        if not secret.hosts and not secret.tools_only:
+            variables[name] = values[name]
+    return variables
 
 
-def _fault(value: str, *, in_header: bool) -> str | None:
+def _why_unusable(value: str, *, goes_in_header: bool) -> str | None:
     if not value.strip():
         return "is unset or empty; export it, or remove the secret from the policy"
     if len(value) > MAX_SECRET_CHARACTERS:
         return f"is longer than {MAX_SECRET_CHARACTERS:,} characters; check that it holds only the secret"
+    # Python reads a variable's bytes that are not UTF-8 as surrogates.
     if re.search("[\0\ud800-\udfff]", value):
         return "is not UTF-8 text; store it in base64"
-    if in_header and not (value.isascii() and value.isprintable()):
+    if goes_in_header and not (value.isascii() and value.isprintable()):
         return "cannot go in an HTTP header; set it to one line of printable ASCII"
     return None

@@ -9,7 +9,7 @@ from glob import glob
 import pytest
 
 from sandbox import SyncSandbox
-from sandbox._guardrails import proxy
+from sandbox._guardrails import dialer, proxy
 from tests import support
 from tests.guardrails.servers import web_server
 
@@ -52,8 +52,8 @@ def test_java_and_nodes_fetch(project, plain, command):
 
 
 def test_a_usual_port_is_reached_and_another_is_denied_by_name(confined, project, plain, monkeypatch):
-    dial = proxy._Visit._dial
-    monkeypatch.setattr(proxy._Visit, "_dial", lambda visit, hosts, port: dial(visit, hosts, plain.server_port))
+    dial = dialer.Dialer._dial
+    monkeypatch.setattr(dialer.Dialer, "_dial", lambda self, hosts, port: dial(self, hosts, plain.server_port))
     with SyncSandbox(project, confined.replace(network=["allowed.test", "127.0.0.0/8"])) as box:
         direct = "curl -sS --noproxy '*' http://allowed.test"
         assert box.run(f"{direct}/hello.txt").stdout == "hello\n"

@@ -118,7 +118,7 @@ open("log", "w").write(repr(heard))
 @pytest.mark.anyio
 @pytest.mark.parametrize("size", [1, 7, 1000])
 async def test_grpc_messages_are_read_however_they_are_split(size):
-    from sandbox._guardrails.echoes import Echoes
+    from sandbox._guardrails.responses import ResponseRedactor
 
     def enveloped(message, flags=0):
         return bytes([flags]) + len(message).to_bytes(4) + message
@@ -140,5 +140,5 @@ async def test_grpc_messages_are_read_however_they_are_split(size):
     key, fitted = TOKEN.encode(), PLACEHOLDER[: len(TOKEN)].encode()
     pipe = Pipe(enveloped(key) + enveloped(b"") + enveloped(gzip.compress(b"<%s>" % key), 1) + enveloped(key[:5]))
     headers = [(b"content-type", b"application/grpc+proto"), (b"grpc-encoding", b"gzip")]
-    await Echoes({"KEY": TOKEN}).pass_on(200, headers, pipe, pipe)
+    await ResponseRedactor({"KEY": TOKEN}).pass_on(200, headers, pipe, pipe)
     assert pipe.written == enveloped(fitted) + enveloped(b"") + enveloped(b"<%s>" % fitted) + enveloped(key[:5])

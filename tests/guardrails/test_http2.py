@@ -232,7 +232,7 @@ def test_damaged_frames_end_only_their_connection_and_free_its_streams():
     from sandbox._guardrails.credentials import Credentials
     from sandbox._guardrails.http2 import Http2Relay
     from sandbox._guardrails.interception import Interception
-    from sandbox._guardrails.reach import Target
+    from sandbox._guardrails.targets import Target
     from sandbox._policy.network import Secret
 
     secret = Secret(from_env="V", hosts=("a.test",), header="X-Key: {value}", https=True)

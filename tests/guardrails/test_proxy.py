@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox._base.errors import BackendError
-from sandbox._guardrails.greeting import checked_greeting
+from sandbox._guardrails.host_check import checked_first_bytes
 from sandbox._guardrails.proxy import Proxy
-from sandbox._guardrails.reach import Refusal, Target
+from sandbox._guardrails.targets import Refusal, Target
 from sandbox._policy.model import SandboxPolicy
 from tests.guardrails.servers import web_server
 
@@ -243,7 +243,7 @@ async def test_an_upstream_proxy_gets_its_password_and_its_refusal_is_explained(
 def greeting_outcome(data, size):
     async def read():
         with suppress(Refusal):
-            passed = await checked_greeting(client := Scripted(data, size), Target("a.test", 443))
+            passed = await checked_first_bytes(client := Scripted(data, size), Target("a.test", 443))
             return passed + b"".join(reversed(client.pieces))
 
     return anyio.run(read)

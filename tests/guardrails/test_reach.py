@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox._guardrails.reach import Reach, Refusal, Target, is_public, parse_target, proxy_environment
+from sandbox._guardrails.reach import Reach, proxy_environment
+from sandbox._guardrails.targets import Refusal, Target, is_public, parse_target
 from sandbox._policy.model import SandboxPolicy
 
 PUBLIC = ip_address("93.184.215.14")
@@ -65,19 +66,20 @@ def test_whatever_is_allowed_is_a_plain_name_under_the_suffix(start, end):
 )
 def test_a_name_may_not_lead_to_an_address_that_is_not_public(address):
     reach, target, address = Reach(SandboxPolicy(network=["a.test"])), Target("a.test", 443), ip_address(address)
-    assert reach.usable(target, [address, PUBLIC]) == [PUBLIC]
+    assert reach.dialable_addresses(target, [address, PUBLIC]) == [PUBLIC]
     with pytest.raises(Refusal, match="not a public address"):
-        reach.usable(target, [address])
+        reach.dialable_addresses(target, [address])
     named = SandboxPolicy(network=["a.test", Target(address, 443).authority()])
-    assert Reach(named).usable(target, [address]) == [address]
+    assert Reach(named).dialable_addresses(target, [address]) == [address]
 
 
 def test_a_named_address_keeps_to_its_port():
     private = [ip_address("10.0.0.1")]
     assert is_public(ip_address("2606:2800::1"))
-    assert Reach(SandboxPolicy(network=["a.test:8443", "10.0.0.0/8"])).usable(Target("a.test", 8443), private)
+    reach = Reach(SandboxPolicy(network=["a.test:8443", "10.0.0.0/8"]))
+    assert reach.dialable_addresses(Target("a.test", 8443), private)
     with pytest.raises(Refusal):
-        Reach(SandboxPolicy(network=["*", "10.0.0.1:5432"])).usable(Target("a.test", 443), private)
+        Reach(SandboxPolicy(network=["*", "10.0.0.1:5432"])).dialable_addresses(Target("a.test", 443), private)
 
 
 def test_the_environment_points_programs_and_git_at_the_proxy():
