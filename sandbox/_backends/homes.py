@@ -3,30 +3,29 @@
 Each has a folder with the home itself and a record, which names its project. A folder's own name means nothing.
 """
 
-import fcntl
 import hashlib
-import json
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from .._base.birth import birth_time
-from .._base.durable import replace_file
 from .._base.errors import BackendError, FileError, RequestError
 from .._base.places import state_directory, state_root, writing_state
+from .._state.formats import HOME
+from .._state.locks import locked
 from .._trees.entry import Entry
 from .._trees.read import load
 from .._trees.walk import statuses
 from .._trees.write import write_path
 from .._workspace.operations import remove_workspace
-from .._workspace.resolver import LIST, Root, opened
+from .._workspace.resolver import Root
 from .projects import Project, project_at
 
-VERSION = 2  # Format 1 has no `project`, and went by the workspace's path.
+_LOCK_SECONDS = 60
 _RECORD = "record.json"
 
 
@@ -37,49 +36,38 @@ class Listed(NamedTuple):
 
 
 @dataclass
-class _Record:
+class _HomeRecord:
     workspace: str = ""  # where the project was when it last used the home
     project: str = ""  # its identity
     furnished: dict[str, str] = field(default_factory=dict)  # a digest of each file as the sandbox provided it
 
 
-@contextmanager
-def _changing_records() -> Iterator[None]:
+def _changing_records() -> AbstractContextManager[None]:
     """Two first runs of a project must not make a home each. It is held only briefly, and no command can take it."""
-    with opened(str(state_directory("homes")), LIST, None) as fd:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+    if_taken = BackendError("Another program keeps the records of homes locked. Resume or end it.")
+    return locked(state_directory("homes"), if_taken, wait=_LOCK_SECONDS)
 
 
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
+def _in_use(folder: Path, *, shared: bool) -> AbstractContextManager[None]:
     """The lock lies beside the folder, so that it outlasts a clearing."""
-    with open(state_directory("homes") / f"{folder.name}.lock", "ab") as lock:
-        try:
-            fcntl.flock(lock, how | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RequestError(f"The home in {folder} is in use, or being cleared. Try again when it is not.") from None
-        yield
+    if_taken = RequestError(f"The home in {folder} is in use, or being cleared. Try again when it is not.")
+    return locked(state_directory("homes") / f"{folder.name}.lock", if_taken, shared=shared)
 
 
-def _read_record(folder: Path) -> _Record:
+def _read_record(folder: Path) -> _HomeRecord:
+    """Without a record, all that is in the home counts as the commands' own."""
+    fields = HOME.read_if_whole(folder / _RECORD) or {}
     try:
-        record = json.loads((folder / _RECORD).read_bytes())
-        if record["version"] > VERSION:
-            raise BackendError(f"The home in {folder} has format {record['version']}. Upgrade sandbox to use it.")
-        return _Record(str(record["workspace"]), str(record.get("project", "")), dict(record["furnished"]))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):  # then all that is there counts as the commands' own
-        return _Record()
+        return _HomeRecord(str(fields["workspace"]), str(fields["project"]), dict(fields["furnished"]))
+    except (ValueError, KeyError, TypeError):
+        return _HomeRecord()
 
 
-def _write_record(folder: Path, record: _Record) -> None:
-    replace_file(folder / _RECORD, json.dumps({"version": VERSION, **asdict(record)}).encode())
+def _write_record(folder: Path, record: _HomeRecord) -> None:
+    HOME.write(folder / _RECORD, asdict(record))
 
 
-def _all_records() -> dict[Path, _Record]:
+def _all_records() -> dict[Path, _HomeRecord]:
     return {home.parent: _read_record(home.parent) for home in sorted((state_root() / "homes").glob("*/home"))}
 
 
@@ -109,10 +97,10 @@ def kept_home(workspace: str) -> Iterator[str]:
     with ExitStack() as held:
         with _changing_records():
             folder = _folder_of(project) or state_directory("homes") / os.urandom(8).hex()
-            held.enter_context(_locked(folder, fcntl.LOCK_SH))
+            held.enter_context(_in_use(folder, shared=True))
             (folder / "home").mkdir(0o700, parents=True, exist_ok=True)
             record = _read_record(folder)
-            current = _Record(project.paths[0], next(iter(project.identities), ""), record.furnished)
+            current = _HomeRecord(project.paths[0], next(iter(project.identities), ""), record.furnished)
             if current != record:
                 _write_record(folder, current)
         yield str(folder / "home")
@@ -120,7 +108,7 @@ def kept_home(workspace: str) -> Iterator[str]:
 
 def copy_record(home: str, private_home: str) -> None:
     """Let `furnish` tell, in a private view of a home as in the home itself, which files a command has changed."""
-    _write_record(Path(private_home).parent, _Record(furnished=_read_record(Path(home).parent).furnished))
+    _write_record(Path(private_home).parent, _HomeRecord(furnished=_read_record(Path(home).parent).furnished))
 
 
 def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> None:
@@ -129,19 +117,17 @@ def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> N
     `fd` is the home's own, if it is an overlay that no path of this process leads to.
     """
     folder = Path(home).parent
-    before, furnished = _read_record(folder).furnished, {}
+    before = _read_record(folder).furnished
+    furnished = {}
     with closing(Root(home, fd=None if fd is None else os.dup(fd))) as root:
         for path in sorted({*entries, *before}):
-            present, wanted = load(root, path), entries.get(path)
-            with suppress(FileError):  # a command has put something in the way
-                if _digest(present) not in (_digest(wanted), before.get(path), ""):
-                    continue
+            present = load(root, path)
+            wanted = entries.get(path)
+            if present and _digest(present) not in (_digest(wanted), before.get(path)):
+                continue
+            with suppress(FileError):  # A command has put something in the way.
                 if _digest(present) != _digest(wanted):
-                    if present:
-                        with root.reached(path) as location:
-                            location.unlink()
-                    if wanted:
-                        write_path(root, path, wanted)
+                    write_path(root, path, wanted)
                 if wanted:
                     furnished[path] = _digest(wanted)
     if furnished != before:
@@ -155,7 +141,8 @@ def append(home: str, path: str, content: bytes) -> None:
     """Add to a file that the sandbox provides, until the next start. One that a command has changed is left to it."""
     folder = Path(home).parent
     with _changing_records(), closing(Root(home)) as root:
-        record, present = _read_record(folder), load(root, path)
+        record = _read_record(folder)
+        present = load(root, path)
         if present and _digest(present) == record.furnished.get(path):
             longer = Entry.of(present.mode, (present.content or b"") + content)
             write_path(root, path, longer)
@@ -163,8 +150,11 @@ def append(home: str, path: str, content: bytes) -> None:
             _write_record(folder, record)
 
 
-def _digest(copy: Entry | None) -> str:
-    return "" if copy is None else f"{stat.S_IFMT(copy.mode):o} {hashlib.sha256(copy.content or b'').hexdigest()}"
+def _digest(entry: Entry | None) -> str:
+    """Records hold these, so the form is fixed."""
+    if entry is None:
+        return ""
+    return f"{stat.S_IFMT(entry.mode):o} {hashlib.sha256(entry.content or b'').hexdigest()}"
 
 
 def list_homes() -> list[Listed]:
@@ -185,5 +175,6 @@ def homes_of(workspace: str) -> list[str]:
 
 
 def clear_home(home: str) -> None:
-    with _locked(folder := Path(home).parent, fcntl.LOCK_EX):
+    folder = Path(home).parent
+    with _in_use(folder, shared=False):
         remove_workspace(folder)
