@@ -17,7 +17,7 @@ _START_SECONDS = 60
 async def greet(boundary: Boundary, link: Link, plan: Plan) -> None:
     shown = (mount for mount in plan.mounts if not mount.kind.startswith("masked"))
     witnesses = [mount for mount in shown if boundary.other_filesystem and is_within(mount.path, plan.workspace)]
-    boundary.settings["witnesses"] = [plan.inside(mount.path) for mount in witnesses]
+    boundary.settings["report_times_of"] = [plan.inside(mount.path) for mount in witnesses]
     sources = [mount.source for mount in witnesses]
     before = _milliseconds(sources)
     link.send(frames.START, 0, marshal.dumps(dict(boundary.settings), 4))

@@ -1,4 +1,4 @@
-"""An engine may accept a setting and ignore it. These look at the result from inside, before any command runs."""
+"""Verifies a container from inside, before any command runs. An engine may accept a setting and ignore it."""
 
 import os
 
@@ -8,23 +8,24 @@ if TYPE_CHECKING:
 
     class Expected(TypedDict, total=False):
         read_only: list[str]
-        empty: list[str]  # masks
+        empty: list[str]  # The paths that a mount should hide.
         offline: bool
-        limits: list[str]
-        canary: str  # an empty file that anyone may write, in a read-only directory
+        limits: list[str]  # Keys of `_LIMIT_FILES`.
+        canary: str  # An empty file that anyone may write, in a read-only directory.
 
 
-# Under cgroup v2, and under v1.
+# The file of each limit under cgroup v2, and under v1.
 _LIMIT_FILES = {
     "memory": ("memory.max", "memory/memory.limit_in_bytes"),
     "cpus": ("cpu.max", "cpu/cpu.cfs_quota_us"),
     "processes": ("pids.max", "pids/pids.max"),
 }
-_NO_LIMIT = 1 << 62  # cgroup v1 shows a number above this
+_NO_LIMIT = 1 << 62  # For no limit, cgroup v1 shows a number above this.
 
 
-def broken_promise(expected: "Expected") -> str | None:
-    # Directories stand for all mounts: a file loses its mount whenever the host saves it, which is no engine's fault.
+def first_problem(expected: "Expected") -> str | None:
+    """What the engine failed to set up, with a remedy. None if all is as expected."""
+    # Only directories are checked. A file loses its mount whenever the host replaces it, on any engine.
     for path in filter(os.path.isdir, expected.get("read_only", ())):
         if not os.statvfs(path).f_flag & os.ST_RDONLY:
             return f"the engine left {path} writable. Use another engine"
@@ -50,22 +51,29 @@ def _read(path: str) -> bytes:
 
 def _shows_content(path: str) -> bool:
     try:
-        return bool(os.listdir(path) if os.path.isdir(path) else os.stat(path).st_size)
-    except (FileNotFoundError, PermissionError):  # commands run as the same user
-        return False
+        if os.path.isdir(path):
+            return bool(os.listdir(path))
+        return os.stat(path).st_size > 0
+    except (FileNotFoundError, PermissionError):
+        return False  # Commands run as the same user, so they cannot see it either.
 
 
 def _has_route() -> bool:
-    return any(not line.startswith(b"lo\t") for line in _read("/proc/net/route").splitlines()[1:])
+    routes = _read("/proc/net/route").splitlines()[1:]  # The first line is a heading.
+    return any(not route.startswith(b"lo\t") for route in routes)
 
 
 def _is_limited(name: str) -> bool:
-    words = b" ".join(_read(f"/sys/fs/cgroup/{file}") for file in _LIMIT_FILES[name]).split()
-    return bool(words) and words[0].isdigit() and int(words[0]) < _NO_LIMIT
+    for file in _LIMIT_FILES[name]:
+        words = _read(f"/sys/fs/cgroup/{file}").split()
+        if words:
+            limit = words[0]  # "max" and "-1" mean none.
+            return limit.isdigit() and int(limit) < _NO_LIMIT
+    return False
 
 
 def _can_be_emptied(canary: str) -> bool:
-    """gVisor of July 2024 empties the file first, and refuses afterwards."""
+    """gVisor of July 2024 truncates a read-only file first, and refuses to open it afterwards."""
     before = os.stat(canary).st_mtime_ns
     try:
         os.close(os.open(canary, os.O_WRONLY | os.O_TRUNC))

@@ -2,26 +2,42 @@
 
 import os
 
-# No login shell: Debian's /etc/profile would replace the image's PATH.
-_PRINT = b'for name in $(compgen -e); do printf "%s=%s\\0" "$name" "${!name}"; done >&3; printf "\\0" >&3'
-_OF_THAT_SHELL = {b"_", b"SHLVL", b"PWD", b"OLDPWD", b"PS1", b"BASH_ENV", b"ENV"}
-_MAX_BYTES = 1 << 20
+# Prints each exported variable to descriptor 3 with a NUL after it, and one more NUL at the end.
+_PRINT_EXPORTS = b'for name in $(compgen -e); do printf "%s=%s\\0" "$name" "${!name}"; done >&3; printf "\\0" >&3'
+# These describe that one shell, or would run a start-up file before each command.
+_LEFT_OUT = {b"_", b"SHLVL", b"PWD", b"OLDPWD", b"PS1", b"BASH_ENV", b"ENV"}
+_MAX_BYTES = 1 << 20  # The start-up files are untrusted, and could print without end.
 
 
 def of_interactive(bash: bytes, environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """The host bounds the wait, as it does that for the whole start."""
+    """There is no timeout here, since the host has one for the supervisor's whole start."""
     source, sink = os.pipe()
     actions: list[tuple[int | str, ...]] = [
         (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
         (os.POSIX_SPAWN_DUP2, sink, 3),
     ]
-    pid = os.posix_spawn(bash, [bash, b"-i", b"-c", _PRINT], environment, file_actions=actions, setsid=True)
+    # It is no login shell, since Debian's /etc/profile would replace the image's PATH.
+    argv = [bash, b"-i", b"-c", _PRINT_EXPORTS]
+    pid = os.posix_spawn(bash, argv, environment, file_actions=actions, setsid=True)
     os.close(sink)
-    text = b""
-    while not text.endswith(b"\0\0"):  # what it started in the background may keep the pipe open
-        if not (piece := os.read(source, _MAX_BYTES)) or len(text := text + piece) > _MAX_BYTES:
-            raise SystemExit("the image's .bashrc ended its shell. Correct it, or unset container.bashrc")
+    listing = _read_listing(source)
     os.close(source)
     os.waitpid(pid, 0)
-    pairs = (entry.partition(b"=") for entry in text.split(b"\0") if entry)
-    return {name: value for name, _, value in pairs if name not in _OF_THAT_SHELL}
+
+    variables = {}
+    for entry in listing.split(b"\0"):
+        name, _, value = entry.partition(b"=")
+        if entry and name not in _LEFT_OUT:
+            variables[name] = value
+    return variables
+
+
+def _read_listing(source: int) -> bytes:
+    """Read up to the closing NUL. The pipe may never close, if the shell started something in the background."""
+    listing = b""
+    while not listing.endswith(b"\0\0"):
+        piece = os.read(source, _MAX_BYTES)
+        listing += piece
+        if not piece or len(listing) > _MAX_BYTES:
+            raise SystemExit("the image's .bashrc ended its shell. Correct it, or unset container.bashrc")
+    return listing

@@ -1,37 +1,42 @@
 """The messages between host and supervisor: a kind, a channel, a length and a payload.
 
-The host's structured payloads are marshalled. The supervisor's are fixed-size numbers, since the host distrusts it.
+The host's structured payloads are marshalled. The supervisor's are only bytes and numbers of fixed size,
+since the host distrusts it, and `marshal` is not safe on untrusted input.
 """
 
 import struct
 
-# Either way.
+# Sent by either side.
 DATA = 1
-END = 2  # no more DATA in this direction
-CREDIT = 3  # the receiver has consumed this many bytes
-CLOSE = 4  # a connection is over
-BEAT = 5  # the host runs, after this many nanoseconds in which it did not; unless that is 0, it is answered
-# From the host.
-START = 10
-SPAWN = 11
-CONNECT = 12
+END = 2  # No more DATA follows in this direction.
+CREDIT = 3  # The receiver has consumed this many bytes, so as many more may be sent.
+CLOSE = 4  # A connection, or a pause, is over.
+# The host's heartbeat, with the nanoseconds for which it has just been suspended. Unless that is 0, the
+# supervisor postpones its deadlines and answers with an empty BEAT.
+BEAT = 5
+
+# Sent by the host.
+START = 10  # With `main.Settings`.
+SPAWN = 11  # With the arguments of `starter.Request`.
+CONNECT = 12  # With the arguments of `channels.Dial`.
 KILL = 13
 SIGNAL = 14
 RESIZE = 15
-SERVE = 17  # as SPAWN, for a program of ours that only answers requests
-PAUSE = 18  # stop all commands until this channel is closed; answered by END
-# From the supervisor.
+SERVE = 17  # As SPAWN, for a program of ours that only answers requests, and is never paused.
+PAUSE = 18  # Stop all commands until this channel is closed. END is the answer.
+
+# Sent by the supervisor.
 READY = 20
 STDERR = 21
-EXIT = 22
-GONE = 23  # the last process that a command left behind has ended
-ACCEPT = 24  # a connection is open
+EXIT = 22  # With the exit code and flags.
+GONE = 23  # The last process that a command left behind has ended.
+ACCEPT = 24  # A connection is open.
 
-# Methods of the request that the supervisor puts before a connection which a program made with no word of a proxy.
-DIRECT = b"DIRECT"
-LOOKUP = b"LOOKUP"  # no connection follows: the name is not on the list
+# The methods of the requests that `proxy_ports` makes to the proxy, for a program that knows of no proxy.
+DIRECT = b"DIRECT"  # The program's own data follows.
+LOOKUP = b"LOOKUP"  # No connection follows: the program looked up a name that is not on the allow-list.
 
-HEADER = struct.Struct("!BII")
+HEADER = struct.Struct("!BII")  # The kind, the channel and the payload's length.
 NUMBER = struct.Struct("!q")
 PAIR = struct.Struct("!ii")
 
@@ -40,15 +45,16 @@ KILLED = 1
 TIMED_OUT = 2
 OUT_OF_MEMORY = 4
 OUT_OF_PROCESSES = 8
-LINGERING = 16  # processes outlive the command; GONE follows
-NOT_STARTED = 32  # the code is an errno
+LINGERING = 16  # Processes outlive the command, and GONE follows.
+NOT_STARTED = 32  # The code is an errno.
 
-CHUNK = 128 << 10
-WINDOW = 512 << 10  # what may be under way on one channel without credit
-LAST_OUTPUT = 1 << 20  # what a pipe can hold, sent without credit when its command ends
+CHUNK = 128 << 10  # The most data in one frame.
+WINDOW = 512 << 10  # The credit with which each direction of a channel starts.
+LAST_OUTPUT = 1 << 20  # The most that a pipe can hold. It is sent without credit when its command ends.
+MAX_TRUSTED_PAYLOAD = 1 << 30  # For frames from the host. The host itself takes no more than CHUNK.
 MAX_CONNECTIONS = 256
-SILENCE_SECONDS = 0.5  # a host that sends nothing for this long is taken to be suspended
-FIRST_INBOUND_CHANNEL = 1 << 31
+SILENCE_SECONDS = 0.5  # A host that sends nothing for this long is taken to be suspended.
+FIRST_INBOUND_CHANNEL = 1 << 31  # The supervisor numbers channels from here, and the host from 1.
 
 
 def encode(kind: int, channel: int, payload: bytes = b"") -> bytes:
@@ -59,19 +65,26 @@ class Decoder:
     """Splits a byte stream into (kind, channel, payload), whatever pieces it arrives in."""
 
     def __init__(self, max_payload: int, header: struct.Struct = HEADER) -> None:
-        self._max_payload, self._header = max_payload, header
-        self._rest = b""
+        self._max_payload = max_payload
+        self._header = header
+        self._incomplete = b""
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
-        data = self._rest + data
-        frames, start, size = [], 0, self._header.size
-        while len(data) - start >= size:
+        """Returns the frames that are now complete. Raises ValueError for one that is too long."""
+        data = self._incomplete + data
+        header_size = self._header.size
+        frames = []
+        start = 0
+        while len(data) - start >= header_size:
             kind, channel, length = self._header.unpack_from(data, start)
+            # This is checked before the payload arrives, so that a false length cannot fill memory.
             if length > self._max_payload:
                 raise ValueError(f"a frame of {length} bytes")
-            if len(data) - start < size + length:
+            payload_start = start + header_size
+            end = payload_start + length
+            if end > len(data):
                 break
-            start += size + length
-            frames.append((kind, channel, data[start - length : start]))
-        self._rest = data[start:]
+            frames.append((kind, channel, data[payload_start:end]))
+            start = end
+        self._incomplete = data[start:]
         return frames

@@ -1,4 +1,4 @@
-"""The few Linux calls that Python does not wrap."""
+"""The few Linux calls that Python does not wrap. Constants have the names of the kernel's headers."""
 
 import ctypes
 import os
@@ -7,17 +7,32 @@ import sys
 
 LINUX = sys.platform == "linux"
 # `pkill python` and `kill 0` are everyday commands, and should not end the sandbox.
-SHRUGGED_OFF = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_NAME = 15
+_PR_SET_SECCOMP = 22
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+_SECCOMP_MODE_FILTER = 2
+_SECCOMP_SET_MODE_FILTER = 1
+_SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
+_SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 32
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_BPF_INSTRUCTION_BYTES = 8
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_PDEATHSIG, _DUMPABLE, _NAME, _SECCOMP, _SUBREAPER, _NO_NEW_PRIVS = 1, 4, 15, 22, 36, 38
-_SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 8, 32
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
-    result: int = getattr(_libc, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    """Call a function of the C library, and raise OSError if it fails."""
+    # By default ctypes passes a 32-bit int, which would leave half of the register undefined.
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(_libc, function)(*widened)
     if result < 0:
-        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")
     return result
 
 
@@ -27,57 +42,72 @@ def _prctl(option: int, first: int | bytes, second: int | bytes = 0) -> None:
 
 
 def shield() -> None:
-    """Close /proc and ptrace as ways into this process and its forks, for processes of the same user too."""
-    _prctl(_DUMPABLE, 0)
-    _prctl(_NAME, b"sandbox")
-    for number in SHRUGGED_OFF:
+    """Protect this process and its forks from commands, although those run as the same user.
+
+    A process that is not dumpable cannot be traced, nor its memory and descriptors opened through /proc.
+    The new name and the ignored signals keep a careless `pkill` from ending it.
+    """
+    _prctl(_PR_SET_DUMPABLE, 0)
+    _prctl(_PR_SET_NAME, b"sandbox")
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
-def adopt_orphans() -> None:
-    _prctl(_SUBREAPER, 1)
+def become_subreaper() -> None:
+    """Orphans among this process's descendants become its children, instead of those of process 1."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
     """Only for a parent with one thread: the signal comes when the thread that forked us ends."""
-    _prctl(_PDEATHSIG, signal.SIGKILL)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def forbid_new_privileges() -> None:
-    _prctl(_NO_NEW_PRIVS, 1)
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
 def drop_capabilities() -> None:
-    """With no new privileges, an empty permitted set stays empty even when root runs a program."""
-    call("capset", (0x20080522).to_bytes(4, sys.byteorder) + bytes(4), bytes(24))
+    """For the calling thread. With no new privileges, they stay gone even when root runs a program."""
+    this_thread = bytes(4)
+    header = _LINUX_CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + this_thread
+    empty_sets = bytes(24)  # Effective, permitted and inheritable, of 64 bits each.
+    call("capset", header, empty_sets)
 
 
 def use_files_as(uid: int, gid: int) -> None:
-    """For this thread alone, as `drop_capabilities` is, but that the whole process leaves its further groups."""
+    """Have the calling thread access files as this user. The whole process leaves its supplementary groups."""
     os.setgroups([])
     call("setfsgid", gid)
     call("setfsuid", uid)
-    _prctl(_DUMPABLE, 0)  # a change of user resets it
+    _prctl(_PR_SET_DUMPABLE, 0)  # A change of user resets it.
 
 
 def is_at_least(major: int, minor: int) -> bool:
-    """Whether Linux is this version or a later one."""
+    """Whether Linux is this version or a later one. A release that cannot be parsed counts as old."""
     numbers = os.uname().release.replace("-", ".").split(".")[:2]
-    return all(each.isdecimal() for each in numbers) and tuple(map(int, numbers)) >= (major, minor)
+    if not all(each.isdecimal() for each in numbers):
+        return False
+    return tuple(map(int, numbers)) >= (major, minor)
 
 
 def install_filter(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program, len(program))
-    _prctl(_SECCOMP, 2, _header(instructions))
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, _sock_fprog(instructions))
 
 
 def install_filter_with_listener(program: bytes, seccomp_call: int) -> int:
-    """Returns the descriptor on which the calls arrive that the filter hands on."""
+    """Returns the descriptor on which the filter's notifications arrive."""
     instructions = ctypes.create_string_buffer(program, len(program))
-    # Without the second flag, a signal could have a call repeated that has been carried out.
-    flags = _NEW_LISTENER | (_WAIT_KILLABLE if is_at_least(5, 19) else 0)
-    return call("syscall", seccomp_call, _SET_FILTER, flags, _header(instructions))
+    flags = _SECCOMP_FILTER_FLAG_NEW_LISTENER
+    if is_at_least(5, 19):
+        # Without this, a signal could restart a call that the listener has already carried out.
+        flags |= _SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+    return call("syscall", seccomp_call, _SECCOMP_SET_MODE_FILTER, flags, _sock_fprog(instructions))
 
 
-def _header(instructions: "ctypes.Array[ctypes.c_char]") -> bytes:
-    return bytes((ctypes.c_ulong * 2)(len(instructions) // 8, ctypes.addressof(instructions)))
+def _sock_fprog(instructions: "ctypes.Array[ctypes.c_char]") -> bytes:
+    """A count and a pointer. The caller must keep `instructions` alive for as long as this is used."""
+    count = len(instructions) // _BPF_INSTRUCTION_BYTES
+    two_words = ctypes.c_ulong * 2
+    return bytes(two_words(count, ctypes.addressof(instructions)))

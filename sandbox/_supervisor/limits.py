@@ -10,71 +10,85 @@ import signal
 
 from . import processes
 
-# Flags beside an exit code, above those of `frames`: the sandbox had most of the machine's memory, or a place is full.
-TOOK_THE_MACHINE = 1 << 16
+# Flags beside an exit code, above those of `frames`.
+TOOK_THE_MACHINE = 1 << 16  # The sandbox held more than its share of the machine's memory.
 FULL = {"/tmp": 1 << 17, "/var/tmp": 1 << 18, "/dev/shm": 1 << 19, "/home/sandbox": 1 << 20}
-_NEARLY_FULL = 200  # less than this part of it is free
-_FEW_PROCESSES = 8192  # of a smaller allowance, the user's own programs may hold half already
+
+_FULL_DIVISOR = 200  # A directory counts as full when less than one part in this many is free.
+# A lower limit on processes is left alone, since the user's own programs may hold half of it already.
+_MIN_LIMIT_TO_HALVE = 8192
 
 
 def _kibibytes(path: str, *keys: bytes) -> list[int]:
-    """From a file of /proc with lines such as `MemTotal: 16 kB`. What it lacks counts as 0."""
+    """Read a file of /proc with lines such as `MemTotal: 16 kB`. A missing key or file counts as 0."""
     try:
         with open(path, "rb", buffering=0) as file:
-            text = file.read(8192)
+            text = b"\n" + file.read(8192)
     except OSError:
         text = b""
-    found = []
+    values = []
     for key in keys:
-        # The start of a line, since a process can choose the name that its first line shows.
-        _, _, rest = (b"\n" + text).partition(b"\n" + key + b":")
-        found.append(int(rest.split(maxsplit=1)[0]) if rest else 0)
-    return found
+        # The key must start a line, since a process could put it into its own name, on the first line.
+        _, _, rest = text.partition(b"\n" + key + b":")
+        if rest:
+            values.append(int(rest.split(maxsplit=1)[0]))
+        else:
+            values.append(0)
+    return values
+
+
+def _machine_memory() -> tuple[int, int]:
+    """The total and the available KiB, both with swap."""
+    keys = (b"MemTotal", b"MemAvailable", b"SwapTotal", b"SwapFree")
+    memory, available_memory, swap, free_swap = _kibibytes("/proc/meminfo", *keys)
+    return memory + swap, available_memory + free_swap
+
+
+def _memory_held_by(pid: int) -> int:
+    """In KiB. Mapped files are left out, since the kernel can drop their pages."""
+    return sum(_kibibytes(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap"))
 
 
 class Limits:
-    def __init__(self, memory_share: float | None, scratch: list[str]) -> None:
+    def __init__(self, memory_share: float | None, scratch_directories: list[str]) -> None:
         """The sandbox may hold `memory_share` of the memory and swap that would be available without it."""
-        self._share, self._scratch = memory_share, scratch
+        self._share = memory_share
+        self._scratch_directories = scratch_directories
 
     def enforce_memory(self, reapers: list[int]) -> int | None:
-        """Past the share, kill the largest process, as the kernel would much later. Returns the reaper above it."""
+        """Past the share, kill the largest process, as the kernel would much later. Returns its reaper."""
         if self._share is None or not reapers:
             return None
-        total, available, swap, free_swap = _kibibytes(
-            "/proc/meminfo", b"MemTotal", b"MemAvailable", b"SwapTotal", b"SwapFree"
-        )
-        total, available = total + swap, available + free_swap
+        total, available = _machine_memory()
         if total - available <= self._share * total:
-            return None
+            return None  # All programs together are within the share, so the sandbox is too.
+
         table = processes.process_table()
-        sizes = {
-            (reaper, pid): sum(_kibibytes(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap"))
-            for reaper in reapers
-            for pid, _, _ in processes.descendants(reaper, table)
-        }
+        sizes = {}
+        for reaper in reapers:
+            for pid, _, _ in processes.take_descendants(reaper, table):
+                sizes[reaper, pid] = _memory_held_by(pid)
         held = sum(sizes.values())
         if held <= self._share * (held + available):
-            return None  # it is the host's programs that use it
-        reaper, largest = max(sizes, key=sizes.__getitem__)
+            return None  # It is the host's programs that use the memory.
+        reaper, largest = max(sizes, key=lambda process: sizes[process])
         processes.send_signal(largest, signal.SIGKILL)
         return reaper
 
-    def full_places(self) -> int:
-        """As flags."""
+    def full_directory_flags(self) -> int:
         flags = 0
-        for path in self._scratch:
+        for path in self._scratch_directories:
             try:
-                room = os.statvfs(path)
+                usage = os.statvfs(path)
             except OSError:
                 continue
-            if room.f_bavail * _NEARLY_FULL < room.f_blocks:
+            if usage.f_bavail * _FULL_DIVISOR < usage.f_blocks:
                 flags |= FULL[path]
         return flags
 
 
-def leave_processes_to_the_host() -> None:
-    """All of a user's programs share one allowance of processes, so a fork bomb gets half. Linux exempts root."""
-    allowed = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if allowed != resource.RLIM_INFINITY and allowed >= _FEW_PROCESSES:
-        resource.setrlimit(resource.RLIMIT_NPROC, (allowed // 2, allowed // 2))
+def halve_process_limit() -> None:
+    """All of a user's programs share one limit, so a fork bomb must leave the host half. Linux exempts root."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    if limit != resource.RLIM_INFINITY and limit >= _MIN_LIMIT_TO_HALVE:
+        resource.setrlimit(resource.RLIMIT_NPROC, (limit // 2, limit // 2))

@@ -4,84 +4,115 @@ import marshal
 import os
 import resource
 
-from . import checks, frames, keeper, kernel, landlock, limits, locales, processes, seccomp
-from .doors import Allowed, Doors
+from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, watchdog
 from .loop import Supervisor
 from .mediator import Mediator
+from .proxy_ports import Allowed, ProxyPorts
 
-_MAX_APPENDIX_BYTES = 4 << 20  # a system's bundle of certificates has about 200 KiB
+_MAX_APPENDIX_BYTES = 4 << 20  # A system's bundle of certificates has about 200 KiB.
+_OPEN_FILES = 8192  # Each command and each connection takes several descriptors.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TypedDict
 
     class Settings(TypedDict, total=False):
+        """The payload of the START frame. It comes from the host, and is trusted."""
+
+        # The commands' environment.
         environment: dict[bytes, bytes]
-        container: bool  # add the image's environment
-        expected: checks.Expected
-        copies: dict[str, str]  # directories in memory, and what to fill each with
-        bashrc: bool
+        container: bool  # Start from the image's environment, and watch the container's cgroup.
+        bashrc: bool  # Add what the image's .bashrc exports.
         waiting_shell: bool
-        workdir: str  # the image's own, which must be there
         umask: int
-        keeper: bool  # nothing else would end what the supervisor leaves
-        private_directory: str  # made at the start, removed at the end
+        zone: tuple[str, str]  # The host's time zone by name, and as a rule for images that lack the name.
+        locale: dict[bytes, bytes]  # The host's variables, which may name a locale that is not installed.
+
+        # What to verify before any command runs.
+        expected: checks.Expected
+        workdir: str  # The image's own, which must be readable.
+        report_times_of: list[str]  # The paths whose modification times go into READY.
+
+        # What to create.
+        private_directory: str  # It is removed at the end.
+        copies: dict[str, str]  # Directories in memory, each with the directory to fill it from.
         directories: list[str]
         files: dict[str, bytes]
-        appendices: dict[str, list[str]]  # for some of `files`, paths here of which the first readable is added
+        appendices: dict[str, list[str]]  # For some of `files`, paths of which the first readable is added.
         links: dict[str, str]
-        zone: tuple[str, str]  # the host's, by name and as a rule for images that have no such name
-        locale: dict[bytes, bytes]  # the host's variables for it, which may name one that is not installed
-        cgroup: bool  # watch its limits
-        witnesses: list[str]  # paths whose modification times go into READY
-        doors: tuple[int, Allowed]  # the proxy's port, and the names that it allows
+        doors: tuple[int, Allowed]  # The arguments of `ProxyPorts`: the proxy's port, and the allow-list.
+
+        # Limits.
+        cgroup: bool  # Watch the cgroup's counts of limits hit.
         max_processes: int
-        memory_share: float  # of the machine's, where no cgroup limits it
-        bounded: list[str]  # the scratch places that have a size
-        seccomp: bool
-        network: bool
-        landlock: tuple[int, list[str], list[str]]  # the ABI, and the readable and writable paths
-        connectable: list[str]  # the only paths in which the host's sockets may be used
-        close_abstract_sockets: bool
+        memory_share: float  # Of the machine's memory, where no cgroup limits it.
+        bounded: list[str]  # The scratch directories that have a size.
+
+        # Confinement.
+        watchdog: bool  # No PID namespace would end what the supervisor leaves.
         die_with_parent: bool
-        user: tuple[int, int]  # to become, under Landlock
+        seccomp: bool  # The settings below apply only with this one.
+        network: bool
+        landlock: tuple[int, list[str], list[str]]  # The ABI, the readable paths and the writable paths.
+        connectable: list[str]  # The only paths in which the host's Unix sockets may be used.
+        close_abstract_sockets: bool
+        user: tuple[int, int]  # The user and group to become, under Landlock.
 
 
 def main() -> None:
+    """The order of the steps matters.
+
+    The watchdog is forked before confinement, since it must stay outside. Files and ports are prepared before
+    it too, while the supervisor still has the rights. The image's .bashrc is untrusted, so it runs after.
+    """
     kernel.shield()
-    stream = os.dup(0), os.dup(1)
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in (0, 1):
-        os.dup2(null, fd)
-    os.close(null)
-    if (settings := _read_settings(stream[0])) is None:
+    stream = _take_stream()
+    settings = _read_settings(stream[0])
+    if settings is None:
         return
-    private = settings.get("private_directory")
-    if private:
-        os.mkdir(private, 0o700)
+    private_directory = settings.get("private_directory")
+    if private_directory:
+        os.mkdir(private_directory, 0o700)
     mediator = _mediator(settings)
-    terminals = keeper.fork_supervisor(stream[0], private, mediator) if settings.get("keeper") else None
+    watchdog_socket = None
+    if settings.get("watchdog"):
+        watchdog_socket = watchdog.fork_supervisor(stream[0], private_directory, mediator)
     try:
-        if problem := checks.broken_promise(settings.get("expected", {})):
+        problem = checks.first_problem(settings.get("expected", {}))
+        if problem:
             raise SystemExit(problem)
-        supervisor = Supervisor(stream, _environment(settings), terminals)
-        _prepare(settings, supervisor)
+        supervisor = Supervisor(stream, _environment(settings), watchdog_socket)
+        _prepare_files(settings)
+        if "doors" in settings:
+            supervisor.proxy_ports = ProxyPorts(*settings["doors"])
+        _set_limits(settings, supervisor)
         listener = _confine(settings, is_mediated=mediator is not None)
-        if terminals and listener is not None:
-            keeper.hand_over(terminals, listener)
+        if watchdog_socket and listener is not None:
+            watchdog.hand_over_listener(watchdog_socket, listener)
         if settings.get("bashrc"):
-            supervisor.take_exports()
+            supervisor.starter.load_bashrc()
         if settings.get("waiting_shell"):
-            supervisor.keep_a_shell_waiting()
+            supervisor.starter.enable_waiting_shell()
     except OSError as error:
         raise SystemExit(f"the supervisor could not be set up: {error}") from None
-    supervisor.run(b"".join(frames.NUMBER.pack(_modified(path)) for path in settings.get("witnesses", ())))
+    times = [_modification_time(path) for path in settings.get("report_times_of", ())]
+    supervisor.run(b"".join(frames.NUMBER.pack(each) for each in times))
     os._exit(0)
 
 
+def _take_stream() -> tuple[int, int]:
+    """Move the host's stream from standard input and output to descriptors that no program inherits."""
+    stream = (os.dup(0), os.dup(1))
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    os.close(null)
+    return stream
+
+
 def _read_settings(stream: int) -> "Settings | None":
-    """The host sends nothing more until it has seen READY."""
-    decoder = frames.Decoder(1 << 30)
+    """None if the host has gone. No later frame is lost here: the host sends none before it has seen READY."""
+    decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
     while data := os.read(stream, frames.CHUNK):
         for _, _, payload in decoder.feed(data):
             settings: Settings = marshal.loads(payload)
@@ -91,19 +122,22 @@ def _read_settings(stream: int) -> "Settings | None":
 
 def _environment(settings: "Settings") -> dict[bytes, bytes]:
     image = dict(os.environb) if settings.get("container") else {}
-    for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):  # start-up files, and what Python set for itself
+    # The first two would run a start-up file before each command. Python set the third for itself.
+    for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):
         image.pop(name, None)
-    environment = image | settings["environment"] | locales.replacements(settings.get("locale", {}), image)
+    environment = image | settings["environment"]
+    environment |= locales.replacements(settings.get("locale", {}), image)
     if "zone" in settings:
-        zone, rule = settings["zone"]
-        environment[b"TZ"] = (zone if os.path.isfile(f"/usr/share/zoneinfo/{zone}") else rule).encode()
+        name_of_zone, rule = settings["zone"]
+        is_installed = os.path.isfile(f"/usr/share/zoneinfo/{name_of_zone}")
+        environment[b"TZ"] = name_of_zone.encode() if is_installed else rule.encode()
     return environment
 
 
-def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
+def _prepare_files(settings: "Settings") -> None:
     for directory, source in settings.get("copies", {}).items():
         _copy_into(directory, source)
-    if "workdir" in settings and not os.access(settings["workdir"], os.R_OK | os.X_OK):
+    if "workdir" in settings and not _can_list(settings["workdir"]):
         raise SystemExit(f"user {os.getuid()} cannot read {settings['workdir']}. Check container.workdir and .user")
     if "umask" in settings:
         os.umask(settings["umask"])
@@ -117,24 +151,17 @@ def _prepare(settings: "Settings", supervisor: Supervisor) -> None:
     for path, target in settings.get("links", {}).items():
         if not os.path.lexists(path):
             os.symlink(target, path)
-    if "doors" in settings:
-        supervisor.doors = Doors(*settings["doors"])
-    if settings.get("container") or settings.get("cgroup"):
-        supervisor.watch_limits(settings.get("max_processes"))
-        processes.choose_how_to_find_orphans()
-    supervisor.limits = limits.Limits(settings.get("memory_share"), settings.get("bounded", []))
-    if "memory_share" in settings:
-        supervisor.watch_memory()
-        limits.leave_processes_to_the_host()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's crash handler would run on a command's behalf
+
+
+def _can_list(directory: str) -> bool:
+    return os.access(directory, os.R_OK | os.X_OK)
 
 
 def _copy_into(directory: str, source: str) -> None:
-    """What is there already is a mount, or leads to one, and is left alone."""
-    pending = [(directory, source)] if os.access(source, os.R_OK | os.X_OK) else []
+    """Copy what is readable. An entry that exists already is a mount, or leads to one, and is left alone."""
+    if not _can_list(source):
+        return
+    pending = [(directory, source)]
     while pending:
         directory, source = pending.pop()
         for entry in os.scandir(source):
@@ -143,7 +170,7 @@ def _copy_into(directory: str, source: str) -> None:
                 continue
             if entry.is_symlink():
                 os.symlink(os.readlink(entry), target)
-            elif entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+            elif entry.is_dir() and _can_list(entry.path):
                 os.mkdir(target)
                 pending.append((target, entry.path))
             elif entry.is_file() and os.access(entry, os.R_OK):
@@ -151,43 +178,6 @@ def _copy_into(directory: str, source: str) -> None:
                     while data := original.read(frames.CHUNK):
                         copy.write(data)
                 os.chmod(target, entry.stat().st_mode & 0o777)
-
-
-def _mediator(settings: "Settings") -> Mediator | None:
-    if "landlock" not in settings:
-        return None
-    _, _, writable = settings["landlock"]
-    return None if "/" in writable else Mediator(writable, settings.get("user"))
-
-
-def _confine(settings: "Settings", *, is_mediated: bool) -> int | None:
-    """Returns the filter's listener, if it has one."""
-    if settings.get("die_with_parent"):
-        kernel.die_with_parent()
-    if not settings.get("seccomp"):
-        return None
-    kernel.forbid_new_privileges()
-    abi = 0
-    if "landlock" in settings:
-        abi, readable, writable = settings["landlock"]
-        landlock.restrict(abi, readable, writable, settings.get("connectable", []))
-        if "user" in settings:
-            _become(*settings["user"], settings)
-        kernel.drop_capabilities()
-    elif "connectable" in settings:
-        landlock.close_named_sockets(settings["connectable"])
-    if settings.get("close_abstract_sockets"):
-        landlock.close_abstract_sockets()
-    return seccomp.install(abi, settings.get("network", False), is_mediated)
-
-
-def _become(uid: int, gid: int, settings: "Settings") -> None:
-    for path in (settings["private_directory"], *settings["directories"], *settings["files"]):
-        os.chown(path, uid, gid)
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    kernel.shield()  # a change of user resets it
 
 
 def _append_first_readable(path: str, candidates: list[str]) -> None:
@@ -198,7 +188,67 @@ def _append_first_readable(path: str, candidates: list[str]) -> None:
             return
 
 
-def _modified(path: str) -> int:
+def _set_limits(settings: "Settings", supervisor: Supervisor) -> None:
+    commands = supervisor.commands
+    if settings.get("container") or settings.get("cgroup"):
+        commands.watch_cgroup(settings.get("max_processes"))
+        processes.choose_how_to_find_orphans()
+    commands.limits = limits.Limits(settings.get("memory_share"), settings.get("bounded", []))
+    if "memory_share" in settings:
+        commands.watch_memory()
+        limits.halve_process_limit()
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # A core dump would have the host's crash handler run, outside the sandbox, on a command's data.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _mediator(settings: "Settings") -> Mediator | None:
+    """One is needed only where Landlock, and no mount, keeps commands from writing."""
+    if "landlock" not in settings:
+        return None
+    _, _, writable = settings["landlock"]
+    if "/" in writable:
+        return None
+    return Mediator(writable, settings.get("user"))
+
+
+def _confine(settings: "Settings", *, is_mediated: bool) -> int | None:
+    """Restrict this process, and so all that it starts. Returns the seccomp listener, if there is one."""
+    if settings.get("die_with_parent"):
+        kernel.die_with_parent()
+    if not settings.get("seccomp"):
+        return None
+    kernel.forbid_new_privileges()  # Landlock and seccomp both require it.
+    abi = 0
+    if "landlock" in settings:
+        abi, readable, writable = settings["landlock"]
+        landlock.restrict(abi, readable, writable, settings.get("connectable", []))
+        if "user" in settings:
+            _become_user(settings)  # This needs the capabilities that are dropped next.
+        kernel.drop_capabilities()
+    elif "connectable" in settings:
+        landlock.close_named_sockets(settings["connectable"])
+    if settings.get("close_abstract_sockets"):
+        landlock.close_abstract_sockets()
+    # The filter comes last, since it refuses some of the calls above.
+    return seccomp.install(abi, settings.get("network", False), is_mediated)
+
+
+def _become_user(settings: "Settings") -> None:
+    uid, gid = settings["user"]
+    for path in (settings["private_directory"], *settings["directories"], *settings["files"]):
+        os.chown(path, uid, gid)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    kernel.shield()  # A change of user resets the flag that keeps tracers out.
+
+
+def _modification_time(path: str) -> int:
+    """In nanoseconds. For a missing path it is -1, which the host takes for a mismatch."""
     try:
         return os.lstat(path).st_mtime_ns
     except OSError:

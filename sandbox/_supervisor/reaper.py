@@ -1,4 +1,9 @@
-"""The parent of one command at a time. Orphans fall to it, so it is the root of all that the command started."""
+"""A reaper: a child of the supervisor that is the parent of one command at a time.
+
+It is a subreaper (PR_SET_CHILD_SUBREAPER), so the kernel hands it the command's orphans. A process can
+leave its group and its session, but never this tree. That is how a kill finds all that one command
+started, and nothing of another's.
+"""
 
 import array  # noqa: F401 - socket.send_fds imports it, by when it may be out of reach
 import errno
@@ -12,17 +17,55 @@ import termios
 
 from . import frames, job_control, kernel, processes
 
-# What a reaper reports, beside a number. The first three carry an exit code or an errno.
-EXITED, EXITED_LEAVING_CHILDREN, COULD_NOT_START, STARTED, IDLE = range(5)
-_DEFAULT_SIGNALS = (*kernel.SHRUGGED_OFF, signal.SIGPIPE, signal.SIGXFSZ)
-_WITHOUT_TERMINAL = {b"GIT_EDITOR": b"true"}  # vim would wait for ever
-_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # before the supervisor raises its own
+# What a reaper reports. Each event comes with one number.
+EXITED = 0  # With the exit code, or minus the signal. No process is left.
+EXITED_LEAVING_CHILDREN = 1  # The same, but processes live on. LAST_CHILD_GONE follows.
+COULD_NOT_START = 2  # With the errno.
+STARTED = 3  # With the process ID, if that was asked for.
+LAST_CHILD_GONE = 4
+
+# A shell's exit codes.
+_CANNOT_EXECUTE = 126
+_NOT_FOUND = 127
+
+# An ignored signal stays ignored across exec. We ignore the first ones, and Python the other two.
+_SIGNALS_TO_RESET = (*kernel.IGNORED_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
+_VARIABLES_WITHOUT_TERMINAL = {b"GIT_EDITOR": b"true"}  # An editor would wait for ever.
+# This is read on import, before the supervisor raises its own limit. Commands get the original.
+_OPEN_FILES_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+_MAX_DESCRIPTORS = 4  # The three standard ones, and a waiting shell's start-up pipe.
+_FIRST_PIECE_BYTES = 4096  # The descriptors travel with this much of a request.
+
+
+class Program:
+    """What a reaper is asked to run."""
+
+    def __init__(
+        self,
+        argv: list[bytes],
+        cwd: bytes,
+        variables: dict[bytes, bytes],
+        has_terminal: bool,
+        report_pid: bool,
+        stop_mark: bytes,
+    ) -> None:
+        self.argv = argv
+        self.cwd = cwd
+        self.variables = variables  # On top of the supervisor's environment for commands.
+        self.has_terminal = has_terminal
+        self.report_pid = report_pid
+        self.stop_mark = stop_mark
+
+    def encode(self) -> bytes:
+        fields = (self.argv, self.cwd, self.variables, self.has_terminal, self.report_pid, self.stop_mark)
+        return marshal.dumps(fields)
 
 
 class Reaper:
-    """The supervisor's end. An idle reaper is used again, which keeps the fork off a command's path."""
+    """The supervisor's handle on a reaper. Creating it forks the process."""
 
     def __init__(self, environment: dict[bytes, bytes], inherited: list[int]) -> None:
+        """`inherited` are the supervisor's descriptors, which the child closes."""
         self.control, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
@@ -33,22 +76,26 @@ class Reaper:
             except Exception as error:
                 os.write(2, f"a reaper failed: {error!r}\n".encode())
             finally:
-                os._exit(0)
+                os._exit(0)  # The child must never return into the supervisor's loop.
         theirs.close()
 
-    def start(self, request: tuple[object, ...], fds: list[int]) -> None:
-        processes.send_signal(self.pid, signal.SIGCONT)  # a command may have stopped it
-        message = frames.encode(frames.SPAWN, 0, marshal.dumps(request))  # type: ignore[arg-type]
-        if rest := message[socket.send_fds(self.control, [message[:4096]], fds) :]:
-            self.control.sendall(rest)
+    def start(self, program: Program, fds: list[int]) -> None:
+        """`fds` become the program's descriptors, from 0 up."""
+        processes.send_signal(self.pid, signal.SIGCONT)  # A command may have stopped the reaper.
+        message = frames.encode(frames.SPAWN, 0, program.encode())
+        sent = socket.send_fds(self.control, [message[:_FIRST_PIECE_BYTES]], fds)
+        if sent < len(message):
+            self.control.sendall(message[sent:])
 
-    def report(self) -> tuple[int, int]:
-        """The next. It waits for that."""
-        if not (message := self.control.recv(frames.PAIR.size)):
+    def read_report(self) -> tuple[int, int]:
+        """Wait for the next event and its number."""
+        message = self.control.recv(frames.PAIR.size)
+        if not message:
+            # Its processes can no longer be told apart, so the whole sandbox has to end.
             raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
         return frames.PAIR.unpack(message)
 
-    def has_reported(self) -> bool:
+    def has_report(self) -> bool:
         try:
             self.control.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -56,105 +103,149 @@ class Reaper:
         return True
 
     def retire(self) -> None:
+        """End an idle reaper, and collect it."""
         self.control.close()
         try:
-            if not os.waitpid(self.pid, os.WNOHANG)[0]:
+            collected, _ = os.waitpid(self.pid, os.WNOHANG)
+            if not collected:
                 processes.send_signal(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
         except ChildProcessError:
-            pass  # collected together with orphans
+            pass  # It was collected together with orphans.
 
 
 def kill_all_below(reapers: list[Reaper]) -> bool:
-    """Together, since each look at the process table costs as much as there are processes."""
+    """Returns whether all their processes are dead.
+
+    Several reapers are handled together, since each reading of the process table is costly. They are
+    stopped meanwhile, so that they collect no zombie: see `processes.kill_descendants`.
+    """
     pids = [each.pid for each in reapers]
     for pid in pids:
         processes.send_signal(pid, signal.SIGSTOP)
-    done = processes.kill_descendants(pids)
+    all_are_dead = processes.kill_descendants(pids)
     for pid in pids:
         processes.send_signal(pid, signal.SIGCONT)
-    return done
+    return all_are_dead
+
+
+def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
+    """Search the PATH of `environment`, as a shell would."""
+    if b"/" in name:
+        return name
+    for directory in environment.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":"):
+        path = os.path.join(directory, name)
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    return None
+
+
+# All that follows runs in the reaper's own process.
 
 
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     os.setsid()
     processes.claim_orphans()
-    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
-    decoder = frames.Decoder(1 << 30)
-    while True:
-        data, fds, _, _ = socket.recv_fds(control, 1 << 16, 4)
-        while data and not (requests := decoder.feed(data)):
-            data = control.recv(1 << 20)
-        if not data:
-            return
-        argv, cwd, variables, terminal, announce, stop_mark = marshal.loads(requests[0][2])
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        defaults = {} if terminal else _WITHOUT_TERMINAL
-        pid, report = 0, (EXITED, 0)
-        try:
-            subject = cwd
-            os.chdir(cwd)
-            subject = argv[0]
-            pid = _spawn(argv, {**defaults, **environment, b"PWD": cwd, **variables}, fds, terminal, stop_mark)
-        except OSError as error:
-            report = _explain(error, subject, fds[2])
-        for fd in fds:
-            os.close(fd)
-        if pid:
-            if announce:
-                control.sendall(frames.PAIR.pack(STARTED, pid))
-            while (ended := os.wait())[0] != pid:
-                pass
-            report = (
-                EXITED_LEAVING_CHILDREN if processes.has_descendants() else EXITED,
-                os.waitstatus_to_exitcode(ended[1]),
-            )
-        control.sendall(frames.PAIR.pack(*report))
-        if report[0] == EXITED_LEAVING_CHILDREN:
+    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES_LIMIT)
+    decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
+    while request := _receive(control, decoder):
+        program, fds = request
+        event, value = _start(program, environment, fds)
+        if event == STARTED:
+            if program.report_pid:
+                control.sendall(frames.PAIR.pack(STARTED, value))
+            event, value = _wait_for_exit(value)
+        control.sendall(frames.PAIR.pack(event, value))
+        if event == EXITED_LEAVING_CHILDREN:
             processes.wait_for_descendants()
-            control.sendall(frames.PAIR.pack(IDLE, 0))
+            control.sendall(frames.PAIR.pack(LAST_CHILD_GONE, 0))
 
 
-def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
-    if b"/" in name:
-        return name
-    for directory in environment.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":"):
-        if os.access(path := os.path.join(directory, name), os.X_OK) and not os.path.isdir(path):
-            return path
+def _receive(control: socket.socket, decoder: frames.Decoder) -> tuple[Program, list[int]] | None:
+    """The next program with its descriptors, or None once the supervisor has closed the socket."""
+    data, fds, _, _ = socket.recv_fds(control, 1 << 16, _MAX_DESCRIPTORS)
+    for fd in fds:
+        os.set_inheritable(fd, False)  # The program gets them only under their new numbers.
+    while data:
+        for _, _, payload in decoder.feed(data):
+            return Program(*marshal.loads(payload)), fds
+        data = control.recv(1 << 20)
     return None
 
 
-def _spawn(argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], terminal: bool, stop_mark: bytes) -> int:
-    if not argv[0] or (program := find_program(argv[0], environment)) is None:
+def _start(program: Program, base_environment: dict[bytes, bytes], fds: list[int]) -> tuple[int, int]:
+    """Returns STARTED with the process ID, or the report of the failure. It closes `fds`."""
+    environment = {**base_environment, b"PWD": program.cwd, **program.variables}
+    if not program.has_terminal:
+        environment = _VARIABLES_WITHOUT_TERMINAL | environment
+    subject = program.cwd  # What an error message names.
+    try:
+        os.chdir(program.cwd)
+        subject = program.argv[0]
+        return STARTED, _spawn(program, environment, fds)
+    except OSError as error:
+        return _report_failure(error, subject, stderr=fds[2])
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def _wait_for_exit(pid: int) -> tuple[int, int]:
+    """Orphans that end in the meantime are collected too."""
+    while True:
+        ended, status = os.wait()
+        if ended == pid:
+            break
+    event = EXITED_LEAVING_CHILDREN if processes.has_descendants() else EXITED
+    return event, os.waitstatus_to_exitcode(status)
+
+
+def _spawn(program: Program, environment: dict[bytes, bytes], fds: list[int]) -> int:
+    name = program.argv[0]
+    path = find_program(name, environment) if name else None
+    if path is None:
         raise OSError(errno.ENOENT, "command not found")
-    if not terminal:
-        redirections = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-        return os.posix_spawn(
-            program, argv, environment, file_actions=redirections, setpgroup=0, setsigdef=_DEFAULT_SIGNALS
-        )
-    if pid := os.fork():  # posix_spawn cannot take a controlling terminal
+    if program.has_terminal:
+        return _spawn_on_terminal(path, program, environment, fds)
+    redirections = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+    return os.posix_spawn(
+        path,
+        program.argv,
+        environment,
+        file_actions=redirections,
+        setpgroup=0,
+        setsigdef=_SIGNALS_TO_RESET,
+    )
+
+
+def _spawn_on_terminal(path: bytes, program: Program, environment: dict[bytes, bytes], fds: list[int]) -> int:
+    """This takes the slower fork, since posix_spawn cannot give a process a controlling terminal."""
+    pid = os.fork()
+    if pid != 0:
         return pid
-    code = 126
+    code = _CANNOT_EXECUTE
     try:
         os.setsid()
         fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
         for target, fd in enumerate(fds):
             os.dup2(fd, target)
-        if stop_mark:
-            job_control.fork_foreground_job(stop_mark)
-        for number in _DEFAULT_SIGNALS:
+        if program.stop_mark:
+            job_control.fork_foreground_job(program.stop_mark)
+        for number in _SIGNALS_TO_RESET:
             signal.signal(number, signal.SIG_DFL)
-        os.execve(program, argv, environment)
+        os.execve(path, program.argv, environment)
     except OSError as error:
-        code = _explain(error, program, 2)[1]
+        _, code = _report_failure(error, path, stderr=2)
     finally:
         os._exit(code)
 
 
-def _explain(error: OSError, subject: bytes, stderr: int) -> tuple[int, int]:
-    """A program that cannot run is the command's failure, told as a shell would. A lack of room is the sandbox's."""
+def _report_failure(error: OSError, subject: bytes, stderr: int) -> tuple[int, int]:
+    """A lack of room is the sandbox's failure. Any other is the command's, and is told as a shell would."""
     if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
         return COULD_NOT_START, error.errno
+    # The name is cut short, so that the message always fits into the pipe.
     os.write(stderr, b"%s: %s\n" % (subject[:1024], str(error.strerror).encode()))
-    return EXITED, 127 if error.errno == errno.ENOENT else 126
+    if error.errno == errno.ENOENT:
+        return EXITED, _NOT_FOUND
+    return EXITED, _CANNOT_EXECUTE

@@ -1,39 +1,46 @@
-"""A shell that is started before its command is known, so that a command need not wait for one.
+"""A shell that is started before its command is known, so that a command need not wait for one to start.
 
-It is a real `bash -c`, with a placeholder for its script, and it stops to read a start-up file from a pipe. The script
-is then written over the placeholder in its memory. Nothing is wrapped in `eval`, so all behaves as it otherwise would.
+It is a real `bash -c` with a placeholder for its script. BASH_ENV makes it read a start-up file first, and
+that file is a pipe, at which it blocks. When a command comes, its script is written over the placeholder in
+the shell's memory, and the pipe is closed. Nothing is wrapped in `eval`, so the script behaves as it would
+in a shell of its own.
 
-It exists only while no command has a process, so no command can ever see it or change it.
+Such a shell exists only while no command has a process, so no command can ever see it or change it.
 """
 
 import fcntl
 import os
 import select
 
+from . import processes
 from .reaper import Reaper
 
-_ROOM = 16 << 10  # a longer script gets a shell of its own
-PLACEHOLDER = b"exit 125".ljust(_ROOM)
-START_UP = {b"BASH_ENV": b"/proc/self/fd/3"}
-TRIAL, TRIAL_CODE = b"exit 7", 7  # shows once that this bash runs what is written there
-_ARGUMENTS_END = 46  # in /proc/PID/stat, counted after the name
-_START_MILLISECONDS = 1000
-# With any of these, bash skips the start-up file, shows it, or has state that it would change.
-_TELLING = (b"BASH", b"POSIX", b"SHELLOPTS", b"SECONDS")
+_SCRIPT_BYTES = 16 << 10  # A longer script gets a shell of its own.
+PLACEHOLDER = b"exit 125".ljust(_SCRIPT_BYTES)
+START_UP_VARIABLES = {b"BASH_ENV": b"/proc/self/fd/3"}
+# The start-up file removes the traces of the wait. Its last command sets `$_` as it would have been.
+_START_UP_FILE = b"exec 3<&-;unset BASH_ENV;SECONDS=0;BASH_EXECUTION_STRING='%s';: \"$0\""
+# This is run once, to show that this bash executes what is written over the placeholder.
+TRIAL_SCRIPT = b"exit 7"
+TRIAL_CODE = 7
+_START_MILLISECONDS = 1000  # The supervisor answers nothing while it waits for the shell to reach the pipe.
+# With a variable that starts so, bash skips the start-up file, traces it, or has state that it would change.
+_CONFLICTING_PREFIXES = (b"BASH", b"POSIX", b"SHELLOPTS", b"SECONDS")
 
-Wanted = tuple[bytes, dict[bytes, bytes], bool]  # a directory, further variables, and whether it has input
+# What is fixed when a shell starts: its directory, its further variables, and whether it has input.
+Context = tuple[bytes, dict[bytes, bytes], bool]
 
 
-def suits(variables: dict[bytes, bytes]) -> bool:
-    return not any(name.startswith(_TELLING) or name == b"_" for name in variables)
+def can_wait_with(variables: dict[bytes, bytes]) -> bool:
+    return not any(name.startswith(_CONFLICTING_PREFIXES) or name == b"_" for name in variables)
 
 
-def new_gate() -> tuple[int, int]:
-    """A pipe that is full until the shell first reads from it."""
+def new_start_up_pipe() -> tuple[int, int]:
+    """Returns the shell's end and ours. The pipe is full, so ours turns writable when the shell first reads."""
     theirs, ours = os.pipe()
     try:
         os.set_blocking(ours, False)
-        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 1)
+        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 1)  # One page, which counts as full once it holds a byte.
         os.write(ours, b" ")
     except OSError:
         os.close(theirs)
@@ -43,61 +50,85 @@ def new_gate() -> tuple[int, int]:
 
 
 def _identity(directory: bytes, shell: bytes) -> tuple[int, ...]:
-    place, program = os.stat(directory + b"/."), os.stat(shell)
-    return place.st_dev, place.st_ino, program.st_ino, program.st_ctime_ns
+    """This changes if the directory or bash is replaced, after which a fresh shell would differ."""
+    directory_status = os.stat(directory + b"/.")  # The dot also tests the right to enter it.
+    shell_status = os.stat(shell)
+    return directory_status.st_dev, directory_status.st_ino, shell_status.st_ino, shell_status.st_ctime_ns
 
 
 class WaitingShell:
     def __init__(
-        self, wanted: Wanted, shell: bytes, reaper: Reaper, sources: dict[int, int], sink: int | None, gate: int
-    ):
-        self.wanted, self._shell, self.reaper, self.sources, self.sink = wanted, shell, reaper, sources, sink
-        self._gate, self._memory, self._address = gate, -1, 0
-        self._identity: tuple[int, ...] = ()
+        self,
+        context: Context,
+        shell: bytes,
+        reaper: Reaper,
+        sources: dict[int, int],
+        sink: int | None,
+        start_up_pipe: int,
+    ) -> None:
+        self.context = context
+        self.reaper = reaper
+        self.sources = sources  # As in `Channel`.
+        self.sink = sink
         self.pid = 0
-
-    def descriptors(self) -> list[int]:
-        return [fd for fd in (*self.sources, self.sink, self._gate, self._memory) if fd is not None and fd >= 0]
+        self._shell = shell
+        self._pipe: int | None = start_up_pipe
+        self._memory: int | None = None  # Its /proc/PID/mem.
+        self._script_address = 0
+        self._identity: tuple[int, ...] = ()
 
     def attach(self, pid: int) -> bool:
-        """Whether it has stopped at the pipe, and so reads its arguments no more, and its placeholder is found."""
-        self.pid, poller = pid, select.poll()
-        poller.register(self._gate, select.POLLOUT)
+        """Wait until it blocks at the pipe, and find its placeholder. Returns whether both worked.
+
+        From then on it has parsed its options, and has yet to read its script.
+        """
+        assert self._pipe is not None
+        self.pid = pid
+        poller = select.poll()
+        poller.register(self._pipe, select.POLLOUT)
         try:
-            if poller.poll(_START_MILLISECONDS) != [(self._gate, select.POLLOUT)]:
+            if poller.poll(_START_MILLISECONDS) != [(self._pipe, select.POLLOUT)]:
                 return False
-            fcntl.fcntl(self._gate, fcntl.F_SETPIPE_SZ, _ROOM)
+            fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _SCRIPT_BYTES)
             self._identity = _identity(b"/proc/%d/cwd" % pid, self._shell)
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                self._address = int(file.read(2048).rpartition(b")")[2].split()[_ARGUMENTS_END]) - _ROOM - 1
+            # The placeholder is the last argument, and is followed by one NUL.
+            arguments_end = int(processes.stat_fields(pid)[processes.ARGUMENTS_END])
+            self._script_address = arguments_end - _SCRIPT_BYTES - 1
             self._memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
-            if os.pread(self._memory, _ROOM + 1, self._address) != PLACEHOLDER + b"\0":
+            if os.pread(self._memory, _SCRIPT_BYTES + 1, self._script_address) != PLACEHOLDER + b"\0":
                 return False
-            # With no NUL after its arguments the kernel shows only the first, so `pgrep -f` misses the script.
-            os.pwrite(self._memory, b"\0 ", self._address + _ROOM - 1)
+            # If the arguments do not end in NUL, the kernel shows only the first. That keeps the
+            # pattern of a `pkill -f` in the script from matching this shell.
+            os.pwrite(self._memory, b"\0 ", arguments_end - 2)
         except (OSError, IndexError):
             return False
         return True
 
     def run(self, script: bytes) -> bool:
-        """False if it cannot, and has not."""
-        quoted = script.replace(b"'", b"'\\''")
-        # The last command sets `$_` as it would have been.
-        start_up = b"exec 3<&-;unset BASH_ENV;SECONDS=0;BASH_EXECUTION_STRING='%s';: \"$0\"" % quoted
+        """Returns False if it cannot run the script. No part of the script has run then."""
+        assert self._pipe is not None and self._memory is not None
+        start_up_file = _START_UP_FILE % script.replace(b"'", b"'\\''")
+        if len(start_up_file) > _SCRIPT_BYTES:
+            return False
+        cwd, _, _ = self.context
+        terminated = script + b"\0"
         try:
-            if len(start_up) > _ROOM or _identity(self.wanted[0], self._shell) != self._identity:
+            if _identity(cwd, self._shell) != self._identity:
                 return False
-            if os.pwrite(self._memory, script + b"\0", self._address) <= len(script):
+            if os.pwrite(self._memory, terminated, self._script_address) < len(terminated):
                 return False
-            if os.write(self._gate, start_up) < len(start_up):  # it runs nothing before the pipe is closed
+            if os.write(self._pipe, start_up_file) < len(start_up_file):
                 return False
         except OSError:
             return False
-        for fd in (self._gate, self._memory):
-            os.close(fd)
-        self._gate = self._memory = -1
+        # Only this lets the shell go on: it reads the whole start-up file before it runs any of it.
+        os.close(self._pipe)
+        os.close(self._memory)
+        self._pipe = None
+        self._memory = None
         return True
 
     def close(self) -> None:
-        for fd in self.descriptors():
-            os.close(fd)
+        for fd in (*self.sources, self.sink, self._pipe, self._memory):
+            if fd is not None:
+                os.close(fd)

@@ -111,7 +111,7 @@ def test_closing_spares_a_stranger_who_has_the_number_of_an_ended_command(worksp
     assert in_own_namespaces(REUSED_NUMBER, workspace) == "True 0\n"
 
 
-def test_killing_the_keeper_alone_does_not_let_a_command_outlive_the_sandbox(workspace):
+def test_killing_the_watchdog_alone_does_not_let_a_command_outlive_the_sandbox(workspace):
     seconds, parent = unique_seconds(), "parent() { cut -d' ' -f4 /proc/$1/stat; }"
     with SyncSandbox(workspace, policy_for("trusted")) as box:
         box.run(f"read < <(setsid sh -c 'echo; exec sleep {seconds}')")

@@ -116,7 +116,7 @@ def marking(number):
 def under(rules, row):
     # The marking filter would outrank a listener, so what is handed on is refused here.
     rules = [
-        seccomp.Rule(each.call, *each.conditions, error=ENOSYS) if each.error == seccomp.HAND_ON else each
+        seccomp.Rule(each.call, *each.conditions, error=ENOSYS) if each.error == seccomp.NOTIFY else each
         for each in rules
     ]
     return [marking(row.number), seccomp.assemble(rules).hex()], row.number, row.arguments

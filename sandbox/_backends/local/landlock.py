@@ -42,7 +42,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if not policy.filesystem.confine:
         found.append("commands can read and change all files that you can, and your processes' priority and limits")
     if abi() < landlock.ABI_SCOPES:
-        found.append("commands can signal your other processes, and outlive the sandbox by killing its keeper")
+        found.append("commands can signal your other processes, and outlive the sandbox by killing its watchdog")
     if abi() < landlock.ABI_RENAME:
         found.append("moving or linking a file to another directory fails with EXDEV (mv copies instead)")
     return found
@@ -88,7 +88,7 @@ def start(plan: Plan) -> Boundary:
     boundary = launch(
         {
             "environment": encode_variables(own),
-            "keeper": True,
+            "watchdog": True,
             "private_directory": private,
             "directories": [home, scratch],
             "seccomp": True,

@@ -34,12 +34,12 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         "commands can read and change all that you can, and use the network",
         "commands can read your environment, secrets included, through /proc",
         "commands can change protected paths; only file tools are kept from them",
-        "a command that kills the supervisor and its keeper can outlive the sandbox",
+        "a command that kills the supervisor and its watchdog can outlive the sandbox",
     ]
 
 
 def start(plan: Plan) -> Boundary:
-    return launch({"environment": {}, "keeper": True}, home=None)
+    return launch({"environment": {}, "watchdog": True}, home=None)
 
 
 def launch(
@@ -92,7 +92,7 @@ def launch(
             os.killpg(child.pid, signal.SIGKILL)
             child.wait(_EXIT_SECONDS)
         if private := settings.get("private_directory"):
-            from ..._supervisor.keeper import remove_private_directory
+            from ..._supervisor.watchdog import remove_private_directory
 
             remove_private_directory(private)
 
