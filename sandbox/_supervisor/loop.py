@@ -59,10 +59,9 @@ class Supervisor:
     def _run_once(self) -> bool:
         """Wait for events and handle them. Returns False once the host has closed the stream.
 
-        The order matters, since the kernel reuses the number of a closed descriptor at once. Channels
-        and reapers are served first, which only closes descriptors. Frames and listeners open new ones,
-        and come last, so that an event of an old descriptor is never taken for one of a new channel.
-        Output is also read before a reaper's report, so that it precedes its command's exit.
+        The order matters, since the kernel reuses the number of a closed descriptor at once. Frames and
+        listeners come last because they start commands and accept connections. Otherwise an event of a
+        descriptor that has just been closed could be taken for one of a new channel or reaper.
         """
         self._flush()
         start_shell_at = self._time_to_start_shell()

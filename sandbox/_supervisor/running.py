@@ -20,9 +20,7 @@ _KILL_AGAIN_SECONDS = 0.1
 
 
 class RunningCommands:
-    def __init__(
-        self, starter: Starter, channels: dict[int, Channel], outbox: bytearray, host_input: int
-    ) -> None:
+    def __init__(self, starter: Starter, channels: dict[int, Channel], outbox: bytearray, host_input: int) -> None:
         """`channels` is the loop's table. A command is in it for as long as it is in `by_reaper`."""
         self._starter = starter
         self._channels = channels

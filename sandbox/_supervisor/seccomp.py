@@ -209,10 +209,11 @@ def _socket_rules_under_landlock(landlock_abi: int, network: bool) -> list[Rule]
     if governs_unix_sockets:
         families.append(socket.AF_UNIX)
 
+    found = []
     if families:
-        found = [Rule("socket", _is_not(0, *families))]
+        found.append(Rule("socket", _is_not(0, *families)))
     else:
-        found = [Rule("socket")]
+        found.append(Rule("socket"))
     if not governs_unix_sockets:
         # One of a pair of datagram sockets can be connected anew, to any socket of the host.
         can_reconnect = _is_not(1, socket.SOCK_STREAM, socket.SOCK_SEQPACKET, mask=_SOCK_TYPE_MASK)
