@@ -9,8 +9,9 @@ offers it, validates the arguments (`tool`, `schemas`), asks the hook, and runs 
 context (`context`). `results` then redacts the result and cuts it to size. Our own tools are in
 `builtin`.
 
-How a custom tool is loaded. `discovery` lists candidate files, and runs none. `loading` reads each,
-and asks `trust` whether it needs approval and has it. `admission` then decides where it runs:
+How a custom tool is loaded. `discovery` and `plugins` list candidate files, and run none. `loading`
+reads each, and asks `trust` whether it needs approval and has it. Where it may then run is decided
+in `admission`:
 
     Python, approved or needing no approval    on the host, imported by `importing`
     TypeScript, approved or needing none       in the sandbox, sent the files that it needs

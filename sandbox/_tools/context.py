@@ -61,11 +61,16 @@ class UI(Protocol):
 class Dialogs:
     """`api.ui`. With nobody there, nothing is confirmed, chosen or entered."""
 
-    def __init__(self, redact: Callable[[Any], Any], hosts: Callable[[], UI | None]) -> None:
-        self._redact, self._hosts = redact, hosts
+    def __init__(self, redact: Callable[[Any], Any], host_ui: Callable[[], UI | None]) -> None:
+        self._redact = redact
+        self._host_ui = host_ui
+
+    def _current(self) -> UI | None:
+        return current_ui.get() or self._host_ui()
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
-        if (ui := current_ui.get() or self._hosts()) is None:
+        ui = self._current()
+        if ui is None:
             return None
         return await resolved(getattr(ui, method)(*self._redact(list(arguments))))
 
@@ -136,9 +141,13 @@ class ToolContext:
         journal: Journal,
         abort: Callable[[], None],
     ) -> None:
-        self.call_id, self.session, self.secrets = call_id, session, secrets
-        self._updates, self._journal, self._abort = updates, journal, abort
-        self.signal = threading.Event()  # set when the call is cancelled, for code that cannot be interrupted
+        self.call_id = call_id
+        self.session = session
+        self.secrets = secrets
+        self.signal = threading.Event()  # It is set on cancellation, for code that cannot be interrupted.
+        self._updates = updates
+        self._journal = journal
+        self._abort = abort
         self._commands: set[anyio.CancelScope] = set()
         self._command_ended = Signal()
 
@@ -179,7 +188,8 @@ class ToolAPI:
     ) -> None:
         self.workspace = workspace
         self.ui = Dialogs(journal.redactor.value, ui)
-        self._run, self._journal = run, journal
+        self._run = run
+        self._journal = journal
         self._pending: list[PendingAction] = []
 
     @property
@@ -190,7 +200,7 @@ class ToolAPI:
     @property
     def has_ui(self) -> bool:
         """Whether a person can be asked."""
-        return (current_ui.get() or self.ui._hosts()) is not None
+        return self.ui._current() is not None
 
     @functools.cached_property
     def logger(self) -> logging.Logger:
@@ -199,7 +209,8 @@ class ToolAPI:
 
         handler = RotatingFileHandler(state_directory("logs") / "tools.log", "a", 5 << 20, 2, "utf-8", delay=True)
         handler.setFormatter(_SafeFormatter(self._journal.redactor.text))
-        logger = logging.Logger("sandbox.tools")  # outside the registry, so that it goes with its sandbox
+        # `getLogger` would keep it for ever, and share it between sandboxes.
+        logger = logging.Logger("sandbox.tools")
         logger.addHandler(handler)
         return logger
 
@@ -230,8 +241,9 @@ class ToolAPI:
         self._pending.append(PendingAction(label, apply, reject))
 
     def _close(self) -> None:
-        for handler in self.logger.handlers if "logger" in self.__dict__ else ():
-            handler.close()
+        if "logger" in self.__dict__:  # Asking for the property would create the logger.
+            for handler in self.logger.handlers:
+                handler.close()
 
 
 class _SafeFormatter(logging.Formatter):

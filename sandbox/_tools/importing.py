@@ -16,13 +16,18 @@ _open: dict[str, "PrivatePackage"] = {}
 
 
 class PrivatePackage:
-    def __init__(self, folder: str, is_exposed: Callable[[str], bool]) -> None:
+    """`is_writable` says whether the agent could have changed a file. Such a file is never imported."""
+
+    def __init__(self, folder: str, is_writable: Callable[[str], bool]) -> None:
         self.name = f"_sandbox_tools_{next(_numbers)}"
-        self._folder, self._is_exposed = folder, is_exposed
-        self._files: dict[str, str] = {}  # those whose names an import statement could not spell
+        self._folder = folder
+        self._is_writable = is_writable
+        # The paths of the modules given to `load`, whose file names an import statement may be unable to spell.
+        self._files: dict[str, str] = {}
         spec = ModuleSpec(self.name, None, is_package=True)
         spec.submodule_search_locations = [folder]
-        sys.modules[self.name], _open[self.name] = module_from_spec(spec), self
+        sys.modules[self.name] = module_from_spec(spec)
+        _open[self.name] = self
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
 
@@ -39,18 +44,20 @@ class PrivatePackage:
                 sys.modules.pop(name, None)
 
     def find(self, name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
-        if (path := self._files.get(name)) is None:
+        path = self._files.get(name)
+        if path is None:
             spec = PathFinder.find_spec(name, folders)
-            if spec is None or (path := spec.origin) is None:
-                return spec
-        if self._is_exposed(path):
+            if spec is None or spec.origin is None:
+                return spec  # It is missing, or a namespace package, which has no code.
+            path = spec.origin
+        if self._is_writable(path):
             raise ImportError(f"{path} leads to a place that the agent can write. Put a copy beside the tool instead.")
         if not path.lower().endswith(".py"):
             return spec_from_file_location(name, path)
         return spec_from_file_location(name, path, loader=_Loader(name, path, self))
 
-    def neighbours_first(self, importer: str) -> Callable[..., ModuleType]:
-        """`import helper` finds the file beside the tool, as it would in a script."""
+    def import_function(self, importer: str) -> Callable[..., ModuleType]:
+        """An `__import__` with which `import helper` finds the file beside the tool, as it would in a script."""
 
         def load(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
             top = name.partition(".")[0]
@@ -58,7 +65,9 @@ class PrivatePackage:
             is_module = f"{stem}.py" != importer and os.path.exists(f"{stem}.py")
             is_neighbour = is_module or os.path.exists(f"{stem}/__init__.py")
             if level == 0 and is_neighbour and top not in sys.stdlib_module_names:
-                globals, level = {"__package__": self.name}, 1
+                # This makes it `from . import helper`.
+                globals = {"__package__": self.name}
+                level = 1
             return builtins.__import__(name, globals, locals, fromlist, level)
 
         return load
@@ -81,5 +90,5 @@ class _Loader(SourceFileLoader):
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__dict__["__builtins__"] = {**vars(builtins), "__import__": self._package.neighbours_first(self.path)}
+        module.__dict__["__builtins__"] = {**vars(builtins), "__import__": self._package.import_function(self.path)}
         super().exec_module(module)

@@ -17,8 +17,9 @@ from .._base.text import shorten
 from .._policy.model import SandboxPolicy
 from .._workspace.files import AnyPath
 from . import trust
+from .candidates import METADATA, SCRIPTS, Candidate, read_small
 from .context import ToolAPI
-from .discovery import METADATA, SCRIPTS, Candidate, candidates, read_small
+from .discovery import candidates
 from .importing import PrivatePackage
 from .registry import Factory, Runs
 

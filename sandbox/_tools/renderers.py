@@ -52,14 +52,15 @@ class RenderOptions:
 
 def _lines(rows: Iterable[tuple[str, str]], options: RenderOptions, theme: Theme, *, tail: bool = False) -> "Text":
     shown = list(rows)
-    if not options.expanded and (more := len(shown) - _COLLAPSED_LINES) > 0:
-        note = [(f"… {more:,} more lines", theme.muted)]
-        shown = note + shown[more:] if tail else shown[:_COLLAPSED_LINES] + note
+    left_out = len(shown) - _COLLAPSED_LINES
+    if left_out > 0 and not options.expanded:
+        note = (f"… {left_out:,} more lines", theme.muted)
+        shown = [note, *shown[left_out:]] if tail else [*shown[:_COLLAPSED_LINES], note]
     return theme.text("\n").join(theme.text(*row) for row in shown)
 
 
 def _subject(name: str, prefix: str = "") -> Callable[[_Arguments, Theme], "Text"]:
-    """The main argument, and then the others but for whole texts."""
+    """A `render_call` that shows the argument `name` first, and leaves out those that hold a file's text."""
 
     def render(arguments: _Arguments, theme: Theme) -> "Text":
         rest = {

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .._base.errors import RequestError
 from .._base.places import is_within
-from .discovery import SCRIPTS, read_small
+from .candidates import SCRIPTS, read_small
 from .trust import FolderReader
 
 # The quoted name after `from`, `import` or `require`. Each repetition is bounded, so no file makes the search slow.

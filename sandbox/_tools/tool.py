@@ -73,8 +73,11 @@ class Tool:
         if isinstance(self.parameters, Mapping):
             return self._schema.json
         schema = self.parameters.model_json_schema()
-        # A model that holds itself is only a reference at the top, where clients expect an object.
-        return {**schema["$defs"][schema.pop("$ref").rpartition("/")[2]], **schema} if "$ref" in schema else schema
+        if "$ref" not in schema:
+            return schema
+        # The schema of a recursive model is only a reference at the top, where clients expect an object.
+        name = schema.pop("$ref").rpartition("/")[2]
+        return {**schema["$defs"][name], **schema}
 
     def to_anthropic(self) -> dict[str, Any]:
         """As an entry of `tools` in Anthropic's Messages API."""
@@ -83,7 +86,9 @@ class Tool:
     def to_openai(self, *, responses: bool = False) -> dict[str, Any]:
         """For Chat Completions, or with `responses=True` for the Responses API."""
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return {"type": "function", **({**function, "strict": False} if responses else {"function": function})}
+        if responses:
+            return {"type": "function", **function, "strict": False}
+        return {"type": "function", "function": function}
 
 
 def validated(tool: Tool, arguments: object) -> BaseModel | dict[str, Any]:
