@@ -34,6 +34,8 @@ class Format:
         try:
             fields: Fields = json.loads(content)
             version = fields.pop("version")
+            if version < 1:
+                return None
             self.require_known(version, source)
             for old in sorted(self.upgrades):
                 if version <= old:
