@@ -1,22 +1,29 @@
-"""Knows where the protected paths, the hidden ones and the repositories of a tree are, as it changes."""
+"""Where the protected paths, the hidden ones and the repositories of a tree are, kept up to date as it changes.
+
+The first update reads every directory. Later ones look only at the entries that the `Watch` reports, so the cost of
+checking a command grows with what it changed, and not with the size of the tree.
+"""
 
 import os
 import stat
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .._base.places import state_root
-from .._workspace.paths import join, parent_of
+from .._workspace.paths import join, name_of, parent_of
 from .._workspace.resolver import LIST, MAX_DEPTH, Root, opened
 from .._workspace.rules import REPOSITORY_NAMES, PathRules, is_repository
 from .read import opened_directory, unless_absent
 from .watch import Watch
 
-_TELLING_NAMES = frozenset((".git", *REPOSITORY_NAMES))
+_GIT_NAMES = frozenset((".git", *REPOSITORY_NAMES))
+# Both bounds leave room for the few names that protection opens below a directory, such as `.git/hooks/pre-commit`.
+# The resolver goes no deeper than MAX_DEPTH, and no program on the host can name a path of over 4,096 bytes.
+_MAX_SLASHES = MAX_DEPTH - 4
+_MAX_PATH = 3800
 
 
-class _Named(NamedTuple):
+class _ChangedEntry(NamedTuple):
     """An entry that an event has named, as `os.scandir` would give it."""
 
     name: str
@@ -29,177 +36,244 @@ class _Named(NamedTuple):
         return stat.S_ISLNK(self.mode)
 
 
-_Entry = os.DirEntry[str] | _Named
+_Entry = os.DirEntry[str] | _ChangedEntry
 Listing = Sequence[_Entry]
-Visitor = Callable[[int, str, Listing], None]  # is shown a directory's descriptor, its path, and entries that are new
+# It is called with a directory's descriptor, its path, and the entries in it that may be new.
+Visitor = Callable[[int, str, Listing], None]
 
 
 class _Directory(NamedTuple):
     inode: int
-    below: set[str]  # the names of the directories in it that are looked into
-    found: set[str]  # the names in it that are in one of the tree's sets
+    subdirectories: set[str]  # the names of those that are indexed
+    marked: set[str]  # the names in it that are in one of the index's sets
 
 
 class PathIndex:
     def __init__(self, root: Root, rules: PathRules, top: str, *, depth: int | None, use_kernel: bool) -> None:
-        """More than `depth` levels below `top`, only the places that the rules name are looked into."""
-        self._root, self._rules, self.top, self._depth = root, rules, top, depth
-        self._above_state, _, self._state_name = os.path.relpath(state_root(), root.path).rpartition("/")
-        self.watch = Watch(root, content=False, use_kernel=use_kernel)
+        """More than `depth` levels below `top`, only the directories that the rules name are indexed."""
+        self._root = root
+        self._rules = rules
+        self.top = top
+        self._depth = depth
+        # Our state directory may lie inside the tree. Its copies of repositories are not part of the project.
+        state_directory = os.path.relpath(state_root(), root.path)
+        self._state_parent = parent_of(state_directory)
+        self._state_name = name_of(state_directory)
         self._directories: dict[str, _Directory] = {}
-        self.protected: set[str] = set()  # outermost only
-        self.hidden: set[str] = set()  # likewise
+
+        # These two hold only the outermost paths, and not what lies below them.
+        self.protected: set[str] = set()
+        self.hidden: set[str] = set()
         self.dot_gits: set[str] = set()
-        self.heads: set[str] = set()  # each HEAD that makes a git directory of one that the rules do not know
+        self.heads: set[str] = set()  # the HEAD of each git directory that the rules do not know as one
         self.too_deep: set[str] = set()
-        self.touched: set[str] = set()  # the members of those sets that were looked at; for the caller to clear
+        # The paths that have entered or left one of those sets, or were checked again. The caller clears it.
+        self.touched: set[str] = set()
+
         self.visitor: Visitor | None = None
+        self.watch = Watch(root, content=False, use_kernel=use_kernel)
         self.watch.again(top)
 
     def reconsider(self, *, everywhere: bool) -> None:
-        """The rules have grown."""
+        """Call this when the rules have grown. The next update reads the directories that they name, or all."""
         for directory in self._directories:
-            if everywhere or self._is_near(directory):
+            if everywhere or self._is_named_by_rules(directory):
                 self.watch.again(directory)
 
     def update(self, *, poll: bool = True) -> bool:
-        """Returns whether any name may have come or gone."""
+        """Bring the sets up to date. Returns whether any name may have come or gone."""
         changes = self.watch.take(poll=poll)
         try:
-            for directory, names in sorted(changes.items(), key=lambda change: change[0]):
+            # Parents come first, so that a directory which went away with its parent is not visited.
+            for directory in sorted(changes):
                 if directory in self._directories or directory == self.top:
-                    with unless_absent(), opened_directory(self._root, directory) as fd:
-                        self._visit(fd, directory, names)
-                        continue
-                    self._drop(directory)
+                    self._visit_or_drop(directory, changes[directory])
         except BaseException:
+            # The watch has forgotten these changes, so the next update must read everything.
             for directory in (self.top, *self._directories):
                 self.watch.again(directory)
             raise
         return bool(changes)
 
-    def _is_near(self, directory: str) -> bool:
-        rules = self._rules
-        return directory == self.top or rules.is_on_the_way(directory) or rules.may_hold_git_control(directory)
+    def _is_named_by_rules(self, directory: str) -> bool:
+        """Whether a path that is protected without a pattern could lie directly in this directory, or lead from it."""
+        if directory == self.top:
+            return True
+        return self._rules.is_on_the_way(directory) or self._rules.may_hold_git_control(directory)
+
+    def _visit_or_drop(self, directory: str, names: set[str] | None) -> None:
+        with unless_absent(), opened_directory(self._root, directory) as fd:
+            self._visit(fd, directory, names)
+            return
+        self._drop(directory)
 
     def _visit(self, fd: int, directory: str, names: set[str] | None) -> None:
+        """Index these entries of an open directory afresh. None stands for all of them."""
         status = os.fstat(fd)
         known = self._directories.get(directory)
         if known is None or known.inode != status.st_ino:
-            if known:
-                self._drop(directory)
-            known, names = _Directory(status.st_ino, set(), set()), None
-            self._directories[directory] = known
-            if directory != self.top:
-                self._directories[parent_of(directory)].below.add(directory.rpartition("/")[2])
+            known = self._add_directory(directory, status.st_ino)
+            names = None
+
+        entries: Listing
         if names is None:
             self.watch.add(fd, status, directory)
-            entries: Sequence[_Entry] = list(os.scandir(fd))
+            entries = list(os.scandir(fd))
+            old_marks = set(known.marked)
         else:
-            entries = [entry for name in names if (entry := _entry(fd, name))]
-        if self.visitor:
+            entries = _existing_entries(fd, names)
+            old_marks = known.marked & names
+        if self.visitor is not None:
             self.visitor(fd, directory, entries)
-        for name in list(known.found if names is None else known.found & names):
-            self._unmark(directory, name, known)
-        directories = self._classify(fd, directory, entries, known)
-        for name in (known.below if names is None else known.below & names) - directories:
-            self._drop(join(directory, name))
-        for name in directories:
-            # One that an event names may be another by now, even with the same inode number.
-            if names is not None and name in known.below:
-                self._drop(join(directory, name))
-            if name not in known.below or not self._is_same(fd, directory, name):
-                self._enter(fd, name, join(directory, name))
 
-    def _is_same(self, fd: int, directory: str, name: str) -> bool:
-        with suppress(OSError):
-            known = self._directories[join(directory, name)]
-            return known.inode == os.stat(name, dir_fd=fd, follow_symlinks=False).st_ino
-        return False
+        for name in old_marks:
+            self._unmark(directory, name)
+        subdirectories = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
+        has_git_names = _has_git_names(entries)
+        if has_git_names:
+            self._mark_repositories(fd, directory, entries)
+        if has_git_names or self._may_hold_match(directory, entries):
+            self._mark_protected_and_hidden(directory, entries, subdirectories)
+        self._update_subdirectories(fd, directory, names, self._worth_indexing(directory, subdirectories))
 
-    def _enter(self, parent: int, name: str, path: str) -> None:
-        with unless_absent():
-            if not os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
-                with opened_directory(self._root, path) as fd:
-                    self._visit(fd, path, None)
-                return
-            with opened(name, LIST, parent) as fd:
-                self._visit(fd, path, None)
+    def _add_directory(self, directory: str, inode: int) -> _Directory:
+        if directory in self._directories:
+            self._drop(directory)
+        known = _Directory(inode, set(), set())
+        self._directories[directory] = known
+        if directory != self.top:
+            self._directories[parent_of(directory)].subdirectories.add(name_of(directory))
+        return known
 
-    def _classify(self, fd: int, directory: str, entries: Sequence[_Entry], known: _Directory) -> set[str]:
-        """Fills the sets, and returns the names of the directories to look into."""
-        rules, prefix = self._rules, join(directory, "")
-        directories = {each.name for each in entries if each.is_dir(follow_symlinks=False)}
+    def _mark_repositories(self, fd: int, directory: str, entries: Listing) -> None:
+        for entry in entries:
+            if entry.name.lower() == ".git":
+                self._mark(self.dot_gits, directory, entry.name)
+        if directory and _is_git_directory(fd) and not self._rules.is_git_control(f"{directory}/config"):
+            self._mark(self.heads, directory, "HEAD")
 
-        def mark(found: set[str], name: str) -> None:
-            found.add(prefix + name)
-            self.touched.add(prefix + name)
-            known.found.add(name)
+    def _mark_protected_and_hidden(self, directory: str, entries: Listing, subdirectories: set[str]) -> None:
+        rules = self._rules
+        # What lies in a protected or hidden directory is not outermost. But nothing at or above `top` is in the sets.
+        in_protected = bool(directory) and directory != self.top and rules.is_protected(directory, True)
+        in_hidden = bool(directory) and rules.hides_whole(directory, True)
+        for entry in entries:
+            path = join(directory, entry.name)
+            is_directory = entry.name in subdirectories
+            if not in_hidden and rules.hides_whole(path, is_directory):
+                self._mark(self.hidden, directory, entry.name)
+            if not in_protected and rules.is_protected(path, is_directory, is_link=entry.is_symlink()):
+                self._mark(self.protected, directory, entry.name)
 
-        names = [each.name for each in entries]
-        if telling := not _TELLING_NAMES.isdisjoint("/".join(names).lower().split("/")):
-            for name in names:
-                if name.lower() == ".git":
-                    mark(self.dot_gits, name)
-            if directory and _is_git_directory(fd) and not rules.is_git_control(f"{prefix}config"):
-                mark(self.heads, "HEAD")
-        if telling or self._may_hold_match(directory, entries):
-            in_protected = bool(directory) and rules.is_protected(directory, True)
-            in_hidden = bool(directory) and rules.hides_whole(directory, True)
-            for entry in entries:
-                name, is_directory, is_link = entry.name, entry.name in directories, entry.is_symlink()
-                if not in_hidden and rules.hides_whole(prefix + name, is_directory):
-                    mark(self.hidden, name)
-                is_protected = rules.is_protected(prefix + name, is_directory, is_link=is_link)
-                if is_protected and (directory == self.top or not in_protected):
-                    mark(self.protected, name)
-        # No program on the host can name a path of over 4,096 bytes.
-        if directory.count("/") >= MAX_DEPTH - 4 or len(directory) > 3800:
-            for name in directories:
-                mark(self.too_deep, name)
-            return set()
-        if directory == self._above_state:
-            directories.discard(self._state_name)
-        if self._depth is not None and prefix.count("/") - join(self.top, "").count("/") >= self._depth:
-            return {name for name in directories if self._is_near(prefix + name)}
-        return directories
-
-    def _may_hold_match(self, directory: str, entries: Sequence[_Entry]) -> bool:
+    def _may_hold_match(self, directory: str, entries: Listing) -> bool:
         """Asking the rules about each of 100,000 files would take seconds, so most directories are cleared at once."""
-        rules, prefix = self._rules, join(directory, "")
-        if self._is_near(directory) or rules.hidden_aliases:
+        rules = self._rules
+        if self._is_named_by_rules(directory) or rules.hidden_aliases:
             return True
-        if rules.inside_git(directory) is not None and any(each.is_symlink() for each in entries):
+        if rules.inside_git(directory) is not None and any(entry.is_symlink() for entry in entries):
             return True
         if not rules.has_patterns:
             return False
-        folders = [f"{prefix}{each.name}/" for each in entries if each.is_dir(follow_symlinks=False)]
-        lines = (*(prefix + each.name for each in entries), *folders, *(f"{folder}\1" for folder in folders))
-        return rules.patterns_may_match("\n".join(lines))
+        prefix = join(directory, "")
+        paths = [prefix + entry.name for entry in entries]
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                # The second is an arbitrary name in the directory, which a pattern such as `vault/**` matches.
+                paths += [f"{prefix}{entry.name}/", f"{prefix}{entry.name}/\1"]
+        return rules.patterns_may_match("\n".join(paths))
 
-    def _unmark(self, directory: str, name: str, known: _Directory) -> None:
-        known.found.discard(name)
-        self.touched.add(path := join(directory, name))
-        for found in (self.protected, self.hidden, self.dot_gits, self.heads, self.too_deep):
-            found.discard(path)
+    def _worth_indexing(self, directory: str, subdirectories: set[str]) -> set[str]:
+        """Which of these subdirectories to index. Those that are too deep to check are marked instead."""
+        if directory.count("/") >= _MAX_SLASHES or len(directory) > _MAX_PATH:
+            for name in subdirectories:
+                self._mark(self.too_deep, directory, name)
+            return set()
+        if directory == self._state_parent:
+            subdirectories = subdirectories - {self._state_name}
+        if self._depth is not None and _levels(directory) - _levels(self.top) >= self._depth:
+            return {name for name in subdirectories if self._is_named_by_rules(join(directory, name))}
+        return subdirectories
+
+    def _update_subdirectories(self, fd: int, directory: str, names: set[str] | None, wanted: set[str]) -> None:
+        """Among the entries `names`, or among all if that is None, have exactly the `wanted` ones indexed."""
+        indexed = self._directories[directory].subdirectories
+        # A directory that an event names may be a new one, even if it has the old one's inode number.
+        outdated = indexed - wanted if names is None else indexed & names
+        for name in outdated:
+            self._drop(join(directory, name))
+        for name in wanted:
+            path = join(directory, name)
+            if name not in indexed or not self._has_same_inode(fd, name, path):
+                self._enter(fd, name, path)
+
+    def _has_same_inode(self, parent: int, name: str, path: str) -> bool:
+        try:
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+        except OSError:
+            return False
+        return status.st_ino == self._directories[path].inode
+
+    def _enter(self, parent: int, name: str, path: str) -> None:
+        with unless_absent():
+            if os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
+                with opened(name, LIST, parent) as fd:
+                    self._visit(fd, path, None)
+            else:
+                # A command may have taken our access away to hide a repository. This slower way restores it meanwhile.
+                with opened_directory(self._root, path) as fd:
+                    self._visit(fd, path, None)
+
+    def _mark(self, paths: set[str], directory: str, name: str) -> None:
+        path = join(directory, name)
+        paths.add(path)
+        self.touched.add(path)
+        self._directories[directory].marked.add(name)
+
+    def _unmark(self, directory: str, name: str) -> None:
+        path = join(directory, name)
+        for paths in (self.protected, self.hidden, self.dot_gits, self.heads, self.too_deep):
+            paths.discard(path)
+        self.touched.add(path)
+        self._directories[directory].marked.discard(name)
 
     def _drop(self, top: str) -> None:
-        if above := self._directories.get(parent_of(top)):
-            above.below.discard(top.rpartition("/")[2])
+        """Forget a directory, and all that is below it."""
+        parent = self._directories.get(parent_of(top))
+        if parent is not None:
+            parent.subdirectories.discard(name_of(top))
         pending = [top]
         while pending:
-            if known := self._directories.pop(directory := pending.pop(), None):
-                self.watch.forget(directory)
-                pending += [join(directory, name) for name in known.below]
-                for name in list(known.found):
-                    self._unmark(directory, name, known)
+            directory = pending.pop()
+            known = self._directories.get(directory)
+            if known is None:
+                continue
+            for name in list(known.marked):
+                self._unmark(directory, name)
+            del self._directories[directory]
+            self.watch.forget(directory)
+            pending += [join(directory, name) for name in known.subdirectories]
 
 
-def _entry(parent: int, name: str) -> _Entry | None:
-    with unless_absent():
-        return _Named(name, os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode)
-    return None
+def _levels(directory: str) -> int:
+    """How far below the root a directory is."""
+    return join(directory, "").count("/")
+
+
+def _has_git_names(entries: Listing) -> bool:
+    # One call of `lower` for the whole listing is much faster than one for each name.
+    names = "/".join([entry.name for entry in entries]).lower().split("/")
+    return not _GIT_NAMES.isdisjoint(names)
+
+
+def _existing_entries(parent: int, names: Iterable[str]) -> list[_ChangedEntry]:
+    entries = []
+    for name in names:
+        with unless_absent():
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+            entries.append(_ChangedEntry(name, status.st_mode))
+    return entries
 
 
 def _is_git_directory(fd: int) -> bool:
-    return is_repository({name for name, spelling in REPOSITORY_NAMES.items() if _entry(fd, spelling)})
+    entries = _existing_entries(fd, REPOSITORY_NAMES.values())
+    return is_repository({entry.name.lower() for entry in entries})

@@ -16,12 +16,17 @@ from .ignore import MAX_IGNORE_BYTES, Ignores
 from .operations import NO_DESCRIPTORS
 from .paths import join
 
-_MAX_TRACKED_BYTES = 64 << 20  # an index can be made to expand sixty-fold
-_BYTES_OF_A_STRING = 60
+# An index shares the prefixes of its paths, so a command can write one that expands sixty-fold in memory.
+_MAX_TRACKED_BYTES = 64 << 20
+_STRING_OVERHEAD_BYTES = 60  # what Python needs for a string, beside its characters
 
 
 class WorkspaceDisk(Disk):
-    """A command can aim a `.git` at any file, and which names a search skips would then tell of its content."""
+    """Reads git's files through the resolver and the path rules.
+
+    A command can point a `.git` at any file of the host. If we read that file as ignore rules, the names that a search
+    skips would reveal its content.
+    """
 
     def __init__(self, access: Access) -> None:
         self._workspace = Workspace(access)
@@ -51,35 +56,45 @@ class WorkspaceDisk(Disk):
 
 
 @dataclass(frozen=True)
-class _Index:
+class _IndexVersion:
+    """One state of a repository's index file, as the key of a cache."""
+
     stamp: tuple[int, ...]
     repository: Repository
     layout: Layout = field(compare=False)
 
 
 class Checkout:
+    """A git work tree at `directory` in the workspace."""
+
     def __init__(self, directory: str, layout: Layout, repository: Repository) -> None:
-        self._directory, self._layout, self._repository = directory, layout, repository
+        self._directory = directory
+        self._layout = layout
+        self._repository = repository
 
     @classmethod
     def at(cls, access: Access, directory: str) -> "Checkout | None":
         """The work tree whose `.git` is in this directory of the workspace."""
         work_tree = os.path.normpath(os.path.join(access.root.path, directory))
         layout = Layout(WorkspaceDisk(access))
-        if (repository := layout.at(work_tree)) is None:
+        repository = layout.at(work_tree)
+        if repository is None:
             return None
         if not directory and _is_linked_from_outside(repository, work_tree):
+            # The workspace itself is a linked worktree, so its git directory has to be read from the host.
             layout = Layout()
             repository = layout.of(repository.git_directory, work_tree)
         return cls(directory, layout, repository)
 
     def exclude_files(self) -> list[bytes]:
-        """The user's global ignores, then `info/exclude`. Only the user's own configuration may name the former."""
+        """The content of the user's global ignore file, and then of `info/exclude`."""
+        # Only the user's own configuration may name the global file. A command could have written the repository's.
         host = Layout()
-        users_file = host.user_file(host.configuration(git_directory=self._repository.git_directory), "ignore")
-        users = host.disk.read(users_file, MAX_IGNORE_BYTES)
-        own = self._layout.disk.read(f"{self._repository.common_directory}/info/exclude", MAX_IGNORE_BYTES)
-        return [users or b"", own or b""]
+        configuration = host.configuration(git_directory=self._repository.git_directory)
+        global_ignores = host.disk.read(host.user_file(configuration, "ignore"), MAX_IGNORE_BYTES)
+        exclude_path = f"{self._repository.common_directory}/info/exclude"
+        excludes = self._layout.disk.read(exclude_path, MAX_IGNORE_BYTES)
+        return [global_ignores or b"", excludes or b""]
 
     def ignores(self) -> Ignores:
         ignores = Ignores()
@@ -102,29 +117,39 @@ class Checkout:
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        if (file := self._layout.disk.open(f"{self._repository.git_directory}/index")) is None:
+        file = self._layout.disk.open(f"{self._repository.git_directory}/index")
+        if file is None:
             return []
         with file:
             status = os.fstat(file.fileno())
         stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
-        return _tracked_paths(_Index(stamp, self._repository, self._layout))
+        return _tracked_paths(_IndexVersion(stamp, self._repository, self._layout))
 
 
 def _is_linked_from_outside(repository: Repository, work_tree: str) -> bool:
-    """A linked worktree's git directory points back at it, which a command cannot arrange outside the workspace."""
+    """Whether the git directory is outside the work tree, and its `gitdir` file points back at it.
+
+    A command can point `.git` at any repository of the host, but it cannot write the pointer back.
+    """
     if f"{repository.git_directory}/".startswith(f"{work_tree}/"):
         return False
-    back = os.fsdecode(Disk().read(f"{repository.git_directory}/gitdir") or b"").rstrip("\n")
-    return os.path.normpath(os.path.join(repository.git_directory, back)) == f"{work_tree}/.git"
+    content = Disk().read(f"{repository.git_directory}/gitdir") or b""
+    pointer = os.fsdecode(content).rstrip("\n")
+    target = os.path.normpath(os.path.join(repository.git_directory, pointer))
+    return target == f"{work_tree}/.git"
 
 
 @functools.lru_cache(maxsize=4)
-def _tracked_paths(index: _Index) -> list[str]:
-    """Sorted, each ending in a slash. None are known of an index that is damaged or too large."""
-    paths, size = [], 0
+def _tracked_paths(index: _IndexVersion) -> list[str]:
+    """The paths in an index, sorted. The list is empty if the index is damaged or too large.
+
+    Each ends in a slash, so that one search for a prefix finds both a file and all that is below a directory.
+    """
+    paths = []
+    size = 0
     try:
         for entry in index.layout.tracked(index.repository):
-            size += len(entry.path) + _BYTES_OF_A_STRING
+            size += len(entry.path) + _STRING_OVERHEAD_BYTES
             if size > _MAX_TRACKED_BYTES:
                 return []
             paths.append(f"{entry.path}/")

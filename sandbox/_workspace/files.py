@@ -13,16 +13,18 @@ from typing import Any, BinaryIO, Literal
 from .._base.errors import DeniedError, FileError, RequestError
 from .._base.text import decode, text_encoding
 from . import operations
-from .paths import ancestors, join
+from .paths import ancestors_and_self, join, name_of, parent_of
 from .resolver import Location, Root
 from .rules import REPOSITORY_NAMES, PathRules, is_repository
 from .writing import exclusive
 
 AnyPath = str | os.PathLike[str]
 Kind = Literal["file", "directory", "link", "other"]
-Recorder = Callable[[str, dict[str, Any]], AbstractContextManager[None]]  # around each change
+# Given the name and arguments of a change, it returns the context in which that change is made and recorded.
+Recorder = Callable[[str, dict[str, Any]], AbstractContextManager[None]]
 MAX_READ_BYTES = 256 << 20
-_MAX_CHECKED_DEPTH = 1024  # the rules look at every directory above each entry
+# The rules look at every directory above each entry, so the time to check a tree grows with the square of its depth.
+_MAX_CHECKED_DEPTH = 1024
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
 
@@ -41,7 +43,7 @@ class FileInfo:
     @property
     def name(self) -> str:
         """The last name of the path."""
-        return self.path.rpartition("/")[2]
+        return name_of(self.path)
 
 
 def _info(path: str, status: os.stat_result) -> FileInfo:
@@ -53,29 +55,37 @@ class Access:
     """The resolver with the policy's path rules on top. Everything that acts for the agent comes through here."""
 
     def __init__(self, root: Root, rules: PathRules, *, read_only: bool) -> None:
-        self.root, self.rules, self.read_only = root, rules, read_only
+        self.root = root
+        self.rules = rules
+        self.read_only = read_only
         self.editing = threading.Lock()  # held from reading a file to replacing it
 
     @contextmanager
     def readable(self, untrusted_path: AnyPath, *, follow: bool = True) -> Iterator[Location]:
-        if os.fspath(untrusted_path).startswith("~/"):
+        """Resolve a path, and refuse it if it is hidden or leads through a hidden link."""
+        path = os.fspath(untrusted_path)
+        # The resolver would take "~" for an ordinary name, and a write would make a directory of that name.
+        if path.startswith("~/"):
             raise DeniedError(
                 "The home directory is outside the workspace. Use a path inside it.", code="outside_workspace"
             )
-        with self.root.locate(os.fspath(untrusted_path), follow=follow) as location:
+        with self.root.locate(path, follow=follow) as location:
             if self.rules.hides:
                 status = location.status()
-                self.refuse_hidden(location.path, bool(status and stat.S_ISDIR(status.st_mode)))
+                is_directory = status is not None and stat.S_ISDIR(status.st_mode)
+                self.refuse_hidden(location.path, is_directory)
                 for link in location.links:
                     self.refuse_hidden(link, False)
             yield location
 
     @contextmanager
     def writable(self, untrusted_path: AnyPath, *, follow: bool = True, directory: bool = False) -> Iterator[Location]:
+        """As `readable`, and refuse a protected path too. `directory` says to judge the path as a directory."""
         if self.read_only:
             raise DeniedError("The policy has read_only = true, so nothing can be changed.", code="read_only")
         with self.readable(untrusted_path, follow=follow) as location:
             self.refuse_change(location.path, directory)
+            # The host reads what a protected link leads to, so a write through one is a write to a protected path.
             for link in location.links:
                 self.refuse_change(link, True)
             yield location
@@ -98,25 +108,37 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
-        if self.rules.is_gits_own(path) or any(map(self._completes_a_repository, ancestors(f"{path}/"))):
+        if self.rules.is_gits_own(path) or self._would_create_git_directory(path):
             raise DeniedError(f"{path!r} is git's own, and protected. Change it with a git command.", code="protected")
 
-    def _completes_a_repository(self, path: str) -> bool:
-        """One that appears while no command runs is taken for the person's, hooks and all."""
+    def _would_create_git_directory(self, path: str) -> bool:
+        """Whether making `path`, with its parents, would turn an ordinary directory into a git directory.
+
+        Protection assumes that a repository which appears while no command runs is the user's, and trusts its hooks.
+        So file tools must not be able to assemble one from HEAD, objects and refs.
+        """
+        return any(self._is_last_missing_git_entry(each) for each in ancestors_and_self(path))
+
+    def _is_last_missing_git_entry(self, path: str) -> bool:
         directory, _, name = path.rpartition("/")
-        if name.lower() not in REPOSITORY_NAMES or not self.rules.is_protected(f"{directory}/.git/config", False):
+        name = name.lower()
+        if name not in REPOSITORY_NAMES:
             return False
-        paths = {each: join(directory, spelling) for each, spelling in REPOSITORY_NAMES.items()}
-        present = {
-            each for each, at in paths.items() if os.access(at, os.F_OK, dir_fd=self.root.fd, follow_symlinks=False)
-        }
-        return is_repository(present | {name.lower()}) and not is_repository(present)
+        if not self.rules.is_protected(f"{directory}/.git/config", False):
+            return False  # The policy has lifted the protection of repositories here.
+        present = set()
+        for folded_name, spelling in REPOSITORY_NAMES.items():
+            if os.access(join(directory, spelling), os.F_OK, dir_fd=self.root.fd, follow_symlinks=False):
+                present.add(folded_name)
+        return is_repository(present | {name}) and not is_repository(present)
 
     @contextmanager
     def replacing(self, location: Location, mode: int | None = None) -> Iterator[BinaryIO]:
-        if status := location.status():
+        """As `operations.replacing`, but only for a regular file that we may write, or a new one."""
+        status = location.status()
+        if status is not None:
             operations.require_regular(location, status)
-            # Renaming over a file ignores its mode; a plain write would not.
+            # A rename would replace even a read-only file, which a plain write would refuse.
             if not os.access(location.name, os.W_OK, dir_fd=location.parent):
                 raise OSError(errno.EACCES, "")
         with operations.replacing(self.root, location, mode) as file:
@@ -135,11 +157,15 @@ class Workspace:
     """
 
     def __init__(self, access: Access, recorded: Recorder = lambda name, arguments: nullcontext()) -> None:
-        self._access, self._recorded = access, recorded
+        self._access = access
+        self._recorded = recorded
 
     def _change(self, method: str, **arguments: AnyPath | bool) -> AbstractContextManager[None]:
+        """The context in which a change is made, so that it is recorded."""
         self._access.root.require_open()
-        shown = {name: each if isinstance(each, bool) else os.fspath(each) for name, each in arguments.items()}
+        shown: dict[str, str | bool] = {}
+        for name, value in arguments.items():
+            shown[name] = value if isinstance(value, bool) else os.fspath(value)
         return self._recorded(f"workspace.{method}", shown)
 
     @property
@@ -160,6 +186,8 @@ class Workspace:
     @contextmanager
     def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:
         """A file that replaces `path` in one step when the block ends without an error. Parents are created."""
+        # The resolver reports every OSError in its block as an error of `path`. One that the caller's own code raised
+        # is kept aside, and raised again unchanged.
         callers_error = None
         try:
             with (
@@ -175,7 +203,7 @@ class Workspace:
         except Exception:
             if callers_error is None:
                 raise
-        if callers_error is not None:  # as it was: the resolver takes every OSError for its own
+        if callers_error is not None:
             raise callers_error
 
     def read_bytes(self, path: AnyPath, *, limit: int = MAX_READ_BYTES) -> bytes:
@@ -189,13 +217,14 @@ class Workspace:
         A byte that the encoding does not allow becomes a lone surrogate, which `write_text` turns back.
         """
         try:
-            encoding = encoding and text_encoding(encoding)
+            codec = text_encoding(encoding) if encoding else None
         except ValueError as error:
             raise RequestError(f"{error}.") from None
-        if (decoded := decode(self.read_bytes(path), encoding or None)) is None:
+        decoded = decode(self.read_bytes(path), codec)
+        if decoded is None:
             raise FileError(f"{os.fspath(path)!r} is not text. Use read_bytes.", errno.EILSEQ)
         if decoded.is_guess:
-            # A string cannot say that it is a guess, and its caller may well write it back.
+            # The caller could not tell that the encoding was guessed, and might write wrongly decoded text back.
             raise FileError(
                 f"{os.fspath(path)!r} is not valid UTF-8. Name its `encoding`, which may be {decoded.encoding}.",
                 errno.EILSEQ,
@@ -257,8 +286,12 @@ class Workspace:
 
     def check_write(self, path: AnyPath, kind: Kind = "file") -> int:
         """Raise what making a file, directory or link at `path` would. Returns how many directories that would make."""
-        with self._access.writable(path, follow=kind != "link", directory=kind == "directory") as location:
-            return len(location.missing) + (kind == "directory" and location.status() is None)
+        is_directory = kind == "directory"
+        with self._access.writable(path, follow=kind != "link", directory=is_directory) as location:
+            new_directories = len(location.missing)
+            if is_directory and location.status() is None:
+                new_directories += 1
+            return new_directories
 
     def mkdir(self, path: AnyPath) -> None:
         """Make a directory and its parents. One that exists is fine."""
@@ -276,7 +309,8 @@ class Workspace:
             self._access.refuse_change(location.path, False, is_link=True)
             self._access.root.make_parents(location)
             if not anywhere:
-                self.resolve(os.path.join(os.path.dirname(location.path), target))
+                # This raises if the target is outside the workspace, or hidden.
+                self.resolve(os.path.join(parent_of(location.path), target))
             operations.make_link(self._access.root, location, target)
 
     def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
@@ -285,7 +319,8 @@ class Workspace:
             self._change("remove", path=path, recursive=bool(recursive)),
             self._access.writable(path, follow=False, directory=True) as location,
         ):
-            if stat.S_ISDIR(self._require_changeable(location).st_mode) and not recursive:
+            status = self._require_changeable(location)
+            if stat.S_ISDIR(status.st_mode) and not recursive:
                 os.rmdir(location.name, dir_fd=location.parent)
             else:
                 operations.remove_tree(location)
@@ -306,18 +341,23 @@ class Workspace:
         if not location.path:
             raise RequestError("The workspace root cannot be removed or moved. Name something inside it.")
         status = _existing(location)
-        for _, _, path, each in operations.tree(location.parent, location.name, location.path):
+        for _, _, path, entry_status in operations.tree(location.parent, location.name, location.path):
             if path.count("/") > _MAX_CHECKED_DEPTH:
                 raise FileError(
                     f"{location.path!r} is over {_MAX_CHECKED_DEPTH:,} directories deep. Use a command, such as rm -r.",
                     errno.ENAMETOOLONG,
                 )
-            for place in (path,) if moved_to is None else (path, moved_to + path.removeprefix(location.path)):
-                self._access.refuse_change(place, stat.S_ISDIR(each.st_mode), is_link=stat.S_ISLNK(each.st_mode))
+            is_directory = stat.S_ISDIR(entry_status.st_mode)
+            is_link = stat.S_ISLNK(entry_status.st_mode)
+            self._access.refuse_change(path, is_directory, is_link=is_link)
+            if moved_to is not None:
+                new_path = moved_to + path.removeprefix(location.path)
+                self._access.refuse_change(new_path, is_directory, is_link=is_link)
         return status
 
 
 def _existing(location: Location) -> os.stat_result:
-    if (status := location.status()) is None:
+    status = location.status()
+    if status is None:
         raise OSError(errno.ENOENT, "")
     return status

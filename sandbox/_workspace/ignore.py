@@ -5,6 +5,7 @@ import os
 import stat
 
 from .operations import NO_DESCRIPTORS
+from .paths import join
 from .patterns import Patterns
 from .resolver import READ
 
@@ -17,7 +18,8 @@ def read_ignore_file(directory_fd: int) -> bytes:
         status = os.stat(".gitignore", dir_fd=directory_fd, follow_symlinks=False)
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_IGNORE_BYTES:
             return b""
-        with open(os.open(".gitignore", READ, dir_fd=directory_fd), "rb", buffering=0) as file:
+        fd = os.open(".gitignore", READ, dir_fd=directory_fd)
+        with open(fd, "rb", buffering=0) as file:
             return file.read(status.st_size) or b""
     except OSError as error:
         if error.errno in NO_DESCRIPTORS:
@@ -26,7 +28,7 @@ def read_ignore_file(directory_fd: int) -> bytes:
 
 
 def _lines(gitignore: bytes) -> list[str]:
-    """The patterns as git cuts them out. It knows no encoding, so each byte stays what it is."""
+    """Split the file into lines as git does. git knows no encoding, so bytes that are not UTF-8 are kept."""
     if not gitignore:
         return []
     lines = []
@@ -38,8 +40,11 @@ def _lines(gitignore: bytes) -> list[str]:
 
 
 class Ignores:
+    """The ignore files of a directory and of those above it. The innermost that matches a path decides."""
+
     def __init__(self, files: tuple[tuple[int, Patterns], ...] = ()) -> None:
-        self._files = files  # innermost first, each with the length of its directory's prefix
+        # Innermost first. Each comes with how much to cut from a path to make it relative to that file's directory.
+        self._files = files
 
     def __bool__(self) -> bool:
         return bool(self._files)
@@ -47,19 +52,24 @@ class Ignores:
     def below(self, directory: str, gitignore: bytes) -> "Ignores":
         """The rules inside `directory`, whose own .gitignore has this content."""
         patterns = Patterns(_lines(gitignore))
-        return Ignores(((len(directory) + bool(directory), patterns), *self._files)) if patterns else self
+        if not patterns:
+            return self
+        prefix_length = len(join(directory, ""))
+        return Ignores(((prefix_length, patterns), *self._files))
 
     def may_ignore(self, directory: str, names: list[str]) -> bool:
         """False only if none of these entries of `directory` is ignored. A directory's name ends in a slash."""
         for prefix_length, patterns in self._files:
-            prefix = f"{directory}/"[prefix_length:] if directory else ""
-            if patterns.may_match(prefix + f"\n{prefix}".join(names)):
+            prefix = join(directory, "")[prefix_length:]
+            one_path_a_line = prefix + f"\n{prefix}".join(names)
+            if patterns.may_match(one_path_a_line):
                 return True
         return False
 
     def ignores(self, path: str, is_directory: bool) -> bool:
         """Whether this entry is ignored. The caller has already asked about the directories above it."""
         for prefix_length, patterns in self._files:
-            if (verdict := patterns.verdict(path[prefix_length:], is_directory)) is not None:
+            verdict = patterns.verdict(path[prefix_length:], is_directory)
+            if verdict is not None:
                 return verdict
         return False

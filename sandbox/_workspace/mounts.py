@@ -5,17 +5,18 @@ from typing import Literal, NamedTuple, Protocol
 
 from .paths import ancestors
 
-VIEW_FOLDER = "repositories"  # in a private view's own, for those that are mounted outside its workspace
+# The folder, in a private view's own, for the repositories that are mounted outside its workspace.
+VIEW_FOLDER = "repositories"
 
 MountKind = Literal["writable", "read_only", "masked_file", "masked_directory"]
 
 
 class Mount(NamedTuple):
-    """A host path, shown at the same path inside or covered there."""
+    """A host path, which is either shown at the same path inside the sandbox or masked there."""
 
     path: str
     kind: MountKind
-    shadow: str | None = None  # what is shown in its place
+    shadow: str | None = None  # the host path to show there instead, if any
 
     @property
     def source(self) -> str:
@@ -28,23 +29,26 @@ class Mounter(Protocol):
     def mask(self, paths: list[str]) -> bool: ...
 
     def mount_over(self, source: str, file: str, inode: int) -> bool:
-        """It fails unless the file still has this inode, and nobody has it open for writing."""
+        """Mount `source` on `file`. It fails if the file has another inode by now, or is open for writing."""
 
     def mount_inside(self, source: str, folder: str, inode: int) -> bool:
-        """On a new entry of the source's kind, named `entry`, in a folder that commands cannot enter."""
+        """Mount `source` on a new file or directory named `entry`, in a `folder` that commands cannot enter."""
 
 
 def pinned(mounts: Mapping[str, Mount]) -> list[Mount]:
-    """These mounts of workspace paths, with one for each directory above them; parents first.
+    """These mounts of workspace paths, with one more for each directory above them. Parents come first.
 
-    A mount moves with a parent that is renamed, and leaves its name free. A mount point cannot be renamed.
+    If a command could rename the parent of a protected path, the mount would move with it, and the command could make
+    a new file at the old path. The kernel refuses to rename a mount point, so each parent is made one.
     """
     result = dict(mounts)
     for path in mounts:
-        is_hosts = True
+        # Below a read-only mount, a mask or a shadow, a writable mount would expose the host's directory again.
+        shows_writable_host_directory = True
         for parent in ancestors(path):
+            pin = Mount(parent, "writable")
             if parent in mounts:
-                is_hosts = mounts[parent] == Mount(parent, "writable")
-            elif is_hosts:
-                result[parent] = Mount(parent, "writable")
+                shows_writable_host_directory = mounts[parent] == pin
+            elif shows_writable_host_directory:
+                result[parent] = pin
     return [result[path] for path in sorted(result)]

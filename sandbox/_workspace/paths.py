@@ -18,6 +18,10 @@ def ancestors(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
+def ancestors_and_self(path: str) -> list[str]:
+    return ancestors(f"{path}/")
+
+
 def is_below(path: str, top: str) -> bool:
     """Whether `path` is `top` or lies in it."""
     return not top or path == top or path.startswith(f"{top}/")

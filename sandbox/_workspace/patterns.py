@@ -1,59 +1,96 @@
-"""gitignore patterns, matched in linear time: a repository writes its own."""
+"""The lines of a gitignore file, matched together and in linear time.
+
+pathspec translates each line into a regular expression (see `_policy/git_pattern.py`), and RE2 runs them. A command
+can write a .gitignore, and a line such as `*a*a*a*a*a*a*a*a*b` would keep Python's backtracking engine busy for hours.
+
+pathspec's `PathSpec` can use RE2 too, but it reads names as UTF-8 where git reads bytes, it first compiles every line
+with `re` as well, and it cannot clear a whole listing in one search.
+"""
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from typing import Any
 
 from .._policy.gitignore import folded, translate
+from .paths import ancestors
+
+# RE2's default of 8 MiB is too little for the largest ignore file that we read.
+_MAX_RE2_BYTES = 64 << 20
+
+
+def _new_set() -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    options.max_mem = _MAX_RE2_BYTES
+    # A name may hold a newline, and need not be UTF-8. In Latin-1, each byte is one character.
+    options.dot_nl = True
+    options.encoding = re2.Options.Encoding.LATIN1
+    return re2.Set.SearchSet(options)
 
 
 class Patterns:
     """The lines of one gitignore file. With `fold`, letter case and the way an accent is composed do not count."""
 
     def __init__(self, lines: Iterable[str], *, fold: bool = False) -> None:
-        self._ignores: list[bool] = []
         self._fold = fold
+        self._ignores: list[bool] = []  # for each expression in `_path_set`; False for a line that starts with `!`
         lines = list(lines)
-        if not lines:
-            return
+        # Without lines, neither RE2 nor pathspec is imported.
+        if lines:
+            self._compile(lines)
+
+    def _compile(self, lines: list[str]) -> None:
         import re2
 
-        options = re2.Options()
-        options.log_errors = False
-        options.dot_nl = True
-        options.max_mem = 64 << 20
-        options.encoding = re2.Options.Encoding.LATIN1  # as git does, match bytes: a name need not be UTF-8
-        self._set, self._by_line = re2.Set.SearchSet(options), re2.Set.SearchSet(options)
+        self._path_set = _new_set()  # matches one path
+        self._listing_set = _new_set()  # matches a text with one path on each line
         for line in lines:
-            with suppress(ValueError, re2.error):  # git, too, passes over a line that it cannot read
-                if translated := translate(line, fold=fold):
-                    self._set.Add(translated.expression)
-                    if translated.ignores:  # An exception alone hides and protects nothing.
-                        self._by_line.Add(b"(?m)" + translated.expression)
-                    self._ignores.append(translated.ignores)
-        self._set.Compile()
-        self._by_line.Compile()
+            try:
+                translated = translate(line, fold=self._fold)
+                if translated is None:
+                    continue
+                self._path_set.Add(translated.expression)
+            except (ValueError, re2.error):
+                continue  # git, too, skips a line that it cannot read.
+            self._ignores.append(translated.ignores)
+            # A listing that matches only `!` lines has nothing in it to leave out.
+            if translated.ignores:
+                self._listing_set.Add(b"(?m)" + translated.expression)
+        self._path_set.Compile()
+        self._listing_set.Compile()
 
-    def _subject(self, path: str) -> bytes:
-        return os.fsencode(folded(path) if self._fold else path)
+    def _encode(self, path: str) -> bytes:
+        if self._fold:
+            path = folded(path)
+        return os.fsencode(path)
 
     def __bool__(self) -> bool:
         return bool(self._ignores)
 
     def may_match(self, lines: str) -> bool:
         """False only if no path in `lines` matches (directories end in a slash). One search clears a whole listing."""
-        return bool(self._ignores and self._by_line.Match(self._subject(lines)))
-
-    def verdict(self, path: str, is_directory: bool) -> bool | None:
-        """Whether the last line that matches this very entry ignores it; None if no line matches."""
-        if not self._ignores:
-            return None
-        found = self._set.Match(self._subject(path + "/" if is_directory else path))
-        return self._ignores[max(found)] if found else None
-
-    def covers(self, path: str, is_directory: bool) -> bool:
-        """Whether the entry, or a directory above it, is matched."""
         if not self._ignores:
             return False
-        above = (path[:index] for index, character in enumerate(path) if character == "/")
-        return any(self.verdict(each, True) for each in above) or bool(self.verdict(path, is_directory))
+        return bool(self._listing_set.Match(self._encode(lines)))
+
+    def verdict(self, path: str, is_directory: bool) -> bool | None:
+        """Whether the last line that matches this very entry ignores it. None if no line matches."""
+        if not self._ignores:
+            return None
+        if is_directory:
+            path += "/"
+        matching_lines: list[int] | None = self._path_set.Match(self._encode(path))
+        if not matching_lines:
+            return None
+        return self._ignores[max(matching_lines)]
+
+    def covers(self, path: str, is_directory: bool) -> bool:
+        """Whether the entry, or a directory above it, is matched. As in git, `!` has no effect below a match."""
+        if not self._ignores:
+            return False
+        for directory in ancestors(path):
+            if self.verdict(directory, True):
+                return True
+        return bool(self.verdict(path, is_directory))

@@ -1,7 +1,8 @@
 """The one walk from an untrusted path to a directory descriptor and a last name.
 
-The kernel never follows a link here, and never sees `..` or more than one name at a time. Whatever a command
-swaps during the walk, each step stays in a directory that was reached from the root.
+The kernel never follows a link here, and never sees `..` or more than one name at a time. The walk reads each link
+itself, and goes up by returning to a descriptor that it still holds. So whatever a command swaps during the walk,
+each step stays in a directory that was reached from the root.
 """
 
 import copy
@@ -14,16 +15,20 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 
 from .._base.errors import DeniedError, FileError, RequestError, file_error
+from .paths import parent_of
 
 # O_PATH lets the walk pass a directory that may be entered but not listed, as the kernel does.
 PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW
 ENTER = PASS | os.O_DIRECTORY
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-# O_NONBLOCK: opening a FIFO would otherwise wait for a writer.
+# Without O_NONBLOCK, a FIFO that a command put in a file's place would make us wait for a writer.
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-_MAX_LINKS = 40  # the kernel's own bound
+
+# These two are the kernel's own bounds.
+_MAX_LINKS = 40
 _MAX_PATH = 4096
-MAX_DEPTH = 256  # a walk holds one descriptor a level
+# A walk holds one descriptor for each level, and a process often may have only 1,024.
+MAX_DEPTH = 256
 
 
 def _names(path: str) -> list[str]:
@@ -49,9 +54,10 @@ class Location:
     path: str  # from the root, with no link left in it; "" is the root itself
     missing: list[str] = field(default_factory=list)
     links: list[str] = field(default_factory=list)  # the links that were followed on the way
-    wants_directory: bool = False  # the path ended in a slash
+    wants_directory: bool = False  # the path ended in a slash, "." or ".."
 
     def require_parent(self) -> int:
+        """The directory that holds `name`. While some are missing, `parent` is one further up, and will not do."""
         if self.missing:
             raise OSError(errno.ENOENT, "")
         return self.parent
@@ -64,6 +70,7 @@ class Location:
             return None
 
     def open(self, flags: int) -> int:
+        # The name was no link during the walk, but a command may have made it one since.
         return os.open(self.name, flags | os.O_NOFOLLOW, dir_fd=self.require_parent())
 
     def opened(self, flags: int) -> AbstractContextManager[int]:
@@ -77,64 +84,74 @@ class Root:
     """An open directory that paths cannot leave."""
 
     def __init__(self, directory: str | os.PathLike[str], *, fd: int | None = None) -> None:
-        """It takes over `fd`, which is for a directory that no path of this process leads to."""
+        """Open `directory`. For one that no path of this process leads to, pass an `fd`, which the root will close."""
         given = os.path.abspath(os.path.expanduser(directory))
         real = os.path.realpath(given)
-        try:
-            self.fd = os.open(real, LIST) if fd is None else fd
-        except OSError as error:
-            raise RequestError(f"The workspace {given}: {error.strerror}. Name a directory that exists.") from None
-        status = os.fstat(self.fd)
-        self.owner = (status.st_uid, status.st_gid)
-        self._closing = threading.Lock()
+        if fd is None:
+            try:
+                fd = os.open(real, LIST)
+            except OSError as error:
+                raise RequestError(f"The workspace {given}: {error.strerror}. Name a directory that exists.") from None
+        self._take_descriptor(fd)
         self.go_by(real, given)
 
+    def _take_descriptor(self, fd: int) -> None:
+        self.fd = fd
+        self._fd_lock = threading.Lock()
+        status = os.fstat(fd)
+        self.owner = (status.st_uid, status.st_gid)
+
     def go_by(self, path: str, alias: str | None) -> None:
-        """Set the absolute paths that mean this directory."""
-        self.path, self.alias = path, None if alias == path else alias
-        self._real, self._given = _names(path), _names(alias or path)
+        """Set the absolute paths that mean this directory: its real one, and another by which the caller knows it."""
+        self.path = path
+        self.alias = None if alias == path else alias
+        self._path_names = _names(path)
+        self._alias_names = _names(alias or path)
 
     def below(self, path: str) -> "Root":
-        """A directory inside this one, reached by no link. It stays the same directory when it is renamed."""
+        """A root for a directory inside this one, reached by no link. It stays the same directory when renamed."""
         inner = copy.copy(self)
         with self.locate(path, links=False) as location:
-            inner.fd = location.open(LIST)
-        inner._closing = threading.Lock()
+            inner._take_descriptor(location.open(LIST))
         inner.go_by(f"{self.path}/{path}", None)
-        status = os.fstat(inner.fd)
-        inner.owner = (status.st_uid, status.st_gid)
         return inner
 
     def close(self) -> None:
-        with self._closing:
-            fd, self.fd = self.fd, -1
+        with self._fd_lock:
+            fd = self.fd
+            self.fd = -1
         if fd >= 0:
             os.close(fd)
-
-    def _own_descriptor(self) -> int:
-        """A thread may still be at work when the sandbox closes, and the number may then go to another workspace."""
-        with self._closing:
-            self.require_open()
-            return os.dup(self.fd)
 
     def require_open(self) -> None:
         if self.fd < 0:
             raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
 
+    def _duplicate_fd(self) -> int:
+        """Each operation works on its own copy of the descriptor.
+
+        A thread may still be at work when the sandbox closes. The kernel may then give the number of the root's
+        descriptor to another workspace.
+        """
+        with self._fd_lock:
+            self.require_open()
+            return os.dup(self.fd)
+
     @contextmanager
     def locate(self, untrusted_path: str, *, follow: bool = True, links: bool = True) -> Iterator[Location]:
         """Resolve a path as the kernel would. An `OSError`, here or in the block, becomes a `FileError`.
 
-        `follow=False` leaves a link in the last place as it is. `links=False` follows none at all, for paths
-        that came from a listing.
+        `follow=False` leaves a link in the last place as it is. `links=False` also refuses a link on the way. That is
+        for paths from a listing, in which a link can only be one that a command has put there since.
         """
         if not untrusted_path or "\0" in untrusted_path or len(untrusted_path) > _MAX_PATH:
             raise RequestError(f"A path must have 1 to {_MAX_PATH} characters and no NUL. The workspace root is '.'.")
-        held: list[int] = []
+        max_links = _MAX_LINKS if links else 0
+        walk = _PathWalk(self, untrusted_path, follow and links, max_links)
         try:
-            held.append(self._own_descriptor())
-            location = self._walk(untrusted_path, held, follow and links, _MAX_LINKS if links else 0)
-            location.parent = os.dup(location.parent)  # the location's own, so that make_parents can move it on
+            location = walk.run()
+            # The location gets a descriptor of its own, because `make_parents` closes and replaces it.
+            location.parent = os.dup(location.parent)
             try:
                 yield location
             finally:
@@ -144,121 +161,192 @@ class Root:
         except UnicodeEncodeError:
             raise RequestError(f"{untrusted_path!a} is not a possible file name. Use valid Unicode.") from None
         finally:
-            for fd in held:
-                os.close(fd)
-
-    def _walk(self, untrusted_path: str, held: list[int], follow: bool, max_links: int) -> Location:
-        pending: list[str] = []  # the names still to take, last first
-        inside: list[str] = []  # the names taken since the root; the first len(held) - 1 of them exist
-        links: list[str] = []
-        above = 0  # how far above the root the walk stands; up there it may only retrace the root's own path
-
-        def take(path: str) -> None:
-            nonlocal above
-            names = _names(path)
-            if path.startswith("/"):
-                while inside:
-                    leave()
-                through_given = names[: len(self._given)] == self._given
-                above, names = (0, names[len(self._given) :]) if through_given else (len(self._real), names)
-            if path.endswith(("/", "/.")):
-                names.append(".")
-            pending.extend(reversed(names))
-
-        def leave() -> None:
-            if len(inside) >= len(held):
-                raise OSError(errno.ENOENT, "")
-            inside.pop()
-            os.close(held.pop())
-
-        take(untrusted_path)
-        while pending:
-            name = pending.pop()
-            if name == ".":
-                continue
-            if name == "..":
-                if inside:
-                    leave()
-                else:
-                    above = min(above + 1, len(self._real))
-                continue
-            if above:
-                if name != self._real[-above]:
-                    break
-                above -= 1
-                continue
-            is_last, exists = all(each == "." for each in pending), len(inside) < len(held)
-            target = _link_target(held[-1], name) if exists and (follow or pending) else None
-            if target is not None:
-                links.append("/".join([*inside, name]))
-                if len(links) > max_links:
-                    raise OSError(errno.ELOOP, "")
-                take(target)
-                continue
-            inside.append(name)
-            if is_last:
-                location = Location(held[-1], name, "/".join(inside), inside[len(held) - 1 : -1], links, bool(pending))
-                if pending and (status := location.status()) and not stat.S_ISDIR(status.st_mode):
-                    raise OSError(errno.ENOTDIR, "")
-                return location
-            if len(inside) > MAX_DEPTH:
-                raise FileError(
-                    f"{untrusted_path[:100]!r}… is over {MAX_DEPTH} directories deep. Reach it with a command.",
-                    errno.ENAMETOOLONG,
-                )
-            if exists:
-                with suppress(FileNotFoundError):
-                    # If a command has just put a link here, this fails rather than follows it.
-                    held.append(os.open(name, ENTER, dir_fd=held[-1]))
-        if above:
-            raise DeniedError(
-                f"{untrusted_path[:300]!r} leads outside the workspace. Use a path inside {self.path}.",
-                code="outside_workspace",
-            )
-        if not inside:
-            return Location(held[0], ".", "", [], links, True)
-        return Location(held[-2], inside[-1], "/".join(inside), [], links, True)
+            walk.close()
 
     def make_parents(self, location: Location) -> None:
+        """Make the missing directories, and move `location.parent` down to the last of them."""
         while location.missing:
             name = location.missing.pop(0)
             with suppress(FileExistsError):
                 self.make_directory(location.parent, name)
+            # If a command was quicker and made a link of that name, this fails.
             entered = os.open(name, ENTER, dir_fd=location.parent)
             os.close(location.parent)
             location.parent = entered
 
     def make_directory(self, parent: int, name: str, mode: int = 0o777) -> None:
         os.mkdir(name, mode, dir_fd=parent)
+        # The workspace's owner could not use a directory that belongs to root.
         if os.geteuid() == 0:
             with opened(name, LIST, parent) as fd:
                 os.fchown(fd, *self.owner)
 
     @contextmanager
     def reached(self, path: str) -> Iterator[Location]:
-        """A path from a listing: by no link, and also through directories that a command has closed."""
-        with self.unlocked(path.rpartition("/")[0]), self.locate(path or ".", links=False) as location:
+        """Locate a path from a listing: by no link, and even if a command has taken our access to its directories."""
+        with self.unlocked(parent_of(path)), self.locate(path or ".", links=False) as location:
             yield location
 
     @contextmanager
     def unlocked(self, path: str) -> Iterator[None]:
-        """Give the owner full access to each directory along `path` for a while: a command may have taken it away."""
+        """Give the owner full access to the root and each directory along `path`, for the length of the block.
+
+        Otherwise a command could hide its changes from us with `chmod 0`.
+        """
         with ExitStack() as undo:
-            fd = -1
-            for name in ["", *_names(path)]:
-                try:
-                    fd = os.open(name, ENTER, dir_fd=fd) if name else self._own_descriptor()
-                    undo.callback(os.close, fd)
-                    mode = stat.S_IMODE(os.fstat(fd).st_mode)
-                    if mode & 0o700 != 0o700:
-                        change_mode(fd, mode | 0o700)
-                        undo.callback(change_mode, fd, mode)
-                except OSError:
-                    break  # the operation inside the block reports what is still in the way
+            # If a step fails, the operation inside the block reports what is still in the way.
+            with suppress(OSError):
+                fd = self._duplicate_fd()
+                _grant_access(fd, undo)
+                for name in _names(path):
+                    fd = os.open(name, ENTER, dir_fd=fd)
+                    _grant_access(fd, undo)
             yield
 
 
+class _PathWalk:
+    """The resolution of one path. At each step it stands either inside the root, or above it.
+
+    Inside, `_entered` has the names taken since the root. `_fds` has a descriptor for the root, and one for each of
+    those names that exists. Names that do not exist can only come last.
+
+    Above the root, nothing is opened. `_levels_above` counts how far up the walk stands, and the only names that it
+    accepts are those of the root's own path. So "../ws/a" works in a root named "ws", and no path can probe the host.
+    """
+
+    __slots__ = ("_entered", "_fds", "_follow", "_levels_above", "_links", "_max_links", "_path", "_pending", "_root")
+
+    def __init__(self, root: Root, untrusted_path: str, follow: bool, max_links: int) -> None:
+        self._root = root
+        self._path = untrusted_path
+        self._follow = follow
+        self._max_links = max_links
+        self._pending: list[str] = []  # the names still to take, with the next one last
+        self._entered: list[str] = []
+        self._fds: list[int] = []
+        self._links: list[str] = []
+        self._levels_above = 0
+
+    def close(self) -> None:
+        for fd in self._fds:
+            os.close(fd)
+
+    def run(self) -> Location:
+        """The descriptor in the result is good until `close`."""
+        self._fds.append(self._root._duplicate_fd())
+        self._push(self._path)
+        pending = self._pending
+        while pending:
+            name = pending.pop()
+            if name == ".":
+                continue
+            if name == "..":
+                self._go_up()
+            elif self._levels_above:
+                self._go_towards_root(name)
+            elif self._follow_if_link(name):
+                continue
+            elif not pending or self._only_dots_remain():
+                return self._end_at_name(name)
+            else:
+                self._enter(name)
+        return self._end_at_current_directory()
+
+    def _push(self, path: str) -> None:
+        """Take the names of `path` next. It is the caller's path, or the target of a link."""
+        names = _names(path)
+        if path.startswith("/"):
+            while self._entered:
+                self._go_up()
+            alias = self._root._alias_names
+            if names[: len(alias)] == alias:
+                names = names[len(alias) :]
+            else:
+                self._levels_above = len(self._root._path_names)
+        if path.endswith(("/", "/.")):
+            # The dot records that the name before it must be a directory.
+            names.append(".")
+        self._pending.extend(reversed(names))
+
+    def _only_dots_remain(self) -> bool:
+        return self._pending[0] == "." and all(name == "." for name in self._pending)
+
+    def _go_up(self) -> None:
+        if not self._entered:
+            # As in the kernel, the parent of "/" is "/".
+            self._levels_above = min(self._levels_above + 1, len(self._root._path_names))
+            return
+        if len(self._entered) >= len(self._fds):
+            # The kernel, too, refuses to come back out of a directory that does not exist.
+            raise OSError(errno.ENOENT, "")
+        # Opening ".." instead would lead outside if a command had just moved this directory up.
+        self._entered.pop()
+        os.close(self._fds.pop())
+
+    def _go_towards_root(self, name: str) -> None:
+        if name != self._root._path_names[-self._levels_above]:
+            raise self._outside_error()
+        self._levels_above -= 1
+
+    def _follow_if_link(self, name: str) -> bool:
+        """If `name` is a link that should be followed, take its target next, and return True."""
+        if len(self._entered) >= len(self._fds):
+            return False  # A directory that does not exist holds no links.
+        if not self._pending and not self._follow:
+            return False
+        target = _link_target(self._fds[-1], name)
+        if target is None:
+            return False
+        self._links.append("/".join([*self._entered, name]))
+        if len(self._links) > self._max_links:
+            raise OSError(errno.ELOOP, "")
+        self._push(target)
+        return True
+
+    def _enter(self, name: str) -> None:
+        parent_exists = len(self._entered) < len(self._fds)
+        self._entered.append(name)
+        if len(self._entered) > MAX_DEPTH:
+            raise FileError(
+                f"{self._path[:100]!r}… is over {MAX_DEPTH} directories deep. Reach it with a command.",
+                errno.ENAMETOOLONG,
+            )
+        if parent_exists:
+            try:
+                # If a command has just put a link here, this fails rather than follows it.
+                self._fds.append(os.open(name, ENTER, dir_fd=self._fds[-1]))
+            except FileNotFoundError:
+                return  # The caller may be about to make it.
+
+    def _end_at_name(self, name: str) -> Location:
+        path = "/".join([*self._entered, name])
+        missing = self._entered[len(self._fds) - 1 :]
+        wants_directory = bool(self._pending)
+        location = Location(self._fds[-1], name, path, missing, self._links, wants_directory)
+        if wants_directory:
+            status = location.status()
+            if status is not None and not stat.S_ISDIR(status.st_mode):
+                raise OSError(errno.ENOTDIR, "")
+        return location
+
+    def _end_at_current_directory(self) -> Location:
+        """For a path with no last name of its own, such as ".", "a/b/.." or the root's absolute path."""
+        if self._levels_above:
+            raise self._outside_error()
+        if not self._entered:
+            return Location(self._fds[0], ".", "", links=self._links, wants_directory=True)
+        path = "/".join(self._entered)
+        return Location(self._fds[-2], self._entered[-1], path, links=self._links, wants_directory=True)
+
+    def _outside_error(self) -> DeniedError:
+        return DeniedError(
+            f"{self._path[:300]!r} leads outside the workspace. Use a path inside {self._root.path}.",
+            code="outside_workspace",
+        )
+
+
 def _link_target(parent: int, name: str) -> str | None:
+    """None if the entry is not a link, or does not exist."""
     try:
         return os.readlink(name, dir_fd=parent)
     except OSError as error:
@@ -267,6 +355,18 @@ def _link_target(parent: int, name: str) -> str | None:
         raise
 
 
+def _grant_access(fd: int, undo: ExitStack) -> None:
+    """Give the owner full access to a directory. `undo` restores its mode, and closes the descriptor."""
+    undo.callback(os.close, fd)
+    mode = stat.S_IMODE(os.fstat(fd).st_mode)
+    if mode & stat.S_IRWXU != stat.S_IRWXU:
+        change_mode(fd, mode | stat.S_IRWXU)
+        undo.callback(change_mode, fd, mode)
+
+
 def change_mode(fd: int, mode: int) -> None:
-    # fchmod refuses an O_PATH descriptor; its name in /proc stands for that very inode.
-    os.chmod(f"/proc/self/fd/{fd}" if hasattr(os, "O_PATH") else fd, mode)
+    if hasattr(os, "O_PATH"):
+        # fchmod refuses an O_PATH descriptor. Its name in /proc stands for that very inode, and cannot be swapped.
+        os.chmod(f"/proc/self/fd/{fd}", mode)
+    else:
+        os.fchmod(fd, mode)

@@ -13,15 +13,15 @@ from .files import Access
 from .globs import Glob, State
 from .ignore import Ignores, read_ignore_file
 from .operations import NO_DESCRIPTORS, listing, require_regular
-from .paths import ancestors, join
+from .paths import ancestors_and_self, join, name_of
 from .resolver import LIST, MAX_DEPTH
 
-MAX_DIRECTORIES = 1000
+MAX_DIRECTORIES = 1000  # how many matching directories a search remembers, to report them
 _VERSION_CONTROL = {".git", ".hg", ".svn", ".jj"}
-_BUILD_OUTPUT = {"target", "node_modules", ".venv", "dist", "build"}  # unless git tracks something in it
+_BUILD_OUTPUT = {"target", "node_modules", ".venv", "dist", "build"}  # skipped, unless git tracks something there
 _SKIPPED = _VERSION_CONTROL | _BUILD_OUTPUT
 
-# A descriptor that is good until the next one is asked for, a name in it, the path, and whether it is a link.
+# A file's directory, its name there, its path, and whether it is a link. The descriptor is good until the next file.
 File = tuple[int, str, str, bool]
 
 
@@ -30,7 +30,7 @@ class _Filter(NamedTuple):
 
     ignores: Ignores = Ignores()
     checkout: Checkout | None = None
-    is_ignored: bool = False  # the directory itself, so that only its tracked files count
+    is_ignored: bool = False  # whether the directory itself is ignored, so that only its tracked files count
 
     def tracks(self, path: str) -> bool:
         return self.checkout is not None and self.checkout.tracks(path)
@@ -43,139 +43,204 @@ class _Filter(NamedTuple):
 
 
 class _Directory(NamedTuple):
+    """A directory that the walk has entered and not yet left."""
+
     fd: int
     path: str
     state: State
-    filter: _Filter | None  # None in a place that the call has named although it is ignored
-    names: Iterator[str]  # a directory's ends in a slash, which also sorts it as its paths sort
-    links: set[str]
+    filter: _Filter | None  # None below an ignored directory that the caller has named, where nothing is left out
+    names: Iterator[str]  # those still to be visited
+    links: set[str]  # which of the names are links
 
 
 class Walk:
+    """One search. It opens each directory from its parent's descriptor, and follows no link below the top one.
+
+    In this class a directory's name ends in a slash. That marks it without a `stat` call, and makes the names of a
+    listing sort as their paths do.
+    """
+
     def __init__(self, access: Access, untrusted_path: str, pattern: str | None, interrupt: Callable[[], None]) -> None:
-        self._access, self._interrupt = access, interrupt
+        """`interrupt` is called before each directory, and may raise to end the search."""
+        self._access = access
+        self._interrupt = interrupt
         self._glob = Glob("**" if pattern is None else pattern)
-        self._top = os.path.join(untrusted_path, self._glob.directory) if self._glob.directory else untrusted_path
-        self._given = untrusted_path
-        self.is_of_one_file = False  # the call has named a file, and no directory
-        self.skipped: Counter[str] = Counter()  # directories, by the reason
+        self._given_path = untrusted_path
+        self._top = untrusted_path
+        if self._glob.directory:
+            self._top = os.path.join(untrusted_path, self._glob.directory)
+        self.is_of_one_file = False  # whether the caller has named a file rather than a directory
+        self.skipped: Counter[str] = Counter()  # how many directories were skipped, by the reason
         self.build_output: list[str] = []  # the directories skipped for their name alone
-        self.directories: list[str] = []  # those passed so far whose own name matches, each ending in a slash
+        self.directories: list[str] = []  # the directories so far whose own name matches
 
     def files(self) -> Generator[File, None, None]:
-        with self._access.readable(self._given) as location:
+        # A path that does not exist is an error. A pattern whose leading directories do not exist just finds nothing.
+        with self._access.readable(self._given_path) as location:
             if location.status() is None:
                 raise OSError(errno.ENOENT, "")
         with self._access.readable(self._top) as location:
-            if (status := location.status()) is None:
+            status = location.status()
+            if status is None:
                 return
-            if not stat.S_ISDIR(status.st_mode):
-                require_regular(location, status)
-                self.is_of_one_file = True
-                if self._top == self._given and self._glob.file_test(self._glob.start)(location.name):
-                    yield location.parent, location.name, location.path, False
+            if stat.S_ISDIR(status.st_mode):
+                yield from self._descend(location.open(LIST), location.path)
                 return
-            yield from self._descend(location.open(LIST), location.path)
+            require_regular(location, status)
+            self.is_of_one_file = True
+            matches = self._glob.name_matcher(self._glob.start)
+            if self._top == self._given_path and matches(location.name):
+                yield location.parent, location.name, location.path, False
 
     def _descend(self, top_fd: int, top: str) -> Iterator[File]:
-        opened, stack = [top_fd], []
+        # The descriptors have their own list, so that one is closed even if listing its directory fails.
+        fds = [top_fd]
         try:
-            stack.append(self._list(top_fd, top, self._glob.start, self._filter_above(top, top_fd)))
+            top_filter = self._filter_above(top, top_fd)
+            stack = [self._list(top_fd, top, self._glob.start, top_filter)]
             while stack:
                 here = stack[-1]
                 prefix = join(here.path, "")
+                # After a subdirectory, this loop resumes where it stopped, because `names` is an iterator.
                 for name in here.names:
                     if name[-1] != "/":
                         yield here.fd, name, prefix + name, name in here.links
                         continue
-                    if self._glob.names_directory(here.state, name[:-1]) and len(self.directories) <= MAX_DIRECTORIES:
-                        self.directories.append(prefix + name)
-                    if inner := self._enter(here, name[:-1], opened):
+                    inner = self._enter(here, name[:-1], fds)
+                    if inner is not None:
                         stack.append(inner)
                         break
                 else:
                     stack.pop()
-                    os.close(opened.pop())
+                    os.close(fds.pop())
         finally:
-            for fd in opened:
+            for fd in fds:
                 os.close(fd)
 
-    def _enter(self, here: _Directory, name: str, opened: list[int]) -> _Directory | None:
+    def _enter(self, here: _Directory, name: str, fds: list[int]) -> _Directory | None:
+        """Open and list a subdirectory, and add its descriptor to `fds`. Returns None if it is skipped."""
+        path = join(here.path, name)
+        if self._glob.matches_directory(here.state, name) and len(self.directories) <= MAX_DIRECTORIES:
+            self.directories.append(f"{path}/")
         self._interrupt()
-        if not (state := self._glob.enter(here.state, name)):
+        state = self._glob.enter(here.state, name)
+        if not state:
             return None
-        path, inner = join(here.path, name), here.filter
-        if inner is not None:
-            is_ignored = inner.is_matched(path, True)
+
+        inner_filter = here.filter
+        if inner_filter is not None:
+            is_ignored = inner_filter.is_matched(path, True)
             if name in self._glob.names and (name in _SKIPPED or is_ignored):
-                inner = None
-            elif name in _BUILD_OUTPUT and not inner.tracks(path):
+                inner_filter = None
+            elif name in _BUILD_OUTPUT and not inner_filter.tracks(path):
                 self.build_output.append(f"{path}/")
                 return None
             elif is_ignored:
-                inner = inner._replace(is_ignored=True)
-        if len(opened) > MAX_DEPTH:
+                inner_filter = inner_filter._replace(is_ignored=True)
+
+        if len(fds) > MAX_DEPTH:
             self.skipped["too deep"] += 1
             return None
         try:
-            opened.append(os.open(name, LIST, dir_fd=here.fd))  # fails if a link has taken its place
+            # If a command has put a link in its place since the listing, this fails rather than follows it.
+            fd = os.open(name, LIST, dir_fd=here.fd)
         except OSError as error:
             if error.errno in NO_DESCRIPTORS:
                 raise
             self.skipped["unreadable"] += 1
             return None
-        return self._list(opened[-1], path, state, inner)
+        fds.append(fd)
+        return self._list(fd, path, state, inner_filter)
 
-    def _list(self, fd: int, path: str, state: State, outer: _Filter | None) -> _Directory:
-        wanted, named = self._glob.file_test(state), self._glob.names
-        names, links, of_git = [], set(), set()
+    def _list(self, fd: int, path: str, state: State, outer_filter: _Filter | None) -> _Directory:
+        names, links, git_names = self._scan(fd, state)
+        own_filter = None
+        if outer_filter is not None:
+            own_filter = self._filter_in(fd, path, outer_filter, git_names)
+            names = self._without_ignored(path, names, own_filter)
+        names = self._without_hidden(path, names)
+        names.sort()
+        return _Directory(fd, path, state, own_filter, iter(names), links)
+
+    def _scan(self, fd: int, state: State) -> tuple[list[str], set[str], set[str]]:
+        """The subdirectories and matching files, the links among those, and which of .git and .gitignore exist."""
+        matches = self._glob.name_matcher(state)
+        names = []
+        links = set()
+        git_names = set()
         for entry in os.scandir(fd):
             name = entry.name
             if name in (".git", ".gitignore"):
-                of_git.add(name)
+                git_names.add(name)
             if entry.is_dir(follow_symlinks=False):
-                if name not in _VERSION_CONTROL or name in named:
+                if name not in _VERSION_CONTROL or name in self._glob.names:
                     names.append(name + "/")
-            elif wanted(name):
+            elif matches(name):
                 if entry.is_file(follow_symlinks=False):
                     names.append(name)
                 elif entry.is_symlink():
                     names.append(name)
                     links.add(name)
-        own = outer and self._filter_in(fd, path, outer, of_git)
-        if own and names and (own.is_ignored or own.ignores.may_ignore(path, names)):
-            names = [name for name in names if name.rstrip("/") in named or not own.leaves_out(*_entry(path, name))]
-        rules = self._access.rules
-        if rules.hides and (rules.hidden_aliases or rules.patterns_may_match("\n".join(join(path, n) for n in names))):
-            names = [name for name in names if not rules.is_hidden(*_entry(path, name))]
-        names.sort()
-        return _Directory(fd, path, state, own, iter(names), links)
+        return names, links, git_names
 
-    def _filter_in(self, fd: int, path: str, outer: _Filter, names: set[str]) -> _Filter:
-        """The filter of a directory that has entries of these names. As in git, each repository starts afresh."""
-        if ".git" in names and (checkout := Checkout.at(self._access, path)):
-            outer = _Filter(checkout.ignores(), checkout)
+    def _without_ignored(self, directory: str, names: list[str], own_filter: _Filter) -> list[str]:
+        if not names:
+            return names
+        # Most directories have nothing ignored, which one search of the whole listing shows.
+        if not own_filter.is_ignored and not own_filter.ignores.may_ignore(directory, names):
+            return names
+        kept = []
+        for name in names:
+            is_spelled_out = name.rstrip("/") in self._glob.names
+            if is_spelled_out or not own_filter.leaves_out(*_path_and_kind(directory, name)):
+                kept.append(name)
+        return kept
+
+    def _without_hidden(self, directory: str, names: list[str]) -> list[str]:
+        rules = self._access.rules
+        if not rules.hides:
+            return names
+        # No pattern matches an alias, so the whole listing can be cleared at once only while there are none.
+        if not rules.hidden_aliases:
+            one_path_a_line = "\n".join(join(directory, name) for name in names)
+            if not rules.patterns_may_match(one_path_a_line):
+                return names
+        return [name for name in names if not rules.is_hidden(*_path_and_kind(directory, name))]
+
+    def _filter_in(self, fd: int, path: str, outer_filter: _Filter, names: set[str]) -> _Filter:
+        """The filter of a directory that has entries of these names."""
+        result = outer_filter
+        if ".git" in names:
+            checkout = Checkout.at(self._access, path)
+            if checkout is not None:
+                # As in git, the rules of an outer repository do not apply in an inner one.
+                result = _Filter(checkout.ignores(), checkout)
         if ".gitignore" in names:
-            return outer._replace(ignores=outer.ignores.below(path, read_ignore_file(fd)))
-        return outer
+            ignores = result.ignores.below(path, read_ignore_file(fd))
+            result = result._replace(ignores=ignores)
+        return result
 
     def _filter_above(self, top: str, top_fd: int) -> _Filter | None:
-        """The rules in force at `top`; None if they leave it out, since the call has named it all the same."""
-        found = _Filter()
+        """The filter that `top` inherits. None if it would leave out `top`, which the caller has asked for by name."""
+        inherited = _Filter()
         if not top:
-            return found
-        chain = ["", *ancestors(top), top]
-        for directory, below in pairwise(chain):
+            return inherited
+        for directory, child in pairwise(["", *ancestors_and_self(top)]):
             with (
-                self._access.root.locate(directory or ".", links=False) as place,
-                listing(place.parent, place.name) as (fd, entries),
+                self._access.root.locate(directory or ".", links=False) as location,
+                listing(location.parent, location.name) as (fd, entries),
             ):
-                found = self._filter_in(fd, directory, found, {entry.name for entry in entries})
-            if below.rpartition("/")[2] in _SKIPPED or found.is_matched(below, True):
+                names = {entry.name for entry in entries}
+                inherited = self._filter_in(fd, directory, inherited, names)
+            if name_of(child) in _SKIPPED or inherited.is_matched(child, True):
                 return None
-        # `logs/*`, or a `*` inside, ignores a directory in all but name.
-        return None if found.ignores.below(top, read_ignore_file(top_fd)).ignores(f"{top}/\x01", False) else found
+        # `logs/*`, or a `*` in its own .gitignore, ignores all in a directory. Asking about an arbitrary name shows it.
+        ignores = inherited.ignores.below(top, read_ignore_file(top_fd))
+        if ignores.ignores(f"{top}/\x01", False):
+            return None
+        return inherited
 
 
-def _entry(directory: str, name: str) -> tuple[str, bool]:
+def _path_and_kind(directory: str, name: str) -> tuple[str, bool]:
+    """The path of a name from a listing, and whether it is a directory."""
     return join(directory, name.rstrip("/")), name[-1] == "/"
