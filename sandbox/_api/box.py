@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from anyio.abc import ByteStream
 
@@ -13,7 +13,6 @@ from .._base.concurrency import Held
 from .._base.errors import PolicyError, RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
 from .._base.text import suggestion
-from .._checkpoints.types import Checkpoint
 from .._commands.forward import Forward
 from .._commands.jobs import Job
 from .._commands.output import OnUpdate
@@ -27,8 +26,8 @@ from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
 from .._tools.pipeline import Hooks
 from .._tools.registry import Factory, Inventory
 from .._tools.tool import Tool, ToolList
-from .._trees.changes import Change
 from .._workspace.files import AnyPath, Workspace
+from .history import HistoryMethods
 
 if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
@@ -40,7 +39,7 @@ _HOST_EVENTS = (
 NOT_OPEN = "The sandbox is not open. Use it inside its `with` block."
 
 
-class Sandbox:
+class Sandbox(HistoryMethods):
     """A workspace under a policy, for asyncio or trio. Closing it ends every process that it started.
 
     Args:
@@ -158,8 +157,13 @@ class Sandbox:
             async with Sandbox.remote("http://127.0.0.1:8000", token=token) as box:
                 await box.run("ls")
         """
-        given = {"policy": policy, "snapshot": getattr(snapshot, "id", snapshot), "lifetime": lifetime}
-        given |= {"env": env and dict(env), "metadata": metadata and dict(metadata)}
+        given = {
+            "policy": policy,
+            "snapshot": getattr(snapshot, "id", snapshot),
+            "lifetime": lifetime,
+            "env": None if env is None else dict(env),
+            "metadata": None if metadata is None else dict(metadata),
+        }
         wanted = {name: value for name, value in given.items() if value is not None}
         if id is not None and wanted:
             raise RequestError(f"`id` names a sandbox that exists, so `{next(iter(wanted))}` cannot be given too.")
@@ -178,7 +182,8 @@ class Sandbox:
         """
         if self._held is not None:
             raise RequestError("This sandbox is open already. Make another for a second `with` block.")
-        self._held = Held((_remote_engine() if self._setup.server else LocalEngine)(self._setup).opened())
+        engine = _remote_engine() if self._setup.server else LocalEngine
+        self._held = Held(engine(self._setup).opened())
         try:
             self._last_engine = await self._held.enter()
         except BaseException:
@@ -201,7 +206,8 @@ class Sandbox:
             try:
                 await held.leave()
             finally:
-                self._held = None if self._held is held else self._held
+                if self._held is held:  # Another task may have opened it again meanwhile.
+                    self._held = None
 
     async def warm_up(self) -> None:
         """Start now what the first command or file operation would have to.
@@ -404,73 +410,6 @@ class Sandbox:
         """`text` without the policy's secrets, as results and the audit log have it."""
         return self._engine.redact(text)
 
-    async def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
-        """Record the workspace as it is. What git ignores is left out, unless `include_ignored`."""
-        return cast(Checkpoint, await self._history("checkpoint", label=label, include_ignored=include_ignored))
-
-    async def checkpoints(self) -> list[Checkpoint]:
-        """This workspace's checkpoints, oldest first."""
-        return cast(list[Checkpoint], await self._history("list"))
-
-    async def prune_checkpoints(self, keep: int = 10) -> list[Checkpoint]:
-        """Drop all but the newest `keep` and, unless that is 0, the latest that a user made. Returns the dropped."""
-        return cast(list[Checkpoint], await self._history("prune", keep=keep))
-
-    async def changes(self, since: Checkpoint | str | None = None) -> list[Change]:
-        """What differs from a checkpoint, given by itself or by the start of its id; by default, from the latest.
-
-        A workspace that is not shared needs none: its changes are then those since opening, less what was applied.
-
-        Raises:
-            RequestError: There is no such checkpoint.
-        """
-        return cast(list[Change], await self._history("changes", since=since))
-
-    async def write_patch(self, output: BinaryIO, since: Checkpoint | str | None = None) -> None:
-        """Write the `changes` to an open binary file, from another thread, as a patch for `git apply`."""
-        if not hasattr(output, "writelines"):
-            raise RequestError("write_patch takes an open binary file. Pass open(path, 'wb').")
-        await self._history("write_patch", output=output, since=since)
-
-    async def rollback(self, to: Checkpoint | str | None = None) -> Checkpoint:
-        """Put the workspace back to a checkpoint, by default the latest. Returns a checkpoint of what was replaced.
-
-        Raises:
-            RequestError: There is no such checkpoint.
-            FileError: Some paths could not be put back; the rest were.
-        """
-        return cast(Checkpoint, await self._history("rollback", to=to))
-
-    async def apply(self, paths: Sequence[AnyPath] | None = None) -> list[Change]:
-        """Bring a private view's changes, or those at and below `paths`, to its directory. Returns those made.
-
-        A protected path is held for `sandbox set-aside`. One that was also changed on the host is left, and the view
-        is then kept. `notices` names both. What git ignores comes only if `paths` names it, and `.git` never does.
-
-        Raises:
-            RequestError: The workspace is not private, or nothing has changed at one of `paths`.
-        """
-        return cast(list[Change], await self._history("apply", paths=paths))
-
-    async def apply_commits(self, branch: str, *, repository: AnyPath | None = None) -> str:
-        """Make a new branch in the host's repository at a private view's HEAD, and return that commit's id.
-
-        Commits that bring new content to a protected path are held for review, and the branch stops before them.
-
-        Args:
-            branch: A name that is not in use.
-            repository: The checkout on this machine that gets it, for a fork or a workspace in an image.
-
-        Raises:
-            RequestError: The branch exists, or the view's history is damaged.
-        """
-        where = {} if repository is None else {"repository": os.path.abspath(repository)}
-        return cast(str, await self._history("apply_commits", branch=branch, **where))
-
-    async def keep_view(self) -> str:
-        """Keep a private view after closing. Returns its id for `sandbox diff`, `apply` and `discard`."""
-        return cast(str, await self._history("keep_view"))
-
     async def snapshot(self, label: str = "") -> "Snapshot":
         """Save the workspace, and the container's own files if it can change them. Processes are not kept.
 
@@ -479,9 +418,6 @@ class Sandbox:
             PolicyError: This backend cannot save a container.
         """
         return await self._engine.snapshot(label)
-
-    async def _history(self, method: str, **arguments: Any) -> Any:
-        return await self._engine.history(method, arguments)
 
     def set_ui(self, ui: UI | None) -> None:
         """Let tools, and the policy's `ask` rules, reach a person."""

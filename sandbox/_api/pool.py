@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,15 +9,16 @@ from typing import Any, Self
 
 import anyio
 
-from .._base.concurrency import Held, Signal
+from .._base.concurrency import Held
 from .._base.errors import BackendError, RequestError, SandboxError
+from .._base.pool import Pool
 from .._policy.model import SandboxPolicy, policy_from
 from .._views.snapshots import Snapshot
 from .._workspace.files import AnyPath
 from .box import Sandbox
 
 _MAX_SIZE = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_LONGEST_PAUSE = 10.0
 _HEAD_START = 0.02  # seconds in which whoever took a sandbox has the processor before its successor does
 
 
@@ -57,17 +57,18 @@ class SandboxPool:
             self._make = source
         else:
             self._make = partial(Sandbox, workspace, policy_from(source), **options)
-        self._size, self._wait = size, wait
-        self._ready: deque[Sandbox] = deque()
-        self._starting = self._waiting = 0
-        self._failure: SandboxError | None = None  # of the latest start
-        self._changed = Signal()
+        self._size = size
+        self._wait = wait
+        self._pool = self._new_pool()
         self._held: Held[None] | None = None
+
+    def _new_pool(self) -> Pool[Sandbox]:
+        return Pool(self._started, self._size, head_start=_HEAD_START, longest_pause=_LONGEST_PAUSE)
 
     @property
     def ready(self) -> int:
         """How many are waiting now."""
-        return len(self._ready)
+        return len(self._pool)
 
     async def open(self) -> Self:
         """Open it, as `async with` does, and return it once it is full. Any task may then call `aclose`.
@@ -77,13 +78,13 @@ class SandboxPool:
         """
         if self._held is not None:
             raise RequestError("This pool is open already.")
-        self._held, self._failure = Held(self._filling()), None
+        self._pool = pool = self._new_pool()
+        self._held = Held(self._filling(pool))
         try:
             await self._held.enter()
-            while len(self._ready) < self._size:
-                if self._failure:
-                    raise self._failure
-                await self._changed.wait()
+            await pool.wait_until_full()
+            if pool.failure:
+                raise _as_ours(pool.failure)
         except BaseException:
             await self.aclose()
             raise
@@ -92,7 +93,7 @@ class SandboxPool:
     async def aclose(self) -> None:
         """Close the sandboxes that wait. Those that were handed out stay open."""
         held, self._held = self._held, None
-        self._changed.notify()
+        self._pool.close()
         if held:
             await held.leave()
 
@@ -108,21 +109,17 @@ class SandboxPool:
         Raises:
             BackendError: None became ready in time (`pool_empty`), or they cannot be started.
         """
-        known = self._failure
-        self._waiting += 1
-        self._changed.notify()
-        try:
+        pool = self._pool
+        if self._held:
             with anyio.move_on_after(self._wait):
-                while self._held and not self._ready and self._failure in (None, known):
-                    await self._changed.wait()
-        finally:
-            self._waiting -= 1
+                await pool.wait_for_one()
         if self._held is None:
             raise RequestError("The pool is not open. Use it inside its `with` block.", code="closed")
-        if self._ready:
-            return self._ready.popleft()
-        if self._failure:
-            raise BackendError(str(self._failure), code=self._failure.code)
+        if box := pool.take():
+            return box
+        if pool.failure:
+            failure = _as_ours(pool.failure)
+            raise BackendError(str(failure), code=failure.code)
         raise BackendError(f"No sandbox was ready within {self._wait:g} s. Raise `size` or `wait`.", code="pool_empty")
 
     @asynccontextmanager
@@ -135,37 +132,16 @@ class SandboxPool:
             await box.aclose()
 
     @asynccontextmanager
-    async def _filling(self) -> AsyncIterator[None]:
+    async def _filling(self, pool: Pool[Sandbox]) -> AsyncIterator[None]:
         try:
             async with anyio.create_task_group() as tasks:
-                for _ in range(min(self._size, 2 * (os.cpu_count() or 1))):
-                    tasks.start_soon(self._fill)
-                yield  # each ends once the pool is closed, so that no start is abandoned halfway
+                tasks.start_soon(pool.keep_full, min(self._size, 2 * (os.cpu_count() or 1)))
+                yield
         finally:
             with anyio.CancelScope(shield=True):
                 async with anyio.create_task_group() as tasks:
-                    while self._ready:
-                        tasks.start_soon(self._ready.pop().aclose)
-
-    async def _fill(self) -> None:
-        pause = _FIRST_PAUSE
-        while self._held:
-            if len(self._ready) + self._starting >= self._size:
-                await self._changed.wait()
-                await anyio.sleep(0 if self._waiting else _HEAD_START)
-                continue
-            self._starting += 1
-            try:
-                self._ready.append(await self._started())
-                self._failure, pause = None, _FIRST_PAUSE
-            except Exception as error:
-                self._failure = error if isinstance(error, SandboxError) else BackendError(f"{error!r}")
-            self._starting -= 1
-            self._changed.notify()
-            if self._failure:
-                with anyio.move_on_after(pause := min(2 * pause, _LONGEST_PAUSE)):
-                    while self._held:
-                        await self._changed.wait()
+                    for box in pool.take_all():
+                        tasks.start_soon(box.aclose)
 
     async def _started(self) -> Sandbox:
         box = await self._make().open()
@@ -175,3 +151,8 @@ class SandboxPool:
             await box.aclose()
             raise
         return box
+
+
+def _as_ours(failure: Exception) -> SandboxError:
+    """The caller's own function may make the sandboxes, and raise anything."""
+    return failure if isinstance(failure, SandboxError) else BackendError(f"{failure!r}")

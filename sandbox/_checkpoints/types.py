@@ -1,11 +1,11 @@
 """What checkpoints report to their callers."""
 
 from datetime import datetime
-from typing import Any
 
 from pydantic import Field
 
-from .._trees.changes import Change, FileName, Reported
+from .._trees.changes import Change as Change
+from .._trees.changes import FileName, Reported
 
 
 class Checkpoint(Reported):
@@ -23,13 +23,3 @@ class Checkpoint(Reported):
         default=(),
         description="From a rollback: ignored paths, and each .git's history, that changed and were never saved",
     )
-
-
-# What each method of a workspace's history returns, for those who get it as JSON.
-HISTORY_RESULTS: dict[str, Any] = {
-    "checkpoint": Checkpoint,
-    "list": list[Checkpoint],
-    "prune": list[Checkpoint],
-    "changes": list[Change],
-    "rollback": Checkpoint,
-}

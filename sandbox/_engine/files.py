@@ -2,17 +2,14 @@
 
 import errno
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 from pydantic import BaseModel
 
-from .._base.concurrency import shielded_in_a_thread
-from .._base.errors import FileError, RequestError, file_error
+from .._base.errors import FileError, file_error
 from .._base.results import ToolResult
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, policy_from
@@ -22,50 +19,15 @@ from .._tools.builtin.suggesting import nearest_path
 from .._workspace.files import Access, AnyPath, Recorder, Workspace
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
-
-if TYPE_CHECKING:
-    from .._checkpoints.history import History
-    from .._trees.visits import VisitCache
-
-
-VIEW_METHODS = ("apply", "apply_commits", "keep_view")
-
-
-def not_private() -> RequestError:
-    return RequestError(
-        'This workspace is no private view of a directory. Open one with filesystem.workspace = "private".',
-        code="not_private",
-    )
+from .history import HostHistory
 
 
 class HostFiles:
-    def __init__(self, access: Access, redactor: Redactor, recorder: Recorder, stores: Path | None = None) -> None:
-        self.access, self._for_tools, self._stores = access, Files(access, redactor), stores
+    def __init__(self, access: Access, redactor: Redactor, recorder: Recorder, history: HostHistory) -> None:
+        self.access = access
         self.workspace = Workspace(access, recorder)
-        self._visits: VisitCache | None = None
-
-    @cached_property
-    def checkpoints(self) -> "History":
-        from .._checkpoints.history import History
-        from .._trees.visits import VisitCache
-
-        self._visits = VisitCache(self.access.root)
-        return History(self.access, self._stores, self._visits)
-
-    async def aclose(self) -> None:
-        if self._visits:
-            await shielded_in_a_thread(self._visits.close)
-
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        try:
-            return await anyio.to_thread.run_sync(self._history, method, arguments)
-        except OSError as error:  # with no descriptors left, even an import fails
-            raise file_error(str(error.filename or "."), error.errno) from None
-
-    def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        if method in VIEW_METHODS:
-            raise not_private()
-        return getattr(self.checkpoints, method)(**arguments)
+        self.history = history
+        self._for_tools = Files(access, redactor)
 
     async def directory(self, path: AnyPath) -> str:
         return self.find_directory(path)

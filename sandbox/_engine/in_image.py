@@ -20,20 +20,22 @@ from .._backends.plan import Plan
 from .._base.concurrency import is_on_the_loop
 from .._base.errors import BackendError, DeniedError, PolicyError, RequestError
 from .._base.results import ToolResult
-from .._checkpoints.types import HISTORY_RESULTS
+from .._checkpoints.types import Checkpoint
 from .._commands.enclosure import Enclosure
 from .._commands.service import Message, Service
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
 from .._tools.results import cleaned
+from .._trees.changes import Change
 from .._workspace.distant import MAX_TRANSFER_BYTES, DistantWorkspace, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder, Workspace
 from .._workspace.mounts import Mount, MountKind
-from .files import VIEW_METHODS, not_private
+from .interface import History
 
 _ANSWER_SECONDS, _GRACE_SECONDS = 900, 30
 _MAX_MASKS = 1500
 _AS_IT_IS = Redactor({})
+OpenTwin = Callable[[], AbstractAsyncContextManager["InImageFiles"]]
 
 
 def file_server(link: Link) -> Service:
@@ -49,23 +51,19 @@ class InImageFiles:
         policy: SandboxPolicy,
         secrets: Mapping[str, str],
         recorder: Recorder,
-        twin: Callable[[], AbstractAsyncContextManager["InImageFiles"]],
+        twin: OpenTwin,
         notify: Callable[[str], None],
     ) -> None:
         """`secrets` are those that commands have anyway. `twin` opens another sandbox as this one was at first."""
-        self._enclosure, self._policy, self._secrets, self._recorder, self._twin = (
-            enclosure,
-            policy,
-            secrets,
-            recorder,
-            twin,
-        )
-        self._notify = notify
+        self._enclosure = enclosure
+        self._policy = policy
+        self._secrets = secrets
+        self._recorder = recorder
+        self.history = ImageHistory(self, policy, twin, notify)
         self._hides = bool(policy.filesystem.hidden or policy.filesystem.hidden_if_untracked)
         self._masked: list[str] = []
         self._service: Service | None = None
         self._loop = anyio.lowlevel.current_token()
-        self._importing = anyio.Lock()
         enclosure.after_start = self._take_over
 
     async def _take_over(self, link: Link, workdir: str) -> None:
@@ -117,7 +115,9 @@ class InImageFiles:
     async def request(
         self, method: str, arguments: Mapping[str, Any], upload: BinaryIO | None = None, on_part: Any = None
     ) -> Any:
-        service = self._service if self._service and self._service.is_alive else self._on(await self._enclosure.link())
+        service = self._service
+        if service is None or not service.is_alive:
+            service = self._on(await self._enclosure.link())
         return await service.ask(
             method, arguments, seconds=_ANSWER_SECONDS, grace=_GRACE_SECONDS, upload=upload, on_part=on_part
         )
@@ -147,37 +147,68 @@ class InImageFiles:
     async def directory(self, path: AnyPath) -> str:
         return checked(str, await self.request("directory", {"path": os.fspath(path)}))
 
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        if method == "apply_commits" and "repository" in arguments:
-            from .image_commits import apply_commits
 
-            work = partial(apply_commits, self.workspace, self._policy.filesystem, self._notify, **arguments)
-            return await anyio.to_thread.run_sync(work)
-        if method in VIEW_METHODS:
-            raise not_private()
-        plain = {name: getattr(value, "id", value) for name, value in arguments.items() if name != "output"}
-        if None in (plain.get("since", ""), plain.get("to", "")):
+class ImageHistory(History):
+    """The checkpoints are kept inside, by the file server."""
+
+    def __init__(
+        self, files: InImageFiles, policy: SandboxPolicy, twin: OpenTwin, notify: Callable[[str], None]
+    ) -> None:
+        self._files = files
+        self._policy = policy
+        self._twin = twin
+        self._notify = notify
+        self._importing = anyio.Lock()
+
+    async def checkpoint(self, label: str, include_ignored: bool) -> Checkpoint:
+        arguments = {"label": label, "include_ignored": include_ignored}
+        return checked(Checkpoint, await self._files.request("history.checkpoint", arguments))
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        return checked(list[Checkpoint], await self._files.request("history.list", {}))
+
+    async def prune_checkpoints(self, keep: int) -> list[Checkpoint]:
+        return checked(list[Checkpoint], await self._files.request("history.prune", {"keep": keep}))
+
+    async def changes(self, since: str | None) -> list[Change]:
+        if since is None:
             await self._have_a_checkpoint()
-        if method != "write_patch":
-            return checked(HISTORY_RESULTS[method], await self.request(f"history.{method}", plain))
+        return checked(list[Change], await self._files.request("history.changes", {"since": since}))
+
+    async def write_patch(self, output: BinaryIO, since: str | None) -> None:
+        if since is None:
+            await self._have_a_checkpoint()
+        # The parts arrive on the event loop, where the caller's file must not be written.
         with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as patch:
-            await self.request("history.write_patch", plain, None, _into(patch, MAX_TRANSFER_BYTES))
+            await self._files.request("history.write_patch", {"since": since}, None, _into(patch, MAX_TRANSFER_BYTES))
             patch.seek(0)
-            return await anyio.to_thread.run_sync(
-                arguments["output"].writelines, iter(partial(patch.read, 1 << 20), b"")
-            )
+            await anyio.to_thread.run_sync(output.writelines, iter(partial(patch.read, 1 << 20), b""))
+
+    async def rollback(self, to: str | None) -> Checkpoint:
+        if to is None:
+            await self._have_a_checkpoint()
+        return checked(Checkpoint, await self._files.request("history.rollback", {"to": to}))
+
+    async def apply_commits(self, branch: str, repository: str | None) -> str:
+        if repository is None:
+            return await super().apply_commits(branch, repository)
+        from .image_commits import apply_commits
+
+        return await anyio.to_thread.run_sync(
+            apply_commits, self._files.workspace, self._policy.filesystem, self._notify, branch, repository
+        )
 
     async def _have_a_checkpoint(self) -> None:
         """One of how it was at opening comes from a second container, so that only those who ask pay for it."""
         async with self._importing:
-            if await self.request("history.list", {}):
+            if await self.checkpoints():
                 return
             with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as store:
                 async with self._twin() as twin:
-                    await twin.request("history.checkpoint", {"label": "as opened"})
+                    await twin.history.checkpoint("as opened", include_ignored=False)
                     await twin.request("export_store", {}, None, _into(store, MAX_TRANSFER_BYTES))
                 store.seek(0)
-                await self.request("import_store", {}, store)
+                await self._files.request("import_store", {}, store)
 
 
 def _into(output: BinaryIO, limit: int) -> Callable[[Message], None]:

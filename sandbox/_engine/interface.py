@@ -1,13 +1,17 @@
-"""The two seams of the package: what a `Sandbox` needs of an engine, and what an engine needs of the files."""
+"""The seams of the package: what a `Sandbox` needs of an engine, and what an engine needs of the files."""
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from anyio.abc import ByteStream
 from pydantic import BaseModel
 
+from .._base.errors import RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
+from .._checkpoints.types import Checkpoint
 from .._commands.forward import Forward
 from .._commands.jobs import Job
 from .._commands.output import OnUpdate
@@ -18,6 +22,7 @@ from .._tools.context import UI, Session, SessionEvent
 from .._tools.pipeline import Hooks
 from .._tools.registry import Factory, Inventory
 from .._tools.tool import Tool, ToolList
+from .._trees.changes import Change
 from .._workspace.files import AnyPath, Workspace
 
 if TYPE_CHECKING:
@@ -55,18 +60,53 @@ class Setup:
     untrusted_tools: bool = False
 
 
+class History(ABC):
+    """A workspace's checkpoints, and the way back from a private view. `Sandbox` documents each method.
+
+    A checkpoint is named by the start of its id, and None is the latest.
+    """
+
+    @abstractmethod
+    async def checkpoint(self, label: str, include_ignored: bool) -> Checkpoint: ...
+    @abstractmethod
+    async def checkpoints(self) -> list[Checkpoint]: ...
+    @abstractmethod
+    async def prune_checkpoints(self, keep: int) -> list[Checkpoint]: ...
+    @abstractmethod
+    async def changes(self, since: str | None) -> list[Change]: ...
+    @abstractmethod
+    async def write_patch(self, output: BinaryIO, since: str | None) -> None: ...
+    @abstractmethod
+    async def rollback(self, to: str | None) -> Checkpoint: ...
+
+    async def apply(self, paths: Sequence[AnyPath] | None) -> list[Change]:
+        raise _not_private()
+
+    async def apply_commits(self, branch: str, repository: str | None) -> str:
+        raise _not_private()
+
+    async def keep_view(self) -> str:
+        raise _not_private()
+
+
+def _not_private() -> RequestError:
+    return RequestError(
+        'This workspace is no private view of a directory. Open one with filesystem.workspace = "private".',
+        code="not_private",
+    )
+
+
 class Files(Protocol):
     """Whole operations on a workspace, so that none depends on where its files are."""
 
     @property
     def workspace(self) -> Workspace: ...
+    @property
+    def history(self) -> History: ...
     async def use_tool(self, name: str, params: BaseModel) -> ToolResult: ...
 
     async def directory(self, path: AnyPath) -> str:
         """The path from the root of a directory that exists."""
-
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        """One of `HISTORY_RESULTS`, `write_patch`, or one of `VIEW_METHODS`."""
 
 
 class Engine(Protocol):
@@ -79,6 +119,8 @@ class Engine(Protocol):
     def id(self) -> str | None: ...
     @property
     def workspace(self) -> Workspace: ...
+    @property
+    def history(self) -> History: ...
     @property
     def tools(self) -> ToolList: ...
     @property
@@ -100,7 +142,6 @@ class Engine(Protocol):
     async def start(self, request: Request) -> Job: ...
     async def forward(self, port: int, host_port: int) -> Forward: ...
     async def connect(self, port: int) -> ByteStream: ...
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any: ...
     async def warm_up(self) -> None: ...
     async def snapshot(self, label: str) -> "Snapshot": ...
     async def announce(self, event: SessionEvent) -> None: ...
@@ -108,6 +149,9 @@ class Engine(Protocol):
     def set_env(self, env: Mapping[str, str]) -> None: ...
     def notify(self, notice: str) -> None: ...
     def redact(self, text: str) -> str: ...
+
+    def operation(self, name: str, arguments: dict[str, Any]) -> AbstractAsyncContextManager[object]:
+        """Carry the block through the pipeline, which records it and asks the host's hook."""
 
     def prepare_to_close(self, failure: BaseException | None) -> None:
         """Only a closing with no `failure` gives up what a private view holds."""

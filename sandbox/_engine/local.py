@@ -38,7 +38,8 @@ from .._tools.pipeline import Hooks, Pipeline
 from .._workspace.files import Workspace
 from .checkpointing import checkpoint_at_opening, keep_checkpointing
 from .files import HostFiles
-from .interface import Files, Setup
+from .history import HostHistory
+from .interface import Files, History, Setup
 from .placing import Place, placed, with_files_shown
 from .tooling import Tooling
 
@@ -95,7 +96,7 @@ class LocalEngine(Tooling):
         self.enclosure = Enclosure(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
         self._files = self._serve_files(place, stack)
         if isinstance(self._files, HostFiles):
-            stack.push_async_callback(self._files.aclose)
+            stack.push_async_callback(self._files.history.aclose)
         self._runner = Runner(policy, self._files.directory, self.enclosure, journal, self._ask)
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
@@ -129,7 +130,7 @@ class LocalEngine(Tooling):
             secrets = held_by_commands(self.policy, self._secrets)
             return InImageFiles(self.enclosure, self.policy, secrets, recorder, self._twin, self._journal.notify)
         if (view := place.view) is None:
-            return HostFiles(place.access, self._journal.redactor, recorder)
+            return HostFiles(place.access, self._journal.redactor, recorder, HostHistory(place.access, None))
         from .private import PrivateFiles
 
         async def list_ahead() -> None:
@@ -194,6 +195,10 @@ class LocalEngine(Tooling):
         return self._files.workspace
 
     @property
+    def history(self) -> History:
+        return self._files.history
+
+    @property
     def jobs(self) -> list[Job]:
         return list(self._jobs.by_id.values())
 
@@ -245,9 +250,6 @@ class LocalEngine(Tooling):
             raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
         if self._can.shares_hosts_view and self.policy.network == "none":
             raise DeniedError('Under Landlock, network = "none" leaves no loopback. Install bubblewrap, or use Docker.')
-
-    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        return await self._files.history(method, arguments)
 
     async def warm_up(self) -> None:
         if self._can.runs_commands:

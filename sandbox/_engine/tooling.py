@@ -1,7 +1,7 @@
 """What both engines share: the pipeline, and the tools that pass through it."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from .._tools.guests import Lodging
 
 _IN_CODE = "the tools passed in code"
-_HISTORY_NAMES = {"list": "checkpoints", "prune": "prune_checkpoints"}  # as `Sandbox` has them
 
 
 class Tooling:
@@ -51,9 +50,6 @@ class Tooling:
         raise NotImplementedError
 
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
-        raise NotImplementedError
-
-    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
     async def run(
@@ -139,18 +135,8 @@ class Tooling:
     ) -> RunResult:
         return await self.run(Request(command, **options), stdin, on_update, on_output)
 
-    async def history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        async with self._pipeline.operation(_HISTORY_NAMES.get(method, method), _for_the_record(arguments)):
-            return await self._history(method, arguments)
+    def operation(self, name: str, arguments: dict[str, Any]) -> AbstractAsyncContextManager[object]:
+        return self._pipeline.operation(name, arguments)
 
     async def announce(self, event: SessionEvent) -> None:
         await self._pipeline.announce(self._registry, event)
-
-
-def _for_the_record(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint by its id, and without a file to write to or what was left at its default."""
-    given = {name: getattr(value, "id", value) for name, value in arguments.items()}
-    if isinstance(given.get("paths"), list | tuple):
-        given["paths"] = [str(getattr(each, "path", each)) for each in given["paths"]]
-    plain = (str, bool, list)
-    return {name: value for name, value in given.items() if name == "keep" or (value and isinstance(value, plain))}

@@ -9,9 +9,11 @@ import re
 import shutil
 import stat
 import time
+from collections.abc import Callable
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import anyio
 import anyio.from_thread
@@ -21,10 +23,11 @@ from pydantic import BaseModel
 from .._backends.kit import CHECKPOINTS
 from .._base.errors import FileError
 from .._engine.files import HostFiles
+from .._engine.history import HostHistory
 from .._guardrails.redaction import Redactor
 from .._policy.sections import Filesystem
 from .._tools.builtin import FILE_TOOLS
-from .._workspace.files import Access
+from .._workspace.files import Access, Workspace
 from .._workspace.mounts import MountKind
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
@@ -50,12 +53,12 @@ class _Download(io.RawIOBase):
 
 
 class _Server:
-    _files: HostFiles
+    _files: HostFiles | None = None
 
     async def handle(self, request: Request) -> Any:
         if request.method == "open":  # at once, since the next request is on its way
             return self._open(**request.arguments)
-        if request.method == "tool":
+        if request.method == "tool" and self._files:
             name = request.arguments["name"]
             result = await self._files.use_tool(name, FILE_TOOLS[name].parameters(**request.arguments["params"]))
             return {"content": [vars(block) for block in result.content], "details": result.details}
@@ -70,46 +73,45 @@ class _Server:
 
             survey_alone(self._root, self._rules)
         access = Access(self._root, self._rules, read_only=read_only)
-        self._files = HostFiles(access, Redactor(secrets, redact), lambda *_: nullcontext(), _STORES)
+        history = HostHistory(access, _STORES)
+        self._files = HostFiles(access, Redactor(secrets, redact), lambda *_: nullcontext(), history)
 
     def _work(self, request: Request) -> Any:
-        group, _, method = request.method.rpartition(".")
-        if group == "workspace":
-            return getattr(self._files.workspace, method)(**request.arguments)
         with io.BufferedWriter(_Download(request), _PIECE) as download:
-            if group == "history":
-                output = {"output": download} if method == "write_patch" else {}
-                return getattr(self._files.checkpoints, method)(**request.arguments, **output)
-            return getattr(self, f"_{method}")(request, download, **request.arguments)
+            return self._methods(request, download)[request.method](**request.arguments)
 
-    def _directory(self, request: Request, download: io.BufferedWriter, path: str) -> str:
-        return self._files.find_directory(path)
-
-    def _read(self, request: Request, download: io.BufferedWriter, path: str, limit: int) -> None:
-        with self._files.workspace.open_read(path) as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise FileError(f"{path!r} is over the limit of {limit:,} bytes. Work on it in parts.", errno.EFBIG)
-            shutil.copyfileobj(file, download, _PIECE)
-
-    def _write(self, request: Request, download: object, path: str, mode: int | None, modified: float | None) -> None:
-        with self._files.workspace.open_write(path, mode=mode) as file:
-            while data := anyio.from_thread.run(request.upload.receive):
-                file.write(data)
-            file.flush()
-            if modified is not None:
-                os.utime(file.fileno(), (modified, modified))
-
-    def _export_store(self, request: Request, download: io.BufferedWriter) -> None:
-        with open(self._files.checkpoints.path, "rb") as file:
-            shutil.copyfileobj(file, download, _PIECE)
-
-    def _import_store(self, request: Request, download: object) -> None:
-        _STORES.mkdir(0o700, exist_ok=True)
-        with open(_STORES / "new", "wb") as file:
-            while data := anyio.from_thread.run(request.upload.receive):
-                file.write(data)
-        if not self._files.checkpoints.list():
-            (_STORES / "new").rename(self._files.checkpoints.path)
+    def _methods(self, request: Request, download: BinaryIO) -> dict[str, Callable[..., Any]]:
+        """All that the host may ask for by name."""
+        if self._files is None:  # A container that has no workspace of its own is only searched, before a snapshot.
+            return {"find_secret": self._find_secret}
+        files, workspace, history = self._files, self._files.workspace, self._files.history
+        return {
+            "workspace.resolve": workspace.resolve,
+            "workspace.stat": workspace.stat,
+            "workspace.read_link": workspace.read_link,
+            "workspace.list": workspace.list,
+            "workspace.check_write": workspace.check_write,
+            "workspace.mkdir": workspace.mkdir,
+            "workspace.symlink": workspace.symlink,
+            "workspace.remove": workspace.remove,
+            "workspace.move": workspace.move,
+            # `saved` is reached only when asked for, since it loads the code of checkpoints.
+            "history.checkpoint": lambda **arguments: history.saved.checkpoint(**arguments),
+            "history.list": lambda: history.saved.list(),
+            "history.prune": lambda keep: history.saved.prune(keep),
+            "history.changes": lambda since: history.saved.changes(since),
+            "history.write_patch": lambda since: history.saved.write_patch(download, since),
+            "history.rollback": lambda to: history.saved.rollback(to),
+            "export_store": partial(_export_store, history, download),
+            "import_store": partial(_import_store, history, request),
+            "directory": files.find_directory,
+            "read": partial(_read, workspace, download),
+            "write": partial(_write, workspace, request),
+            "hidden": self._hidden,
+            "hidden_with_content": self._hidden_with_content,
+            "unmounted": self._unmounted,
+            "find_secret": self._find_secret,
+        }
 
     def _outermost_hidden(self) -> dict[str, os.stat_result]:
         """Without links, which a mount would follow. What they lead to is hidden under its own name."""
@@ -127,13 +129,13 @@ class _Server:
             pass
         return found
 
-    def _hidden(self, request: Request, download: object) -> dict[str, MountKind]:
+    def _hidden(self) -> dict[str, MountKind]:
         return {
             path: "masked_directory" if stat.S_ISDIR(status.st_mode) else "masked_file"
             for path, status in self._outermost_hidden().items()
         }
 
-    def _hidden_with_content(self, request: Request, download: object) -> list[str]:
+    def _hidden_with_content(self) -> list[str]:
         """A mask is empty."""
         from .._trees.walk import names_in
 
@@ -143,24 +145,54 @@ class _Server:
                 showing.append(path)
         return showing
 
-    def _unmounted(self, request: Request, download: object, paths: list[str]) -> list[str]:
+    def _unmounted(self, paths: list[str]) -> list[str]:
         """Those of these paths at which nothing is mounted any longer."""
         rows = Path("/proc/self/mountinfo").read_bytes().splitlines()
         points = {re.sub(rb"\\(\d{3})", lambda digits: bytes([int(digits[1], 8)]), row.split()[4]) for row in rows}
         return [path for path in paths if os.fsencode(os.path.join(self._root.path, path)) not in points]
 
-    def _find_secret(self, request: Request, download: object, secrets: list[str]) -> str | None:
+    def _find_secret(self, secrets: list[str]) -> str | None:
         """A file of the container's own that is hidden, or that was written since its start and holds one."""
         from .._views.secrets import file_holding
 
-        is_serving = hasattr(self, "_root")
-        if is_serving and (hidden := self._hidden_with_content(request, download)):
+        is_serving = self._files is not None
+        if is_serving and (hidden := self._hidden_with_content()):
             return hidden[0]
         mounts = {os.fsdecode(line.split()[4])[1:] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()}
         mounts -= {self._root.path[1:]} if is_serving else set()
         with closing(Root("/")) as root:
             path = file_holding(root, secrets, lambda path, _: path in mounts, _start_of_the_container())
         return path and f"/{path}"
+
+
+def _read(workspace: Workspace, download: BinaryIO, path: str, limit: int) -> None:
+    with workspace.open_read(path) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise FileError(f"{path!r} is over the limit of {limit:,} bytes. Work on it in parts.", errno.EFBIG)
+        shutil.copyfileobj(file, download, _PIECE)
+
+
+def _write(workspace: Workspace, request: Request, path: str, mode: int | None, modified: float | None) -> None:
+    with workspace.open_write(path, mode=mode) as file:
+        while data := anyio.from_thread.run(request.upload.receive):
+            file.write(data)
+        file.flush()
+        if modified is not None:
+            os.utime(file.fileno(), (modified, modified))
+
+
+def _export_store(history: HostHistory, download: BinaryIO) -> None:
+    with open(history.saved.path, "rb") as file:
+        shutil.copyfileobj(file, download, _PIECE)
+
+
+def _import_store(history: HostHistory, request: Request) -> None:
+    _STORES.mkdir(0o700, exist_ok=True)
+    with open(_STORES / "new", "wb") as file:
+        while data := anyio.from_thread.run(request.upload.receive):
+            file.write(data)
+    if not history.saved.list():
+        (_STORES / "new").rename(history.saved.path)
 
 
 def _start_of_the_container() -> int:

@@ -1,16 +1,16 @@
 """Requests to a server. One is repeated only if it changes nothing, or is known not to have begun."""
 
 import json
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import anyio
 import httpcore
 import httpx
+import tenacity
 
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
 from .._base.text import printable
@@ -32,6 +32,21 @@ _KINDS = {
 }
 _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _BROKEN = (httpcore.NetworkError, httpcore.TimeoutException, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1)
+
+
+class _RepeatableError(Exception):
+    """A request has failed, and may be sent again."""
+
+    def __init__(self, failure: SandboxError) -> None:
+        self.failure = failure
+
+
+def _give_up(state: tenacity.RetryCallState) -> NoReturn:
+    assert state.outcome is not None
+    error = state.outcome.exception()
+    assert isinstance(error, _RepeatableError)
+    raise error.failure
 
 
 class Client:
@@ -75,11 +90,18 @@ class Client:
             options = options | {"content": content, "headers": {"content-type": "application/json"}}
         return self._async.build_request(method, self.base + path, **options)
 
-    def _pauses(self) -> Iterator[float]:
-        deadline, pause = time.monotonic() + self._patience, 0.05
-        while time.monotonic() < deadline:
-            yield pause
-            pause = min(2 * pause, 1)
+    def _retries(self) -> dict[str, Any]:
+        """The settings for tenacity, which are the same for a blocking request."""
+        return {
+            "retry": tenacity.retry_if_exception_type(_RepeatableError),
+            "wait": _BACKOFF,
+            "stop": tenacity.stop_after_delay(self._patience),
+            "retry_error_callback": _give_up,
+        }
+
+    def _error(self, request: httpx.Request, outcome: httpx.Response | Exception) -> Exception:
+        failure, may_repeat = self._failure(request, outcome)
+        return _RepeatableError(failure) if may_repeat else failure
 
     def _failure(self, request: httpx.Request, outcome: httpx.Response | Exception) -> tuple[SandboxError, bool]:
         """The error, and whether the request may be repeated."""
@@ -110,24 +132,35 @@ class Client:
         if notice := response.headers.get(NOTICE):
             self._on_notice(notice)
 
+    async def _send(self, method: str, path: str, body: Any, options: dict[str, Any]) -> httpx.Response:
+        """One attempt."""
+        request = self._request(method, path, body, options)
+        try:
+            response = await self._async.send(request, stream=True)
+            self._heard(response)
+            if response.status_code < 300:
+                return response
+            await response.aread()
+        except httpx.TransportError as error:
+            raise self._error(request, error) from None
+        raise self._error(request, response)
+
+    def _send_blocking(self, method: str, path: str, body: Any, options: dict[str, Any]) -> httpx.Response:
+        request = self._request(method, path, body, options)
+        try:
+            response = self.silence.call_due_in(USUAL_SECONDS, partial(self._blocking.send, request, stream=True))
+            self._heard(response)
+            if response.status_code < 300:
+                return response
+            response.read()
+        except httpx.TransportError as error:
+            raise self._error(request, error) from None
+        raise self._error(request, response)
+
     @asynccontextmanager
     async def stream(self, method: str, path: str, body: Any = None, **options: Any) -> AsyncIterator[httpx.Response]:
-        pauses = self._pauses()
-        while True:
-            request = self._request(method, path, body, options)
-            outcome: httpx.Response | Exception
-            try:
-                outcome = response = await self._async.send(request, stream=True)
-                self._heard(response)
-                if response.status_code < 300:
-                    break
-                await response.aread()
-            except httpx.TransportError as error:
-                outcome = error
-            failure, may_repeat = self._failure(request, outcome)
-            if not may_repeat or (pause := next(pauses, None)) is None:
-                raise failure
-            await anyio.sleep(pause)
+        retrying = tenacity.AsyncRetrying(sleep=anyio.sleep, **self._retries())
+        response: httpx.Response = await retrying(self._send, method, path, body, options)
         try:
             yield response
         except (httpx.TransportError, *_BROKEN) as error:
@@ -141,24 +174,12 @@ class Client:
         self, method: str, path: str, body: Any = None, *, before: Callable[[], object] = bool, **options: Any
     ) -> Iterator[httpx.Response]:
         """`before` is called ahead of each attempt, to rewind what is sent."""
-        pauses = self._pauses()
-        while True:
+
+        def attempt() -> httpx.Response:
             before()
-            request = self._request(method, path, body, options)
-            outcome: httpx.Response | Exception
-            try:
-                send = partial(self._blocking.send, request, stream=True)
-                outcome = response = self.silence.call_due_in(USUAL_SECONDS, send)
-                self._heard(response)
-                if response.status_code < 300:
-                    break
-                response.read()
-            except httpx.TransportError as error:
-                outcome = error
-            failure, may_repeat = self._failure(request, outcome)
-            if not may_repeat or (pause := next(pauses, None)) is None:
-                raise failure
-            time.sleep(pause)
+            return self._send_blocking(method, path, body, options)
+
+        response = tenacity.Retrying(**self._retries())(attempt)
         try:
             yield response
         except httpx.TransportError as error:

@@ -16,14 +16,12 @@ from pydantic import BaseModel
 from .._base.concurrency import Held, Signal, owned_tasks
 from .._base.errors import BackendError, RequestError, SandboxError, error_from_json
 from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
-from .._checkpoints.types import HISTORY_RESULTS
 from .._commands.forward import Forward, open_forward
 from .._commands.jobs import Job
 from .._commands.journal import Journal
 from .._commands.output import OnUpdate, Stream
 from .._commands.process import OnOutput
 from .._commands.runner import Input, Request, checked_input
-from .._engine.files import VIEW_METHODS, not_private
 from .._engine.tooling import Tooling
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
@@ -33,18 +31,10 @@ from .._views.snapshots import Snapshot
 from .._workspace.distant import DistantWorkspace, checked, write_bounded
 from .._workspace.files import Workspace
 from .client import USUAL_SECONDS, Client, lines
+from .history import RemoteHistory
 from .processes import Tunnel, converse, described
 from .standing import Hints, JobList, Loop, Variables
 
-# The method and path of each, and the arguments go in the body or else the query.
-_HISTORY = {
-    "checkpoint": ("POST", "/checkpoints"),
-    "list": ("GET", "/checkpoints"),
-    "prune": ("DELETE", "/checkpoints"),
-    "changes": ("GET", "/changes"),
-    "rollback": ("POST", "/rollback"),
-}
-_CHUNK = 256 << 10
 _WITH_HINTS = "/process?hints=true"
 
 
@@ -57,6 +47,7 @@ class RemoteEngine(Tooling):
         assert server is not None
         self._journal = Journal(Redactor({}), None)
         self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
+        self.history = RemoteHistory(client)
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended, self._is_closing, self._deletes = Signal(), False, False
         self._watching = Held(client.silence.watching())  # it must outlast a cancellation, since closing asks too
@@ -248,23 +239,6 @@ class RemoteEngine(Tooling):
 
     async def dial(self, port: int) -> ByteStream:
         return await Tunnel.connect(self._client, port)
-
-    async def _history(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        if method in VIEW_METHODS:
-            raise not_private()
-        plain = {name: getattr(each, "id", each) for name, each in arguments.items() if each is not None}
-        if method == "write_patch":
-            output = plain.pop("output")
-            with self._client.silence.due_in(USUAL_SECONDS):
-                async with self._client.stream("GET", "/diff", params=plain) as response:
-                    async for data in response.aiter_bytes(_CHUNK):
-                        await anyio.to_thread.run_sync(output.writelines, [data])
-            return None
-        verb, path = _HISTORY[method]
-        answer = await (
-            self._client.ask(verb, path, plain) if verb == "POST" else self._client.ask(verb, path, params=plain)
-        )
-        return checked(HISTORY_RESULTS[method], answer)
 
     async def warm_up(self) -> None:
         await self._client.ask("POST", "/warm-up")

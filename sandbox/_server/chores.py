@@ -8,7 +8,7 @@ from typing import TypeVar
 import anyio
 import anyio.to_thread
 
-from .. import BackendError, DeniedError, SandboxError, check_backend
+from .. import BackendError, SandboxError, check_backend
 from .fleet import Fleet
 from .hosted import Hosted
 from .problems import Refusal, log
@@ -16,13 +16,11 @@ from .store.sandboxes import OWN_TENANT
 
 _T = TypeVar("_T")
 _FILLERS = 2  # for each pool
-_HEAD_START = 0.05  # seconds in which whoever drew from a pool has the processor before the next start does
 
 
 class Chores:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._limits = fleet, fleet.settings.limits
-        self._starting = dict.fromkeys(fleet.pools, 0)
         self.scope = anyio.CancelScope()
 
     async def run(self) -> None:
@@ -30,8 +28,8 @@ class Chores:
             async with anyio.create_task_group() as tasks:
                 for chore in (self._sweep, self._check_size):
                     tasks.start_soon(self._repeat, chore)
-                for name in [*self._fleet.pools] * _FILLERS:
-                    tasks.start_soon(self._fill, name)
+                for pool in self._fleet.pools.values():
+                    tasks.start_soon(pool.keep_full, _FILLERS)
                 tasks.start_soon(self._take_over)
                 tasks.start_soon(self._watch_backends)
 
@@ -70,35 +68,6 @@ class Chores:
             is_left_over = hosted.record.doomed or hosted.record.tenant == OWN_TENANT
             await (self._fleet.delete if is_left_over else self._fleet.expire_if_due)(hosted)
 
-    async def _fill(self, name: str) -> None:
-        fleet, pool = self._fleet, self._fleet.pools[name]
-        while True:
-            if len(pool) + self._starting[name] >= fleet.settings.pools[name]:
-                await fleet.pool_drawn.wait()
-                await anyio.sleep(_HEAD_START)
-                continue
-            self._starting[name] += 1
-            try:
-                if not (hosted := await self._started(name)).ended:
-                    pool.append(hosted)
-            except (SandboxError, Refusal, OSError):  # readiness reports it
-                await anyio.sleep(self._limits.check_every)
-            self._starting[name] -= 1
-
-    async def _started(self, policy: str) -> Hosted:
-        hosted = await self._fleet.add(policy)
-        try:
-            async with hosted.call() as box:
-                await box.warm_up()
-                with suppress(DeniedError):  # the policy may allow no command, or not this one
-                    if (done := await box.run("true")).exit_code:
-                        raise BackendError(f"`true` ended with {done.exit_code}: {done.stderr[-300:].strip()}")
-        except BaseException:
-            with suppress(SandboxError, Refusal):
-                await self._fleet.delete(hosted)
-            raise
-        return hosted
-
     async def _watch_backends(self) -> None:
         """Ready means that a command has run under every policy, and that the engine still answers."""
         fleet = self._fleet
@@ -107,7 +76,7 @@ class Chores:
         while True:
             try:
                 while untried:
-                    await fleet.delete(await self._started(untried[0]))
+                    await fleet.delete(await fleet.add_started(untried[0]))
                     untried.pop(0)
                 for policy in one_of_each_backend:
                     await anyio.to_thread.run_sync(check_backend, policy, abandon_on_cancel=True)

@@ -2,16 +2,16 @@
 
 import secrets
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
 
-from .. import SandboxError
-from .._base.concurrency import Signal
+from .. import BackendError, DeniedError, SandboxError
+from .._base.pool import Pool
 from .._base.text import suggestion
 from .hosted import Hosted
 from .lease import Lease
@@ -22,6 +22,7 @@ from .storage import details_for
 from .store.sandboxes import OWN_TENANT, Elsewhere, Record
 
 _RESTARTED = "The server that held the sandbox stopped."
+_HEAD_START = 0.05  # seconds in which whoever drew from a pool has the processor before the next start does
 
 
 class Fleet:
@@ -29,8 +30,11 @@ class Fleet:
         self.settings, self.records = settings, records
         self.lease = Lease(records, address, settings.limits.lease)
         self.all: dict[str, Hosted] = {}
-        self.pools: dict[str, deque[Hosted]] = {name: deque() for name in settings.pools}
-        self.pool_drawn = Signal()
+        pause = settings.limits.check_every
+        self.pools = {
+            policy: Pool(partial(self._for_a_pool, policy), size, head_start=_HEAD_START, longest_pause=pause)
+            for policy, size in settings.pools.items()
+        }
         self.is_ready = self.is_draining = False
         self._claiming: dict[str, anyio.Lock] = {}
         self._deleting: set[Hosted] = set()
@@ -96,9 +100,9 @@ class Fleet:
         if lifetime and lifetime > limits.lifetime:
             raise invalid(f"Ask for a lifetime of at most {limits.lifetime:g} seconds.")
         await records.run(records.sandboxes.require_room, tenant, limits)
-        pool = self.pools.get(policy := policy or offered[0])
-        hosted = pool.popleft() if pool else await self.add(policy)
-        self.pool_drawn.notify()
+        policy = policy or offered[0]
+        waiting = self.pools[policy].take() if policy in self.pools else None
+        hosted = waiting or await self.add(policy)
         try:
             if fill:
                 await fill(hosted)
@@ -128,6 +132,28 @@ class Fleet:
             record.doomed = True  # the sweep removes it
             raise
         hosted.size = 0
+        return hosted
+
+    async def add_started(self, policy: str) -> Hosted:
+        """One of the server's own, in which a command has run."""
+        hosted = await self.add(policy)
+        try:
+            async with hosted.call() as box:
+                await box.warm_up()
+                with suppress(DeniedError):  # The policy may allow no command, or not this one.
+                    done = await box.run("true")
+                    if done.exit_code:
+                        raise BackendError(f"`true` ended with {done.exit_code}: {done.stderr[-300:].strip()}")
+        except BaseException:
+            with suppress(SandboxError, Refusal):
+                await self.delete(hosted)
+            raise
+        return hosted
+
+    async def _for_a_pool(self, policy: str) -> Hosted:
+        hosted = await self.add_started(policy)
+        if hosted.ended:  # This replica lost its lease meanwhile.
+            raise hosted.ended
         return hosted
 
     async def expire_if_due(self, hosted: Hosted) -> None:
@@ -163,12 +189,11 @@ class Fleet:
         held = list(self.all.values())
         self.all.clear()
         for pool in self.pools.values():
-            pool.clear()
+            pool.take_all()
         async with anyio.create_task_group() as tasks:
             for hosted in held:
                 hosted.ended = hosted.ended or reason or not_held()
                 tasks.start_soon(hosted.stop, hosted.ended, _RESTARTED)
-        self.pool_drawn.notify()
 
     async def close(self) -> None:
         async def discard(hosted: Hosted) -> None:

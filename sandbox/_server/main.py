@@ -1,13 +1,11 @@
 """The server's process: listening until a signal, then draining."""
 
-import fcntl
 import ipaddress
 import os
 import resource
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,6 +17,7 @@ import uvicorn
 from .. import PolicyError
 from .._base.concurrency import owned_tasks
 from .._base.places import state_directory
+from .._state.locks import locked
 from .app import create_app
 from .chores import Chores
 from .fleet import Fleet
@@ -109,16 +108,11 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
     log.info("stopped")
 
 
-@contextmanager
-def _lock(*, is_shared: bool) -> Iterator[None]:
+def _lock(*, is_shared: bool) -> AbstractContextManager[None]:
     """Replicas may share a state directory. A server with its records there must be alone."""
     directory = state_directory("server")
-    with open(directory / "lock", "wb") as lock:
-        try:
-            fcntl.flock(lock, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PolicyError(f"Another server uses {directory}. Stop it, or set another SANDBOX_STATE_DIR.") from None
-        yield
+    taken = PolicyError(f"Another server uses {directory}. Stop it, or set another SANDBOX_STATE_DIR.")
+    return locked(directory / "lock", taken, shared=is_shared)
 
 
 def _listen(host: str, port: int) -> socket.socket:

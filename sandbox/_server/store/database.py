@@ -19,11 +19,11 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from ... import BackendError, PolicyError
 from ..._base.concurrency import shielded_in_a_thread
 from ..._base.places import state_directory
+from ..._state.formats import SERVER_DATABASE
 from .tables import encryption, replicas, schema, tokens
 
 _T = TypeVar("_T")
 _Arguments = TypeVarTuple("_Arguments")
-_VERSION = 3  # also in SQLite's header, where the first release looks for it
 _LOCK = 0x53424F58
 # A replica that stalls must not keep the lock from the others.
 _BEGIN_SHARED = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'; SELECT pg_advisory_xact_lock({_LOCK})"
@@ -73,9 +73,10 @@ class Database:
             self._require_no_earlier_replica()
         with self.alone() as connection:
             if not self.is_shared:
-                if connection.exec_driver_sql("PRAGMA user_version").scalar_one() > _VERSION:
+                # The version is also in SQLite's header, where the first release looks for it.
+                if connection.exec_driver_sql("PRAGMA user_version").scalar_one() > SERVER_DATABASE.version:
                     raise later
-                connection.exec_driver_sql(f"PRAGMA user_version = {_VERSION}")
+                connection.exec_driver_sql(f"PRAGMA user_version = {SERVER_DATABASE.version}")
             config.attributes["connection"] = connection
             try:
                 command.upgrade(config, "head")
