@@ -1,4 +1,26 @@
-"""The ways to start the supervisor. Each is imported only when a policy picks it."""
+"""The backends: the ways to start the supervisor inside a sandbox, and the host's end of its stream.
+
+What they promise
+    A mechanism is used only if it enforces the whole policy. If none on this machine does, nothing runs.
+    What the chosen one enforces, and what it leaves open, is reported in words.
+
+How they work
+    1. Each mechanism declares its `capabilities` as data. `choice` picks the lightest one that meets every
+       rule of the policy and works here, and `enforcement` describes the result.
+    2. Its module is given a `Plan`: the policy, the workspace and a list of mounts. It turns that into
+       options for bubblewrap, Landlock, Docker or Kubernetes, and starts the supervisor. It returns a
+       `Boundary`: a socket to the supervisor, the supervisor's settings, and a function that ends it all.
+    3. `link` and `channel` speak the supervisor's protocol on that socket, and bound all that arrives.
+
+    Containers get the supervisor from the host, with an interpreter (`runtime`), or with this whole package
+    if file tools must run inside (`kit`). `environment` decides which variables and git settings commands
+    get. `sockets` masks sockets in read-only paths, and `mounter` adds mounts to a running sandbox.
+
+Why
+    A backend only starts the supervisor, and never runs a command itself. So deadlines, kills, terminals and
+    connections behave alike everywhere, and one suite of tests covers every backend. A backend's module is
+    imported only when a policy picks it, since the clients of Docker and Kubernetes are slow to load.
+"""
 
 from importlib import import_module
 from typing import cast
@@ -8,7 +30,8 @@ from .kubernetes import KUBERNETES
 from .local import BUBBLEWRAP, LANDLOCK, PROCESS
 from .plan import Backend, ContainerBackend
 
-MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, DOCKER, KUBERNETES)}  # lightest first
+# The lightest comes first, since `choice` takes the first that will do.
+MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, DOCKER, KUBERNETES)}
 
 
 def backend_for(mechanism: str) -> Backend:

@@ -5,26 +5,33 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+_JOIN_SECONDS = 10  # In case `close` fails to wake the other thread.
+
 
 def bridge(receive: Callable[[], bytes], send: Callable[[bytes], object], close: Callable[[], None]) -> socket.socket:
-    """`receive` returns no bytes at the end. When either side ends, both are closed; `close` must wake `receive`."""
-    near, far = socket.socketpair()
+    """Returns a socket whose data two threads copy to `send` and from `receive`.
 
-    def carry(source: Callable[[], bytes], sink: Callable[[bytes], object]) -> None:
-        with suppress(Exception):  # whatever broke, the reader of `near` sees the stream end and asks why
+    `receive` returns no bytes at the end of the stream. When either side ends, both are closed. `close` must
+    wake a thread that is blocked in `receive`.
+    """
+    callers_end, our_end = socket.socketpair()
+
+    def copy(source: Callable[[], bytes], sink: Callable[[bytes], object]) -> None:
+        # Whatever breaks, the caller sees its socket end, and asks the backend why.
+        with suppress(Exception):
             while data := source():
                 sink(data)
         with suppress(OSError):
-            far.shutdown(socket.SHUT_RDWR)
+            our_end.shutdown(socket.SHUT_RDWR)
 
-    def outward() -> None:
-        inward = threading.Thread(target=carry, args=(receive, far.sendall), name="sandbox-bridge", daemon=True)
+    def copy_both_ways() -> None:
+        inward = threading.Thread(target=copy, args=(receive, our_end.sendall), name="sandbox-bridge", daemon=True)
         inward.start()
-        carry(lambda: far.recv(1 << 16), send)
+        copy(lambda: our_end.recv(1 << 16), send)
         with suppress(Exception):
             close()
-        inward.join(10)
-        far.close()
+        inward.join(_JOIN_SECONDS)
+        our_end.close()
 
-    threading.Thread(target=outward, name="sandbox-bridge", daemon=True).start()
-    return near
+    threading.Thread(target=copy_both_ways, name="sandbox-bridge", daemon=True).start()
+    return callers_end

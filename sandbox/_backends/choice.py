@@ -20,47 +20,77 @@ class Choice(NamedTuple):
         return self.can.mechanism
 
 
-def _demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[tuple[str, bool]]:
-    """Each rule of the policy that narrows the choice, and whether this mechanism enforces it."""
-    filesystem = policy.filesystem
+# A rule of the policy, as an error message names it, and whether a given mechanism enforces it.
+_Demand = tuple[str, bool]
+
+
+def _demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:
+    """Each rule of the policy that narrows the choice."""
     if policy.mechanism != "auto":
+        # `mechanism` chooses among the local ones, and so gives way to a container backend that is named.
         is_overruled = can.container and policy.backend != "auto"
         yield f'mechanism = "{policy.mechanism}"', can.mechanism == policy.mechanism or is_overruled
-    if filesystem.confine:
+    yield from _confinement_demands(policy, can)
+    yield from _filesystem_demands(policy, can)
+    yield from _resource_demands(policy, can)
+
+
+def _confinement_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:
+    if policy.filesystem.confine:
         yield "filesystem.confine", can.confines
-    # Without mounts, the workspace cannot be taken out of an unconfined file system.
-    if policy.read_only:
-        yield "read_only", can.confines if filesystem.confine else can.mounts
+        if policy.read_only:
+            yield "read_only", can.confines
+    elif policy.read_only:
+        # Only a mount can make one directory read-only in a file system that is otherwise writable.
+        yield "read_only", can.mounts
     if policy.network == "none":
         yield 'network = "none"', can.confines
     elif policy.network != "open":
         yield "a network allow-list", can.mounts
+
+
+def _filesystem_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:
+    filesystem = policy.filesystem
+    is_private = filesystem.workspace == "private"
     if filesystem.protected:
         yield "filesystem.protected", can.confines
     if filesystem.protection == "prevent" and filesystem.workspace == "shared":
         yield 'filesystem.protection = "prevent"', can.mounts
-    if filesystem.hidden or filesystem.hidden_if_untracked:  # a private copy simply lacks them
-        yield "filesystem.hidden", can.mounts or filesystem.workspace == "private"
-    if filesystem.workspace == "private":
+    if filesystem.hidden or filesystem.hidden_if_untracked:
+        yield "filesystem.hidden", can.mounts or is_private  # A private copy simply lacks those files.
+    if is_private:
         yield 'filesystem.workspace = "private"', can.confines and can.host_paths
     if filesystem.home == "persistent":
         yield 'filesystem.home = "persistent"', can.host_paths
-    for name in ("readable", "writable"):
-        if getattr(filesystem, name):
-            yield f"filesystem.{name}", can.host_paths
+    if filesystem.readable:
+        yield "filesystem.readable", can.host_paths
+    if filesystem.writable:
+        yield "filesystem.writable", can.host_paths
+
+
+def _resource_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:
+    # An unconfined command could write to the cgroup's files, and so lift a scope's limits.
+    applies_limits = can.container or (can.scopes and policy.filesystem.confine)
     for name, limit in policy.limits:
         if limit is not None:
-            yield f"limits.{name}", can.container or (can.scopes and filesystem.confine)
+            yield f"limits.{name}", applies_limits
     for name, value in policy.container:
-        if value != Container.model_fields[name].default:
-            yield f"container.{name}", can.adds_capabilities if name == "capabilities" else can.container
-    most, declared = policy.limits.processes, policy.kubernetes.pod_pids_limit
-    if most is not None and can.container and not can.limits_processes:
-        rule = f"limits.processes unless kubernetes.pod_pids_limit declares a kubelet limit of at most {most}"
-        yield rule, declared is not None and declared <= most
+        if value == Container.model_fields[name].default:
+            continue
+        if name == "capabilities":
+            yield "container.capabilities", can.adds_capabilities
+        else:
+            yield f"container.{name}", can.container
+    # A pod cannot ask for a limit on processes. Only its node's kubelet can have one.
+    wanted = policy.limits.processes
+    if wanted is not None and can.container and not can.limits_processes:
+        declared = policy.kubernetes.pod_pids_limit
+        rule = f"limits.processes unless kubernetes.pod_pids_limit declares a kubelet limit of at most {wanted}"
+        yield rule, declared is not None and declared <= wanted
 
 
 def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
+    """Why the mechanism does not work on this machine, or cannot apply this policy's limits here. It blocks."""
     problem = backend_for(mechanism).obstacle()
     if not problem and MECHANISMS[mechanism].scopes and any(limit for _, limit in policy.limits):
         from .local import scope
@@ -70,7 +100,7 @@ def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
 
 
 def choose_here(policy: SandboxPolicy, workspace_owner: int | None) -> Choice:
-    """With no owner there is no host directory."""
+    """Choose for this machine and this workspace. An owner of None means that there is no host directory."""
     uses_state = policy.filesystem.home == "persistent" or policy.filesystem.workspace == "private"
 
     def obstacle(mechanism: str) -> str | None:
@@ -81,11 +111,16 @@ def choose_here(policy: SandboxPolicy, workspace_owner: int | None) -> Choice:
                 return f"user {workspace_owner} cannot reach root's state directory (run as that user)"
         return obstacle_to(policy, mechanism)
 
-    if workspace_owner is None:  # even file tools may then need a container, and nothing of the host's is shared
-        workspace = "private" if policy.filesystem.confine and policy.backend != "kubernetes" else "shared"
-        filesystem = policy.filesystem.model_copy(update={"workspace": workspace})
-        return choose(policy.model_copy(update={"allow_bash": True, "filesystem": filesystem}), obstacle)
+    if workspace_owner is None:
+        return choose(_without_host_directory(policy), obstacle)
     return choose(policy, obstacle)
+
+
+def _without_host_directory(policy: SandboxPolicy) -> SandboxPolicy:
+    """The policy to choose by. Nothing of the host's is shared, and even file tools may need a container."""
+    is_private = policy.filesystem.confine and policy.backend != "kubernetes"
+    filesystem = policy.filesystem.model_copy(update={"workspace": "private" if is_private else "shared"})
+    return policy.model_copy(update={"allow_bash": True, "filesystem": filesystem})
 
 
 def choose(policy: SandboxPolicy, obstacle: Callable[[str], str | None]) -> Choice:
@@ -93,21 +128,32 @@ def choose(policy: SandboxPolicy, obstacle: Callable[[str], str | None]) -> Choi
     if not runs_commands(policy):
         return Choice(NO_COMMANDS, "the policy allows no commands, and file tools need no backend")
     passed_over = []
-    for mechanism, can in MECHANISMS.items():
-        if not (can.is_automatic if policy.backend == "auto" else can.backend == policy.backend):
+    for can in _candidates(policy.backend):
+        unmet = [rule for rule, is_enforced in _demands(policy, can) if not is_enforced]
+        if unmet:
+            passed_over.append(f"{can.mechanism} cannot enforce {', '.join(unmet)}")
             continue
-        is_named = policy.backend == mechanism
-        if unmet := [rule for rule, is_enforced in _demands(policy, can) if not is_enforced]:
-            passed_over.append(f"{mechanism} cannot enforce {', '.join(unmet)}")
-        elif not is_named and (problem := obstacle(mechanism)):
-            passed_over.append(f"{mechanism} does not work here: {problem}")
-        else:
-            reason = "the policy names it" if is_named else "the lightest that enforces the policy"
-            return Choice(can, "; ".join([reason, *passed_over]))
-    raise PolicyError(
-        f'No mechanism of backend = "{policy.backend}" can enforce this policy here, so nothing was run:\n'
-        + "".join(f"  - {why}\n" for why in passed_over)
-        + ("Start" if policy.backend == "kubernetes" else "Install bubblewrap, start")
-        + ' and use Docker (backend = "docker"), or relax the rule named above.',
+        if policy.backend == can.mechanism:
+            # There is no other to fall back on, so a trial would only delay the same error.
+            return Choice(can, "; ".join(["the policy names it", *passed_over]))
+        problem = obstacle(can.mechanism)
+        if not problem:
+            return Choice(can, "; ".join(["the lightest that enforces the policy", *passed_over]))
+        passed_over.append(f"{can.mechanism} does not work here: {problem}")
+    raise _unenforceable(policy.backend, passed_over)
+
+
+def _candidates(backend: str) -> list[Capabilities]:
+    if backend == "auto":
+        return [can for can in MECHANISMS.values() if can.is_automatic]
+    return [can for can in MECHANISMS.values() if can.backend == backend]
+
+
+def _unenforceable(backend: str, passed_over: list[str]) -> PolicyError:
+    reasons = "".join(f"  - {reason}\n" for reason in passed_over)
+    remedy = "Start" if backend == "kubernetes" else "Install bubblewrap, start"
+    return PolicyError(
+        f'No mechanism of backend = "{backend}" can enforce this policy here, so nothing was run:\n'
+        f'{reasons}{remedy} and use Docker (backend = "docker"), or relax the rule named above.',
         code="unenforceable_policy",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Literal
 
 from .._base.errors import BackendError
 from .._base.results import Enforcement
@@ -15,44 +16,81 @@ from .plan import Plan
 def describe(
     policy: SandboxPolicy, choice: Choice, plan: Plan | None = None, further_gaps: Iterable[str] = ()
 ) -> Enforcement:
-    can, filesystem = choice.can, policy.filesystem
-    is_private = filesystem.workspace == "private" or bool(plan and (plan.in_image or plan.mounts))
-    restores = can.shares_hosts_view and not (policy.read_only or is_private)
-    is_guarded = can.confines and not (policy.read_only or is_private or "*" in filesystem.unprotect)
-    has_pod_limit = can.container and policy.kubernetes.pod_pids_limit is not None
-    claims = {
-        "file tools stay inside the workspace, and off protected and hidden paths": True,
-        "no command runs": not can.runs_commands,
-        "a deadline or a cancellation kills all that a command started": can.runs_commands,
-        "the environment is scrubbed": can.runs_commands and not policy.inherit_env,
-        "commands see only the workspace, programs and the policy's paths": can.container
-        or (can.confines and filesystem.confine),
-        "no write passes through a hard link from the workspace to outside": can.confines and filesystem.confine,
-        "commands cannot trace the host's processes or read their environment": can.confines,
-        "no directory of the host is changed as the workspace, but by `apply`": is_private and can.confines,
-        "commands cannot write a repository of yours, and only checked commits reach it": is_guarded and can.shadows,
-        "the workspace is read-only": policy.read_only,
-        "there is no network": can.confines and policy.network == "none",
-        "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
-        "commands cannot read hidden paths": can.confines and bool(filesystem.hidden or filesystem.hidden_if_untracked),
-        "memory and processor time are limited": can.container,
-        "memory is limited": can.scopes and bool(policy.limits.memory),
-        "processor time is limited": can.scopes and bool(policy.limits.cpus),
-        "the number of processes is limited": can.limits_processes
-        or has_pod_limit
-        or (can.scopes and bool(policy.limits.processes)),
-    }
-    gaps = [*backend_for(can.mechanism).gaps(policy), *further_gaps] if can.runs_commands else []
+    """`plan` is given for an open sandbox."""
+    can = choice.can
+    is_private = _is_workspace_private(policy, plan)
+    commands_write_host = not policy.read_only and not is_private
+    is_guarded = can.confines and commands_write_host and "*" not in policy.filesystem.unprotect
+
+    claims = _confinement_claims(policy, can, is_private=is_private, is_guarded=is_guarded)
+    claims |= _limit_claims(policy, can)
+    gaps = []
+    if can.runs_commands:
+        gaps += backend_for(can.mechanism).gaps(policy)
+        gaps += further_gaps
     if is_guarded:
-        gaps += _protection_gaps(can, prevents=filesystem.protection == "prevent")
+        gaps += _protection_gaps(can, prevents=policy.filesystem.protection == "prevent")
     return Enforcement(
         backend=can.backend,
         mechanism=can.mechanism,
         reason=choice.reason,
         enforced=tuple(claim for claim, holds in claims.items() if holds),
         not_enforced=tuple(gaps),
-        protection="none" if can.runs_commands and not can.confines else "restored" if restores else "prevented",
+        protection=_protection_level(can, commands_write_host),
     )
+
+
+def _is_workspace_private(policy: SandboxPolicy, plan: Plan | None) -> bool:
+    if policy.filesystem.workspace == "private":
+        return True
+    # Protection adds the mounts of a shared workspace only at each start. A plan that has some already is
+    # for a directory of the sandbox's own.
+    return plan is not None and (plan.in_image or bool(plan.mounts))
+
+
+def _protection_level(can: Capabilities, commands_write_host: bool) -> Literal["none", "restored", "prevented"]:
+    if can.runs_commands and not can.confines:
+        return "none"
+    if can.shares_hosts_view and commands_write_host:
+        return "restored"  # With no mounts, a write to a protected path can only be undone.
+    return "prevented"
+
+
+def _confinement_claims(
+    policy: SandboxPolicy, can: Capabilities, *, is_private: bool, is_guarded: bool
+) -> dict[str, bool]:
+    """Each claim, and whether it holds."""
+    filesystem = policy.filesystem
+    confines_files = can.confines and filesystem.confine
+    has_hidden_paths = bool(filesystem.hidden or filesystem.hidden_if_untracked)
+    return {
+        "file tools stay inside the workspace, and off protected and hidden paths": True,
+        "no command runs": not can.runs_commands,
+        "a deadline or a cancellation kills all that a command started": can.runs_commands,
+        "the environment is scrubbed": can.runs_commands and not policy.inherit_env,
+        "commands see only the workspace, programs and the policy's paths": can.container or confines_files,
+        "no write passes through a hard link from the workspace to outside": confines_files,
+        "commands cannot trace the host's processes or read their environment": can.confines,
+        "no directory of the host is changed as the workspace, but by `apply`": is_private and can.confines,
+        "commands cannot write a repository of yours, and only checked commits reach it": is_guarded and can.shadows,
+        "the workspace is read-only": policy.read_only,
+        "there is no network": can.confines and policy.network == "none",
+        "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
+        "commands cannot read hidden paths": can.confines and has_hidden_paths,
+    }
+
+
+def _limit_claims(policy: SandboxPolicy, can: Capabilities) -> dict[str, bool]:
+    limits = policy.limits
+    kubelet_limits_processes = can.container and policy.kubernetes.pod_pids_limit is not None
+    scope_limits_processes = can.scopes and bool(limits.processes)
+    limits_processes = can.limits_processes or kubelet_limits_processes or scope_limits_processes
+    return {
+        "memory and processor time are limited": can.container,
+        "memory is limited": can.scopes and bool(limits.memory),
+        "processor time is limited": can.scopes and bool(limits.cpus),
+        "the number of processes is limited": limits_processes,
+    }
 
 
 def _protection_gaps(can: Capabilities, *, prevents: bool) -> list[str]:
@@ -81,7 +119,11 @@ def check_backend(policy: SandboxPolicy | str | None = None) -> None:
     """
     policy = policy_from(policy)
     can = choose(policy, partial(obstacle_to, policy)).can
-    if can.runs_commands and (problem := backend_for(can.mechanism).obstacle()):
+    if not can.runs_commands:
+        return
+    # `choose` does not try a backend that the policy names.
+    problem = backend_for(can.mechanism).obstacle()
+    if problem:
         raise BackendError(problem, code="engine_unavailable")
 
 

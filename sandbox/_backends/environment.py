@@ -15,25 +15,33 @@ from .plan import Plan
 
 # The host's values for these name places that do not exist in a container.
 _HOST_ONLY = {"PATH", "HOME", "TMPDIR", "USER", "LOGNAME", "SHELL", "HOSTNAME"}
-_NEVER = {"BASH_ENV", "ENV", "PWD", "OLDPWD"}
-_GIT_SETTINGS = (
+# The first two would run a start-up file before each command. The others describe the host's own shell.
+_NEVER_PASSED = {"BASH_ENV", "ENV", "PWD", "OLDPWD"}
+
+_GIT_DEFAULTS = (
     Setting("user", None, "name", "Sandbox"),
     Setting("user", None, "email", "sandbox@localhost"),
     Setting("safe", None, "directory", "*"),
+)
+_GIT_FILES_IN_HOME = (
     Setting("core", None, "excludesfile", "~/.gitignore"),
     Setting("core", None, "attributesfile", "~/.gitattributes"),
 )
-# A program, and then only subcommands, switches without values, and the file's name.
+# These of the user's settings pass with `inherit_settings`. Any other could hold a token or name a program.
+_INHERITED_GIT_SETTINGS = ("user.name", "user.email", "init.defaultbranch", "pull.rebase", "pull.ff", "push.default")
+# Nothing, or a program followed only by known subcommands, switches without values, and the file's name.
 _PLAIN_FILTER = re.compile(r"|[\w./~+-]+( (clean|smudge|filter-process|filter|lfs|--|--skip|--stdin|%f))*")
-_IDENTITY = ("user.name", "user.email", "init.defaultbranch", "pull.rebase", "pull.ff", "push.default")
-_MAX_USERS_FILE = 1 << 20
+_MAX_USERS_FILE = 1 << 20  # The user's ignore and attributes files travel in the supervisor's settings.
 
 
 def command_environment(
     policy: SandboxPolicy, own: Mapping[bytes, bytes], added: Mapping[str, str], *, container: bool
 ) -> dict[bytes, bytes]:
-    """From the weakest: the host's, the backend's `own`, the policy's, the guardrails' `added`."""
-    withheld = _NEVER | {secret.from_env for secret in policy.secrets.values()} | (_HOST_ONLY if container else set())
+    """Each source overrides those before it: the host, the backend's `own`, the policy, the guardrails' `added`."""
+    # A secret's variable is withheld even if the policy passes the whole environment.
+    withheld = _NEVER_PASSED | {secret.from_env for secret in policy.secrets.values()}
+    if container:
+        withheld |= _HOST_ONLY
     names = os.environ if policy.inherit_env else policy.env_allowlist
     host = {name: os.environ[name] for name in names if name in os.environ and name not in withheld}
     return encode_variables(host) | dict(own) | encode_variables({**policy.env, **added})
@@ -41,16 +49,18 @@ def command_environment(
 
 def hosts_locale(policy: SandboxPolicy, environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """The locale's variables that come from the host. What the policy sets is meant as it stands."""
-    chosen = encode_variables(policy.env)
+    set_by_policy = encode_variables(policy.env)
     names = (name for name in environment if name == b"LANG" or name.startswith(b"LC_"))
-    return {name: environment[name] for name in names if name not in chosen}
+    return {name: environment[name] for name in names if name not in set_by_policy}
 
 
 def git_variables(plan: Plan) -> dict[str, str]:
-    """A granted repository above the workspace is on another mount, where git would not look."""
-    tops = (os.path.dirname(mount.path) for mount in plan.mounts if mount.path.endswith("/.git"))
-    is_above = any(is_within(os.path.dirname(plan.workspace), top) for top in tops)
-    return {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if is_above else {}
+    """A granted repository above the workspace is on another mount, where git would not look by itself."""
+    above_workspace = os.path.dirname(plan.workspace)
+    for mount in plan.mounts:
+        if mount.path.endswith("/.git") and is_within(above_workspace, os.path.dirname(mount.path)):
+            return {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
+    return {}
 
 
 def encode_variables(variables: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -58,44 +68,82 @@ def encode_variables(variables: Mapping[str, str]) -> dict[bytes, bytes]:
 
 
 def host_zone() -> tuple[str, str] | None:
-    """The host's time zone by name and as a POSIX rule, unless it is UTC. Blocks."""
-    name = os.environ.get("TZ", "").lstrip(":") or os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
-    rule = (Disk().read(f"/usr/share/zoneinfo/{name}") or b"").rstrip(b"\n").rpartition(b"\n")[2]
-    return (name, rule.decode()) if rule.isascii() and rule not in (b"", b"UTC0") else None
+    """The host's time zone by name and as a POSIX rule, unless it is UTC or unknown. It blocks."""
+    name = os.environ.get("TZ", "").lstrip(":")
+    if not name:
+        _, _, name = os.path.realpath("/etc/localtime").partition("/zoneinfo/")
+    zone_file = Disk().read(f"/usr/share/zoneinfo/{name}") or b""
+    _, _, rule = zone_file.rstrip(b"\n").rpartition(b"\n")  # The rule is its last line; see tzfile(5).
+    if not rule.isascii() or rule in (b"", b"UTC0"):
+        return None
+    return name, rule.decode()
 
 
 def granted_links(plan: Plan) -> dict[str, str]:
-    """What is granted under the user's home appears under the sandbox's, by the path from it."""
-    home, filesystem = os.path.expanduser("~"), plan.policy.filesystem
-    given = (os.path.abspath(os.path.expanduser(path)) for path in (*filesystem.readable, *filesystem.writable))
-    return {os.path.relpath(path, home): os.path.realpath(path) for path in given if path.startswith(f"{home}/")}
+    """Links for the sandbox's home, so that a granted `~/x` is `~/x` inside too. Each maps to its target."""
+    home = os.path.expanduser("~")
+    filesystem = plan.policy.filesystem
+    links = {}
+    for entry in (*filesystem.readable, *filesystem.writable):
+        path = os.path.abspath(os.path.expanduser(entry))
+        if path.startswith(f"{home}/"):
+            links[os.path.relpath(path, home)] = os.path.realpath(path)
+    return links
 
 
 def git_system_file() -> bytes:
-    return config.render([*_GIT_SETTINGS[:3], Setting("include", None, "path", "/etc/gitconfig")])
+    """For a container that keeps the image's home. The image's own settings come later, and so win."""
+    return config.render([*_GIT_DEFAULTS, Setting("include", None, "path", "/etc/gitconfig")])
 
 
 def git_files(plan: Plan) -> dict[str, str]:
-    """The weakest level of git's configuration, so that a repository's or the environment's identity wins. Blocks."""
+    """git's files for the sandbox's home, by name. It blocks.
+
+    They are git's global level, so that a repository's or the environment's identity wins.
+    """
     layout = Layout()
     repository = layout.around(plan.workspace)
     users = layout.configuration(git_directory=repository.git_directory if repository else "")
     if repository and any(each.section == "includeif" for each in users.possible):
         users.settings = _as_git_reads_them(repository.git_directory, plan) or users.settings
-    paths = (layout.user_file(users, name) for name in ("ignore", "attributes"))
-    contents = (layout.disk.read(path, _MAX_USERS_FILE) if plan.is_users_own(path) else None for path in paths)
-    ignores, attributes = (os.fsdecode(each) + "\n" if each else "" for each in contents)
-    # `git add -A` would stop at a masked file.
-    masked = (os.path.relpath(mount.path, plan.workspace) for mount in plan.mounts if mount.kind.startswith("masked"))
-    ignores += "".join("/" + re.sub(r"([\[*?\\ ])", r"\\\1", path) + "\n" for path in masked)
-    inherited = _IDENTITY if plan.policy.inherit_settings else ()
-    settings = [*_GIT_SETTINGS, *(each for each in users.settings if _shapes_commits(each) or each.kind in inherited)]
-    return {".gitconfig": os.fsdecode(config.render(settings)), ".gitignore": ignores, ".gitattributes": attributes}
+
+    def read_users_file(name: str) -> str:
+        path = layout.user_file(users, name)
+        # If a command could have made this a link, it could have any file of the host copied in.
+        if not plan.is_users_own(path):
+            return ""
+        content = layout.disk.read(path, _MAX_USERS_FILE)
+        return os.fsdecode(content) + "\n" if content else ""
+
+    settings = [*_GIT_DEFAULTS, *_GIT_FILES_IN_HOME]
+    for setting in users.settings:
+        is_inherited = plan.policy.inherit_settings and setting.kind in _INHERITED_GIT_SETTINGS
+        if is_inherited or _decides_committed_content(setting):
+            settings.append(setting)
+    masked = [mount.path for mount in plan.mounts if mount.kind.startswith("masked")]
+    return {
+        ".gitconfig": os.fsdecode(config.render(settings)),
+        ".gitignore": read_users_file("ignore") + ignore_lines(masked, plan.workspace),
+        ".gitattributes": read_users_file("attributes"),
+    }
+
+
+def ignore_lines(masked_paths: list[str], workspace: str) -> str:
+    """gitignore patterns for exactly these paths. Without them, `git add -A` would stop at a masked file."""
+    lines = []
+    for path in masked_paths:
+        escaped = re.sub(r"([\[*?\\ ])", r"\\\1", os.path.relpath(path, workspace))
+        lines.append(f"/{escaped}\n")
+    return "".join(lines)
 
 
 def _as_git_reads_them(git_directory: str, plan: Plan) -> list[Setting] | None:
-    """The user's settings in this repository. A condition may be on a branch or a remote, which only git works out."""
-    if (program := find_git(plan.changeable)) is None:
+    """The user's settings in this repository, or None if git cannot say.
+
+    The condition of an `includeIf` may be on a branch or a remote, which only git works out.
+    """
+    program = find_git(plan.changeable)
+    if program is None:
         return None
     names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
     variables = {name: os.environ[name] for name in names if name in os.environ}
@@ -104,13 +152,16 @@ def _as_git_reads_them(git_directory: str, plan: Plan) -> list[Setting] | None:
         listing = Git(program, git_directory).read("config", "--list", "--show-scope", "-z", env=variables)
     except GitError:
         return None
+    # Scopes and entries alternate.
     fields = os.fsdecode(listing).split("\0")
     rows = zip(fields[::2], fields[1::2], strict=False)
-    return [config.from_listing(row) for scope, row in rows if scope in ("system", "global")]
+    return [config.from_listing(entry) for scope, entry in rows if scope in ("system", "global")]
 
 
-def _shapes_commits(setting: Setting) -> bool:
-    """A filter's command line could hold a token, so only plain words pass. A required one then fails, as it should."""
+def _decides_committed_content(setting: Setting) -> bool:
+    """Such settings always pass, so that a commit made inside stores what one made outside would."""
     if setting.section == "filter":
+        # A filter's command line could hold a token, so only plain words pass. A required filter that is
+        # left out makes git fail, as it should.
         return bool(_PLAIN_FILTER.fullmatch(setting.value or ""))
     return setting.kind in ("core.autocrlf", "core.eol")

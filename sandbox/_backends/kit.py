@@ -1,4 +1,8 @@
-"""The kit: this interpreter with its whole library, this package and what that needs, to run in any Linux image."""
+"""A bundle of this interpreter, its whole library, this package and its dependencies, to run in any Linux image.
+
+A container gets it instead of the smaller `runtime` when more than the supervisor must run inside: the file
+server of a workspace in the image, or other people's tools.
+"""
 
 import functools
 import hashlib
@@ -13,44 +17,50 @@ from .._supervisor import BOOT, FLAGS, pack
 from . import runtime
 
 DIRECTORY = "/.sandbox-kit"
-CHECKPOINTS = "/tmp/.sandbox-checkpoints"  # of a workspace in the image; in no snapshot, since /tmp is a mount
+# For a workspace in the image. /tmp is a mount, so a saved image never includes them.
+CHECKPOINTS = "/tmp/.sandbox-checkpoints"
 SUPERVISOR = pack.command(DIRECTORY, BOOT, FLAGS)
+# What the programs of `_inside` import.
 _DISTRIBUTIONS = (
-    *("annotated-types", "anyio", "bracex", "chardet", "google-re2", "idna", "platformdirs", "pydantic"),
-    *("pydantic-core", "typing-extensions", "typing-inspection"),
+    "annotated-types",
+    "anyio",
+    "bracex",
+    "chardet",
+    "google-re2",
+    "idna",
+    "platformdirs",
+    "pydantic",
+    "pydantic-core",
+    "typing-extensions",
+    "typing-inspection",
 )
 
 
 def boot(program: str) -> str:
-    """For `python -c`, with the folders of packages as arguments."""
+    """The code for `python -c` that runs a module of `_inside`. Its arguments are the folders of packages."""
     return f"import sys;sys.path+=sys.argv[1:];from sandbox._inside.{program} import main;main()"
 
 
 def command(program: str) -> list[str]:
-    """Of a module of `_inside`."""
+    """The command that runs a module of `_inside` from the bundle."""
     return pack.command(DIRECTORY, boot(program), FLAGS)
 
 
-def _own_files() -> dict[str, str]:
-    found = (
-        path
-        for path in PACKAGE.rglob("*")
-        if path.is_file() and not {"__pycache__", "javascript"} & set(path.parts[-3:])
-    )
-    return {f"sandbox/{path.relative_to(PACKAGE)}": str(path) for path in sorted(found)}
-
-
 def library_folders() -> list[str]:
+    """Where the dependencies are installed on the host."""
     import importlib.metadata
 
-    return sorted({str(importlib.metadata.distribution(name).locate_file("")) for name in _DISTRIBUTIONS})
+    distributions = map(importlib.metadata.distribution, _DISTRIBUTIONS)
+    return sorted({str(each.locate_file("")) for each in distributions})
 
 
 @functools.cache
 def version() -> str:
+    """It changes with the interpreter, with a dependency's version, and with any file of this package."""
     import importlib.metadata
 
-    digest = hashlib.sha256(repr([runtime.version(), *map(importlib.metadata.version, _DISTRIBUTIONS)]).encode())
+    versions = [runtime.version(), *map(importlib.metadata.version, _DISTRIBUTIONS)]
+    digest = hashlib.sha256(repr(versions).encode())
     for path in _own_files().values():
         with open(path, "rb") as file:
             digest.update(file.read())
@@ -59,22 +69,41 @@ def version() -> str:
 
 @contextmanager
 def archive() -> Iterator[IO[bytes]]:
-    """A tar of the kit's content."""
-    import importlib.metadata
+    """A tar of the bundle's content."""
     import tarfile
     import tempfile
 
-    files = _own_files() | {"handover.py": str(PACKAGE / "_backends/kubernetes/handover.py")}
-    for name in _DISTRIBUTIONS:
-        for file in importlib.metadata.files(name) or ():
-            if not {"..", "__pycache__"} & set(file.parts) and os.path.isfile(file.locate()):
-                files[str(file)] = str(file.locate())
+    files = _own_files() | _dependency_files()
+    files["handover.py"] = str(PACKAGE / "_backends/kubernetes/handover.py")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as packed:
         with open(f"{scratch}/files.json", "w") as listing:
             json.dump(files, listing)
-        runtime.pack_into(f"{scratch}/kit", listing.name)
+        bundle = f"{scratch}/bundle"
+        runtime.pack_into(bundle, listing.name)
         with tarfile.open(fileobj=packed, mode="w") as tar:
-            for name in os.listdir(f"{scratch}/kit"):
-                tar.add(f"{scratch}/kit/{name}", name, filter=runtime.as_root)
+            for name in os.listdir(bundle):
+                tar.add(f"{bundle}/{name}", name, filter=runtime.as_root)
         packed.seek(0)
         yield packed
+
+
+def _own_files() -> dict[str, str]:
+    """The host's path of each of this package's files, by its name in the bundle."""
+    files = {}
+    for path in sorted(PACKAGE.rglob("*")):
+        last_parts = path.parts[-3:]
+        if path.is_file() and "__pycache__" not in last_parts and "javascript" not in last_parts:
+            files[f"sandbox/{path.relative_to(PACKAGE)}"] = str(path)
+    return files
+
+
+def _dependency_files() -> dict[str, str]:
+    """As `_own_files`. Scripts, which are installed outside the folder of packages, are left out."""
+    import importlib.metadata
+
+    files = {}
+    for name in _DISTRIBUTIONS:
+        for file in importlib.metadata.files(name) or ():
+            if ".." not in file.parts and "__pycache__" not in file.parts and os.path.isfile(file.locate()):
+                files[str(file)] = str(file.locate())
+    return files

@@ -1,4 +1,12 @@
-"""The host's end of the stream. Whatever arrives on it is untrusted."""
+"""The host's end of the stream to the supervisor, which this package calls the link.
+
+Whatever arrives on it is untrusted, since a command may have taken the supervisor over. Every frame and
+every queue has a bound. Any breach of the protocol fails the link for good, which closes the stream and so
+ends the sandbox.
+
+While a command runs, the host sends a heartbeat. When that stops, as under Ctrl-Z, the supervisor stops all
+commands. Each beat says for how long the host was suspended, and both sides postpone their deadlines by that.
+"""
 
 import itertools
 import marshal
@@ -20,160 +28,91 @@ import anyio.lowlevel
 from .._base.concurrency import Signal
 from .._base.errors import BackendError
 from .._supervisor import frames
+from .channel import Channel
 from .heartbeat import heartbeat
 from .plan import Ending
 
-_ENGINE_HEADER = struct.Struct("!BxxBI")  # Docker's: which of the container's outputs, and a length
-_ENGINE_STDOUT = 1
-_MAX_UNREAD = frames.WINDOW + 2 * (frames.LAST_OUTPUT + 2 * frames.CHUNK)
-_MAX_UNSENT = 256 << 20  # far more than the windows of all channels
+MARSHAL_VERSION = 4  # It is fixed, since a container may run the supervisor on another Python than ours.
+_DOCKER_HEADER = struct.Struct("!BxxBI")  # Which of the container's outputs follows, and its length.
+_DOCKER_STDOUT = 1
+_MAX_DOCKER_FRAME = 16 << 20
+_READ_BYTES = frames.CHUNK - 1024  # Just under the size at which malloc turns to the slower mmap.
+_MAX_UNSENT = 256 << 20  # Far more than the windows of all channels.
+# Connections that the supervisor has forgotten may still be winding down here, so there is room to spare.
+_MAX_CHANNELS = 16 * frames.MAX_CONNECTIONS
 _MAX_DIAGNOSTICS = 2000
-_PAUSE_SECONDS = 30
-_IDLE_SECONDS = 30  # the heartbeat outlasts a command, so that the next need not start its thread
-_SIZES = {
-    frames.EXIT: frames.PAIR.size,
-    frames.GONE: frames.PAIR.size,
-    frames.END: 0,
-    frames.CLOSE: 0,
-    frames.ACCEPT: 0,
-}
-
-
-class Channel:
-    """One command or connection, with back-pressure both ways."""
-
-    def __init__(self, link: "Link", number: int) -> None:
-        self.link, self.number = link, number
-        self.changed = Signal()
-        self.closed = False  # the other side takes no more data
-        self._inbox: deque[tuple[int, bytes | bytearray]] = deque()
-        self._unread = self._consumed = 0
-        self._credit = frames.WINDOW
-        self.listener: Callable[[], None] | None = None  # hears of each frame at once, with no task between
-
-    def send(self, kind: int, payload: bytes = b"") -> None:
-        self.link.send(kind, self.number, payload)
-
-    def deliver(self, kind: int, payload: bytes) -> None:
-        if kind == frames.CREDIT:
-            self._credit = min(self._credit + max(frames.NUMBER.unpack(payload)[0], 0), frames.WINDOW)
-        else:
-            is_data = kind in (frames.DATA, frames.STDERR)
-            self._unread += len(payload) if is_data and payload else frames.CHUNK // 16
-            if self._unread > _MAX_UNREAD or (not is_data and len(payload) != _SIZES.get(kind)):
-                raise ValueError("a frame that was not asked for")
-            self.closed |= kind in (frames.EXIT, frames.CLOSE)
-            if is_data and self._inbox and self._inbox[-1][0] == kind and len(self._inbox[-1][1]) < 4096:
-                self._inbox[-1] = (
-                    kind,
-                    self._inbox[-1][1] + payload,
-                )  # tiny pieces would cost far more than their size
-            else:
-                self._inbox.append((kind, payload))
-        if self.listener:
-            self.listener()
-        self.changed.notify()
-
-    async def receive(self) -> tuple[int, bytes]:
-        """The next frame. Raises the link's failure once all that came before it has been read."""
-        while (frame := self.receive_now()) is None:
-            self.link.raise_if_failed()
-            await self.changed.wait()
-        return frame
-
-    def receive_now(self) -> tuple[int, bytes] | None:
-        if not self._inbox:
-            return None
-        kind, payload = self._inbox.popleft()
-        if kind in (frames.DATA, frames.STDERR):
-            self._unread -= len(payload)
-            self._consumed += len(payload)
-            if self._consumed >= frames.WINDOW // 4:
-                self.send(frames.CREDIT, frames.NUMBER.pack(self._consumed))
-                self._consumed = 0
-        return kind, bytes(payload)
-
-    async def write(self, data: bytes) -> bool:
-        """Returns False if the other side stopped taking data."""
-        position = 0
-        while position < len(data):
-            self.link.raise_if_failed()
-            if self.closed:
-                return False
-            if self._credit <= 0:
-                await self.changed.wait()
-                continue
-            position += self.write_now(data[position : position + frames.CHUNK])
-        return True
-
-    def write_now(self, data: bytes | bytearray) -> int:
-        """Returns how much the other side had room for."""
-        if piece := data[: min(self._credit, frames.CHUNK)]:
-            self._credit -= len(piece)
-            self.send(frames.DATA, bytes(piece))
-        return len(piece)
-
-    def release(self) -> None:
-        self.link.channels.pop(self.number, None)
+_ANSWER_SECONDS = 30  # An honest supervisor answers at once, unless the machine is overloaded.
+_IDLE_SECONDS = 30  # The heartbeat outlasts a command, so that the next need not start its thread.
 
 
 class Link:
     def __init__(self, stream: socket.socket, *, multiplexed: bool) -> None:
+        """A `multiplexed` stream carries the container's stdout and stderr in Docker's own frames."""
         stream.setblocking(False)
         self._stream = stream
-        self._engine = frames.Decoder(16 << 20, _ENGINE_HEADER) if multiplexed else None
+        self._docker_decoder = frames.Decoder(_MAX_DOCKER_FRAME, _DOCKER_HEADER) if multiplexed else None
         self._decoder = frames.Decoder(frames.CHUNK)
-        self._unsent = bytearray()
-        self._sending = threading.RLock()  # the heartbeat's thread sends too
-        self._last_beat = 0.0  # or the start of the latest command
-        self._suspended = 0.0  # seconds by which the deadlines in `alive` have yet to be put off
         self._numbers = itertools.count(1)
-        self._backlog = Signal()
-        self._scope = anyio.CancelScope(shield=True)  # a cancelled call still needs to hear that its command is dead
-        self.channels: dict[int, Channel] = {}
-        self.accepted: deque[Channel] = deque()
-        self.alive: dict[int, float] = {}  # the commands that still have a process, and when each must have ended
-        self.became_busy = Signal()
-        self.background_flags = 0  # why the supervisor ended processes that had outlived their command
-        self.changed = Signal()
-        self.greeting: bytes | None = None
-        self.diagnostics = b""
-        self.failure: BackendError | None = None
-        self.ended_by_itself = False
-        self.ending = Ending()
+        self._has_unsent = Signal()
+        # It is shielded, since a cancelled call still needs to hear that its command is dead.
+        self._scope = anyio.CancelScope(shield=True)
         self._finished = anyio.Event()
 
+        # The heartbeat's thread shares the stream and these three, under the lock.
+        self._send_lock = threading.RLock()
+        self._unsent = bytearray()
+        self._last_beat = 0.0  # Or the start of the latest command.
+        self._suspended_seconds = 0.0  # By this much, the deadlines in `alive` have yet to be postponed.
+
+        self.channels: dict[int, Channel] = {}
+        self.accepted: deque[Channel] = deque()  # Connections from inside that await the proxy.
+        # The commands that still have a process, each with the host's own deadline for it.
+        self.alive: dict[int, float] = {}
+        self.became_busy = Signal()
+        self.changed = Signal()
+        self.background_flags = 0  # Why the supervisor ended processes that had outlived their command.
+        self.ready_payload: bytes | None = None  # None until the supervisor is ready.
+
+        self.failure: BackendError | None = None
+        self.ended_by_itself = False  # The other side closed the stream first.
+        self.diagnostics = b""  # The end of a container's standard error.
+        self.ending = Ending()
+
     def open(self, kind: int, request: Any, seconds: float | None = None) -> Channel:
+        """Send a request on a new channel. `seconds` is a command's timeout."""
         self.raise_if_failed()
         channel = Channel(self, next(self._numbers))
         self.channels[channel.number] = channel
-        if kind == frames.SPAWN:  # and not SERVE
-            self._count_time_from_now()
-        self.send(kind, channel.number, marshal.dumps(request, 4))
-        if kind == frames.SPAWN:
-            self.alive[channel.number] = time.monotonic() + (math.inf if seconds is None else seconds)
+        is_command = kind == frames.SPAWN  # A service has no deadline, and needs no heartbeat.
+        if is_command:
+            self._settle_suspension()
+        self.send(kind, channel.number, marshal.dumps(request, MARSHAL_VERSION))
+        if is_command:
+            self.alive[channel.number] = math.inf if seconds is None else time.monotonic() + seconds
             self.became_busy.notify()
             heartbeat.add(self._beat)
         return channel
 
-    def _count_time_from_now(self) -> None:
-        """A suspension that has just ended puts off the deadlines of earlier commands, and not that of a new one."""
-        with self._sending:
+    def _settle_suspension(self) -> None:
+        """A suspension that has just ended postpones the deadlines of earlier commands, but not a new one's."""
+        with self._send_lock:
             self._beat()
             self._last_beat = time.monotonic()
         self._postpone_deadlines()
 
     def _beat(self) -> bool:
-        """From any thread. Returns whether further beats are wanted."""
-        with self._sending:
-            now = time.monotonic()
+        """It may be called from any thread. Returns whether further beats are wanted."""
+        with self._send_lock:
+            since_last_beat = time.monotonic() - self._last_beat
             if self.failure is not None:
                 return False
             if not self.alive:
-                return now - self._last_beat < _IDLE_SECONDS
-            suspended = max(now - self._last_beat - frames.SILENCE_SECONDS, 0)
-            self._last_beat = now
-            self._suspended += suspended
+                return since_last_beat < _IDLE_SECONDS
+            # Commands ran on until the supervisor noticed the silence.
+            suspended = max(since_last_beat - frames.SILENCE_SECONDS, 0)
+            self._last_beat += since_last_beat
+            self._suspended_seconds += suspended
+            # Any frame shows that the host runs, so an empty beat need not queue behind others.
             if suspended or not self._unsent:
                 self._unsent += frames.encode(frames.BEAT, 0, frames.NUMBER.pack(int(suspended * 1e9)))
             self._write_some()
@@ -181,17 +120,19 @@ class Link:
 
     def _postpone_deadlines(self) -> None:
         """By our own measure of the suspension, since the supervisor's word could keep a command alive for ever."""
-        with self._sending:
-            seconds, self._suspended = self._suspended, 0.0
-        for number in self.alive if seconds else ():
-            self.alive[number] += seconds
+        with self._send_lock:
+            seconds = self._suspended_seconds
+            self._suspended_seconds = 0.0
+        if seconds:
+            for number in self.alive:
+                self.alive[number] += seconds
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """All commands are stopped during the block."""
         channel = self.open(frames.PAUSE, None)
         try:
-            with anyio.move_on_after(_PAUSE_SECONDS) as waiting:
+            with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
                 await channel.receive()
             if waiting.cancelled_caught:
                 raise BackendError("The supervisor does not answer.")
@@ -201,28 +142,33 @@ class Link:
             channel.release()
 
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
-        """Never waits, so that a kill can be sent from anywhere."""
-        if self.failure is None:
-            with self._sending:
-                if self.alive and time.monotonic() - self._last_beat > frames.SILENCE_SECONDS:
-                    self._beat()  # any frame lets commands go on, so their deadlines must be put off first
-                self._unsent += frames.encode(kind, channel, payload)
-            self._flush()
+        """It never waits, so that a kill can be sent from anywhere. On a failed link it does nothing."""
+        if self.failure is not None:
+            return
+        with self._send_lock:
+            if self.alive and time.monotonic() - self._last_beat > frames.SILENCE_SECONDS:
+                # Any frame lets stopped commands go on, so their deadlines must be postponed first.
+                self._beat()
+            self._unsent += frames.encode(kind, channel, payload)
+        self._flush()
 
     def fail(self, failure: BackendError) -> None:
-        if self.failure is None:
-            self.failure = failure
-            self._scope.cancel()
-            self.changed.notify()
-            for channel in self.channels.values():
-                channel.changed.notify()
+        """End the link, and wake all who wait on it. Only the first failure is kept."""
+        if self.failure is not None:
+            return
+        self.failure = failure
+        self._scope.cancel()
+        self.changed.notify()
+        for channel in self.channels.values():
+            channel.changed.notify()
 
     def raise_if_failed(self) -> None:
         if self.failure is not None:
+            # Each caller gets a copy, since one exception must not be raised in several tasks.
             raise BackendError(str(self.failure), code=self.failure.code)
 
     async def run(self, services: Sequence[Callable[[], Coroutine[Any, Any, None]]] = ()) -> None:
-        """Carry frames, and run `services`, until the link fails or is failed."""
+        """Carry frames, and run `services`, until the link has failed."""
         try:
             with self._scope:
                 async with anyio.create_task_group() as tasks:
@@ -230,11 +176,11 @@ class Link:
                         tasks.start_soon(service)
                     while True:
                         await anyio.wait_readable(self._stream)
-                        self._take_in()
+                        self._read_some()
         finally:
             self.fail(BackendError("The event loop is shutting down."))
-            with self._sending:
-                self._stream.close()  # which tells the supervisor to end everything
+            with self._send_lock:
+                self._stream.close()  # This tells the supervisor to end everything.
             self._finished.set()
 
     async def close(self) -> None:
@@ -242,20 +188,22 @@ class Link:
         await self._finished.wait()
 
     def _write_some(self) -> None:
-        with self._sending:
+        with self._send_lock:
             try:
-                del self._unsent[: self._stream.send(self._unsent)]
+                sent = self._stream.send(self._unsent)
             except BlockingIOError:
-                pass
+                return
             except OSError:
-                self._unsent.clear()  # the reading side reports it
+                self._unsent.clear()  # The stream is broken, which the next read reports.
+                return
+            del self._unsent[:sent]
 
     def _flush(self) -> None:
         self._write_some()
         if len(self._unsent) > _MAX_UNSENT:
             self.fail(BackendError("The supervisor has stopped reading."))
         elif self._unsent:
-            self._backlog.notify()
+            self._has_unsent.notify()
 
     async def _send_backlog(self) -> None:
         while True:
@@ -263,27 +211,28 @@ class Link:
                 await anyio.wait_writable(self._stream)
                 self._flush()
             else:
-                await self._backlog.wait()
+                await self._has_unsent.wait()
 
     def turn(self, seconds: float) -> None:
         """Carry frames once, for blocking code that was called on the event loop, and so keeps `run` from it."""
+        events = select.POLLIN
+        if self._unsent:
+            events |= select.POLLOUT
         poller = select.poll()
-        poller.register(self._stream, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        poller.register(self._stream, events)
         poller.poll(seconds * 1000)
         self._flush()
-        self._take_in()
+        self._read_some()
 
-    def _take_in(self) -> None:
+    def _read_some(self) -> None:
         try:
-            # Under the size at which malloc turns to mmap.
-            if not (data := self._stream.recv(frames.CHUNK - 1024)):
+            data = self._stream.recv(_READ_BYTES)
+            if not data:
                 raise ConnectionResetError
-            for output, _, piece in self._engine.feed(data) if self._engine else [(_ENGINE_STDOUT, 0, data)]:
-                if output != _ENGINE_STDOUT:
-                    self.diagnostics = (self.diagnostics + piece)[-_MAX_DIAGNOSTICS:]
-                    continue
-                for frame in self._decoder.feed(piece):
-                    self._dispatch(*frame)
+            if self._docker_decoder is None:
+                self._decode(data)
+            else:
+                self._demultiplex(self._docker_decoder, data)
         except BlockingIOError:
             pass
         except (ValueError, struct.error) as error:
@@ -292,48 +241,70 @@ class Link:
             self.ended_by_itself = self.failure is None
             self.fail(BackendError("The sandbox ended unexpectedly."))
 
+    def _demultiplex(self, docker_decoder: frames.Decoder, data: bytes) -> None:
+        for output, _, piece in docker_decoder.feed(data):
+            if output == _DOCKER_STDOUT:
+                self._decode(piece)
+            else:
+                self.diagnostics = (self.diagnostics + piece)[-_MAX_DIAGNOSTICS:]
+
+    def _decode(self, data: bytes) -> None:
+        for kind, number, payload in self._decoder.feed(data):
+            self._dispatch(kind, number, payload)
+
     def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
-        if kind == frames.READY and self.greeting is None:
-            self.greeting = payload
+        if kind == frames.READY and self.ready_payload is None:
+            self.ready_payload = payload
             self.changed.notify()
         elif kind == frames.BEAT:
             self._postpone_deadlines()
         elif kind == frames.ACCEPT and number >= frames.FIRST_INBOUND_CHANNEL:
-            # Connections that the supervisor has forgotten may still be winding down here.
-            if number in self.channels or len(self.channels) > 16 * frames.MAX_CONNECTIONS:
-                raise ValueError("too many connections")
-            self.channels[number] = Channel(self, number)
-            self.accepted.append(self.channels[number])
-            self.changed.notify()
+            self._accept(number)
         else:
             if kind in (frames.EXIT, frames.GONE):
-                flags = frames.PAIR.unpack(payload)[1]
-                self.background_flags |= flags if kind == frames.GONE else 0
-                if kind == frames.GONE or not flags & frames.LINGERING:
-                    self.alive.pop(number, None)
-                    self.changed.notify()
-                elif number in self.alive:
-                    self.alive[number] = math.inf
+                self._note_exit(kind, number, payload)
             if channel := self.channels.get(number):
                 channel.deliver(kind, payload)
 
+    def _accept(self, number: int) -> None:
+        if number in self.channels or len(self.channels) > _MAX_CHANNELS:
+            raise ValueError("too many connections")
+        channel = Channel(self, number)
+        self.channels[number] = channel
+        self.accepted.append(channel)
+        self.changed.notify()
+
+    def _note_exit(self, kind: int, number: int, payload: bytes) -> None:
+        """Keep `alive` up to date, even if the command's channel has been released."""
+        _, flags = frames.PAIR.unpack(payload)
+        if kind == frames.GONE:
+            self.background_flags |= flags
+        if kind == frames.EXIT and flags & frames.LINGERING:
+            # What a command leaves in the background has no deadline.
+            if number in self.alive:
+                self.alive[number] = math.inf
+        else:
+            self.alive.pop(number, None)
+            self.changed.notify()
+
 
 class Tunnel(anyio.abc.ByteStream):
-    """A connection inside the sandbox, as a stream."""
+    """A TCP connection inside the sandbox, as a stream."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._rest = b""
+        self._buffered = b""
         self._ended = False
 
     @classmethod
     async def connect(cls, link: Link, addresses: list[str], port: int, seconds: float) -> "Tunnel | None":
-        """Dial from inside. None if no address answers."""
+        """Connect from inside, giving each address `seconds`. Returns None if no address answers."""
         tunnel = cls(link.open(frames.CONNECT, (addresses, port, seconds)))
         connected = False
         try:
-            with anyio.fail_after(seconds * len(addresses) + 30):
-                connected = (await tunnel._channel.receive())[0] == frames.ACCEPT
+            with anyio.fail_after(seconds * len(addresses) + _ANSWER_SECONDS):
+                kind, _ = await tunnel._channel.receive()
+            connected = kind == frames.ACCEPT
         except TimeoutError:
             raise BackendError("The supervisor does not answer.") from None
         finally:
@@ -343,25 +314,26 @@ class Tunnel(anyio.abc.ByteStream):
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while not self._rest:
+        while not self._buffered:
             if self._ended:
                 raise anyio.EndOfStream
             try:
-                kind, self._rest = await self._channel.receive()
+                kind, self._buffered = await self._channel.receive()
             except BackendError:
                 raise anyio.BrokenResourceError from None
             self._ended = kind != frames.DATA
-        data, self._rest = self._rest[:max_bytes], self._rest[max_bytes:]
+        data = self._buffered[:max_bytes]
+        self._buffered = self._buffered[max_bytes:]
         return data
 
     async def send(self, item: bytes) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         try:
-            if await self._channel.write(item):
-                return
+            was_taken = await self._channel.write(item)
         except BackendError:
-            pass
-        raise anyio.BrokenResourceError
+            raise anyio.BrokenResourceError from None
+        if not was_taken:
+            raise anyio.BrokenResourceError
 
     async def send_eof(self) -> None:
         self._channel.send(frames.END)

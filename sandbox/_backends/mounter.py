@@ -1,7 +1,6 @@
 """Adds mounts to a sandbox while its processes live on. It needs the right to enter the sandbox's namespaces."""
 
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -10,41 +9,51 @@ from pathlib import Path
 
 from .._base.errors import FileError
 from .._supervisor import FLAGS
+from .environment import ignore_lines
 from .plan import Plan
 
-# Not sys.executable: a virtual environment's link to it may lie in the workspace.
+# Links are resolved, since a virtual environment's link may lie in the workspace, where a command can change it.
 _PROGRAM = [os.path.realpath(sys.executable), *FLAGS, str(Path(__file__).with_name("mount_program.py"))]
-_SECONDS = 20
+_TIMEOUT_SECONDS = 20  # The program takes milliseconds, or a second if it waits for a writer.
 
 
 class NamespaceMounter:
-    """Each method blocks, and returns whether it worked. Paths are the host's."""
+    """Runs `mount_program`. Each method blocks, and returns whether it worked. Paths are the host's."""
 
     def __init__(self, plan: Plan, find_process: Callable[[], int | None], names: Callable[[str], list[str]]) -> None:
-        """`find_process` gives one of the sandbox's. `names` gives the paths inside at which a host's path is seen."""
-        self._plan, self._find_process, self._names = plan, find_process, names
+        """`find_process` gives a process of the sandbox. `names` gives the paths at which it sees a host's path."""
+        self._plan = plan
+        self._find_process = find_process
+        self._names_inside = names
 
     def mask(self, paths: list[str]) -> bool:
-        is_masked = self._run("mask", *(name for path in paths for name in self._names(path)))
+        names = [name for path in paths for name in self._names_inside(path)]
+        is_masked = self._run("mask", *names)
         if self._plan.home:
-            _have_git_ignore(self._plan.home, [os.path.relpath(path, self._plan.workspace) for path in paths])
+            _add_to_gitignore(self._plan.home, ignore_lines(paths, self._plan.workspace))
         return is_masked
 
     def mount_over(self, source: str, file: str, inode: int) -> bool:
-        return self._run("over", source, str(inode), *self._names(file))
+        return self._run("over", source, str(inode), *self._names_inside(file))
 
     def mount_inside(self, source: str, folder: str, inode: int) -> bool:
-        return self._run("inside", source, str(inode), *self._names(folder))
+        return self._run("inside", source, str(inode), *self._names_inside(folder))
 
     def _run(self, *arguments: str) -> bool:
-        needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+        # The program enters the sandbox, so it gets none of the host's variables but what Python may need.
+        environment = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         try:
-            if (process := self._find_process()) is None:
+            process = self._find_process()
+            if process is None:
                 return False
             with open(f"/proc/{process}/ns/mnt", "rb") as namespace:
-                command = [*_PROGRAM, *arguments]
                 done = subprocess.run(
-                    command, stdin=namespace, capture_output=True, cwd="/", env=needed, timeout=_SECONDS
+                    [*_PROGRAM, *arguments],
+                    stdin=namespace,
+                    capture_output=True,
+                    cwd="/",
+                    env=environment,
+                    timeout=_TIMEOUT_SECONDS,
                 )
         except (OSError, subprocess.TimeoutExpired):
             return False
@@ -57,10 +66,8 @@ def only_child(process: int) -> int | None:
     return int(children[0]) if len(children) == 1 else None
 
 
-def _have_git_ignore(home: str, paths: list[str]) -> None:
-    """`git add -A` would stop at a masked file."""
+def _add_to_gitignore(home: str, lines: str) -> None:
     from . import homes
 
-    patterns = ("/" + re.sub(r"([\[*?\\ ])", r"\\\1", path) + "\n" for path in paths)
-    with suppress(FileError, OSError):  # The file is hidden all the same.
-        homes.append(home, ".gitignore", os.fsencode("".join(patterns)))
+    with suppress(FileError, OSError):  # The files are hidden all the same.
+        homes.append(home, ".gitignore", os.fsencode(lines))

@@ -18,56 +18,71 @@ if TYPE_CHECKING:
     from .link import Link
     from .pnpm import Store
 
-OTHER_FILESYSTEM = "other_filesystem"  # the code of an error: the engine does not see what it was to mount
+OTHER_FILESYSTEM = "other_filesystem"  # The code of an error: the engine does not see what it was to mount.
 PRIVATE_HOME = "/home/sandbox"
-DEFAULT_WORKDIR = "/workspace"  # with no host directory, unless the image or the policy names one
-# For containers, when the policy names none.
-DEFAULT_MEMORY, DEFAULT_CPUS, DEFAULT_PROCESSES = 2 << 30, 2.0, 1024
+DEFAULT_WORKDIR = "/workspace"  # With no host directory, unless the image or the policy names one.
+# For containers, when the policy names no limits.
+DEFAULT_MEMORY = 2 << 30
+DEFAULT_CPUS = 2.0
+DEFAULT_PROCESSES = 1024
 # For local commands: their part of the memory that the machine would have available without them.
 MEMORY_SHARE = 7 / 8
+_MAX_LINK_DEPTH = 40  # The kernel follows no more either.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a backend needs to know to start a sandbox. Paths are the host's."""
+
     policy: SandboxPolicy
     workspace: str
-    owner: tuple[int, int]
+    owner: tuple[int, int]  # The workspace's user and group.
     # The workspace, the policy's further paths, and what protects and hides paths inside those; parents first.
     mounts: list[Mount]
-    report: Callable[[str], None] = field(default=lambda message: None)  # progress, for slow first starts
-    alias: str | None = None  # the workspace's path as it was given, if that goes through a link
-    home: str | None = None  # the persistent one, on the host
-    in_image: bool = False  # the workspace is the image's own directory, and `owner` means nothing
-    origin: str | None = None  # the directory of which the workspace is a view
+    report: Callable[[str], None] = field(default=lambda message: None)  # Shows the progress of a slow start.
+    alias: str | None = None  # The workspace's path as it was given, if that goes through a link.
+    home: str | None = None  # The persistent home, if there is one.
+    in_image: bool = False  # The workspace is the image's own directory, and `owner` means nothing.
+    origin: str | None = None  # The directory of which the workspace is a private view.
     overlay: "Overlay | None" = None
-    lends_python: bool = False  # this interpreter, package and libraries, for tools that run inside
+    lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
 
     def inside(self, path: str) -> str:
         """Where commands see a path of `mounts`."""
         workdir = self.policy.container.workdir
-        return workdir + path.removeprefix(self.workspace) if workdir and is_within(path, self.workspace) else path
+        if workdir and is_within(path, self.workspace):
+            return workdir + path.removeprefix(self.workspace)
+        return path
 
     @property
     def changeable(self) -> list[str]:
-        """Where commands, or the repository's authors, decide what is there."""
-        writable = (mount.path for mount in self.mounts if mount.kind == "writable")
-        return [self.workspace, *filter(None, [self.origin]), *writable]
+        """The directories whose content is untrusted, since commands or the repository's authors decide it."""
+        directories = [self.workspace]
+        if self.origin:
+            directories.append(self.origin)
+        directories += [mount.path for mount in self.mounts if mount.kind == "writable"]
+        return directories
 
     @property
     def needs_kit(self) -> bool:
-        """The file server also searches a container for secrets, before it is saved."""
-        return self.in_image or self.lends_python or bool(self.policy.container.writable_root and self.policy.secrets)
+        """Whether a container needs this whole package, and not only the supervisor. See `kit`."""
+        # Before such a container is saved, the file server searches it for secrets.
+        may_save_secrets = self.policy.container.writable_root and bool(self.policy.secrets)
+        return self.in_image or self.lends_python or may_save_secrets
 
     def can_write(self, path: str) -> bool:
-        return any(is_within(path, place) for place in self.changeable)
+        return any(is_within(path, directory) for directory in self.changeable)
 
     def is_users_own(self, path: str) -> bool:
-        """Whether this lies outside the workspace, and no command could have made a link on the way to it. Blocks."""
-        is_inside = is_within(path, self.origin or self.workspace)
-        return os.path.isabs(path) and not is_inside and not crosses_link_in(path, self.changeable)
+        """Whether this lies outside the workspace, and no command could have made a link on the way. It blocks."""
+        if not os.path.isabs(path) or is_within(path, self.origin or self.workspace):
+            return False
+        return not crosses_link_in(path, self.changeable)
 
     def container_user(self) -> tuple[int, int]:
-        if (user := self.policy.container.user) is None:
+        """The user and the group that commands have in a container."""
+        user = self.policy.container.user
+        if user is None:
             return self.owner
         uid, _, gid = user.replace("root", "0").partition(":")
         return int(uid), int(gid or uid)
@@ -82,24 +97,25 @@ class Ending(NamedTuple):
 
 @dataclass
 class Boundary:
-    """A started supervisor that has yet to be spoken to."""
+    """What a backend returns: a supervisor that has been started in its sandbox, and awaits its settings."""
 
     stream: socket.socket
-    settings: "Settings"  # this backend's part; `environment` holds its own values for HOME and the like
-    home: str | None  # the private home directory, if there is one
-    stop: Callable[[], None]  # blocks until all inside is dead; the stream has been closed before
-    explain: Callable[[], Ending] = Ending  # blocking; asked before `stop` when the stream ends by itself
-    multiplexed: bool = False  # the stream carries the Docker engine's own headers
-    other_filesystem: str | None = None  # if set, check that both sides see the same files; this is the remedy
-    verify: Callable[["Link"], Awaitable[None]] | None = None  # a last check, before anything untrusted runs
-    scratch: str = "/dev/shm"  # a private directory that starts empty
-    pnpm_store: "Store | None" = None  # if the backend has made room for it
-    warning: str | None = None  # for the caller
-    passing_fault: str | None = None  # a start that fails with these words is worth another try
-    image: str | None = None  # by a name that always means the same one
-    commit: Callable[[str], str] | None = None  # saves its files under a tag, and returns the image's name; blocks
-    mounter: Mounter | None = None  # if mounts can be added while it runs
-    pid: int | None = None  # of the process that was started, if that is on this machine
+    settings: "Settings"  # This backend's part. `environment` holds its own values for HOME and the like.
+    home: str | None  # The private home directory, if there is one.
+    stop: Callable[[], None]  # Blocks until all inside is dead. The stream has been closed before.
+    explain: Callable[[], Ending] = Ending  # Blocks. It is asked before `stop`, if the stream ended by itself.
+    multiplexed: bool = False  # The stream carries the Docker engine's own headers.
+    # If this is set, the host checks that the sandbox sees the same files, and this is the message if not.
+    other_filesystem: str | None = None
+    verify: Callable[["Link"], Awaitable[None]] | None = None  # A last check, before anything untrusted runs.
+    scratch: str = "/dev/shm"  # A private directory that starts empty.
+    pnpm_store: "Store | None" = None  # Set if the backend has made room for it.
+    warning: str | None = None  # A notice for the caller.
+    retry_on_message: str | None = None  # A start that fails with these words is worth another try.
+    image: str | None = None  # By a name that always means the same image, unlike a tag.
+    commit: Callable[[str], str] | None = None  # Blocks. Saves its files under a tag, and returns the image's name.
+    mounter: Mounter | None = None  # Set if mounts can be added while it runs.
+    pid: int | None = None  # Of the process that was started, if that is on this machine.
 
 
 class Backend(Protocol):
@@ -130,37 +146,50 @@ def must_act_as_owner(policy: SandboxPolicy, owner: int) -> bool:
 def granted_paths(policy: SandboxPolicy, workspace: str) -> list[Mount]:
     """The workspace and the policy's further paths, resolved."""
     filesystem = policy.filesystem
+    changeable = [workspace, *map(resolve_user_path, filesystem.writable)]
     grants = {workspace: Mount(workspace, "read_only" if policy.read_only else "writable")}
-    changeable = [workspace, *(os.path.realpath(os.path.expanduser(path)) for path in filesystem.writable)]
+    # The writable paths come last, so that they win over the same path among the readable.
     for key, paths in (("readable", filesystem.readable), ("writable", filesystem.writable)):
         for path in paths:
-            given = os.path.abspath(os.path.expanduser(path))
-            real = os.path.realpath(given)
-            if not os.path.exists(real):
-                raise PolicyError(f"filesystem.{key}: {given} does not exist. Create it, or take it off the list.")
-            if crosses_link_in(given, changeable):
-                raise PolicyError(
-                    f"filesystem.{key}: {given} goes through a link that commands could change. Name {real} instead, "
-                    "if that is what you mean."
-                )
+            real = _checked_grant(key, path, changeable)
             if not is_within(real, workspace):
                 grants[real] = Mount(real, "writable" if key == "writable" else "read_only")
-            if key == "readable" and is_channel(real) and real not in changeable:
-                raise PolicyError(
-                    f"filesystem.readable: {given} is a socket or a FIFO, and whatever listens there acts on what a "
-                    "command sends. Pass it to --writable, or list it in filesystem.writable, if that is what you mean."
-                )
-    # Inside a writable place nothing more is needed, and a mount there could be redirected.
-    return sorted(
-        grant
-        for grant in grants.values()
-        if grant.path == workspace
-        or not any(is_within(os.path.dirname(grant.path), place) for place in changeable if place != grant.path)
-    )
+
+    def is_needed(path: str) -> bool:
+        # Below a writable directory no grant is needed, and a command could redirect a mount there.
+        parent = os.path.dirname(path)
+        return path == workspace or not any(is_within(parent, other) for other in changeable if other != path)
+
+    return sorted(mount for path, mount in grants.items() if is_needed(path))
 
 
-def is_channel(path: str) -> bool:
-    """Whether this is a socket or a FIFO, which a read-only mount does not keep from being written."""
+def _checked_grant(key: str, path: str, changeable: list[str]) -> str:
+    """The real path of an entry of `filesystem.readable` or `filesystem.writable`, if it is safe to grant."""
+    given = os.path.abspath(os.path.expanduser(path))
+    real = os.path.realpath(given)
+    if not os.path.exists(real):
+        raise PolicyError(f"filesystem.{key}: {given} does not exist. Create it, or take it off the list.")
+    # A command could aim such a link at any path of the host, and have that granted at the next start.
+    if crosses_link_in(given, changeable):
+        raise PolicyError(
+            f"filesystem.{key}: {given} goes through a link that commands could change. Name {real} instead, "
+            "if that is what you mean."
+        )
+    if key == "readable" and is_socket_or_fifo(real) and real not in changeable:
+        raise PolicyError(
+            f"filesystem.readable: {given} is a socket or a FIFO, and whatever listens there acts on what a "
+            "command sends. Pass it to --writable, or list it in filesystem.writable, if that is what you mean."
+        )
+    return real
+
+
+def resolve_user_path(path: str) -> str:
+    """The real path of one that the policy names, which may start with `~`."""
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def is_socket_or_fifo(path: str) -> bool:
+    """A read-only mount does not keep a command from writing to these."""
     try:
         mode = os.lstat(path).st_mode
     except OSError:
@@ -169,24 +198,25 @@ def is_channel(path: str) -> bool:
 
 
 def narrower_grants(policy: SandboxPolicy) -> list[str]:
-    """What is granted for reading only. Inside a writable grant, it is protected there."""
-    writable = {os.path.realpath(os.path.expanduser(path)) for path in policy.filesystem.writable}
-    readable = {os.path.realpath(os.path.expanduser(path)) for path in policy.filesystem.readable} - writable
-    return sorted(path for path in readable if any(is_within(path, place) for place in writable))
+    """The paths that are granted only for reading, but lie inside a writable grant. They must be protected there."""
+    writable = set(map(resolve_user_path, policy.filesystem.writable))
+    only_readable = set(map(resolve_user_path, policy.filesystem.readable)) - writable
+    return sorted(path for path in only_readable if any(is_within(path, directory) for directory in writable))
 
 
 def crosses_link_in(path: str, places: list[str], depth: int = 0) -> bool:
-    """Whether resolving `path` follows a link that lies in one of `places`."""
-    while path != "/":
+    """Whether resolving `path` follows a symbolic link that lies in one of `places`. It blocks."""
+    while True:
         parent = os.path.dirname(path)
+        if parent == path:
+            return False
         if os.path.islink(path):
+            if depth > _MAX_LINK_DEPTH:
+                return True  # Fail closed: it may be a circle.
             real_parent = os.path.realpath(parent)
-            target = os.path.normpath(os.path.join(real_parent, os.readlink(path)))
-            if (
-                depth > 40
-                or any(is_within(real_parent, each) for each in places)
-                or crosses_link_in(target, places, depth + 1)
-            ):
+            if any(is_within(real_parent, place) for place in places):
                 return True
-        path = parent if parent != path else "/"
-    return False
+            target = os.path.normpath(os.path.join(real_parent, os.readlink(path)))
+            if crosses_link_in(target, places, depth + 1):
+                return True
+        path = parent

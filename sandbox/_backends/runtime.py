@@ -30,21 +30,23 @@ def version() -> str:
 
 
 def as_root(member: "tarfile.TarInfo") -> "tarfile.TarInfo":
+    """A filter for `TarFile.add`. If the files kept the host's owner, commands of that user could change them."""
     member.uid = member.gid = 0
     return member
 
 
 def pack_into(directory: str, *listing: str) -> None:
-    """Copy this machine's interpreter. Linux only."""
+    """Copy this machine's interpreter and the supervisor there; see `pack`. It blocks, and needs Linux."""
     command = [sys.executable, *FLAGS, str(SOURCES / "pack.py"), directory, *listing]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600, check=False)
     if done.returncode:
-        problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        traceback = done.stderr.decode(errors="replace").strip()
+        _, _, problem = traceback.rpartition("\n")
         raise BackendError(f"This Python cannot be lent to a container: {problem}. Use a CPython that has ctypes.")
 
 
 def host_umask() -> int:
-    """Setting the mask is the only portable way to read it, and would change it under other threads."""
+    """`os.umask` reads the mask only by setting it, which would change it under other threads."""
     with suppress(FileNotFoundError), open("/proc/self/status", "rb") as status:
         for line in status:
             if line.startswith(b"Umask:"):

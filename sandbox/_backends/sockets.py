@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._base.places import is_within
 from .._workspace.mounts import Mount
-from .plan import Plan, is_channel
+from .plan import Plan, is_socket_or_fifo, resolve_user_path
 
 # A grant may hold millions of files. Past this many, only the sockets that the kernel lists are found.
 _MAX_ENTRIES = 20_000
@@ -24,33 +24,44 @@ def has_read_only_grants(plan: Plan) -> bool:
 
 
 def with_channels_masked(plan: Plan) -> Plan:
+    """The plan, with a mask over each socket and FIFO in a read-only grant."""
     grants = _read_only_grants(plan)
     if not grants:
         return plan
     found = {path for grant in grants for path in _special_files(grant)}
-    found.update(path for path in _bound_sockets() if any(is_within(path, grant) for grant in grants))
-    masks = [Mount(path, "masked_file") for path in found if is_channel(path) and _is_shown_read_only(plan, path)]
+    for path in _bound_sockets():
+        if any(is_within(path, grant) for grant in grants):
+            found.add(path)
+    masks = [
+        Mount(path, "masked_file") for path in found if is_socket_or_fifo(path) and _is_shown_read_only(plan, path)
+    ]
     return replace(plan, mounts=sorted([*plan.mounts, *masks]))
 
 
+def _is_plain_read_only(mount: Mount) -> bool:
+    """Whether it shows the host's own path for reading, rather than a copy from elsewhere."""
+    return mount == Mount(mount.path, "read_only")
+
+
 def _read_only_grants(plan: Plan) -> list[str]:
-    named = {os.path.realpath(os.path.expanduser(path)) for path in plan.policy.filesystem.readable}
-    named.add(plan.workspace)
-    return [mount.path for mount in plan.mounts if mount.path in named and mount == Mount(mount.path, "read_only")]
+    named = {plan.workspace, *map(resolve_user_path, plan.policy.filesystem.readable)}
+    return [mount.path for mount in plan.mounts if mount.path in named and _is_plain_read_only(mount)]
 
 
 def _is_shown_read_only(plan: Plan, path: str) -> bool:
-    innermost = max((mount for mount in plan.mounts if is_within(path, mount.path)), key=lambda mount: mount.path)
-    return innermost == Mount(innermost.path, "read_only")
+    """The innermost mount decides. Below a writable one a socket is granted, and below a mask it is hidden."""
+    above = [mount for mount in plan.mounts if is_within(path, mount.path)]
+    return _is_plain_read_only(max(above, key=lambda mount: mount.path))
 
 
 def _special_files(top: str) -> Iterator[str]:
-    """The nearest first. A listing tells each entry's kind, so no file is asked for its status."""
-    pending, left = deque([top]), _MAX_ENTRIES
-    while pending and left > 0:
+    """The shallowest first. A listing tells each entry's kind, so no file is asked for its status."""
+    pending = deque([top])
+    entries_seen = 0
+    while pending and entries_seen < _MAX_ENTRIES:
         with suppress(OSError), os.scandir(pending.popleft()) as entries:
             for entry in entries:
-                left -= 1
+                entries_seen += 1
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
                 elif not (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
@@ -58,10 +69,15 @@ def _special_files(top: str) -> Iterator[str]:
 
 
 def _bound_sockets() -> set[str]:
-    """Of this network namespace, where they were bound by an absolute path."""
+    """The Unix sockets of this network namespace that were bound by an absolute path."""
     try:
         rows = Path("/proc/net/unix").read_bytes().splitlines()
     except OSError:
         return set()
-    names = {os.fsdecode(b"/" + row.partition(b" /")[2]) for row in rows if b" /" in row and b"\0" not in row}
-    return {os.path.realpath(name) for name in names}
+    paths = set()
+    for row in rows:
+        # The path is the last column. Any program chooses it, and a NUL in it would make `realpath` raise.
+        _, separator, rest = row.partition(b" /")
+        if separator and b"\0" not in row:
+            paths.add(os.fsdecode(b"/" + rest))
+    return {os.path.realpath(path) for path in paths}

@@ -1,11 +1,15 @@
-"""The life of a sandbox's boundary: started on first use, watched, replaced when it breaks, and ended."""
+"""The life of a sandbox's supervisor: started on first use, watched, replaced when it breaks, and ended.
+
+One lock orders starts, ends and checks of protected paths. Whoever finds a fault only fails the link, which
+closes the stream and so kills all inside. The next holder of the lock then clears up.
+"""
 
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 import anyio.abc
@@ -20,7 +24,7 @@ from .._supervisor import frames
 from .descriptors import is_shortage
 from .egress import authority_for, serve_proxy
 from .furnishing import furnish
-from .greeting import greet
+from .greeting import handshake
 from .journal import Journal
 from .limits import limit_notices
 from .protection import Protection
@@ -29,14 +33,24 @@ if TYPE_CHECKING:
     from .._guardrails.authority import Authority
     from .._workspace.mounts import Mount
 
-_START_ATTEMPTS = 5
+_START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
 _WATCH_SECONDS = 0.05
-_PATIENCE = 200  # looks, so 10 s; counted rather than timed, since a busy event loop is not the supervisor's fault
+# For how many rounds of `_watch` a command may outlive its deadline, which makes 10 s. Rounds are counted
+# rather than timed, since a busy event loop is not the supervisor's fault.
+_PATIENCE = 200
+_MAX_REASON_CHARACTERS = 500
 _FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
 _LOST = "All changes to the sandbox's files are gone with its container, and commands start afresh from the image."
 
 
+class _Running(NamedTuple):
+    boundary: Boundary
+    link: Link
+
+
 class Enclosure:
+    """Owns the supervisor of one sandbox. There is at most one at a time."""
+
     def __init__(
         self,
         plan: Plan,
@@ -47,38 +61,47 @@ class Enclosure:
         tasks: anyio.abc.TaskGroup,
     ) -> None:
         """Protection adds its mounts to those of `plan` at each start."""
-        self._plan, self._mechanism, self._secrets = plan, mechanism, secrets
-        self._protection, self._journal, self._tasks = protection, journal, tasks
+        self._plan = plan
+        self._mechanism = mechanism
+        self._secrets = secrets
+        self._protection = protection
+        self._journal = journal
+        self._tasks = tasks
         self._lock = anyio.Lock(fast_acquire=True)
-        self._running: tuple[Boundary, Link] | None = None
-        self.is_closed = self._is_looking = False
-        self._is_stuck = False  # a look has failed, and the next command will try again
+        self._running: _Running | None = None
+        self._is_checking = False  # A background check of protected paths is under way.
+        self._check_has_failed = False  # It is not repeated before the next command.
+        self.is_closed = False
         self.workdir = plan.inside(plan.workspace)
-        self.image: str | None = None  # by a name that always means the same one
+        self.image: str | None = None  # By a name that always means the same image, unlike a tag.
         self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
         self.before_command: Callable[[], Awaitable[None]] | None = None
 
     @property
     def commit(self) -> Callable[[str], str]:
-        if not (self._running and self._running[0].commit):
+        """The running container's `Boundary.commit`."""
+        if self._running is None or self._running.boundary.commit is None:
             raise PolicyError("Only Docker and Podman, with their usual runtime, can save a container's own files.")
-        return self._running[0].commit
+        return self._running.boundary.commit
 
     @property
     def current_link(self) -> Link | None:
-        return self._running[1] if self._running and self._running[1].greeting is not None else None
+        """The link of a supervisor that is ready, if there is one. This starts and checks nothing."""
+        if self._running is None or self._running.link.ready_payload is None:
+            return None
+        return self._running.link
 
     async def link(self) -> Link:
-        """A working link, with protected paths as the operator last left them. Use it before the next `await`."""
+        """A working link, with protected paths as the user last left them. Use it before the next `await`."""
         async with self._lock:
             if self.is_closed:
                 raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
             if self.before_command:
                 await self.before_command()
-            # The person may also save a protected file while a boundary is starting.
-            link = self._running[1] if self._running else await self._start()
+            # Even a new supervisor is inspected, since the user may save a protected file while it starts.
+            link = await self._ensure_started()
             await self._inspect(link, before_command=True)
-            link = self._running[1] if self._running else await self._start()
+            link = await self._ensure_started()  # The inspection may have ended it.
             self._protection.command_starts()
             return link
 
@@ -86,55 +109,54 @@ class Enclosure:
         """After a command: undo what it may not do, and clear up if the link has failed."""
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                if self._running and self._running[1] is link:
+                if self._running and self._running.link is link:
                     await self._inspect(link, before_command=False)
 
     async def add_mounts(self, mounts: "list[Mount]") -> None:
-        """End the boundary, in which no command has run yet. Every later one has these mounts too."""
+        """End the supervisor, which has run no command yet. Every later one has these mounts too."""
         self._plan = replace(self._plan, mounts=[*self._plan.mounts, *mounts])
         async with self._lock:
             if self._running:
-                self._running[1].fail(BackendError("The sandbox is getting its masks."))
+                self._running.link.fail(BackendError("The sandbox is getting its masks."))
                 await self._tear_down()
 
     async def close(self) -> None:
         self.is_closed = True
         reason = BackendError("The sandbox was closed.", code="closed")
         if self._running:
-            self._running[1].fail(reason)
+            # This kills commands at once, and wakes whoever holds the lock while waiting on the link.
+            self._running.link.fail(reason)
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                if self._running:
-                    self._running[1].fail(reason)
+                if self._running:  # It may be a new one, whose start held the lock.
+                    self._running.link.fail(reason)
                     await self._tear_down()
 
+    # Checks, under the lock
+
     async def _inspect(self, link: Link, *, before_command: bool) -> None:
+        """Check protected paths, report limits, and clear up if the link has failed, by now or by that check."""
         if link.failure is None:
-            await self._check(link, is_boundary=True)
+            await self._check_protected_paths(link, is_boundary=True)
+            # A restart is the only other way to get mounts, and costs nothing while no process runs.
             if before_command and self._protection.needs_new_mounts and not link.alive:
                 link.fail(BackendError("A protected or hidden path has appeared.", code="sandbox_restarted"))
-        if link.background_flags & frames.OUT_OF_PROCESSES:
-            self._journal.notify(
-                "Processes left in the background reached the limit (limits.processes) and were killed."
-            )
-        for notice in limit_notices(link.background_flags & ~frames.OUT_OF_PROCESSES):
-            self._journal.notify(notice)
-        link.background_flags = 0
+        self._report_background_limits(link)
         if link.failure is not None:
             try:
                 await self._tear_down()
-            finally:  # the processes are gone even if the last look fails
+            finally:  # The processes are gone even if the last check fails.
                 if not self.is_closed:
-                    is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
-                    self._journal.notify(f"{link.failure} {_LOST if is_lost else _FRESH}")
-                    self._journal.record("restart", reason=str(link.failure))
+                    self._report_restart(link)
 
-    async def _check(self, link: Link, *, is_boundary: bool) -> None:
+    async def _check_protected_paths(self, link: Link, *, is_boundary: bool) -> None:
+        """`is_boundary` says that a command is about to start, or has just ended."""
         try:
             await self._protection.check(link, is_boundary=is_boundary)
         except SandboxError as error:
-            if link.alive:  # nothing may run unwatched
-                link.fail(BackendError(str(error), code="out_of_resources" if is_shortage(error) else error.code))
+            if link.alive:  # Fail closed: nothing may run unwatched.
+                code = "out_of_resources" if is_shortage(error) else error.code
+                link.fail(BackendError(str(error), code=code))
             raise
         if path := self._protection.exposed:
             message = f"The host replaced {path!r}, which lifted its protection for a moment."
@@ -143,111 +165,185 @@ class Enclosure:
             message = f"A command wrote to {path!r} again, which is protected, and no mount here can keep it out."
             link.fail(BackendError(message, code="sandbox_restarted"))
 
+    def _report_background_limits(self, link: Link) -> None:
+        """Processes that outlived their command have no result in which to tell of a limit."""
+        flags = link.background_flags
+        link.background_flags = 0
+        if flags & frames.OUT_OF_PROCESSES:
+            self._journal.notify(
+                "Processes left in the background reached the limit (limits.processes) and were killed."
+            )
+        for notice in limit_notices(flags & ~frames.OUT_OF_PROCESSES):
+            self._journal.notify(notice)
+
+    def _report_restart(self, link: Link) -> None:
+        workspace_is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
+        consequence = _LOST if workspace_is_lost else _FRESH
+        self._journal.notify(f"{link.failure} {consequence}")
+        self._journal.record("restart", reason=str(link.failure))
+
+    # Starts and ends, under the lock
+
     async def _tear_down(self) -> None:
+        """Protection ends last, so that its final check comes after every process is dead."""
         assert self._running is not None
-        (boundary, link), self._running = self._running, None
+        boundary, link = self._running
+        self._running = None
         with anyio.CancelScope(shield=True):
             try:
                 if link.ended_by_itself:
                     link.ending = await anyio.to_thread.run_sync(boundary.explain)
-                    said = printable(link.diagnostics.decode(errors="replace").strip()[-500:])
-                    why = "; ".join(filter(None, (printable(link.ending.reason[-500:]), said))) or "no reason is known"
-                    link.failure = BackendError(f"The sandbox ended unexpectedly ({why}).")
-                    if said and link.greeting is None:
-                        link.failure = BackendError(f"The sandbox could not start: {said}.")
+                    link.failure = _explain_unexpected_end(link)
                 await link.close()
                 await anyio.to_thread.run_sync(boundary.stop)
             except BackendError as error:
-                self._journal.warn(str(error))  # with its stream closed, the supervisor ends by itself
+                # This is only a warning, since a supervisor whose stream is closed ends by itself.
+                self._journal.warn(str(error))
                 if error.code == "engine_unavailable" and not self.is_closed:
                     link.failure = BackendError(f"{link.failure} {error}", code=error.code)
             finally:
                 await self._protection.disarm()
 
-    async def _start(self, attempts: int = _START_ATTEMPTS) -> Link:
-        abandoned = False
+    async def _ensure_started(self) -> Link:
+        if self._running:
+            return self._running.link
+        return await self._start(_START_ATTEMPTS)
 
-        def start(plan: Plan) -> "tuple[Boundary, Authority | None]":
-            authority = authority_for(plan.policy)
-            boundary = backend_for(self._mechanism).start(plan)
-            if abandoned:
-                boundary.stream.close()
-                boundary.stop()
-            return boundary, authority
+    async def _start(self, attempts: int) -> Link:
+        """A failed start may be repeated, since no command has run yet.
 
+        That happens without copies of protected paths, if the engine could not mount those, or after a race.
+        """
         mounts = await self._protection.arm()
         plan = replace(self._plan, mounts=sorted([*self._plan.mounts, *mounts]))
         try:
-            # Pulling an image can take minutes, and must not hold up a cancellation.
-            boundary, authority = await anyio.to_thread.run_sync(start, plan, abandon_on_cancel=True)
+            boundary, authority = await self._start_backend(plan)
         except BaseException as error:
             await self._protection.disarm()
             if self._protection.do_without_shadows(error, mounts):
                 return await self._start(attempts)
             raise
-        finally:
-            abandoned = True
-        link = Link(boundary.stream, multiplexed=boundary.multiplexed)
-        self._running = boundary, link
-        if boundary.mounter:
-            self._protection.mount_later(boundary.mounter)
-        services = [partial(self._watch, link)]
-        if isinstance(plan.policy.network, tuple):
-            services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
-        self._tasks.start_soon(link.run, services)
+
+        link = self._connect(boundary, plan, authority)
         try:
-            await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
-            await greet(boundary, link, plan)
-            self.workdir, self.image = boundary.settings.get("workdir", self.workdir), boundary.image
-            if self.after_start:
-                await self.after_start(link, self.workdir)
-            if boundary.warning:
-                self._journal.notify(boundary.warning)
+            await self._set_up(boundary, link, plan, authority)
         except BaseException as error:
             link.fail(error if isinstance(error, BackendError) else BackendError("The start was interrupted."))
             await self._tear_down()
             if self._protection.do_without_shadows(error, mounts):
                 return await self._start(attempts)
             if isinstance(error, BackendError):
-                if attempts > 1 and boundary.passing_fault and boundary.passing_fault in link.ending.reason:
-                    return await self._start(attempts - 1)  # no command has run yet
-                link.raise_if_failed()  # now with the backend's explanation
+                if attempts > 1 and _lost_a_race(boundary, link):
+                    return await self._start(attempts - 1)
+                link.raise_if_failed()  # By now its failure has the backend's explanation.
             raise
         return link
 
+    async def _start_backend(self, plan: Plan) -> "tuple[Boundary, Authority | None]":
+        """Pulling an image can take minutes, so a cancellation leaves the thread behind to clear up after itself."""
+        is_abandoned = False
+
+        def start() -> "tuple[Boundary, Authority | None]":
+            authority = authority_for(plan.policy)
+            boundary = backend_for(self._mechanism).start(plan)
+            if is_abandoned:
+                boundary.stream.close()
+                boundary.stop()
+            return boundary, authority
+
+        try:
+            return await anyio.to_thread.run_sync(start, abandon_on_cancel=True)
+        except BaseException:
+            is_abandoned = True
+            raise
+
+    def _connect(self, boundary: Boundary, plan: Plan, authority: "Authority | None") -> Link:
+        """Start carrying frames. The watch and the proxy run for as long as the link does."""
+        link = Link(boundary.stream, multiplexed=boundary.multiplexed)
+        self._running = _Running(boundary, link)
+        if boundary.mounter:
+            self._protection.mount_later(boundary.mounter)
+        services = [partial(self._watch, link)]
+        if isinstance(plan.policy.network, tuple):
+            services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
+        self._tasks.start_soon(link.run, services)
+        return link
+
+    async def _set_up(self, boundary: Boundary, link: Link, plan: Plan, authority: "Authority | None") -> None:
+        """Complete the supervisor's settings, send them, and wait until it is ready."""
+        await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
+        await handshake(boundary, link, plan)
+        self.workdir = boundary.settings.get("workdir", self.workdir)
+        self.image = boundary.image
+        if self.after_start:
+            await self.after_start(link, self.workdir)
+        if boundary.warning:
+            self._journal.notify(boundary.warning)
+
+    # In the background
+
     async def _watch(self, link: Link) -> None:
-        """While anything runs: have protected paths looked at, and give up on a supervisor that is late."""
-        overdue = 0
+        """While anything runs: have protected paths checked, and give up on a supervisor that is late.
+
+        Checks and clearing up get tasks of their own, since a failed link cancels this one.
+        """
+        overdue_rounds = 0
         while True:
-            while not link.alive and (self._is_stuck or not self._protection.is_unsettled):
+            while not self._needs_watching(link):
                 await link.became_busy.wait()
-                self._is_stuck = False
+                self._check_has_failed = False
             await anyio.sleep(_WATCH_SECONDS)
             await self._protection.renew_mounts()
-            if not self._is_looking and self._protection.needs_a_look(link):
-                self._is_looking = True
-                self._tasks.start_soon(self._look, link)  # a failed link cancels this task, but must not cancel that
-            overdue = overdue + 1 if min(link.alive.values(), default=math.inf) < time.monotonic() else 0
-            if overdue > _PATIENCE:
+            if not self._is_checking and self._protection.needs_a_look(link):
+                self._is_checking = True
+                self._tasks.start_soon(self._check_in_background, link)
+
+            # The supervisor enforces deadlines, but a command may have stopped it or taken it over.
+            earliest_deadline = min(link.alive.values(), default=math.inf)
+            if earliest_deadline < time.monotonic():
+                overdue_rounds += 1
+            else:
+                overdue_rounds = 0
+            if overdue_rounds > _PATIENCE:
                 link.fail(BackendError("The supervisor did not end a command in time."))
                 self._tasks.start_soon(self._settle_quietly, link)
 
-    async def _look(self, link: Link) -> None:
+    def _needs_watching(self, link: Link) -> bool:
+        if link.alive:
+            return True
+        return self._protection.is_unsettled and not self._check_has_failed
+
+    async def _check_in_background(self, link: Link) -> None:
         try:
             with anyio.CancelScope(shield=True):
                 async with self._lock:
                     if link.failure is None:
-                        await self._check(link, is_boundary=not link.alive)
+                        await self._check_protected_paths(link, is_boundary=not link.alive)
         except SandboxError as error:
             self._journal.warn(str(error))
-            self._is_stuck = True
-        self._is_looking = False
+            self._check_has_failed = True
+        self._is_checking = False
         if link.failure is not None:
             await self._settle_quietly(link)
 
     async def _settle_quietly(self, link: Link) -> None:
-        """Background processes have no caller who would."""
+        """Background processes have no caller who would settle after them, or who could be given the error."""
         try:
             await self.settle(link)
         except SandboxError as error:
             self._journal.warn(str(error))
+
+
+def _lost_a_race(boundary: Boundary, link: Link) -> bool:
+    return boundary.retry_on_message is not None and boundary.retry_on_message in link.ending.reason
+
+
+def _explain_unexpected_end(link: Link) -> BackendError:
+    """A command may have written either text, so both are cut short and made safe to print."""
+    stderr = printable(link.diagnostics.decode(errors="replace").strip()[-_MAX_REASON_CHARACTERS:])
+    if stderr and link.ready_payload is None:
+        return BackendError(f"The sandbox could not start: {stderr}.")
+    backends_reason = printable(link.ending.reason[-_MAX_REASON_CHARACTERS:])
+    reasons = [text for text in (backends_reason, stderr) if text]
+    why = "; ".join(reasons) or "no reason is known"
+    return BackendError(f"The sandbox ended unexpectedly ({why}).")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import anyio
 
-from .._backends.link import Channel
+from .._backends.channel import Channel
 from .._base.errors import BackendError, RequestError
 from .._guardrails.redaction import Redactor
 from .._supervisor import frames
@@ -17,71 +17,83 @@ from .output import Stream
 
 OnOutput = Callable[[Stream, bytes], Awaitable[None]]
 _STREAMS: dict[int, Stream] = {frames.DATA: "stdout", frames.STDERR: "stderr"}
-_SIGKILLED = 137
+_KILLED_EXIT_CODE = 137  # 128 plus SIGKILL, as a shell reports it.
+_MAX_TERMINAL_SIDE = 65535  # The kernel keeps each in 16 bits.
+_CUT_SHORT = "The command was cut short, and may have done part of its work. The next call gets a fresh sandbox."
 
 
 class Exit(NamedTuple):
     code: int
-    flags: int
+    flags: int  # Those of `frames`.
 
 
 class Process:
+    """Whoever starts a process must call `pump`, which owns its end."""
+
     def __init__(self, channel: Channel, enclosure: Enclosure, redactor: Redactor, *, terminal: bool) -> None:
-        self._channel, self._enclosure, self._redactor, self.terminal = channel, enclosure, redactor, terminal
+        self._channel = channel
+        self._enclosure = enclosure
+        self._redactor = redactor
+        self.terminal = terminal
 
     @property
     def has_survivors(self) -> bool:
-        return self._channel.link.failure is None and self._channel.number in self._channel.link.alive
+        """Whether the command, or anything that it started, still runs."""
+        link = self._channel.link
+        return link.failure is None and self._channel.number in link.alive
 
     async def pump(self, on_output: OnOutput) -> Exit:
         """Pass on redacted output until the command exits. If this is interrupted, all it started is killed first."""
         link = self._channel.link
         try:
-            try:
-                return await self._carry(on_output)
-            except BaseException:
-                await self.kill()
-                raise
-            finally:
-                self._channel.release()
-                await self._enclosure.settle(link)
+            return await self._run_to_end(on_output)
         except BackendError:
             if link.ending.out_of_memory:
-                return Exit(_SIGKILLED, frames.KILLED | frames.OUT_OF_MEMORY)
+                # The kernel ended the whole sandbox. To the caller, that is this command's result.
+                return Exit(_KILLED_EXIT_CODE, frames.KILLED | frames.OUT_OF_MEMORY)
             if link.failure is None or link.failure.code == "closed":
                 raise
-            advice = (
-                "The command was cut short, and may have done part of its work. The next call gets a fresh sandbox."
-            )
-            raise BackendError(f"{link.failure} {advice}", code=link.failure.code) from None
+            raise BackendError(f"{link.failure} {_CUT_SHORT}", code=link.failure.code) from None
 
-    async def _carry(self, on_output: OnOutput) -> Exit:
-        filters = (
-            {kind: self._redactor.stream(interactive=self.terminal) for kind in _STREAMS} if self._redactor else {}
-        )
-        while (frame := await self._channel.receive())[0] != frames.EXIT:
-            kind, data = frame
-            if kind in _STREAMS and (data := filters[kind].feed(data) if filters else data):
+    async def _run_to_end(self, on_output: OnOutput) -> Exit:
+        """However this ends, protected paths are checked before the caller goes on."""
+        try:
+            ended = await self._forward_output(on_output)
+            if ended.flags & frames.NOT_STARTED:
+                raise _start_error(ended.code)
+            return ended
+        except BaseException:
+            await self.kill()
+            raise
+        finally:
+            self._channel.release()
+            await self._enclosure.settle(self._channel.link)
+
+    async def _forward_output(self, on_output: OnOutput) -> Exit:
+        # A secret may be split between frames, so each stream has a filter that holds back a possible start.
+        filters = {}
+        if self._redactor:
+            filters = {kind: self._redactor.stream(interactive=self.terminal) for kind in _STREAMS}
+        while True:
+            kind, payload = await self._channel.receive()
+            if kind == frames.EXIT:
+                break
+            if kind not in _STREAMS:
+                continue
+            data = filters[kind].feed(payload) if filters else payload
+            if data:
                 await on_output(_STREAMS[kind], data)
-        for kind, held in filters.items():
-            if data := held.flush():
-                await on_output(_STREAMS[kind], data)
-        ended = Exit(*frames.PAIR.unpack(frame[1]))
-        if ended.flags & frames.NOT_STARTED:
-            if ended.code == errno.E2BIG:
-                raise RequestError("The command is too long: Linux takes 128 KiB an argument. Use stdin or a file.")
-            raise BackendError(
-                f"The sandbox has no room for another process ({os.strerror(ended.code)}). "
-                "Try again, run fewer commands at once, or raise limits.processes.",
-                code="out_of_resources",
-            )
-        return ended
+        for kind, stream_filter in filters.items():
+            if held_back := stream_filter.flush():
+                await on_output(_STREAMS[kind], held_back)
+        return Exit(*frames.PAIR.unpack(payload))
 
     async def kill(self) -> None:
         """Returns when all that the command started is dead, or the link has failed for taking too long."""
-        link, number = self._channel.link, self._channel.number
+        link = self._channel.link
         if self.has_survivors:
-            link.alive[number] = time.monotonic()
+            # The host's own deadline for it is now, so a supervisor that ignores the kill is replaced.
+            link.alive[self._channel.number] = time.monotonic()
             self._channel.send(frames.KILL)
         with anyio.CancelScope(shield=True):
             while self.has_survivors:
@@ -100,7 +112,18 @@ class Process:
         self._channel.send(frames.RESIZE, frames.PAIR.pack(*terminal_size(rows, columns)))
 
 
+def _start_error(error_number: int) -> RequestError | BackendError:
+    if error_number == errno.E2BIG:
+        return RequestError("The command is too long: Linux takes 128 KiB an argument. Use stdin or a file.")
+    return BackendError(
+        f"The sandbox has no room for another process ({os.strerror(error_number)}). "
+        "Try again, run fewer commands at once, or raise limits.processes.",
+        code="out_of_resources",
+    )
+
+
 def terminal_size(rows: int, columns: int) -> tuple[int, int]:
-    if not (0 < rows < 1 << 16 and 0 < columns < 1 << 16):
+    """Returns the size if a terminal can have it."""
+    if not (0 < rows <= _MAX_TERMINAL_SIDE and 0 < columns <= _MAX_TERMINAL_SIDE):
         raise RequestError(f"A terminal cannot have {rows} rows and {columns} columns. Use 1 to 65535 of each.")
     return rows, columns

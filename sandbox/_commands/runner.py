@@ -12,6 +12,7 @@ import anyio
 import anyio.to_thread
 
 from .._backends.environment import encode_variables
+from .._backends.plan import DEFAULT_PROCESSES
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError
@@ -28,22 +29,27 @@ from .process import OnOutput, Process
 
 Command = str | Sequence[str]
 Input = bytes | str | AsyncIterable[bytes] | None
-MAX_COMMAND_BYTES = (1 << 20) + 4096  # 1 MiB of arguments, and room for a program's name
+MAX_COMMAND_BYTES = (1 << 20) + 4096  # 1 MiB of arguments, and room for a program's name.
 MAX_INPUT_BYTES = 50 << 20
-_MAX_AT_ONCE = 128  # more wait their turn; their deadlines start when they do
+_MAX_AT_ONCE = 128  # Further commands wait their turn, and their deadlines start when they do.
+_PROCESSES_PER_COMMAND = 8  # An allowance for its reaper, its shell and a pipeline.
 
 
 class Request(NamedTuple):
-    command: Command | None  # None is an interactive shell
+    command: Command | None  # None is an interactive shell.
     cwd: AnyPath | None = None
     env: Mapping[str, str] | None = None
     timeout: float | None = None
     terminal_size: tuple[int, int] | None = None
 
     def for_the_record(self) -> dict[str, Any]:
-        """Variables are recorded by name only: their values may be secrets that the policy does not know."""
-        further = {"cwd": self.cwd and str(self.cwd), "env": self.env and list(self.env)}
-        return {"command": self.command} | {name: value for name, value in further.items() if value}
+        """For the audit log. Variables go by name only: their values may be secrets that the policy does not know."""
+        record: dict[str, Any] = {"command": self.command}
+        if self.cwd:
+            record["cwd"] = str(self.cwd)
+        if self.env:
+            record["env"] = list(self.env)
+        return record
 
 
 class Runner:
@@ -55,14 +61,17 @@ class Runner:
         journal: Journal,
         approve: Callable[[str, str], Awaitable[bool]],
     ) -> None:
-        self._policy, self._directory, self._enclosure, self._journal = policy, directory, enclosure, journal
+        """`directory` checks a `cwd`, and makes it relative to the workspace. `approve` asks the user."""
+        self._policy = policy
+        self._resolve_directory = directory
+        self._enclosure = enclosure
+        self._journal = journal
         self._approve = approve
-        self.env: dict[str, str] = {}  # for every command
-        self._slots = anyio.Semaphore(
-            min(_MAX_AT_ONCE, max((policy.limits.processes or 1024) // 8, 1)), fast_acquire=True
-        )
+        self.env: dict[str, str] = {}  # For every command.
+        self._slots = anyio.Semaphore(_commands_at_once(policy), fast_acquire=True)
+        # Parsing holds Python's global lock, so more threads would only take turns with the event loop.
+        self._one_parser = anyio.CapacityLimiter(1)
         self._rules = None
-        self._one_parser = anyio.CapacityLimiter(1)  # more threads would only take turns with the event loop
         if policy.commands.allow or policy.commands.deny or policy.commands.ask:
             from .._guardrails.rules import CommandRules
 
@@ -71,9 +80,10 @@ class Runner:
     async def run(
         self, request: Request, stdin: Input, updates: Updates | None, on_output: OnOutput | None
     ) -> RunResult:
+        """Run a command to its end, and return its output up to the policy's size."""
         if not isinstance(request.command, str | Sequence):
             raise RequestError("A command is a string for the shell, or a list of arguments.")
-        told = self._journal.told
+        notices_before = self._journal.told
         captures = {stream: Capture(self._policy.max_output_bytes) for stream in ("stdout", "stderr")}
 
         async def gather(stream: Stream, data: bytes) -> None:
@@ -104,40 +114,50 @@ class Runner:
             truncated=captures["stdout"].truncated or captures["stderr"].truncated,
             out_of_memory=bool(flags & frames.OUT_OF_MEMORY),
             duration=time.monotonic() - began,
-            notices=self._journal.notices_since(told),
+            notices=self._journal.notices_since(notices_before),
         )
 
     def explain(self, flags: int) -> None:
+        """Tell the caller of each limit that an exit's flags show was hit."""
         for notice in limit_notices(flags):
             self._journal.notify(notice)
 
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
     ) -> int:
-        async def follow(sizes: AsyncIterable[tuple[int, int]]) -> None:
-            async for size in sizes:
-                process.resize(*size)
+        """Run an interactive command, by default with no deadline. Returns its exit code, and keeps no output."""
+
+        async def follow_resizes(sizes: AsyncIterable[tuple[int, int]]) -> None:
+            async for rows, columns in sizes:
+                process.resize(rows, columns)
 
         keys = checked_input(stdin) or b""
-        given = request.env or {}
-        if mark := stop_mark.mark_in(given):
-            env = {name: value for name, value in given.items() if name != stop_mark.VARIABLE}
-            request = request._replace(env=env)
+        variables = request.env or {}
+        mark = stop_mark.mark_in(variables)
+        if mark:
+            # The marker is meant for the supervisor's job control, and not for the command.
+            others = {name: value for name, value in variables.items() if name != stop_mark.VARIABLE}
+            request = request._replace(env=others)
             on_output = self._pausing_at(mark, on_output)
-        process = await (await self.prepare(request, math.inf, has_input=True, mark=mark))()
+        start = await self.prepare(request, math.inf, has_input=True, mark=mark)
+        process = await start()
         async with owned_tasks() as tasks:
             tasks.start_soon(_feed, process, keys)
             if resizes:
-                tasks.start_soon(follow, resizes)
+                tasks.start_soon(follow_resizes, resizes)
             ended = await process.pump(on_output)
         return ended.code
 
     def _pausing_at(self, mark: str, on_output: OnOutput) -> OnOutput:
-        """At the mark the caller suspends this process. So first all commands stop, and their work is checked."""
+        """The caller suspends this process when it sees the marker, and the user gets their shell back.
+
+        Nothing watches protected paths from then on. So all commands are stopped first, and their work is checked.
+        """
         finder = stop_mark.MarkFinder(mark)
 
         async def pass_on(stream: Stream, data: bytes) -> None:
-            if finder.ends_in(data) and (link := self._enclosure.current_link):
+            link = self._enclosure.current_link
+            if finder.ends_in(data) and link:
                 async with link.paused():
                     await self._enclosure.settle(link)
                     await on_output(stream, data)
@@ -149,50 +169,86 @@ class Runner:
     async def prepare(
         self, request: Request, default_seconds: float, *, has_input: bool, mark: str = ""
     ) -> Callable[[], Awaitable[Process]]:
-        """Check and authorise a command. Returns what starts it; pump that at once."""
-        command, cwd, env, seconds, terminal_size = request
-        seconds = default_seconds if seconds is None else seconds
-        if not runs_commands(self._policy):
-            setting = "read_only = true" if self._policy.allow_bash is None else "allow_bash = false"
-            raise DeniedError(f"The policy runs no commands ({setting}). Use the file tools.", code="commands_disabled")
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
-            raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
-        deadline = None if seconds == math.inf else float(seconds)
-        encoded, variables = _encode(command, {**self.env, **env} if self.env and env else env or self.env)
-        below = "" if cwd is None else await self._directory(cwd)
-        directory = os.fsencode(f"{self._enclosure.workdir}/{below}" if below else self._enclosure.workdir)
-        spawn = (encoded, directory, variables, deadline, has_input, terminal_size, mark.encode())
+        """Check and authorise a command. Returns a function that starts it, whose result must be pumped at once.
+
+        The two are apart so that a command which awaits approval holds none of the slots for running.
+        """
+        self._require_commands_enabled()
+        timeout = _checked_timeout(default_seconds if request.timeout is None else request.timeout)
+        variables = self._variables_for(request)
+        encoded_command, encoded_variables = _encode(request.command, variables)
+        cwd = await self._directory_inside(request.cwd)
+        # These are the arguments of the supervisor's `starter.Request`.
+        spawn = (encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode())
         if self._rules:
-            await self._authorise(["bash", "-i"] if command is None else command)
+            await self._authorise(["bash", "-i"] if request.command is None else request.command)
 
         async def start() -> Process:
             if self._enclosure.current_link is None:
-                require_spare()
-            channel = (await self._enclosure.link()).open(frames.SPAWN, spawn, deadline)
-            return Process(channel, self._enclosure, self._journal.redactor, terminal=terminal_size is not None)
+                require_spare()  # A start takes descriptors, and a lack of them is best told before it begins.
+            link = await self._enclosure.link()
+            channel = link.open(frames.SPAWN, spawn, timeout)
+            has_terminal = request.terminal_size is not None
+            return Process(channel, self._enclosure, self._journal.redactor, terminal=has_terminal)
 
         return start
 
+    def _require_commands_enabled(self) -> None:
+        if not runs_commands(self._policy):
+            setting = "read_only = true" if self._policy.allow_bash is None else "allow_bash = false"
+            raise DeniedError(f"The policy runs no commands ({setting}). Use the file tools.", code="commands_disabled")
+
+    def _variables_for(self, request: Request) -> Mapping[str, str]:
+        if not request.env:
+            return self.env
+        if not self.env:
+            return request.env  # It is passed as it is, so that `_encode` can refuse what is no mapping.
+        return {**self.env, **request.env}
+
+    async def _directory_inside(self, cwd: AnyPath | None) -> bytes:
+        relative = "" if cwd is None else await self._resolve_directory(cwd)
+        workdir = self._enclosure.workdir
+        return os.fsencode(f"{workdir}/{relative}" if relative else workdir)
+
     async def _authorise(self, command: Command) -> None:
+        """Apply the policy's command rules. The verdict is in the audit log before anything runs."""
         assert self._rules is not None
-        command = command if isinstance(command, str) else [os.fspath(word) for word in command]
+        if isinstance(command, str):
+            shown = command
+        else:
+            command = [os.fspath(word) for word in command]
+            shown = shlex.join(command)
         verdict = self._rules.judge_at_once(command)
         if verdict is None:
             verdict = await anyio.to_thread.run_sync(self._rules.judge, command, limiter=self._one_parser)
-        shown = command if isinstance(command, str) else shlex.join(command)
+
         redact = self._journal.redactor.text
-        answer = (
-            {"approved": await self._approve(redact(shown), redact(verdict.reason))} if verdict.action == "ask" else {}
-        )
+        answer = {}
+        if verdict.action == "ask":
+            answer["approved"] = await self._approve(redact(shown), redact(verdict.reason))
         await self._journal.record_before("verdict", command=shown, action=verdict.action, rule=verdict.rule, **answer)
         if verdict.action == "deny":
             raise DeniedError(redact(verdict.reason), code="command_denied")
-        if answer and not answer["approved"]:
+        if verdict.action == "ask" and not answer["approved"]:
             raise DeniedError(f"{redact(verdict.reason)} Nobody approved it, so it was not run.", code="not_approved")
 
 
+def _commands_at_once(policy: SandboxPolicy) -> int:
+    """Few enough that ordinary commands do not reach the limit on processes together."""
+    processes = policy.limits.processes or DEFAULT_PROCESSES
+    return min(_MAX_AT_ONCE, max(processes // _PROCESSES_PER_COMMAND, 1))
+
+
+def _checked_timeout(seconds: object) -> float | None:
+    """None means no deadline."""
+    # A bool is an int to Python. `not seconds > 0` also refuses NaN.
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise RequestError("A timeout must be a number of seconds above 0, or math.inf for none.")
+    return None if seconds == math.inf else float(seconds)
+
+
 async def _feed(process: Process, stdin: bytes | AsyncIterable[bytes]) -> None:
-    with suppress(BackendError):  # whoever pumps the output reports it
+    with suppress(BackendError):  # Whoever pumps the output reports it.
         if isinstance(stdin, bytes):
             await process.write(stdin)
         else:
@@ -214,16 +270,24 @@ def checked_input(stdin: Input) -> bytes | AsyncIterable[bytes] | None:
 
 
 def _encode(command: Command | None, env: Mapping[str, str]) -> tuple[bytes | list[bytes] | None, dict[bytes, bytes]]:
+    """As the supervisor takes them. Whatever it could not pass to `execve` is refused here, where the caller hears."""
+    given = [command] if isinstance(command, str) else command
     try:
-        words = [os.fsencode(word) for word in ([command] if isinstance(command, str) else command or ())]
+        words = [os.fsencode(word) for word in given or ()]
         variables = encode_variables(env)
     except (TypeError, UnicodeError, AttributeError):
         raise RequestError("A command, its arguments and its environment must all be valid text.") from None
-    everything = b"".join((*words, *variables, *variables.values()))
     if command is not None and not words:
         raise RequestError("The command is an empty list. Name a program, or pass a string for the shell.")
+    everything = b"".join((*words, *variables, *variables.values()))
     if len(everything) > MAX_COMMAND_BYTES:
         raise RequestError("The command and its environment are over the limit of 1 MiB. Use stdin or a file.")
-    if b"\0" in everything or any(not name or b"=" in name for name in variables):
+    has_bad_name = any(not name or b"=" in name for name in variables)
+    if b"\0" in everything or has_bad_name:
         raise RequestError("A command cannot hold a NUL character, nor a variable's name '='. Pass such data on stdin.")
-    return None if command is None else words[0] if isinstance(command, str) else words, variables
+
+    if command is None:
+        return None, variables
+    if isinstance(command, str):
+        return words[0], variables
+    return words, variables

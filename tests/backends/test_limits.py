@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from sandbox import SyncSandbox
-from sandbox._backends.local import bubblewrap
+from sandbox._backends.local import bubblewrap, root
 from tests.support import on, policy_for, wait_until
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -58,7 +58,7 @@ def test_scratch_space_leaves_the_machine_room(backend, workspace):
 
 @on("bubblewrap", "docker")
 def test_the_result_names_the_place_that_is_full(backend, workspace, monkeypatch):
-    monkeypatch.setattr(bubblewrap, "_PARTS", dict.fromkeys(SCRATCH, MACHINE // (8 << 20)), raising=False)
+    monkeypatch.setattr(root, "_MEMORY_DIVISORS", dict.fromkeys(SCRATCH, MACHINE // (8 << 20)))
     changes = {"limits": {"memory": "128MiB"}} if backend == "docker" else {}
     with SyncSandbox(workspace, policy_for(backend, **changes)) as box:
         for path in SCRATCH:

@@ -18,14 +18,15 @@ from ..._git.disk import Disk
 from ..._workspace.operations import remove_workspace
 
 PACKAGES = "/var/lib/dpkg/status"
-_SETTINGS_FILE = re.compile(rb"\n (/etc/\S+) ([0-9a-f]{32})(?=\n)")
+_CONFFILE = re.compile(rb"\n (/etc/\S+) ([0-9a-f]{32})(?=\n)")  # A path, and its MD5 as shipped.
 _MAX_FILE_BYTES = 64 << 10
-_KEPT_SECONDS = 30 * 86400  # an older copy may still be mounted in an open sandbox
+_KEPT_SECONDS = 30 * 86400  # An older copy may still be mounted in an open sandbox.
 
 
 def shipped_etc() -> Path | None:
-    """None where there is no such record, or no room for the copies."""
+    """The directory of copies. None where dpkg has no record, or there is no room for them."""
     with suppress(OSError, SandboxError):
+        # Each installation of a package changes the record, and so leads to a new directory.
         changed = os.stat(PACKAGES).st_mtime_ns
         folder = state_directory("etc") / f"{changed:x}"
         if not folder.exists():
@@ -35,19 +36,29 @@ def shipped_etc() -> Path | None:
 
 
 def _make(folder: Path) -> None:
+    """The directory appears whole or not at all, since other sandboxes mount it as soon as it exists."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (new := Path(scratch, "etc")).mkdir()
-        for name, digest in _SETTINGS_FILE.findall(Path(PACKAGES).read_bytes()):
-            content = Disk().read(path := os.fsdecode(name), _MAX_FILE_BYTES)
-            if content is None or hashlib.md5(content, usedforsecurity=False).hexdigest() != digest.decode():
-                continue
-            if (mode := os.stat(path).st_mode) & stat.S_IROTH:
-                (copy := Path(scratch + path)).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(content)
-                copy.chmod(mode & 0o755)
+        new = Path(scratch, "etc")
+        new.mkdir()
+        for name, digest in _CONFFILE.findall(Path(PACKAGES).read_bytes()):
+            path = os.fsdecode(name)
+            _copy_if_unchanged(path, digest.decode(), Path(scratch + path))
         flush_tree(new)
-        with suppress(OSError):  # another sandbox was quicker
+        with suppress(OSError):  # Another sandbox was quicker.
             new.rename(folder)
     for old in folder.parent.iterdir():
         if old.stat().st_mtime < folder.stat().st_mtime - _KEPT_SECONDS:
             remove_workspace(old)
+
+
+def _copy_if_unchanged(path: str, shipped_digest: str, copy: Path) -> None:
+    """The bytes that were checked are the bytes that are written, whatever happens to the file meanwhile."""
+    content = Disk().read(path, _MAX_FILE_BYTES)
+    if content is None or hashlib.md5(content, usedforsecurity=False).hexdigest() != shipped_digest:
+        return
+    mode = os.stat(path).st_mode
+    if not mode & stat.S_IROTH:
+        return  # The administrator does not want every user to read it.
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(content)
+    copy.chmod(mode & 0o755)

@@ -11,12 +11,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ..._base.places import PACKAGE, is_within
 from ..._git.disk import Disk
 from ..plan import Plan, crosses_link_in
 from .process import INTERPRETER
 
+# On most systems these are links into /usr.
 TOP_LEVEL = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share")
 _SYSTEM = (
@@ -26,111 +28,183 @@ _SYSTEM = (
     *(f"/etc/{name}" for name in ("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "maven/m2.conf", "maven/logging")),
     *(f"/etc/pki/{name}" for name in ("ca-trust", "tls/certs", "tls/cert.pem", "tls/openssl.cnf", "java")),
 )
+# Patterns for the entries of /etc that programs need, and that hold no credentials.
 _ETC = (
     "alternatives", "ca-certificates", "crypto-policies", "debian_version", "fonts", "gai.conf", "group", "host.conf",
     "hosts", "inputrc", "java*", "ld.so.*", "ld-musl-*", "locale.alias", "localtime", "magic", "mime.types",
     "nsswitch.conf", "os-release", "passwd", "perl", "protocols", "python3*", "resolv.conf", "services", "shells",
     "terminfo", "timezone", "vim",
 )  # fmt: skip
-# Beside a `bin` on PATH. `share` is missing since ~/.local/share holds keyrings; it is added for other prefixes.
-_BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "pkg", "src", "go.env", "VERSION", "Cellar", "opt")
-# Version managers: the variable that moves each, its usual place, and the parts that hold programs.
-_MANAGERS = (
-    ("PYENV_ROOT", "~/.pyenv", ("bin", "libexec", "plugins", "pyenv.d", "shims", "version", "versions")),
-    ("RUSTUP_HOME", "~/.rustup", ("settings.toml", "toolchains", "update-hashes", "downloads", "tmp")),
-    ("UV_PYTHON_INSTALL_DIR", "~/.local/share/uv/python", ("",)),
+# What an installation keeps beside its `bin`. See `_beside_bin` for `share` and `src`.
+_BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "pkg", "go.env", "VERSION", "Cellar", "opt")
+
+
+class _VersionManager(NamedTuple):
+    variable: str  # It names the manager's directory.
+    default: str
+    parts: tuple[str, ...]  # Those that hold programs. The empty name is the whole directory.
+
+
+_VERSION_MANAGERS = (
+    _VersionManager("PYENV_ROOT", "~/.pyenv", ("bin", "libexec", "plugins", "pyenv.d", "shims", "version", "versions")),
+    _VersionManager("RUSTUP_HOME", "~/.rustup", ("settings.toml", "toolchains", "update-hashes", "downloads", "tmp")),
+    _VersionManager("UV_PYTHON_INSTALL_DIR", "~/.local/share/uv/python", ("",)),
 )
-_STARTS = re.compile(rb"""(?m)^(?:#! ?|\s*exec +["']?)(/[^\s"'$`]+)""")
-_MAX_STEPS, _MAX_SHIM_BYTES = 12, 4096
-_MAX_PROGRAMS = 500  # links are followed only in small directories, such as ~/.local/bin
+# The absolute path in a script's `#!` line, or in a line that starts with `exec`.
+_STARTED_PROGRAM = re.compile(rb"""(?m)^(?:#! ?|\s*exec +["']?)(/[^\s"'$`]+)""")
+_MAX_CHAIN = 12  # Of links and wrapper scripts behind one program, which may form a circle.
+_MAX_WRAPPER_BYTES = 4096  # A longer script is a program in its own right.
+_MAX_PROGRAMS = 500  # To keep the start quick, links are followed only in small directories such as ~/.local/bin.
 
 
 def toolchain_variables(plan: Plan) -> dict[str, str]:
-    """Managers look under HOME, which is private inside."""
-    return {variable: root for variable, root, _ in _managers()} if plan.policy.filesystem.confine else {}
+    """Version managers look under HOME, which is private inside. These variables lead them to the host's."""
+    if not plan.policy.filesystem.confine:
+        return {}
+    return {manager.variable: root for manager, root in _installed_managers()}
 
 
 def own_python() -> tuple[str, ...]:
-    prefixes = {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}
-    return (INTERPRETER, *(f"{prefix}/{part}" for prefix in prefixes for part in ("lib", "lib64")))
+    """What the supervisor needs to start."""
+    paths = [INTERPRETER]
+    for prefix in {sys.base_prefix, os.path.dirname(os.path.dirname(INTERPRETER))}:
+        paths += (f"{prefix}/lib", f"{prefix}/lib64")
+    return tuple(paths)
 
 
 def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
     """Existing paths, none below another, by the names that programs use for them."""
     home = os.path.realpath(os.path.expanduser("~"))
-    etc = [f"/etc/{name}" for name in _names("/etc") if any(fnmatchcase(name, pattern) for pattern in _ETC)]
-    candidates = [*(path for path in TOP_LEVEL if not os.path.islink(path)), *_SYSTEM, *etc, *also]
-    if plan.lends_python:
-        from ..kit import library_folders
-
-        candidates += (*own_python(), *library_folders(), str(PACKAGE))
-    candidates += [os.path.join(root, part) for _, root, parts in _managers() for part in parts]
-    for directory in os.environ.get("PATH", "").split(":"):
-        directory = os.path.normpath(directory)
-        is_system = directory in TOP_LEVEL or directory in _SYSTEM
-        # What lies where commands write must never decide what else they may read.
-        if os.path.isabs(directory) and not plan.can_write(os.path.realpath(directory)):
-            candidates += _toolchain(directory, home, is_system)
+    candidates = {os.path.normpath(path) for path in (*_candidates(plan, home), *also)}
     granted: list[str] = []
-    for path in sorted({os.path.normpath(path) for path in candidates}, key=lambda path: path.split("/")):
-        if (granted and is_within(path, granted[-1])) or not os.path.exists(path):
+    # Sorted by components, each directory is followed directly by all that lies below it.
+    for path in sorted(candidates, key=lambda path: path.split("/")):
+        if granted and is_within(path, granted[-1]):
             continue
-        real = os.path.realpath(path)
-        holds_too_much = is_within(home, real) or is_within(plan.origin or plan.workspace, real)
-        if not (holds_too_much or plan.can_write(real) or crosses_link_in(path, plan.changeable)):
+        if os.path.exists(path) and _is_safe_to_grant(path, plan, home):
             granted.append(path)
     return granted
 
 
-def _managers() -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    for variable, usual, parts in _MANAGERS:
-        if os.path.isdir(root := os.environ.get(variable) or os.path.expanduser(usual)):
-            yield variable, os.path.abspath(root), parts
+def _is_safe_to_grant(path: str, plan: Plan, home: str) -> bool:
+    real = os.path.realpath(path)
+    # A directory above the home or the workspace holds far more than programs.
+    if is_within(home, real) or is_within(plan.origin or plan.workspace, real):
+        return False
+    # A command could aim a link of its own at any secret, and have that granted at the next start.
+    return not plan.can_write(real) and not crosses_link_in(path, plan.changeable)
 
 
-def _toolchain(directory: str, home: str, is_system: bool) -> Iterator[str]:
-    """A directory of programs, the installations that its links lead to, and a virtual environment's interpreter."""
-    homes = set() if is_system else {directory}
-    if (not is_system or directory.startswith("/usr/local/")) and len(names := _names(directory)) <= _MAX_PROGRAMS:
-        for path in (each for name in names for each in _leads_to(f"{directory}/{name}")):
-            if os.path.basename(os.path.dirname(path)) == "bin":
-                homes.add(os.path.dirname(path))
-            yield _installation(path, home)
-    for each in homes.difference(TOP_LEVEL, _SYSTEM):
-        yield each
-        prefix, name = os.path.split(each)
-        if name == "bin" and os.path.realpath(prefix) not in (home, "/"):
-            yield from (
-                f"{prefix}/{part}" for part in _BESIDE_BIN if part != "src" or os.path.exists(f"{prefix}/go.env")
-            )
-            if os.path.basename(prefix) != ".local":
-                yield f"{prefix}/share"
+def _candidates(plan: Plan, home: str) -> list[str]:
+    candidates = [path for path in TOP_LEVEL if not os.path.islink(path)]
+    candidates += _SYSTEM
+    for name in _list_directory("/etc"):
+        if any(fnmatchcase(name, pattern) for pattern in _ETC):
+            candidates.append(f"/etc/{name}")
+    if plan.lends_python:
+        from ..kit import library_folders
+
+        candidates += (*own_python(), *library_folders(), str(PACKAGE))
+    for manager, root in _installed_managers():
+        candidates += [os.path.join(root, part) for part in manager.parts]
+    for entry in os.environ.get("PATH", "").split(":"):
+        directory = os.path.normpath(entry)
+        # What lies where commands write must never decide what else they may read.
+        if os.path.isabs(directory) and not plan.can_write(os.path.realpath(directory)):
+            candidates += _toolchain(directory, home)
+    return candidates
 
 
-def _leads_to(program: str) -> Iterator[str]:
-    """The programs behind this one, through links and through the first and `exec` lines of short scripts."""
-    pending = [program]
-    for path in itertools.islice(pending, _MAX_STEPS):  # it grows as it is read
+def _installed_managers() -> Iterator[tuple[_VersionManager, str]]:
+    """Each with its directory."""
+    for manager in _VERSION_MANAGERS:
+        root = os.environ.get(manager.variable) or os.path.expanduser(manager.default)
+        if os.path.isdir(root):
+            yield manager, os.path.abspath(root)
+
+
+def _is_system_directory(directory: str) -> bool:
+    return directory in TOP_LEVEL or directory in _SYSTEM
+
+
+def _toolchain(directory: str, home: str) -> Iterator[str]:
+    """A directory on PATH, and the installations that its programs belong to."""
+    program_directories = {directory}
+    for program in _programs_to_follow(directory):
+        for target in _programs_behind(program):
+            parent = os.path.dirname(target)
+            if os.path.basename(parent) == "bin":
+                program_directories.add(parent)
+            yield _installation(target, home)
+    for each in program_directories:
+        if not _is_system_directory(each):
+            yield each
+            yield from _beside_bin(each, home)
+
+
+def _programs_to_follow(directory: str) -> list[str]:
+    """The distribution's own programs need nothing beyond `_SYSTEM`. Those in /usr/local may lead anywhere."""
+    if _is_system_directory(directory) and not directory.startswith("/usr/local/"):
+        return []
+    names = _list_directory(directory)
+    if len(names) > _MAX_PROGRAMS:
+        return []
+    return [f"{directory}/{name}" for name in names]
+
+
+def _beside_bin(directory: str, home: str) -> list[str]:
+    """The libraries and data of the installation whose `bin` this is."""
+    prefix, name = os.path.split(directory)
+    if name != "bin" or os.path.realpath(prefix) in (home, "/"):
+        return []  # ~/lib, beside ~/bin, may hold anything.
+    parts = list(_BESIDE_BIN)
+    if os.path.exists(f"{prefix}/go.env"):
+        parts.append("src")  # This is Go's standard library. Elsewhere it may be the user's projects.
+    if os.path.basename(prefix) != ".local":
+        parts.append("share")  # ~/.local/share holds keyrings.
+    return [f"{prefix}/{part}" for part in parts]
+
+
+def _programs_behind(program: str) -> list[str]:
+    """The programs outside the system's directories that this one leads to, by links and wrapper scripts."""
+    chain = [program]
+    for path in itertools.islice(chain, _MAX_CHAIN):  # The list grows as it is read.
         with suppress(OSError):
-            if stat.S_ISLNK((status := os.lstat(path)).st_mode):
-                pending.append(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))
-            elif status.st_size < _MAX_SHIM_BYTES and (text := Disk().read(path) or b"").startswith(b"#!"):
-                pending += [os.path.normpath(os.fsdecode(each)) for each in _STARTS.findall(text)]
-    programs = (path for path in pending[1:_MAX_STEPS] if os.path.dirname(path) not in (*TOP_LEVEL, *_SYSTEM))
-    return (path for path in programs if os.path.isfile(path) and os.access(path, os.X_OK))
+            chain += _next_in_chain(path)
+    targets = [path for path in chain[1:_MAX_CHAIN] if not _is_system_directory(os.path.dirname(path))]
+    return [path for path in targets if os.path.isfile(path) and os.access(path, os.X_OK)]
+
+
+def _next_in_chain(path: str) -> list[str]:
+    status = os.lstat(path)
+    if stat.S_ISLNK(status.st_mode):
+        target = os.path.join(os.path.dirname(path), os.readlink(path))
+        return [os.path.normpath(target)]
+    if status.st_size >= _MAX_WRAPPER_BYTES:
+        return []
+    script = Disk().read(path) or b""
+    if not script.startswith(b"#!"):
+        return []
+    return [os.path.normpath(os.fsdecode(each)) for each in _STARTED_PROGRAM.findall(script)]
 
 
 def _installation(program: str, home: str) -> str:
-    """Its whole folder only where programs are installed: beside a script of the user's own, there may be anything."""
+    """What to grant for a program: its directory where programs get installed, and elsewhere only itself.
+
+    Beside a script of the user's own, there may be anything.
+    """
     if "/node_modules/" in program:
         return program.partition("/node_modules/")[0] + "/node_modules"
-    folder = os.path.dirname(program)
-    places = ("/opt", "/usr/local", *(f"{home}/.local/{name}" for name in ("share", "lib", "opt")))
-    is_installed = any(folder.startswith(f"{place}/") for place in places) and os.path.basename(folder) != "bin"
-    return folder if is_installed else program
+    directory = os.path.dirname(program)
+    if os.path.basename(directory) == "bin":
+        return program  # `_toolchain` grants that directory, with what lies beside it.
+    prefixes = ("/opt/", "/usr/local/", f"{home}/.local/share/", f"{home}/.local/lib/", f"{home}/.local/opt/")
+    if directory.startswith(prefixes):
+        return directory
+    return program
 
 
-def _names(directory: str) -> list[str]:
+def _list_directory(directory: str) -> list[str]:
     try:
         return os.listdir(directory)
     except OSError:

@@ -11,17 +11,21 @@ from ..._policy.destinations import parse_destination
 
 
 def hosts_file(allow_list: tuple[str, ...]) -> bytes:
-    """Blocks."""
+    """The file's content. It blocks."""
+    destinations = [parse_destination(entry) for entry in allow_list]
     # A bare `*` means public hosts, and so takes no loopback name away.
-    allowed = [each for each in map(parse_destination, allow_list) if each.host != "*"]
+    allowed = [each for each in destinations if each.host != "*"]
+
+    def is_left_to_resolver(name: str) -> bool:
+        return name != "localhost" and any(each.names(name.lower()) for each in allowed)
+
     lines = ["127.0.0.1 localhost"]
-    for line in (Disk().read("/etc/hosts") or b"").decode(errors="replace").splitlines():
+    content = Disk().read("/etc/hosts") or b""
+    for line in content.decode(errors="replace").splitlines():
         fields = line.partition("#")[0].split()
         if not fields or not _is_loopback(fields[0]):
             continue
-        names = [
-            name for name in fields[1:] if name == "localhost" or not any(each.names(name.lower()) for each in allowed)
-        ]
+        names = [name for name in fields[1:] if not is_left_to_resolver(name)]
         if names:
             lines.append(" ".join([fields[0], *names]))
     return "".join(f"{line}\n" for line in dict.fromkeys(lines)).encode()

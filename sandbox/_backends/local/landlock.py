@@ -6,6 +6,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..._base.errors import PolicyError
 from ..._base.places import is_within
@@ -16,19 +17,28 @@ from ..plan import MEMORY_SHARE, Boundary, Plan, must_act_as_owner
 from . import host_paths
 from .process import UNLIMITED, launch
 
+if TYPE_CHECKING:
+    from ..._supervisor.main import Settings
+
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
+_MAY_HOLD_A_TOKEN = rb"(?i)://\S*@|extraheader|password|token"
 
 
 def abi() -> int:
     """The kernel's version of Landlock. SANDBOX_LANDLOCK_ABI lowers it, to try a policy as on an older kernel."""
+    version = landlock.kernel_abi()
     cap = os.environ.get("SANDBOX_LANDLOCK_ABI", "")
-    return min(landlock.kernel_abi(), int(cap)) if cap.isdecimal() else landlock.kernel_abi()
+    if cap.isdecimal():
+        return min(version, int(cap))
+    return version
 
 
 def obstacle() -> str | None:
     if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES:
         return "it needs Linux on x86-64 or ARM64"
-    return None if abi() else "the kernel has no Landlock (it came with Linux 5.13), or a container blocks it"
+    if not abi():
+        return "the kernel has no Landlock (it came with Linux 5.13), or a container blocks it"
+    return None
 
 
 def gaps(policy: SandboxPolicy) -> list[str]:
@@ -50,7 +60,10 @@ def gaps(policy: SandboxPolicy) -> list[str]:
 
 def _what_fails(policy: SandboxPolicy) -> str:
     closed = ["/tmp, /var/tmp and /dev/shm (tmpfile(), multiprocessing)"]
-    closed += ["loopback"] * (policy.network == "none") + ["Unix sockets"] * (abi() < landlock.ABI_SOCKETS)
+    if policy.network == "none":
+        closed.append("loopback")
+    if abi() < landlock.ABI_SOCKETS:
+        closed.append("Unix sockets")
     return (
         f"Programs that need {' or '.join(closed)} fail. For those, run `sudo apt install bubblewrap` (or dnf, or "
         "pacman -S), and on Ubuntu 24.04 and later allow it user namespaces, as docs/backends.md shows. "
@@ -61,49 +74,65 @@ def _what_fails(policy: SandboxPolicy) -> str:
 def _system_git_configuration() -> list[str]:
     """libgit2, and so cargo, gives up on a file that it cannot read. One that may hold a token stays closed."""
     with suppress(OSError):
-        if not re.search(rb"(?i)://\S*@|extraheader|password|token", Path("/etc/gitconfig").read_bytes()):
+        if not re.search(_MAY_HOLD_A_TOKEN, Path("/etc/gitconfig").read_bytes()):
             return ["/etc/gitconfig"]
     return []
 
 
 def start(plan: Plan) -> Boundary:
+    policy = plan.policy
+    # Other users share the temporary directory, so the name cannot be guessed, and the supervisor fails if
+    # it exists.
     private = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandbox-{os.urandom(8).hex()}")
-    home, scratch = plan.home or f"{private}/home", f"{private}/tmp"
-    readable = [
-        *host_paths.readable_paths(plan),
-        "/proc",
-        *_system_git_configuration(),
-        *(mount.path for mount in plan.mounts),
-    ]
-    granted = [mount.path for mount in plan.mounts if mount.kind == "writable"]
-    writable = [home, scratch, *_DEVICES, *granted]
-    if plan.policy.read_only and (above := [path for path in writable if is_within(plan.workspace, path)]):
-        raise PolicyError(
-            f"Landlock cannot keep the workspace read-only inside the writable {above[0]}. "
-            "Narrow filesystem.writable, or install bubblewrap."
-        )
-    # git gives up on a system configuration that exists and cannot be read.
-    own = {"HOME": home, "TMPDIR": scratch, "GIT_CONFIG_NOSYSTEM": "1", **host_paths.toolchain_variables(plan)}
-    own["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir='{scratch}' -Duser.home='{home}'"  # it reads neither variable
-    boundary = launch(
-        {
-            "environment": encode_variables(own),
-            "watchdog": True,
-            "private_directory": private,
-            "directories": [home, scratch],
-            "seccomp": True,
-            "memory_share": MEMORY_SHARE,
-            "network": plan.policy.network == "open",
-            "connectable": [path for path in granted if path != plan.workspace],
-            "landlock": (abi(), readable, writable if plan.policy.filesystem.confine else ["/"]),
-        },
-        home=home,
-    )
+    home = plan.home or f"{private}/home"
+    scratch = f"{private}/tmp"
+
+    readable = [*host_paths.readable_paths(plan), "/proc", *_system_git_configuration()]
+    readable += [mount.path for mount in plan.mounts]
+    granted_writable = [mount.path for mount in plan.mounts if mount.kind == "writable"]
+    writable = [home, scratch, *_DEVICES, *granted_writable]
+    if policy.read_only:
+        _require_workspace_outside(plan.workspace, writable)
+    if not policy.filesystem.confine:
+        writable = ["/"]
+
+    settings: Settings = {
+        "environment": encode_variables(_variables(plan, home, scratch)),
+        "watchdog": True,
+        "private_directory": private,
+        "directories": [home, scratch],
+        "seccomp": True,
+        "memory_share": MEMORY_SHARE,
+        "network": policy.network == "open",
+        "connectable": [path for path in granted_writable if path != plan.workspace],
+        "landlock": (abi(), readable, writable),
+    }
+    if must_act_as_owner(policy, plan.owner[0]):
+        settings["user"] = plan.owner
+    boundary = launch(settings, home=home)
     boundary.scratch = scratch
-    if plan.policy.mechanism == "auto":
-        boundary.warning = (
-            f"Commands run under Landlock, since bubblewrap does not work here. {_what_fails(plan.policy)}"
-        )
-    if must_act_as_owner(plan.policy, plan.owner[0]):
-        boundary.settings["user"] = plan.owner
+    if policy.mechanism == "auto":
+        boundary.warning = f"Commands run under Landlock, since bubblewrap does not work here. {_what_fails(policy)}"
     return boundary
+
+
+def _require_workspace_outside(workspace: str, writable: list[str]) -> None:
+    """Landlock's rules only add up: one for a directory cannot be narrowed for a path below it."""
+    for path in writable:
+        if is_within(workspace, path):
+            raise PolicyError(
+                f"Landlock cannot keep the workspace read-only inside the writable {path}. "
+                "Narrow filesystem.writable, or install bubblewrap."
+            )
+
+
+def _variables(plan: Plan, home: str, scratch: str) -> dict[str, str]:
+    return {
+        "HOME": home,
+        "TMPDIR": scratch,
+        # git gives up on a system configuration that exists and cannot be read.
+        "GIT_CONFIG_NOSYSTEM": "1",
+        **host_paths.toolchain_variables(plan),
+        # Java reads neither HOME nor TMPDIR.
+        "JAVA_TOOL_OPTIONS": f"-Djava.io.tmpdir='{scratch}' -Duser.home='{home}'",
+    }

@@ -7,10 +7,19 @@ network namespace.
 import ctypes
 import fcntl
 
-_OWNING_USER_NAMESPACE = 0xB701
+_NETWORK_NAMESPACE = 0  # Standard input.
+_NS_GET_USERNS = 0xB701
+
+
+def _main() -> None:
+    libc = ctypes.CDLL(None)
+    # Joining the user namespace that owns it gives the capability to join it, and to change its settings.
+    owner = fcntl.ioctl(_NETWORK_NAMESPACE, _NS_GET_USERNS)
+    if libc.setns(owner, 0) != 0 or libc.setns(_NETWORK_NAMESPACE, 0) != 0:
+        return  # The setting below would be the host's own.
+    with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as setting:
+        setting.write("0")
+
 
 if __name__ == "__main__":
-    libc = ctypes.CDLL(None)
-    if libc.setns(fcntl.ioctl(0, _OWNING_USER_NAMESPACE), 0) == 0 and libc.setns(0, 0) == 0:
-        with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as setting:
-            setting.write("0")
+    _main()

@@ -9,29 +9,23 @@ from typing import NamedTuple
 
 from ..._policy.sections import Limits
 
-VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")  # by which systemd-run finds the user's manager
-_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
+VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")  # By these, systemd-run finds the user's manager.
+_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "processes": "pids"}  # For each limit of the policy.
 _REMEDY = "limits need a systemd session on cgroup v2"
+_SYSTEM_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"  # PATH is not used, since it may lead into the workspace.
 
 
 class Scope(NamedTuple):
-    command: list[str]  # goes before the one to limit
+    command: list[str]  # It goes before the command that is to be limited.
     cgroup: str
 
 
 def _command(unit: str, *properties: str) -> list[str]:
-    program = shutil.which("systemd-run", path="/usr/bin:/bin:/run/current-system/sw/bin") or "/usr/bin/systemd-run"
-    manager = "--user" if os.geteuid() else "--system"
-    return [
-        program,
-        manager,
-        "--scope",
-        "--quiet",
-        "--collect",
-        f"--unit={unit}",
-        *(f"-p{each}" for each in properties),
-        "--",
-    ]
+    program = shutil.which("systemd-run", path=_SYSTEM_PATH) or "/usr/bin/systemd-run"
+    manager = "--system" if os.geteuid() == 0 else "--user"
+    options = [manager, "--scope", "--quiet", "--collect", f"--unit={unit}"]
+    options += [f"-p{each}" for each in properties]
+    return [program, *options, "--"]
 
 
 def _new_unit() -> str:
@@ -50,21 +44,36 @@ def _slice() -> Path | str:
         return f"systemd-run cannot be run ({error})"
     if done.returncode:
         return f"systemd-run failed ({done.stderr.strip()[:200]})"
-    return Path(f"/sys/fs/cgroup{done.stdout.strip().rpartition('::')[2]}").parent
+    _, _, cgroup_of_trial = done.stdout.strip().rpartition("::")
+    return Path(f"/sys/fs/cgroup{cgroup_of_trial}").parent
+
+
+def _delegated_controllers(slice_cgroup: Path) -> list[str]:
+    """Those of the user's manager, or of the machine for root."""
+    manager = Path("/sys/fs/cgroup")
+    for parent in slice_cgroup.parents:
+        if parent.name.startswith("user@"):
+            manager = parent
+            break
+    return (manager / "cgroup.controllers").read_text().split()
 
 
 def obstacle(limits: Limits) -> str | None:
-    if isinstance(parent := _slice(), str):
-        return f"{parent}; {_REMEDY}"
-    manager = next((each for each in parent.parents if each.name.startswith("user@")), Path("/sys/fs/cgroup"))
-    delegated = (manager / "cgroup.controllers").read_text().split()
-    if missing := [_CONTROLLERS[name] for name, limit in limits if limit and _CONTROLLERS[name] not in delegated]:
+    """Why these limits cannot be applied here. systemd ignores a limit whose controller it lacks."""
+    slice_or_problem = _slice()
+    if isinstance(slice_or_problem, str):
+        return f"{slice_or_problem}; {_REMEDY}"
+    delegated = _delegated_controllers(slice_or_problem)
+    needed = [_CONTROLLERS[name] for name, limit in limits if limit]
+    missing = [controller for controller in needed if controller not in delegated]
+    if missing:
         return f"systemd does not delegate {' or '.join(missing)} to this user (set Delegate= for user@.service)"
     return None
 
 
 def new_scope(limits: Limits) -> Scope:
-    properties = ["OOMPolicy=continue"]  # or systemd would end the whole sandbox
+    # By default, systemd would end the whole sandbox when one process runs out of memory.
+    properties = ["OOMPolicy=continue"]
     if limits.memory:
         properties += [f"MemoryMax={limits.memory}", "MemorySwapMax=0"]
     if limits.cpus:
