@@ -71,12 +71,12 @@ async def _serve_connection(proxy: "Proxy", client: Tunnel, journal: Journal) ->
             journal.record_ending("disconnected", began, host=decisions[0].host, port=decisions[0].port)
 
 
-def _record_decision(journal: Journal, decision: "Decision") -> None:
+async def _record_decision(journal: Journal, decision: "Decision") -> None:
     """If this raises, the proxy refuses the connection."""
     _decisions_on_connection.get().append(decision)
     if decision.notice:
         journal.notify(decision.notice)
-    journal.record("connection", **decision._asdict())
+    await journal.record_before("connection", **decision._asdict())
 
 
 async def _dial_inside(link: Link, addresses: list[str], port: int) -> Tunnel | None:
