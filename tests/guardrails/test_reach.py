@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sandbox._guardrails.reach import Reach, proxy_environment
 from sandbox._guardrails.targets import Refusal, Target, is_public, parse_target
+from sandbox._policy.destinations import parse_destination
 from sandbox._policy.model import SandboxPolicy
 
 PUBLIC = ip_address("93.184.215.14")
@@ -94,3 +95,99 @@ def test_the_environment_points_programs_and_git_at_the_proxy():
         "GIT_CONFIG_KEY_1": "url.http://a.git.test/.insteadOf",
         "GIT_CONFIG_VALUE_1": "https://a.git.test/",
     }
+
+
+@pytest.mark.parametrize("port", [1, 79, 81, 65535])
+def test_an_entry_and_a_target_keep_their_port(port):
+    assert parse_destination(f"a.test:{port}").ports == (port,)
+    assert parse_target(f"a.test:{port}", 443) == Target("a.test", port)
+
+
+@pytest.mark.parametrize("entry", ["a.test:0", "a.test:65536", "a.test:", "\N{KELVIN SIGN}.test", "10.0.0.1/8"])
+def test_what_is_no_destination_is_refused(entry):
+    with pytest.raises(ValueError, match="is not a destination"):
+        parse_destination(entry)
+
+
+def test_a_name_matches_only_itself_and_no_address_entry():
+    assert allows(["m.test"], "m.test")
+    assert not allows(["m.test"], "a.test")
+    assert not allows(["m.test"], "z.test")
+    assert not allows(["10.0.0.0/8"], "m.test")
+    assert not allows(["m.test", "*.test"], str(PUBLIC))
+
+
+def test_a_target_has_at_most_260_characters():
+    longest = "a." * 129 + "ab"
+    assert parse_target(longest, 443).host == longest
+    with pytest.raises(Refusal) as refused:
+        parse_target(longest + "c", 443)
+    assert refused.value.status == 400
+
+
+@pytest.mark.parametrize("host", ["a.test", "z.test", "localhost.test", "10.0.0.1"])
+def test_other_hosts_are_not_loopback(host):
+    assert not parse_target(host, 443).is_loopback
+
+
+@pytest.mark.parametrize(
+    ("network", "host", "address"),
+    [
+        (["*"], "localhost", "127.0.0.1"),
+        (["*", "z.test"], "localhost", "127.0.0.1"),
+        (["*", "localhost:8000"], "localhost", "127.0.0.1"),
+        (["localhost"], "localhost", "10.0.0.1"),
+        (["*", "localhost"], "a.test", "127.0.0.1"),
+        (["*", "localhost"], "z.test", "127.0.0.1"),
+    ],
+)
+def test_the_hosts_loopback_opens_only_to_localhost_on_its_listed_port(network, host, address):
+    loopback = [ip_address("127.0.0.1")]
+    assert (
+        Reach(SandboxPolicy(network=["localhost"])).dialable_addresses(Target("localhost", 443), loopback) == loopback
+    )
+    with pytest.raises(Refusal, match=f"resolves to {address},"):
+        Reach(SandboxPolicy(network=network)).dialable_addresses(Target(host, 443), [ip_address(address)])
+
+
+@pytest.mark.parametrize("port", [22, 80, 8443])
+def test_a_secrets_host_with_a_port_gets_it_on_that_port_alone(port):
+    secret = {"from_env": "V", "hosts": [f"a.test:{port}"], "basic_user": "me"}
+    reach = Reach(SandboxPolicy(network=["a.test", f"a.test:{port}"], secrets={"T": secret}))
+    assert reach.secrets_for(Target("a.test", port)) == ["T"]
+    assert reach.secrets_for(Target("a.test", 443)) == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "direct"),
+    [
+        ("*.a.test:22", [("*.a.test", (22,))]),
+        ("127.0.0.2", [("127.0.0.2", (80, 443))]),
+        ("127.0.0.0/8:22", [("127.0.0.1", (22,))]),
+        ("127.0.0.0/8:8000", [("127.0.0.1", (8000,))]),
+        ("127.0.0.0/31", []),
+        ("10.0.0.1:8000", []),
+    ],
+)
+def test_what_a_program_may_dial_without_the_proxy(entry, direct):
+    assert Reach(SandboxPolicy(network=[entry])).by_name() == direct
+
+
+def test_the_spelling_of_loopback_that_has_a_secret_comes_first():
+    secrets = {
+        "OTHER": {"from_env": "V"},
+        "T": {"from_env": "V", "hosts": ["127.0.0.1"], "basic_user": "me", "https": True, "url_from_env": "URL"},
+    }
+    policy = SandboxPolicy(network=["localhost", "127.0.0.1"], secrets=secrets, env={"URL": "http://127.0.0.1"})
+    reach = Reach(policy)
+    assert [host for host, _ in reach.by_name()] == ["127.0.0.1", "localhost"]
+    assert reach.is_plain_gateway(parse_target("127.0.0.1", 80))
+    assert not reach.is_plain_gateway(parse_target("127.0.0.1", 443))
+
+
+@pytest.mark.parametrize(("count", "is_quoted"), [(20, True), (21, False)])
+def test_a_denial_quotes_only_a_short_list(count, is_quoted):
+    reach = Reach(SandboxPolicy(network=[f"n{number}.test" for number in range(count)]))
+    with pytest.raises(Refusal, match=r"--allow-host a\.test ") as refused:
+        reach.require(Target("a.test", 443))
+    assert ("n0.test" in str(refused.value)) == is_quoted
