@@ -6,13 +6,29 @@ import sys
 from functools import cached_property
 
 import sandbox
+from sandbox import manage
 
 _HEADING = """# API reference
 
 Made from the docstrings: `.venv/bin/python scripts/reference.py >docs/reference.md`.
-Every name is imported from `sandbox`.
+Every name is imported from `sandbox`, but for those of [`sandbox.manage`](#sandboxmanage) at the end.
 """
-_MADE_BY_THE_PACKAGE = ("Forward", "Job", "SyncForward", "SyncJob", "ToolAPI", "ToolContext", "UI", "Workspace")
+_MANAGE_HEADING = """# sandbox.manage
+
+These names are imported from `sandbox.manage`. [Managing a machine](manage.md) introduces them.
+"""
+_MADE_BY_THE_PACKAGE = (
+    "Checkpoints",
+    "Forward",
+    "Job",
+    "SyncForward",
+    "SyncJob",
+    "ToolAPI",
+    "ToolContext",
+    "UI",
+    "View",
+    "Workspace",
+)
 
 
 def signature(function) -> str:
@@ -53,10 +69,11 @@ def fields(cls: type):
             yield f"- `{name}`" + (f": {description}" if description else "")
 
 
-def section(name: str) -> str:
-    value = getattr(sandbox, name)
+def section(module, name: str) -> str:
+    value = getattr(module, name)
     if not inspect.isclass(value):
-        return f"## {name}\n\n`{name}{signature(value)}`\n\n{described(name, value)}\n"
+        waited = "await " if inspect.iscoroutinefunction(value) else ""
+        return f"## {name}\n\n`{waited}{name}{signature(value)}`\n\n{described(name, value)}\n"
     listed = "\n".join(fields(value))
     is_made_by_users = "__init__" in vars(value) and not listed and name not in _MADE_BY_THE_PACKAGE
     call = f"`{name}{signature(value.__init__)}`" if is_made_by_users else ""
@@ -64,7 +81,7 @@ def section(name: str) -> str:
 
 
 if __name__ == "__main__":
-    print(
-        "\n".join([_HEADING, *map(section, sorted(sandbox.__all__, key=lambda name: (name != "Sandbox", name)))]),
-        end="",
-    )
+    names = sorted(sandbox.__all__, key=lambda name: (name != "Sandbox", name))
+    parts = [_HEADING, *(section(sandbox, name) for name in names)]
+    parts += [_MANAGE_HEADING, *(section(manage, name) for name in sorted(manage.__all__))]
+    print("\n".join(parts), end="")

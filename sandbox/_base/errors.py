@@ -1,20 +1,25 @@
 """Every failure that the package raises."""
 
 import errno as errnos
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 
 class SandboxError(Exception):
-    """The base of all errors. `code` is stable, and is what a tool result carries in `details["error"]`."""
+    """The base of all errors. `code` is stable, and is what a tool result carries in `details["error"]`.
+
+    `details` has, as JSON values, what a program might otherwise look for in the message. It is often empty.
+    """
 
     code = "sandbox_error"
 
-    def __init__(self, message: str, *, code: str | None = None) -> None:
+    def __init__(self, message: str, *, code: str | None = None, details: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         if code is not None:
             self.code = code
+        self.details: dict[str, Any] = dict(details or {})
 
 
 class PolicyError(SandboxError):
@@ -80,16 +85,38 @@ def file_error(path: str, errno: int | None) -> FileError:
     return FileError(f"{path[:300]!r}: {os.strerror(errno)}. {_FILE_REMEDIES.get(errno, '')}".rstrip(), errno)
 
 
+_MAX_CHARACTERS = 4000  # of a message or its details, from another process
 _CLASSES = {each.__name__: each for each in (PolicyError, RequestError, DeniedError, BackendError)}
 
 
 def error_to_json(error: SandboxError) -> dict[str, object]:
-    number = {"errno": error.errno} if isinstance(error, FileError) else {}
-    return {"error": error.code, "message": str(error), "kind": type(error).__name__, **number}
+    encoded: dict[str, object] = {"error": error.code, "message": str(error), "kind": type(error).__name__}
+    if isinstance(error, FileError):
+        encoded["errno"] = error.errno
+    if error.details:
+        encoded["details"] = error.details
+    return encoded
 
 
 def error_from_json(untrusted: Mapping[str, Any]) -> SandboxError:
-    message, number = str(untrusted.get("message"))[:4000], untrusted.get("errno")
+    message = str(untrusted.get("message"))[:_MAX_CHARACTERS]
+    number = untrusted.get("errno")
+    error: SandboxError
     if isinstance(number, int):
-        return FileError(message, number)
-    return _CLASSES.get(str(untrusted.get("kind")), SandboxError)(message, code=str(untrusted.get("error"))[:100])
+        error = FileError(message, number)
+    else:
+        kind = _CLASSES.get(str(untrusted.get("kind")), SandboxError)
+        error = kind(message, code=str(untrusted.get("error"))[:100])
+    error.details = _bounded_details(untrusted.get("details"))
+    return error
+
+
+def _bounded_details(untrusted: object) -> dict[str, Any]:
+    """A program inside the sandbox may have written them. Only plain values and lists of them pass, and not many."""
+    if not isinstance(untrusted, dict):
+        return {}
+    for value in untrusted.values():
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float | None) for item in items):
+            return {}
+    return untrusted if len(json.dumps(untrusted)) <= _MAX_CHARACTERS else {}

@@ -45,8 +45,7 @@ def state_directory(name: str) -> Path:
 def state_is_full() -> FileError:
     return FileError(
         f"No space is left for the state directory, {state_root()}. Free some on its disk, or set SANDBOX_STATE_DIR "
-        "to a directory on another. `sandbox views`, `sandbox home list`, `sandbox snapshot list` and "
-        "`sandbox checkpoint --list` show what it holds.",
+        "to a directory on another. `sandbox prune` removes what is left over, and shows what else it holds.",
         errno.ENOSPC,
     )
 

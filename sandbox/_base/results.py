@@ -1,10 +1,35 @@
 """What commands and tools give back."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from .errors import SandboxError
+
+
+class Notice(str):
+    """A notice's text, with a `code` and `details`, so that no program of ours has to read the English.
+
+    | Code | Details |
+    |---|---|
+    | `host_denied` | `destination`: the entry of the allow-list that would let it through |
+    | `held` | |
+    | `process_limit` | |
+    """
+
+    code: str
+    details: dict[str, str]
+
+    def __new__(cls, text: str, code: str = "", **details: str) -> Self:
+        notice = super().__new__(cls, text)
+        notice.code = code
+        notice.details = details
+        return notice
+
+
+def notices_with(code: str, notices: Iterable[str]) -> list[Notice]:
+    return [each for each in notices if isinstance(each, Notice) and each.code == code]
 
 
 class _Record(BaseModel):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .. import Sandbox
+from .._base.results import notices_with
 from .._base.text import printable
 from .options import Choices, complain
 
@@ -53,7 +54,7 @@ def told_and_asked(chosen: Choices, boxes: list[Sandbox], *, is_screen_lent: boo
         _LOG.removeHandler(telling)
         _LOG.propagate = True
         _WARNINGS.removeFilter(telling.is_news)
-    has_held = any("set-aside" in notice for box in boxes for notice in box.notices)
+    has_held = any(notices_with("held", box.notices) for box in boxes)
     if has_held and not chosen.server and os.isatty(0) and os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp():
         from .upkeep.asking import ask_about_held
 

@@ -18,7 +18,6 @@ from .._base.concurrency import owned_tasks
 from .._base.text import printable
 from .._base.units import parse_duration
 from .progress import show_progress
-from .upkeep.repository import with_repository
 
 SANDBOX_FAILED = 125
 _NO_DEADLINE = 10 * 365 * 86400.0
@@ -112,7 +111,19 @@ class Choices:
             changes["audit_log"] = self.audit_log
         if seconds := self.seconds:
             changes |= {"bash_timeout": seconds, "max_timeout": max(seconds, policy.max_timeout)}
-        return with_repository(policy.replace(**changes) if changes else policy, self.repository, self.workspace)
+        if changes:
+            policy = policy.replace(**changes)
+        return self._with_repository(policy)
+
+    def _with_repository(self, policy: SandboxPolicy) -> SandboxPolicy:
+        if self.repository is None:
+            return policy
+        from ..manage import grant_repository
+
+        try:
+            return grant_repository(policy, self.repository, self.workspace)
+        except PolicyError as error:
+            raise PolicyError(f"--repository: {error}") from None
 
     def _grants(self, policy: SandboxPolicy) -> dict[str, Any]:
         changes: dict[str, Any] = {}
@@ -242,6 +253,10 @@ def run_interruptibly(work: Callable[[], Awaitable[int]]) -> int:
         complain(str(error))
         return SANDBOX_FAILED
     return code
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB"
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -13,6 +13,7 @@ import anyio
 import typer
 
 from .. import DeniedError, FileError, RequestError, RunResult, Sandbox
+from .._base.results import notices_with
 from .github import workflow_guard
 from .held import told_and_asked
 from .links import watching_links
@@ -158,20 +159,24 @@ async def _publish(box: Sandbox, host_port: int, port: int) -> None:
     try:
         complain(f"Port {port} is at {(await box.forward(port, host_port=host_port)).url}")
     except RequestError as error:
+        if "host_port" not in error.details:
+            raise
         raise RequestError(
-            str(error).replace("Leave host_port out", f"Pass --publish 0:{port} for any free one")
+            f"Cannot listen on port {host_port}: {error.details['reason']}. Pass --publish 0:{port} for any free one."
         ) from None
 
 
 def _summary(notices: list[str]) -> str | None:
     """Comes last, where a long output cannot push it off the screen."""
-    if not (hosts := list(dict.fromkeys(re.findall(r"was denied: .* --allow-host (\S+) or", "\n".join(notices))))):
+    denials = notices_with("host_denied", notices)
+    hosts = list(dict.fromkeys(denial.details["destination"] for denial in denials))
+    if not hosts:
         return None
     flags = " ".join(f"--allow-host {shlex.quote(host)}" for host in hosts[:_MAX_NAMED])
-    more = f" (and {len(hosts) - _MAX_NAMED} more)" if hosts[_MAX_NAMED:] else ""
-    return (
-        f"Denied: {len(hosts)} {'destinations' if hosts[1:] else 'destination'}. For one run, allow with: {flags}{more}"
-    )
+    if len(hosts) > _MAX_NAMED:
+        flags += f" (and {len(hosts) - _MAX_NAMED} more)"
+    noun = "destination" if len(hosts) == 1 else "destinations"
+    return f"Denied: {len(hosts)} {noun}. For one run, allow with: {flags}"
 
 
 async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float | None) -> RunResult:

@@ -110,7 +110,10 @@ async def open_forward(port: int, host_port: int, inside: Dialler, tasks: anyio.
     try:
         listeners = (await anyio.create_tcp_listener(local_host=Forward.host, local_port=host_port)).listeners
     except OSError as error:
-        raise RequestError(f"Cannot listen on port {host_port}: {error.strerror}. Leave host_port out.") from None
+        raise RequestError(
+            f"Cannot listen on port {host_port}: {error.strerror}. Leave host_port out.",
+            details={"host_port": host_port, "reason": error.strerror},
+        ) from None
     assert isinstance(listeners[0], anyio.abc.SocketListener)
     forward = Forward(listeners[0], port, inside)
     tasks.start_soon(forward._serve)

@@ -1,6 +1,7 @@
 """What a sandbox has to tell: notices for the caller, and records for the audit log. Secrets reach neither."""
 
 import logging
+import re
 import threading
 import time
 from collections import deque
@@ -10,6 +11,7 @@ import anyio
 
 from .._base.concurrency import Signal
 from .._base.errors import SandboxError
+from .._base.results import Notice
 from .._base.text import printable, shorten
 from .._guardrails.redaction import Redactor
 
@@ -19,6 +21,19 @@ if TYPE_CHECKING:
 _KEPT_NOTICES = 200
 _NOTICES_A_RESULT = 20
 log = logging.getLogger("sandbox")
+
+
+def _with_code(notice: str) -> str:
+    """For the senders that give only text."""
+    if isinstance(notice, Notice):
+        return notice
+    if denied := re.search(r"was denied: .* --allow-host (\S+) or", notice[:2000]):
+        return Notice(notice, "host_denied", destination=denied[1])
+    if "sandbox set-aside" in notice:
+        return Notice(notice, "held")
+    if "(limits.processes)" in notice:
+        return Notice(notice, "process_limit")
+    return notice
 
 
 class Journal:
@@ -74,13 +89,22 @@ class Journal:
             await self._fell_behind.wait()
 
     def notify(self, notice: str) -> None:
+        """A `Notice` keeps its code and details. A command may have put a secret in those too, as a host's name."""
+        notice = _with_code(notice)
+        shown = self._fit_to_show(notice)
+        if isinstance(notice, Notice):
+            details = {name: self._fit_to_show(value) for name, value in notice.details.items()}
+            shown = Notice(shown, notice.code, **details)
         with self._lock:
-            self.notices.append(printable(shorten(self.redactor.text(notice), 2000)))
+            self.notices.append(shown)
             self._posted += 1
 
     def alert(self, notice: str) -> None:
         """For the person, at once: something has been set aside."""
-        log.getChild("held").warning("%s", printable(shorten(self.redactor.text(notice), 2000)))
+        log.getChild("held").warning("%s", self._fit_to_show(notice))
+
+    def _fit_to_show(self, text: str) -> str:
+        return printable(shorten(self.redactor.text(text), 2000))
 
     def warn(self, message: str) -> None:
         log.warning("%s", printable(self.redactor.text(message)))

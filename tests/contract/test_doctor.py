@@ -7,7 +7,7 @@ import pytest
 
 from sandbox._backends import environment
 from sandbox._backends.local import bubblewrap
-from sandbox._cli.upkeep.probes import examine
+from sandbox import manage
 from sandbox._commands import enclosure, furnishing
 from sandbox._commands.runner import Runner
 from sandbox._protection.placement import Placement
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def failures(backend, workspace, **changes):
-    _, findings = await examine(policy_for(backend, **changes), workspace, print)
+    findings = (await manage.doctor(policy_for(backend, **changes), workspace)).probes
     assert len(findings) >= 11
     assert list(workspace.iterdir()) == []
     return {each.attempt for each in findings if not each.ok}

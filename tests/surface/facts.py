@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 import sandbox
 import sandbox.adapters
-from sandbox import _cli
+from sandbox import _cli, manage
 from sandbox._policy import files, model
 from sandbox._server.app import create_app
 from sandbox._server.settings import Limits
@@ -31,6 +31,7 @@ _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__call__", "_
 
 def names():
     yield from _module(sandbox)
+    yield from _module(manage)
 
 
 def adapters():
@@ -73,7 +74,8 @@ def _class(item, cls):
     if issubclass(cls, BaseModel):
         cls.model_rebuild()  # a deferred model has no signature yet
     yield item, [f"is a {base.__name__}" for base in cls.__mro__[1:] if base.__name__ in (*sandbox.__all__, "tuple")]
-    if cls.__name__ not in _MADE_BY_THE_PACKAGE and cls is not sandbox.SandboxPolicy:  # its keys are the policy's
+    is_made_by_users = cls.__name__ not in _MADE_BY_THE_PACKAGE and not cls.__module__.startswith("sandbox.manage.")
+    if is_made_by_users and cls is not sandbox.SandboxPolicy:  # its keys are the policy's
         yield f"{item}()", _signature(cls)
     for name in _members(cls):
         if not name.startswith(("_", "model_")) or name in _PROTOCOLS:

@@ -1,1 +1,1 @@
-"""The commands that inspect the machine or stored state. They must work where no sandbox opens."""
+"""The commands that inspect the machine or stored state. Each reads arguments, calls `sandbox.manage` and prints."""

@@ -4,21 +4,21 @@ import sys
 import termios
 from pathlib import Path
 
-from ... import SandboxError
+from ... import SandboxError, manage
 from ..._base.text import printable
 from ..options import complain
-from .set_aside import accept, diff_of, discard, name_of, waiting
+from .set_aside import accept_and_tell, drop_and_tell
 
 _QUESTION = "Accept, drop, or leave for later? [a/d/L] "
 
 
 def ask_about_held(workspace: Path, since: float) -> None:
     """Of what was held after `since`. Commits come first, since accepting them also puts their files in place."""
-    fresh = [held for held in waiting(workspace, []) if held.time >= since]
+    fresh = [held for held in manage.list_held(workspace) if held.created.timestamp() >= since]
     for held in sorted(fresh, key=lambda held: held.commit is None):
-        if held not in waiting(workspace, []):
+        if held not in manage.list_held(workspace):
             continue
-        print(printable(f"\nHeld: {name_of(held, workspace)} ({held.reason})\n{diff_of(held, workspace)}"), end="")
+        print(printable(f"\nHeld: {held.name} ({held.reason})\n{manage.diff_held(held)}"), end="")
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed for the command is no answer.
         try:
             answer = input(_QUESTION).strip().lower()
@@ -27,8 +27,8 @@ def ask_about_held(workspace: Path, since: float) -> None:
             return
         try:
             if answer in ("a", "accept"):
-                accept(held, workspace, shows_diff=False)
+                accept_and_tell(held, shows_diff=False)
             elif answer in ("d", "drop"):
-                discard(held, workspace)
+                drop_and_tell(held)
         except SandboxError as error:
             complain(str(error))

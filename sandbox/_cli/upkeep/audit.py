@@ -1,11 +1,13 @@
 """`sandbox audit`: check and read an audit log."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from ... import RequestError
+from ... import RequestError, manage
 from ..._base.text import printable
 
 app = typer.Typer(help="Check and read an audit log.", no_args_is_help=True)
@@ -22,39 +24,43 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON")] = False,
 ) -> None:
     """Find a changed, removed or reordered record (exit 1), or print the final hash."""
-    from ..._guardrails import audit_chain
-
-    expected = None if expect is None else expect.strip().lower()
-    if expected is not None and (len(expected) != 64 or expected.strip("0123456789abcdef")):
-        raise RequestError("--expect takes the 64 hexadecimal digits that `sandbox audit verify` printed.")
-    (records, final_hash), fault, torn_line = audit_chain.verify(file, expected)
+    try:
+        found = manage.verify_audit_log(file, expect)
+    except RequestError as error:
+        if error.details.get("argument") == "expected_hash":
+            raise RequestError(
+                "--expect takes the 64 hexadecimal digits that `sandbox audit verify` printed."
+            ) from None
+        raise
     if as_json:
-        report = {"intact": fault is None, "records": records, "fault": fault, "torn_line": torn_line}
-        print(json.dumps(report | {"final_hash": None if fault or not records else final_hash}))
-    elif fault:
-        print(f"Not intact: {fault}. Sound records before that: {records}.")
+        print(json.dumps({"intact": found.fault is None, **asdict(found)}))
+    elif found.fault:
+        print(f"Not intact: {found.fault}. Sound records before that: {found.records}.")
     else:
-        if torn_line:
-            print(f"Line {torn_line}, the last, is torn: a write was cut short, as by a crash.")
-        print(f"Records intact: {records}.\nFinal hash: {final_hash}" if records else "The log holds no records.")
-    raise typer.Exit(1 if fault else 0)
+        if found.torn_line:
+            print(f"Line {found.torn_line}, the last, is torn: a write was cut short, as by a crash.")
+        if found.records:
+            print(f"Records intact: {found.records}.\nFinal hash: {found.final_hash}")
+        else:
+            print("The log holds no records.")
+    raise typer.Exit(1 if found.fault else 0)
 
 
 @app.command()
 def show(file: _File, full: Annotated[bool, typer.Option("--full", help="Do not shorten long values")] = False) -> None:
     """Print one line for each record. This does not check the hashes."""
-    from ..._guardrails import audit_chain
-
-    for line, record, torn in audit_chain.read(file):
-        if record is not None:
-            print(printable(_described(record.fields, full)).replace("\n", "\\n"))
-        elif torn:
-            print(f"(line {line} is torn)")
+    for line in manage.read_audit_log(file):
+        if line.record is not None:
+            print(printable(_described(line.record, full)).replace("\n", "\\n"))
+        elif line.torn:
+            print(f"(line {line.number} is torn)")
         else:
-            raise RequestError(f"Line {line} of {file!r} is not an audit record. Run `sandbox audit verify` on it.")
+            raise RequestError(
+                f"Line {line.number} of {file!r} is not an audit record. Run `sandbox audit verify` on it."
+            )
 
 
-def _described(record: dict[str, Any], full: bool) -> str:
+def _described(record: Mapping[str, Any], full: bool) -> str:
     time = str(record.get("time"))[:19].replace("T", " ")
     details = [
         f"{name}={_shown(value, full)}" for name, value in record.items() if name not in _HEADING and value is not None

@@ -5,22 +5,20 @@ import os
 import select
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from ... import RequestError, SandboxPolicy, SyncSandbox
+from ... import RequestError, SandboxPolicy, SyncSandbox, manage
 from ..._base.text import printable
 from ..options import IdOption, JsonOption, PolicyOption, ServerOption, WorkspaceOption, complain, remote
 from ..patch_output import patch_output
-from .views import views_of
 
 if TYPE_CHECKING:
     from ... import Change, Checkpoint
-    from ..._checkpoints.history import History
-    from ..._trees.patch import Diff
+    from ...manage import Checkpoints, Diff
 
 _Id = Annotated[
     str | None, typer.Argument(metavar="ID", help="A checkpoint's id, or its start. Default: your latest, or a run's.")
@@ -45,24 +43,19 @@ def checkpoint(
     id: IdOption = None,
 ) -> None:
     """Save the workspace as it is now, and print the checkpoint's id."""
-    if bool(label or include_ignored) + show + prune > 1 or (keep is not None and not prune):
+    if [bool(label or include_ignored), show, prune].count(True) > 1 or (keep is not None and not prune):
         raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
-    with _on_a_server(server, id) or opened_history(
-        workspace, SandboxPolicy.find(policy), shows_content=False
-    ) as history:
-        listed, pruned = (
-            (history.checkpoints, history.prune_checkpoints)
-            if isinstance(history, SyncSandbox)
-            else (history.list, history.prune)
-        )
-        if show or prune:
-            found = listed() if show else pruned() if keep is None else pruned(keep)
+    with _on_a_server(server, id) or opened_history(workspace, SandboxPolicy.find(policy)) as history:
+        if show:
+            found = history.checkpoints()
+            print(_as_json(found) if as_json else "\n".join(map(_listed, found)) or "No checkpoints yet.")
+            return
+        if prune:
+            dropped = history.prune_checkpoints() if keep is None else history.prune_checkpoints(keep)
             if as_json:
-                print(json.dumps([each.model_dump(mode="json") for each in found]))
-            elif prune:
-                print(f"Checkpoints dropped: {len(found)}. Kept: {len(listed())}.")
+                print(_as_json(dropped))
             else:
-                print("\n".join(map(_listed, found)) or "No checkpoints yet.")
+                print(f"Checkpoints dropped: {len(dropped)}. Kept: {len(history.checkpoints())}.")
             return
         taken = history.checkpoint(label, include_ignored=include_ignored)
     print(taken.model_dump_json() if as_json else taken.id)
@@ -86,18 +79,16 @@ def diff(
         raise RequestError("Give --stat or --json, not both.")
     if box := _on_a_server(server, id):
         with box:
-            _print_changes(box.changes(since), as_json) if stat or as_json else _print_patch(box, since)
+            if stat or as_json:
+                _print_changes(box.changes(since), as_json)
+            else:
+                _print_patch(box, since)
         return
     with opened_history(workspace, SandboxPolicy.find(policy)) as history:
         if view_id := _view_meant(history, since, workspace):
-            from ..._views.applying import diffs
-            from ..._views.commits import only_in_the_view
-            from ..._views.lifetime import kept_view
-
-            with kept_view(view_id) as view, closing(diffs(view)) as found:
-                view.notify = complain
-                _print_diffs(found, stat=stat, as_json=as_json)
-                if work := only_in_the_view(view):
+            with manage.open_view(view_id, on_notice=complain) as view:
+                _print_diffs(view.diffs(), stat=stat, as_json=as_json)
+                if work := view.unapplied_commits():
                     line = printable(f"Commits that only the view has: {', '.join(work)}")
                     print(line, file=sys.stdout if stat else sys.stderr)
         elif not _print_diffs(history.diffs(since), stat=stat, as_json=as_json) and not as_json:
@@ -130,13 +121,18 @@ def _coloured(lines: Iterable[bytes]) -> Iterator[_Line]:
     )
 
 
-def _view_meant(history: "History", start: str | None, workspace: Path) -> str | None:
-    from ..._views.lifetime import kept_views
-
+def _view_meant(history: "Checkpoints", start: str | None, workspace: Path) -> str | None:
+    """The view that `start` names. Without one, the workspace's latest view, unless a checkpoint is later."""
     if start is not None:
-        return start if start.strip() and any(id.startswith(start.strip().lower()) for id in kept_views()) else None
-    views, taken = views_of(workspace), [each.created for each in history.list() if not each.automatic]
-    return list(views)[-1] if views and all(max(views.values()) > each for each in taken) else None
+        prefix = start.strip().lower()
+        if prefix and any(view.id.startswith(prefix) for view in manage.list_views()):
+            return start
+        return None
+    taken = [each.created for each in history.checkpoints() if not each.automatic]
+    views = manage.list_views(workspace)
+    if views and all(views[-1].created > created for created in taken):
+        return views[-1].id
+    return None
 
 
 def _print_diffs(diffs: Iterable["Diff"], *, stat: bool, as_json: bool) -> bool:
@@ -163,9 +159,7 @@ def rollback(
     id: IdOption = None,
 ) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
-    with _on_a_server(server, id) or opened_history(
-        workspace, SandboxPolicy.find(policy), shows_content=False
-    ) as history:
+    with _on_a_server(server, id) or opened_history(workspace, SandboxPolicy.find(policy)) as history:
         replaced = history.rollback(to)
     print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
 
@@ -175,7 +169,7 @@ def require_reviewer() -> None:
         pass
 
 
-def review(history: "History", since: "Checkpoint") -> None:
+def review(history: "Checkpoints", since: "Checkpoint") -> None:
     """Show the changes on the controlling terminal, and roll them back unless the user keeps them."""
     with _terminal() as (keyboard, screen):
         left_out = "git's history is" if since.include_ignored else "Ignored files and git's history are"
@@ -188,20 +182,8 @@ def review(history: "History", since: "Checkpoint") -> None:
     print(f"\n{_rolled_back(history.rollback(since))}", file=sys.stderr)
 
 
-@contextmanager
-def opened_history(workspace: Path, policy: SandboxPolicy, *, shows_content: bool = True) -> Iterator["History"]:
-    """No sandbox is started: a rollback must work when a wrecked tree keeps one from starting."""
-    from ..._checkpoints.history import History
-    from ..._protection.survey import survey_alone
-    from ..._workspace.files import Access
-    from ..._workspace.resolver import Root
-    from ..._workspace.rules import PathRules
-
-    rules = PathRules(policy.filesystem)
-    with closing(Root(workspace)) as root:
-        if shows_content and rules.hides:
-            survey_alone(root, rules)  # finds the other names of what is hidden
-        yield History(Access(root, rules, read_only=policy.read_only))
+def opened_history(workspace: Path, policy: SandboxPolicy) -> AbstractContextManager["Checkpoints"]:
+    return manage.open_checkpoints(workspace, policy)
 
 
 @contextmanager
@@ -229,6 +211,10 @@ def _wants_to_keep(keyboard: TextIO, screen: TextIO) -> bool:
         if not line or line.strip().lower() in ("y", "yes", "n", "no"):
             return line.strip().lower().startswith("y")
     return False
+
+
+def _as_json(found: list["Checkpoint"]) -> str:
+    return json.dumps([each.model_dump(mode="json") for each in found])
 
 
 def _listed(each: "Checkpoint") -> str:
@@ -284,7 +270,10 @@ def _write_patch(diffs: Iterable["Diff"]) -> bool:
 
 def _heading(change: "Change") -> _Line:
     notes: list[str] = [change.kind] if change.kind != "file" else []
-    notes += ["hidden by the policy"] * change.hidden + ["binary"] * change.binary
+    if change.hidden:
+        notes.append("hidden by the policy")
+    if change.binary:
+        notes.append("binary")
     if change.old_mode and change.new_mode and change.old_mode != change.new_mode:
         notes.append(f"mode {change.old_mode} to {change.new_mode}")
     elif change.status == "added" and change.kind == "file" and int(change.new_mode or "0", 8) & 0o111:

@@ -1,12 +1,13 @@
 """`sandbox doctor`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ... import SandboxError
+from ... import SandboxError, manage
 from ..._base.text import printable
 from ..options import BACKEND, Choices, JsonOption, complain, print_table, run_and_exit, takes
 
@@ -28,38 +29,41 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Try each promise of the policy for real. Exits 1 if one fails, and 125 if no sandbox starts."""
-    from .probes import engine_in_use, examine
 
     async def work() -> int:
         try:
-            enforcement, findings = await examine(chosen.effective_policy(), workspace, complain)
+            found = await manage.doctor(chosen.effective_policy(), workspace, on_progress=complain)
         except SandboxError as error:
             if as_json:
                 print(json.dumps({"ok": False, "error": error.code, "message": str(error)}))
             raise
-        failed = [each for each in findings if not each.ok]
-        engine = engine_in_use(enforcement)
         if as_json:
-            checks = [{**each._asdict(), "ok": each.ok} for each in findings]
-            report = {"ok": not failed, "enforcement": enforcement.model_dump(), "engine": engine, "checks": checks}
-            print(json.dumps(report, indent=2))
-            return int(bool(failed))
-        print(printable(f"Backend: {enforcement.backend} ({enforcement.mechanism}), {enforcement.reason}"))
-        print(printable(f"Engine: {engine}\n") if engine else "")
-        rows = [
-            (
-                each.attempt,
-                "stopped" if each.promised else "-",
-                "stopped" if each.stopped else "possible",
-                "ok" if each.ok else "FAILED",
-            )
-            for each in findings
-        ]
-        print_table(("ATTEMPT", "PROMISED", "OBSERVED", ""), rows)
-        print(
-            printable("\nNot enforced:\n" + "".join(f"  - {gap}\n" for gap in enforcement.not_enforced or ["nothing"]))
-        )
-        print("\n".join(f"FAILED: {each.attempt}. {each.remedy}" for each in failed) or "Every promise holds.")
-        return int(bool(failed))
+            _print_json(found)
+        else:
+            _print(found)
+        return 0 if found.ok else 1
 
     run_and_exit(work)
+
+
+def _print_json(found: "manage.Diagnosis") -> None:
+    checks = [{**asdict(probe), "ok": probe.ok} for probe in found.probes]
+    report = {"ok": found.ok, "enforcement": found.enforcement.model_dump(), "engine": found.engine, "checks": checks}
+    print(json.dumps(report, indent=2))
+
+
+def _print(found: "manage.Diagnosis") -> None:
+    enforcement = found.enforcement
+    print(printable(f"Backend: {enforcement.backend} ({enforcement.mechanism}), {enforcement.reason}"))
+    print(printable(f"Engine: {found.engine}\n") if found.engine else "")
+    print_table(("ATTEMPT", "PROMISED", "OBSERVED", ""), [_row(probe) for probe in found.probes])
+    gaps = "".join(f"  - {gap}\n" for gap in enforcement.not_enforced or ["nothing"])
+    print(printable(f"\nNot enforced:\n{gaps}"))
+    failures = [f"FAILED: {probe.attempt}. {probe.remedy}" for probe in found.probes if not probe.ok]
+    print("\n".join(failures) or "Every promise holds.")
+
+
+def _row(probe: "manage.Probe") -> tuple[str, ...]:
+    promised = "stopped" if probe.promised else "-"
+    observed = "stopped" if probe.stopped else "possible"
+    return probe.attempt, promised, observed, "ok" if probe.ok else "FAILED"

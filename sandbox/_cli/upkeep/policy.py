@@ -1,16 +1,14 @@
 """`sandbox policy`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ... import PolicyError, SandboxPolicy
-from ..._backends.choice import choose, choose_here
-from ..._backends.enforcement import describe
+from ... import PolicyError, SandboxPolicy, manage
 from ..._base.text import printable
-from ..._policy.model import file_schema, runs_commands, without_credentials
 from ..options import BACKEND, Choices, JsonOption, PolicyOption, takes
 
 app = typer.Typer(help="Show, check and explain policies.", no_args_is_help=True, rich_markup_mode=None)
@@ -23,9 +21,9 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Print the effective policy as a policy file, with the backend that it picks here and why."""
-    effective = without_credentials(chosen.effective_policy())
+    effective = manage.without_credentials(chosen.effective_policy())
     try:
-        enforcement = describe(effective, choose_here(effective, chosen.workspace.stat().st_uid))
+        enforcement = manage.explain_policy(effective, chosen.workspace)
     except PolicyError:
         if not as_json:
             print(printable(effective.to_toml()))
@@ -44,9 +42,9 @@ def check(file: Annotated[str, typer.Argument(help="A TOML or JSON policy file."
     """Name the file, the key and the remedy for each mistake. Exits 1 if there is any."""
     policy = SandboxPolicy.find(f"./{file}" if "/" not in file and Path(file).exists() else file)
     try:
-        choose(policy, lambda mechanism: None)
+        manage.check_policy(policy)
     except PolicyError as error:
-        raise PolicyError(f"{file}: {str(error).replace(' here, so nothing was run', ' on any machine')}") from None
+        raise PolicyError(f"{file}: {error}") from None
     print(printable(f"{file}: no mistakes."))
 
 
@@ -57,18 +55,9 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the command rules say of a command, without running it."""
-    from ..._guardrails.rules import CommandRules, Verdict
-
-    effective = SandboxPolicy.find(policy)
-    rules = effective.commands
-    if not runs_commands(effective):
-        verdict = Verdict("deny", None, "The policy runs no commands (allow_bash, read_only).")
-    elif rules.allow or rules.deny or rules.ask:
-        verdict = CommandRules(rules).judge(command)
-    else:
-        verdict = Verdict("allow", None, "The policy has no command rules.")
+    verdict = manage.explain_command(SandboxPolicy.find(policy), command)
     if as_json:
-        print(json.dumps({"action": verdict.action, "rule": verdict.rule, "reason": verdict.reason}))
+        print(json.dumps(asdict(verdict)))
     else:
         print(printable(f"verdict: {verdict.action}\nrule: {verdict.rule or 'none'}\n{verdict.reason}".rstrip()))
 
@@ -76,4 +65,4 @@ def explain(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a policy file."""
-    print(json.dumps(file_schema(), indent=2))
+    print(json.dumps(manage.policy_schema(), indent=2))

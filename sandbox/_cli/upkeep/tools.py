@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ... import RequestError, SandboxPolicy, ToolStatus
-from ..._base.errors import file_error
+from ... import RequestError, SandboxPolicy, ToolStatus, manage
 from ..._base.text import printable
 from ..options import (
     BACKEND,
@@ -26,6 +25,8 @@ from ..options import (
 from ..terminal import claim_stdout
 
 app = typer.Typer(rich_markup_mode=None)
+
+_HEADINGS = {"approved": "Approved", "revoked": "Withdrew the approval of", "not_approved": "Not approved:"}
 
 
 @app.callback(invoke_without_command=True)
@@ -104,36 +105,17 @@ def trust(
     Read them first: Python ones will run on the host, outside the sandbox, and TypeScript ones are not held to command
     rules. This command runs none of them.
     """
-    from ..._tools import trust as approvals
-    from ..._tools.loading import Importable, Loader, failed
-
-    if not workspace.expanduser().is_dir():
-        raise RequestError(f"The workspace {workspace} is not a directory. Name one that exists.")
-    found = list(Loader(workspace, SandboxPolicy.find(policy)).survey(paths or (), discover=not paths))
-    found = [
-        failed(each.found, RequestError(each.found.problem))
-        if isinstance(each, Importable) and each.found.problem
-        else each
-        for each in found
-    ]
-    snapshots = {each.snapshot.place: each.snapshot for each in found if isinstance(each, Importable) and each.snapshot}
-    for place, snapshot in snapshots.items():
-        try:
-            if revoke:
-                print(
-                    f"{'Withdrew the approval of' if approvals.revoke(place) else 'Not approved:'} {_one_line(place)}"
-                )
-                continue
-            approvals.approve(snapshot)
-        except OSError as error:
-            raise file_error(str(error.filename), error.errno) from None
-        print(f"Approved {_one_line(place)}")
-        for name in sorted(snapshot.digests):
-            note = f" (left out: {snapshot.others[name]})" if name in snapshot.others else ""
+    change = manage.revoke_tools if revoke else manage.approve_tools
+    results = change(workspace, SandboxPolicy.find(policy), paths or ())
+    for each in results:
+        if each.state == "failed":
+            complain(f"{each.path}: {each.reason}")
+            continue
+        print(f"{_HEADINGS[each.state]} {_one_line(each.path)}")
+        for name in each.files:
+            note = f" (left out: {each.left_out[name]})" if name in each.left_out else ""
             print(f"  {_one_line(name + note)}")
-    broken = [each for each in found if not isinstance(each, Importable) and each.state == "failed"]
-    for module in broken:
-        complain(f"{module.path}: {module.reason}")
-    if not snapshots and not broken:
+    if not results:
         print("No tool module here needs approval under this workspace and policy.")
-    raise typer.Exit(int(bool(broken)))
+    if any(each.state == "failed" for each in results):
+        raise typer.Exit(1)

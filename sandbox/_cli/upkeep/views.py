@@ -1,15 +1,12 @@
 """`sandbox views`, `apply`, `discard` and `snapshot`."""
 
 import json
-import os
-from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ... import RequestError, SandboxError
+from ... import RequestError, manage
 from ..._base.text import printable
 from ..options import JsonOption, WorkspaceOption, complain, option, print_table
 
@@ -20,38 +17,26 @@ _MAX_NOTICES = 50
 snapshots = typer.Typer(help="List and remove snapshots.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def views_of(workspace: Path) -> dict[str, datetime]:
-    """Oldest first."""
-    from ..._views.lifetime import kept_views
-
-    path = os.path.realpath(workspace.expanduser())
-    return {id: _time(each.opened) for id, each in kept_views().items() if each.source == path}
-
-
-def _time(nanoseconds: int) -> datetime:
-    return datetime.fromtimestamp(nanoseconds / 1e9, UTC)
-
-
 def _chosen(given: str | None, workspace: Path) -> str:
     if given is not None:
         return given
-    if not (ids := list(views_of(workspace))):
+    found = manage.list_views(workspace)
+    if not found:
         raise RequestError(
             f"{workspace.absolute()} has no private view. `sandbox views` lists those of every directory, "
             "and `sandbox run --private` makes one."
         )
-    return ids[-1]
+    return found[-1].id
 
 
 def views(as_json: JsonOption = False) -> None:
     """List the private views that wait for `apply` or `discard`."""
-    from ..._views.lifetime import kept_views
-
-    kept = [(id, _time(each.opened), each.source) for id, each in kept_views().items()]
+    found = manage.list_views()
     if as_json:
-        print(json.dumps([{"id": id, "created": time.isoformat(), "workspace": path} for id, time, path in kept]))
+        listed = [{"id": each.id, "created": each.created.isoformat(), "workspace": each.workspace} for each in found]
+        print(json.dumps(listed))
     else:
-        rows = [(id, f"{time.astimezone():%Y-%m-%d %H:%M:%S}", path) for id, time, path in kept]
+        rows = [(each.id, f"{each.created.astimezone():%Y-%m-%d %H:%M:%S}", each.workspace) for each in found]
         print_table(("VIEW", "CREATED", "WORKSPACE"), rows)
 
 
@@ -64,39 +49,33 @@ def apply(
     as_json: JsonOption = False,
 ) -> None:
     """Bring the changes of `sandbox run --private` into the workspace. Exits 1 if one is a conflict."""
-    from ..._engine.private import named_paths
-    from ..._views import applying
-    from ..._views.commits import apply_branches, apply_commits
-    from ..._views.lifetime import kept_view
-
-    if bool(paths) + (branch is not None) + undo > 1:
+    if [bool(paths), branch is not None, undo].count(True) > 1:
         raise RequestError("Give one of --path, --branch and --undo.")
-    with kept_view(_chosen(view_id, workspace)) as view:
-        view.notify = complain
+    with manage.open_view(_chosen(view_id, workspace), on_notice=complain) as view:
         if branch is not None:
-            commit = apply_commits(view, branch)
-            print(
-                json.dumps({"branch": branch, "commit": commit}) if as_json else printable(f"{branch} is at {commit}.")
-            )
-            complain("That is the view's HEAD. What was not committed there stays in the view.")
+            _print_branch(branch, view.apply_commits(branch), as_json)
             return
-        named = list(named_paths(view.source.path, paths)) if paths else None
-        outcome = applying.undo(view) if undo else applying.apply(view, named)
-        if not (undo or named):
-            apply_branches(view)
+        outcome = view.undo() if undo else view.apply(paths or None)
     if as_json:
-        print(json.dumps([change.model_dump(mode="json") for change in outcome.made]))
+        print(json.dumps([change.model_dump(mode="json") for change in outcome.changes]))
     else:
-        for change in outcome.made:
+        for change in outcome.changes:
             print(printable(f"{change.status:<8}  {change.path}".replace("\n", "\\n")))
         then = "" if undo else f" To undo that: sandbox apply --undo {view.id}. When done: sandbox discard {view.id}"
-        print(f"Changes {'taken back' if undo else 'applied'}: {len(outcome.made):,}.{then}")
-    notices = outcome.notices(view)
-    for notice in notices[:_MAX_NOTICES] + [f"And {len(notices) - _MAX_NOTICES:,} more."] * bool(
-        notices[_MAX_NOTICES:]
-    ):
+        print(f"Changes {'taken back' if undo else 'applied'}: {len(outcome.changes):,}.{then}")
+    for notice in outcome.notices[:_MAX_NOTICES]:
         complain(notice)
-    raise typer.Exit(int(bool(outcome.refused)))
+    if len(outcome.notices) > _MAX_NOTICES:
+        complain(f"And {len(outcome.notices) - _MAX_NOTICES:,} more.")
+    raise typer.Exit(1 if outcome.conflicts else 0)
+
+
+def _print_branch(branch: str, commit: str, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"branch": branch, "commit": commit}))
+    else:
+        print(printable(f"{branch} is at {commit}."))
+    complain("That is the view's HEAD. What was not committed there stays in the view.")
 
 
 def discard(
@@ -105,25 +84,15 @@ def discard(
     workspace: WorkspaceOption = Path(),
 ) -> None:
     """Delete a private view, with the changes that were not applied."""
-    from ..._views.lifetime import discard_view
-
     if everything and view_id is not None:
         raise RequestError("Give an id or --all, not both.")
-    for each in views_of(workspace) if everything else [_chosen(view_id, workspace)]:
-        lost = _only_in(each)
-        print(f"Discarded {discard_view(each)}.")
-        if lost:
-            complain(f"With it went git's work that no other repository has: {', '.join(lost[:_MAX_NOTICES])}.")
-
-
-def _only_in(view_id: str) -> list[str]:
-    """A view that can no longer be opened must still be discarded."""
-    from ..._views.commits import only_in_the_view
-    from ..._views.lifetime import kept_view
-
-    with suppress(SandboxError), kept_view(view_id) as view:
-        return only_in_the_view(view)
-    return []
+    ids = [each.id for each in manage.list_views(workspace)] if everything else [_chosen(view_id, workspace)]
+    for each in ids:
+        discarded = manage.discard_view(each)
+        print(f"Discarded {discarded.id}.")
+        if discarded.lost:
+            lost = ", ".join(discarded.lost[:_MAX_NOTICES])
+            complain(f"With it went git's work that no other repository has: {lost}.")
 
 
 @snapshots.command("list")

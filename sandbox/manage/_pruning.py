@@ -1,0 +1,103 @@
+"""Every sweep, in one table. A sweep removes what killed programs have left, and never a person's work."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+from .._base.errors import BackendError, SandboxError
+from .._base.places import state_root
+from .._state.sweeps import Sweep
+from .._views.lifetime import sweep_views
+from .._views.snapshots import sweep_snapshots
+from .._workspace.operations import remove_workspace
+
+_DAY = 86400
+# A temporary folder has no lock that tells whether its owner lives. None is in use for more than minutes.
+_TEMPORARY_SECONDS = _DAY
+# A copy of /etc stays mounted in the sandboxes that opened before a newer one was made.
+_REPLACED_ETC_SECONDS = 30 * _DAY
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """The ids of what was `removed` of one kind. `state` is "done", "skipped" or "failed", with a `reason`."""
+
+    kind: str
+    removed: tuple[str, ...] = ()
+    state: Literal["done", "skipped", "failed"] = "done"
+    reason: str = ""
+
+
+class _NoEngineError(Exception):
+    """Many machines have none, so it is no failure."""
+
+
+def prune() -> list[Pruned]:
+    """Remove what killed programs have left. Nothing that holds a person's work, or is in use, is removed.
+
+    A kind that fails does not stop the others. Containers are skipped where no engine answers.
+    """
+    return [_run(kind, sweep) for kind, sweep in _SWEEPS.items()]
+
+
+def _run(kind: str, sweep: Sweep) -> Pruned:
+    try:
+        return Pruned(kind, tuple(sweep()))
+    except _NoEngineError as error:
+        return Pruned(kind, state="skipped", reason=str(error))
+    except (SandboxError, OSError) as error:
+        return Pruned(kind, state="failed", reason=str(error))
+
+
+def _sweep_containers() -> list[str]:
+    from .._backends.docker.engine import connect
+    from .._backends.docker.owners import prune_containers
+
+    try:
+        connect()
+    except BackendError as error:
+        raise _NoEngineError(str(error)) from None
+    return [each.id for each in prune_containers()]
+
+
+def _sweep_temporary(kind: str) -> list[str]:
+    deadline = time.time() - _TEMPORARY_SECONDS
+    return _remove([folder for changed, folder in _by_age(kind, "tmp*") if changed < deadline])
+
+
+def _sweep_etc() -> list[str]:
+    """The newest copy always stays. Each is named by a time, in hexadecimal."""
+    deadline = time.time() - _REPLACED_ETC_SECONDS
+    copies = _by_age("etc", "[0-9a-f]*")
+    outdated = [folder for (_, folder), (replaced, _) in pairwise(copies) if replaced < deadline]
+    return _remove(outdated) + _sweep_temporary("etc")
+
+
+def _by_age(kind: str, pattern: str) -> list[tuple[float, Path]]:
+    """Each folder after the time of its last change, oldest first."""
+    found = []
+    for folder in (state_root() / kind).glob(pattern):
+        with suppress(FileNotFoundError):  # Its owner has just finished.
+            found.append((folder.lstat().st_mtime, folder))
+    return sorted(found)
+
+
+def _remove(folders: list[Path]) -> list[str]:
+    for folder in folders:
+        remove_workspace(folder)
+    return [folder.name for folder in folders]
+
+
+# Containers come first, since one that still runs may be writing to a view, or keeping a snapshot's image in use.
+_SWEEPS: dict[str, Sweep] = {
+    "containers": _sweep_containers,
+    "views": sweep_views,
+    "snapshots": sweep_snapshots,
+    "handovers": partial(_sweep_temporary, "handovers"),
+    "doctor": partial(_sweep_temporary, "doctor"),
+    "etc": _sweep_etc,
+}
