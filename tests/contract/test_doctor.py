@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from sandbox import manage
 from sandbox._backends import environment
 from sandbox._backends.local import bubblewrap
-from sandbox import manage
 from sandbox._commands import enclosure, furnishing
 from sandbox._commands.runner import Runner
 from sandbox._protection.placement import Placement
