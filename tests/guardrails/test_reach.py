@@ -191,3 +191,9 @@ def test_a_denial_quotes_only_a_short_list(count, is_quoted):
     with pytest.raises(Refusal, match=r"--allow-host a\.test ") as refused:
         reach.require(Target("a.test", 443))
     assert ("n0.test" in str(refused.value)) == is_quoted
+
+
+def test_a_denial_names_the_address_that_would_have_been_dialled_first():
+    private = [ip_address("10.0.0.1"), ip_address("10.0.0.2")]
+    with pytest.raises(Refusal, match=r"--allow-host 10\.0\.0\.1 "):
+        Reach(SandboxPolicy(network=["a.test"])).dialable_addresses(Target("a.test", 443), private)

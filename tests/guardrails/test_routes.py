@@ -275,3 +275,17 @@ async def test_a_response_that_breaks_off_later_is_only_cut_short(net):
     net.server = Peer(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")
     assert (await net.ask("GET http://a.test/", network=["a.test"])).endswith(b"\r\n\r\nhalf")
     assert [decision.notice for decision in net.decisions] == [None]
+
+
+@pytest.mark.parametrize(("host", "dialled"), [("localhost", [("127.0.0.1", 8000)]), ("b.test", [])])
+async def test_a_server_inside_never_answers_for_a_listed_port_or_another_host(net, host, dialled):
+    net.listens_inside = True
+    await net.ask(f"CONNECT {host}:8000", network=["localhost:8000"])
+    assert net.dialled == dialled
+    assert not net.dialled_inside
+
+
+async def test_a_server_inside_gets_the_host_header_of_plain_http(net):
+    net.listens_inside = True
+    await net.ask("GET http://localhost/", network=["a.test"])
+    assert b"\r\nHost: localhost\r\n" in net.server.heard
