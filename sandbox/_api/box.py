@@ -31,6 +31,7 @@ from .history import HistoryMethods
 
 if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
+    from .._workspace.anywhere import SandboxFiles
 
 _HOST_EVENTS = (
     *("switch", "branch", "tree", "auto_compaction_start", "auto_compaction_end"),
@@ -252,6 +253,11 @@ class Sandbox(HistoryMethods):
     def workspace(self) -> Workspace:
         """Contained file access for host code. Its methods block briefly, and are not awaited."""
         return self._engine.workspace
+
+    @property
+    def files(self) -> "SandboxFiles":
+        """The methods of `workspace` for any path in the sandbox, with a command's rights. Call them in a thread."""
+        return self._engine.files
 
     @property
     def tools(self) -> ToolList:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import anyio.from_thread
 
@@ -23,6 +23,9 @@ from .._tools.registry import Inventory
 from .._tools.tool import ToolList
 from .._workspace.files import AnyPath, Workspace
 from .box import NOT_OPEN, Sandbox
+
+if TYPE_CHECKING:
+    from .._workspace.anywhere import SandboxFiles  # noqa: F401
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -221,6 +224,7 @@ class SyncSandbox(_Twin[Sandbox]):
     id = _Same[str | None]()
     policy = _Same[SandboxPolicy]()
     workspace = _Same[Workspace]()
+    files = _Same["SandboxFiles"]()
     tools = _Same[ToolList]()
     inventory = _Same[Inventory]()
     enforcement = _Same[Enforcement]()

@@ -4,7 +4,6 @@ from datetime import datetime
 
 from pydantic import Field
 
-from .._trees.changes import Change as Change
 from .._trees.changes import FileName, Reported
 
 

@@ -27,6 +27,7 @@ from .._workspace.files import AnyPath, Workspace
 
 if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
+    from .._workspace.anywhere import SandboxFiles
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Engine(Protocol):
     def workspace(self) -> Workspace: ...
     @property
     def history(self) -> History: ...
+    @property
+    def files(self) -> "SandboxFiles": ...
     @property
     def tools(self) -> ToolList: ...
     @property

@@ -6,10 +6,11 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 from anyio.abc import ByteStream
 from pydantic import BaseModel
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from .._tools.guests import Lodging
     from .._views.hiding import HiddenFiles
     from .._views.snapshots import Snapshot
+    from .._workspace.anywhere import SandboxFiles
 
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
 _HIDING_SECONDS, _TURNS_A_POLL = 0.05, 20
@@ -106,6 +108,7 @@ class LocalEngine(Tooling):
             await self.enclosure.link()  # only the image can say where the workspace is
             assert isinstance(self._files, InImageFiles)
             await self._files.mask_hidden_files(place.plan)
+        self._loop = anyio.lowlevel.current_token()
         self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
 
     def _lodging(self) -> "Lodging":
@@ -193,6 +196,22 @@ class LocalEngine(Tooling):
     @property
     def workspace(self) -> Workspace:
         return self._files.workspace
+
+    @cached_property
+    def files(self) -> "SandboxFiles":
+        from .command_files import CommandFiles
+        from .file_process import FileProcess
+
+        return CommandFiles(
+            FileProcess(self._place, self.enclosure, self._tasks),
+            self._loop,
+            self.enclosure.workdir,
+            self.workspace,
+            self.policy,
+            self._journal.redactor,
+            self._pipeline.blocking_operation,
+            has_patterns=self._place.access is not None and self._place.access.rules.has_patterns,
+        )
 
     @property
     def history(self) -> History:
@@ -298,7 +317,7 @@ class LocalEngine(Tooling):
                 server.kill("has done its work")
         else:
             found = None
-        return found and str(found)
+        return str(found) if found else None
 
     def hints(self, result: RunResult) -> list[str]:
         return hints(result, self.policy, self._can, self._place.plan)

@@ -1,11 +1,9 @@
 """A sandbox on a server. Hooks and custom tools run here; commands, files and built-in tools there."""
 
 import math
-import os
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import quote
 
 import anyio
@@ -28,9 +26,10 @@ from .._policy.model import SandboxPolicy
 from .._tools.context import ToolContext
 from .._tools.pipeline import Operation, Pipeline
 from .._views.snapshots import Snapshot
-from .._workspace.distant import DistantWorkspace, checked, write_bounded
+from .._workspace.distant import DistantWorkspace, checked
 from .._workspace.files import Workspace
 from .client import USUAL_SECONDS, Client, lines
+from .files import HttpCarrier, RemoteFiles
 from .history import RemoteHistory
 from .processes import Tunnel, converse, described
 from .standing import Hints, JobList, Loop, Variables
@@ -73,7 +72,10 @@ class RemoteEngine(Tooling):
             SandboxPolicy, {key: value for key, value in told.items() if key in SandboxPolicy.model_fields}
         )
         self._pipeline = Pipeline(self._setup.session, {}, self._journal, self._setup.hooks)
-        self._workspace = DistantWorkspace(str(session.get("workspace")), self, self._pipeline.blocking_operation)
+        recorded = self._pipeline.blocking_operation
+        carrier = HttpCarrier(client, "/workspace", "/content")
+        self._workspace = DistantWorkspace(str(session.get("workspace")), carrier, recorded)
+        self.files = RemoteFiles(client, self._workspace.root, recorded)
         if server.id:
             await self._jobs.refresh()
 
@@ -119,20 +121,6 @@ class RemoteEngine(Tooling):
     @property
     def workspace(self) -> Workspace:
         return self._workspace
-
-    def ask(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        return self._client.ask_blocking("POST", f"/workspace/{method}", dict(arguments))
-
-    def download(self, path: str, output: BinaryIO, limit: int) -> None:
-        with self._client.stream_blocking("GET", "/content", params={"name": _named(path)}) as response:
-            written = 0
-            for data in response.iter_bytes():
-                written = write_bounded(output, data, written, limit)
-
-    def upload(self, path: str, content: BinaryIO, mode: int | None, modified: float | None) -> None:
-        given = {"name": _named(path), "mode": mode, "modified": modified}
-        query = {name: value for name, value in given.items() if value is not None}
-        self._client.ask_blocking("PUT", "/content", params=query, content=content, before=partial(content.seek, 0))
 
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
         # What was left at its default is not sent, since a server of an earlier release may not know the parameter.
@@ -253,11 +241,3 @@ class RemoteEngine(Tooling):
 
     def set_env(self, env: Mapping[str, str]) -> None:
         self._variables.set(env)
-
-
-def _named(path: str) -> str:
-    """Quoted once more than a query needs, so that any bytes can be named."""
-    try:
-        return quote(os.fsencode(path))
-    except UnicodeError:
-        raise RequestError(f"{path!a} is not a possible file name. Use valid Unicode.") from None

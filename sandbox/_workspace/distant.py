@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar, cast
+from typing import IO, Any, BinaryIO, Protocol, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from .._base.errors import BackendError, FileError
+from .anywhere import MAX_TRANSFER_BYTES as MAX_TRANSFER_BYTES
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Kind, Recorder, Workspace
 
 _T = TypeVar("_T")
-MAX_TRANSFER_BYTES = 4 << 30
 
 
 class Carrier(Protocol):
@@ -41,7 +41,7 @@ def checked(kind: type[_T], untrusted: object) -> _T:
     return value
 
 
-def write_bounded(output: BinaryIO, data: bytes, written: int, limit: int) -> int:
+def write_bounded(output: IO[bytes], data: bytes, written: int, limit: int) -> int:
     if written + len(data) > limit:
         raise FileError(f"The file is over the limit of {limit:,} bytes. Work on it in parts.", errno.EFBIG)
     output.write(data)
@@ -53,10 +53,10 @@ class DistantWorkspace(Workspace):
         self._root, self._carrier, self._recorded = Path(root), carrier, recorded
 
     def _change(self, method: str, **arguments: AnyPath | bool) -> AbstractContextManager[None]:
-        return self._recorded(f"workspace.{method}", _plain(arguments))
+        return self._recorded(f"workspace.{method}", as_plain(arguments))
 
     def _ask(self, method: str, **arguments: AnyPath | bool) -> Any:
-        return self._carrier.ask(method, _plain(arguments))
+        return self._carrier.ask(method, as_plain(arguments))
 
     def _do(self, method: str, **arguments: AnyPath | bool) -> None:
         with self._change(method, **arguments):
@@ -119,5 +119,5 @@ class DistantWorkspace(Workspace):
         self._do("move", source=source, destination=destination)
 
 
-def _plain(arguments: Mapping[str, AnyPath | bool]) -> dict[str, Any]:
+def as_plain(arguments: Mapping[str, AnyPath | bool]) -> dict[str, Any]:
     return {name: each if isinstance(each, bool) else os.fspath(each) for name, each in arguments.items()}

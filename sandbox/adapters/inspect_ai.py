@@ -1,13 +1,13 @@
 """The Inspect AI sandbox provider `workspace-sandbox`: one sandbox for each sample.
 
-Files are read and written by commands, so a path means what it means inside, and nothing is served from the host.
+Files are read and written through `Sandbox.files`, so a path means what it means inside.
 """
 
 import errno
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 try:
     from inspect_ai.util import (
@@ -42,12 +42,15 @@ from .. import (
 )
 from .._base.concurrency import shielded_in_a_thread
 
+if TYPE_CHECKING:
+    from .._workspace.anywhere import SandboxFiles
+
 __all__ = ["WorkspaceSandboxEnvironment"]
 
-# For our own helper commands: found where only root can write, and with errors in known words.
-_SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
+# Our own helper commands are found where only root can write.
+_SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 _SETPRIV = "/usr/bin/setpriv"
-_ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {os.strerror(errno.EROFS): errno.EACCES}
+_T = TypeVar("_T")
 
 
 @sandboxenv(name="workspace-sandbox")
@@ -131,32 +134,35 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        data = await self._on_file(file, ["cat", os.path.join(".", file)], user)
+        limits = SandboxEnvironmentLimits
+        limit = limits.MAX_READ_FILE_SIZE
+        try:
+            data = await self._on_file(file, user, lambda files: files.read_bytes(file, limit=limit))
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from error
+            raise
         return data.decode() if text else data
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        # A command may create a protected file, only to have it removed: say so now.
-        try:
-            with suppress(FileError):
-                await anyio.to_thread.run_sync(self.box.workspace.check_write, file)
-        except DeniedError as error:
-            if error.code != "outside_workspace":
-                raise PermissionError(errno.EACCES, str(error), file) from error
-        if directory := os.path.dirname(file):
-            await self._on_file(file, ["mkdir", "-p", "--", directory], user)
-        await self._on_file(file, ["dd", "bs=65536", f"of={file}"], user, contents)
+        data = contents.encode() if isinstance(contents, str) else contents
+        await self._on_file(file, user, lambda files: files.write_bytes(file, data))
 
-    async def _on_file(self, file: str, argv: list[str], user: str | None, data: str | bytes | None = None) -> bytes:
-        limits = SandboxEnvironmentLimits
-        limit = (limits.MAX_READ_FILE_SIZE, limits.MAX_READ_FILE_SIZE_STR)
-        code, stdout, stderr = await self._run(argv, data, None, _SYSTEM, user, None, limit)
-        if code in (126, 127):
-            raise SandboxUnavailableError(f"Files are served by {argv[0]}; add it to the image. {stderr}")
-        if code:
-            reasons = (line.rpartition(": ")[2] for line in stderr.splitlines())
-            reason = next((each for each in reasons if each in _ERRNOS), stderr.strip())
-            raise OSError(_ERRNOS.get(reason, errno.EIO), reason, file)
-        return stdout
+    async def _on_file(self, file: str, user: str | None, work: "Callable[[SandboxFiles], _T]") -> _T:
+        """Our errors become those that Inspect expects."""
+        files = self.box.files if user is None else self.box.files.as_user(user)
+        try:
+            return await anyio.to_thread.run_sync(work, files)
+        except FileError as error:
+            number = errno.EACCES if error.errno == errno.EROFS else error.errno
+            raise OSError(number, os.strerror(number), file) from error
+        except BackendError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        except SandboxError as error:
+            if error.code in ("no_such_user", "cannot_change_user"):
+                raise SandboxUserUnsupportedError(str(error)) from error
+            number = errno.EACCES if isinstance(error, DeniedError) else errno.EINVAL
+            raise OSError(number, str(error), file) from error
 
     async def _run(
         self,
@@ -208,10 +214,9 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
 
     async def _become(self, user: str) -> tuple[list[str], dict[str, str]]:
         """The words to put before a command so that it runs as `user`, and that user's variables."""
-        lines = (await self._ask_system(["cat", "/etc/passwd"])).splitlines()
-        accounts = (fields for line in lines if len(fields := line.split(":")) == 7)
-        account = next((fields for fields in accounts if user in (fields[0], fields[2])), None)
-        if (account[2] if account else user) == (await self._ask_system(["id", "-u"])).strip():
+        account = await self._account(user)
+        uid = account[2] if account else user
+        if uid == await self._own_uid():
             return [], {}
         if not {"SETUID", "SETGID"} <= set(self.box.policy.container.capabilities):
             raise SandboxUserUnsupportedError(
@@ -223,9 +228,21 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         name, _, uid, gid, _, home, _ = account
         return [_SETPRIV, f"--reuid={uid}", f"--regid={gid}", "--init-groups", "--"], {"HOME": home, "USER": name}
 
-    async def _ask_system(self, argv: Sequence[str]) -> str:
+    async def _account(self, user: str) -> list[str] | None:
+        """The fields of the user's line in /etc/passwd."""
         try:
-            return (await self.box.run(argv, env=_SYSTEM)).stdout
+            passwd = await self.read_file("/etc/passwd", text=False)
+        except FileNotFoundError:
+            return None
+        for line in passwd.decode(errors="replace").splitlines():
+            fields = line.split(":")
+            if len(fields) == 7 and user in (fields[0], fields[2]):
+                return fields
+        return None
+
+    async def _own_uid(self) -> str:
+        try:
+            return (await self.box.run(["id", "-u"], env=_SYSTEM)).stdout.strip()
         except DeniedError as error:
             raise SandboxUserUnsupportedError(f"Users cannot be looked up: {error}") from error
 

@@ -1,17 +1,23 @@
 """Listing, changing and watching files. A watch compares listings, so it works under every runtime."""
 
+import errno
 import secrets
 import time
-from typing import Annotated
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
 
 import anyio
+from anyio.to_thread import run_sync
 from pydantic import Field
 
-from ... import Sandbox
+from ... import FileError, Sandbox
 from ..hosted import Hosted
 from ..problems import Refusal, invalid
-from .scripts import EXISTS, entries, run
+from .entries import as_entry, as_text, refusing
 from .wire import Json, Message, Say, absolute, deadline_passed, streaming, unary
+
+if TYPE_CHECKING:
+    from ..._workspace.anywhere import FileStatus
 
 _MAX_WATCHERS, _MAX_DEPTH = 32, 1000
 _PAUSE, _PAUSE_A_SECOND_OF_WORK = 0.2, 10
@@ -38,68 +44,111 @@ class Watcher(Message):
     watcher_id: str
 
 
-async def _entry(box: Sandbox, path: str) -> Json:
-    for entry, _ in (await entries(box, path, 0)).values():
-        return {"entry": entry}
-    raise invalid(f"{path!r} could not be listed.")
+def _entry(box: Sandbox, path: str) -> Json:
+    with refusing(path):
+        return {"entry": as_entry(box.files.stat(path, follow_links=False))}
+
+
+def _below(box: Sandbox, path: str, depth: int) -> "list[FileStatus]":
+    with refusing(path):
+        try:
+            return box.files.list(path, depth=depth)
+        except FileError as error:
+            if error.errno == errno.ENOTDIR and box.files.exists(path):
+                raise invalid(f"{path!r} is not a directory.") from None
+            raise
 
 
 async def _stat(hosted: Hosted, asked: At) -> Json:
     async with hosted.call() as box:
-        return await _entry(box, absolute(hosted, asked.path))
+        return await run_sync(_entry, box, absolute(hosted, asked.path))
 
 
 async def _list(hosted: Hosted, asked: Listing) -> Json:
+    path = absolute(hosted, asked.path)
+    depth = min(asked.depth, _MAX_DEPTH) or 1
     async with hosted.call() as box:
-        found = await entries(box, absolute(hosted, asked.path), min(asked.depth, _MAX_DEPTH) or 1)
-    return {"entries": [found[path][0] for path in sorted(found)]}
+        return {"entries": await run_sync(lambda: [as_entry(each) for each in _below(box, path, depth)])}
 
 
 async def _make_directory(hosted: Hosted, asked: At) -> Json:
+    path = absolute(hosted, asked.path)
+
+    def make(box: Sandbox) -> Json:
+        with refusing(path):
+            with suppress(FileError):
+                if box.files.stat(path).kind == "directory":
+                    raise Refusal(409, "already_exists", f"The path {path!r} exists already.")
+            box.files.mkdir(path)
+        return _entry(box, path)
+
     async with hosted.call(writes=True) as box:
-        await run(box, '[ ! -d "$1" ] || exit 45; mkdir -p "$1"', path := absolute(hosted, asked.path))
-        return await _entry(box, path)
+        return await run_sync(make, box)
 
 
 async def _move(hosted: Hosted, asked: Move) -> Json:
-    source, destination = absolute(hosted, asked.source), absolute(hosted, asked.destination)
+    source = absolute(hosted, asked.source)
+    destination = absolute(hosted, asked.destination)
+
+    def move(box: Sandbox) -> Json:
+        with refusing(source):
+            box.files.move(source, destination)
+        return _entry(box, destination)
+
     async with hosted.call(writes=True) as box:
-        await run(box, EXISTS + 'mkdir -p "${2%/*}/" && mv -fT "$1" "$2"', source, destination)
-        return await _entry(box, destination)
+        return await run_sync(move, box)
 
 
 async def _remove(hosted: Hosted, asked: At) -> None:
     if not asked.path:
         raise invalid("The path is empty. Name what to remove.")
+    path = absolute(hosted, asked.path)
+
+    def remove(box: Sandbox) -> None:
+        with refusing(path):
+            try:
+                box.files.remove(path, recursive=True)
+            except FileError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR):  # To E2B, what is missing has been removed.
+                    raise
+
     async with hosted.call() as box:  # also when the workspace is full
-        await run(box, 'rm -rf "$1"', absolute(hosted, asked.path))
+        await run_sync(remove, box)
 
 
 class _Watch:
     def __init__(self, hosted: Hosted, asked: Watch) -> None:
-        self._path, self._depth = absolute(hosted, asked.path), _MAX_DEPTH if asked.recursive else 1
-        self._known: dict[str, tuple[Json, str]] = {}
+        self._path = absolute(hosted, asked.path)
+        self._depth = _MAX_DEPTH if asked.recursive else 1
+        self._known: dict[str, FileStatus] = {}
 
     async def events(self, box: Sandbox) -> list[Json]:
         """Since it was last asked."""
-        now = await entries(box, self._path, self._depth)
+        now = {each.path: each for each in await run_sync(_below, box, self._path, self._depth)}
         before, self._known = self._known, now
-        moved = {inode for path, (_, inode) in now.items() if path not in before}
-        found = [
-            (path, "RENAME" if inode in moved else "REMOVE") for path, (_, inode) in before.items() if path not in now
-        ]
-        for path, (entry, inode) in now.items():
-            old, old_inode = before.get(path, ({"size": "0"}, None))
-            is_file = entry["type"] == "FILE_TYPE_FILE"
-            is_written = entry["size"] != old["size"] or entry["modifiedTime"] != old.get(
-                "modifiedTime", entry["modifiedTime"]
-            )
-            happened = {"CREATE": inode != old_inode, "WRITE": is_file and is_written}
-            happened["CHMOD"] = inode == old_inode and entry["mode"] != old["mode"]
-            found += [(path, kind) for kind, holds in happened.items() if holds]
-        return [
-            {"name": path.removeprefix(self._path).lstrip("/"), "type": f"EVENT_TYPE_{kind}"} for path, kind in found
-        ]
+        arrived = {each.inode for each in now.values() if each.path not in before}
+        found = []
+        for old in before.values():
+            if old.path not in now:
+                found.append(self._event(old.path, "RENAME" if old.inode in arrived else "REMOVE"))
+        for new in now.values():
+            found += [self._event(new.path, kind) for kind in _what_happened(before.get(new.path), new)]
+        return found
+
+    def _event(self, path: str, kind: str) -> Json:
+        return {"name": as_text(path.removeprefix(self._path).lstrip("/")), "type": f"EVENT_TYPE_{kind}"}
+
+
+def _what_happened(old: "FileStatus | None", new: "FileStatus") -> list[str]:
+    kinds = []
+    if old is None or old.inode != new.inode:
+        kinds.append("CREATE")
+    is_written = new.size > 0 if old is None else (old.size, old.modified) != (new.size, new.modified)
+    if is_written and not new.leads_to_directory:
+        kinds.append("WRITE")
+    if old and old.inode == new.inode and old.mode != new.mode:
+        kinds.append("CHMOD")
+    return kinds
 
 
 def _watchers(hosted: Hosted) -> dict[str, _Watch]:
@@ -108,10 +157,12 @@ def _watchers(hosted: Hosted) -> dict[str, _Watch]:
 
 
 async def _begin(hosted: Hosted, box: Sandbox, asked: Watch) -> str:
-    await (watch := _Watch(hosted, asked)).events(box)
+    watch = _Watch(hosted, asked)
+    await watch.events(box)
     if len(_watchers(hosted)) >= _MAX_WATCHERS:
         raise Refusal(429, "too_many_watchers", f"{_MAX_WATCHERS} directories are watched. Stop a watch first.")
-    _watchers(hosted)[name := secrets.token_hex(8)] = watch
+    name = secrets.token_hex(8)
+    _watchers(hosted)[name] = watch
     return name
 
 

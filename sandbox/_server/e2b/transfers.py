@@ -3,23 +3,23 @@
 import gzip
 import zlib
 from collections.abc import AsyncIterator
-from typing import IO
+from typing import IO, BinaryIO
 
 from anyio.to_thread import run_sync
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ... import Sandbox
 from ..archives import CHUNK
 from ..hosted import Hosted
 from ..problems import as_json, invalid, too_large
 from ..routes.common import fleet_of
-from ..streaming import Streamed, Write, received
-from .scripts import EXISTS, run
+from ..streaming import download, received
+from .entries import refusing
 from .wire import Json, absolute, get, post, require_default_user, unsupported
 
 _MAX_FILES = 1000
-_READ = EXISTS + '[ -f "$1" ] || { echo it is not a regular file >&2; exit 1; }; exec cat "$1"'
 
 
 async def _health(request: Request) -> Response:
@@ -29,12 +29,13 @@ async def _health(request: Request) -> Response:
 async def _download(request: Request) -> Response:
     require_default_user(request)
     hosted: Hosted = request.scope["hosted"]
+    path = absolute(hosted, request.query_params.get("path", ""))
 
-    async def produce(write: Write) -> None:
-        async with hosted.call() as box:
-            await run(box, _READ, absolute(hosted, request.query_params.get("path", "")), on_output=write)
+    def fill(box: Sandbox, output: BinaryIO) -> None:
+        with refusing(path):
+            box.files.read_into(path, output)
 
-    return Streamed(produce, "application/octet-stream")
+    return download(hosted, "application/octet-stream", fill)
 
 
 async def _upload(request: Request) -> Response:
@@ -54,14 +55,10 @@ async def _upload(request: Request) -> Response:
             return as_json([await _store(request, path, plain, size)])
 
 
-async def _pieces(file: IO[bytes] | gzip.GzipFile) -> AsyncIterator[bytes]:
-    while data := await run_sync(file.read, CHUNK):
-        yield data
-
-
 async def _unzipped(body: IO[bytes], limit: int) -> AsyncIterator[bytes]:
+    file = gzip.GzipFile(fileobj=body, mode="rb")
     try:
-        async for data in _pieces(file := gzip.GzipFile(fileobj=body, mode="rb")):
+        while data := await run_sync(file.read, CHUNK):
             if file.tell() > limit:
                 raise too_large("The unpacked size", limit, "unpacked")
             yield data
@@ -73,9 +70,11 @@ async def _store(request: Request, name: str | None, content: IO[bytes], size: i
     hosted: Hosted = request.scope["hosted"]
     if not name:
         raise invalid("The file has no path. Name one.")
+    path = absolute(hosted, name)
     async with hosted.call(writes=True) as box:
         await hosted.require_room(size)
-        await run(box, 'mkdir -p "${1%/*}/" && cat >"$1"', path := absolute(hosted, name), stdin=_pieces(content))
+        with refusing(path):
+            await run_sync(box.files.write_from, path, content)
     return {"name": path.rpartition("/")[2], "type": "file", "path": path}
 
 

@@ -5,8 +5,9 @@ import inspect
 import os
 import re
 import shutil
+from collections.abc import Callable
 from functools import partial
-from typing import IO, Annotated, Any, BinaryIO, Literal
+from typing import IO, TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 from urllib.parse import unquote_to_bytes
 
 from anyio.to_thread import run_sync
@@ -20,6 +21,9 @@ from ..problems import Refusal, as_json, invalid, too_large
 from ..streaming import download, received
 from .common import SANDBOX, Body, Owned, binary, fleet_of
 
+if TYPE_CHECKING:
+    from ..._workspace.anywhere import SandboxFiles
+
 router = APIRouter(prefix=SANDBOX, tags=["files"])
 _BYTES, _TAR = "application/octet-stream", "application/x-tar"
 _FILE = "/files/{path:path}"
@@ -27,6 +31,10 @@ _RANGE = re.compile(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))")
 Directory = Annotated[str, Query(description="A directory, from the workspace root")]
 Name = Annotated[str, Query(description="A path, percent-encoded once more, so that it can be any bytes")]
 Method = Literal["resolve", "stat", "read_link", "list", "check_write", "mkdir", "symlink", "remove", "move"]
+Mode = Annotated[int | None, Query(ge=0, le=0o777)]
+Modified = Annotated[float | None, Query(ge=0, le=1 << 33, description="Seconds since 1970")]
+User = Annotated[str | None, Query(description="A user of the sandbox; by default that of its commands")]
+_ADDING = ("mkdir", "symlink", "move")  # Removing goes on when the workspace is full.
 
 
 class Unpacked(BaseModel):
@@ -45,6 +53,7 @@ class Arguments(Body):
     follow_links: bool = True
     anywhere: bool = False
     recursive: bool = False
+    depth: int = 1
 
 
 @router.get(_FILE, response_class=Response, responses={200: binary(_BYTES), 206: binary(_BYTES)})
@@ -128,8 +137,8 @@ async def upload_content(
     request: Request,
     hosted: Owned,
     name: Name,
-    mode: Annotated[int | None, Query(ge=0, le=0o777)] = None,
-    modified: Annotated[float | None, Query(ge=0, le=1 << 33, description="Seconds since 1970")] = None,
+    mode: Mode = None,
+    modified: Modified = None,
 ) -> None:
     """As PUT …/files/PATH, likewise."""
     await _upload(request, hosted, os.fsdecode(unquote_to_bytes(name)), mode, modified)
@@ -138,19 +147,64 @@ async def upload_content(
 @router.post("/workspace/{method}", response_model=Any)
 async def use_workspace(hosted: Owned, method: Method, arguments: Arguments) -> Response:
     """A method of the Python library's `Workspace`. Answers with what it returns."""
-    given = {name: getattr(arguments, name) for name in arguments.model_fields_set}
-    async with hosted.call(writes=method in ("mkdir", "symlink", "move")) as box:
-        try:
-            inspect.signature(work := getattr(box.workspace, method)).bind(**given)
-        except TypeError as error:
-            raise invalid(f"{method}: {error}.") from None
-        return await run_sync(lambda: as_json(_plain(work(**given))))
+    async with hosted.call(writes=method in _ADDING) as box:
+        return await _call_method(box.workspace, method, arguments)
+
+
+async def _call_method(files: Workspace, method: Method, arguments: Arguments) -> Response:
+    methods: dict[Method, Callable[..., object]] = {
+        "resolve": files.resolve,
+        "stat": files.stat,
+        "read_link": files.read_link,
+        "list": files.list,
+        "check_write": files.check_write,
+        "mkdir": files.mkdir,
+        "symlink": files.symlink,
+        "remove": files.remove,
+        "move": files.move,
+    }
+    work = methods[method]
+    given = {name: value for name, value in arguments if name in arguments.model_fields_set}
+    try:
+        inspect.signature(work).bind(**given)
+    except TypeError as error:
+        raise invalid(f"{method}: {error}.") from None
+    return await run_sync(lambda: as_json(_plain(work(**given))))
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [dataclasses.asdict(each) for each in value]
     return dataclasses.asdict(value) if isinstance(value, FileInfo) else value
+
+
+@router.get("/inside/content", response_class=Response, responses={200: binary(_BYTES)})
+async def download_from_inside(hosted: Owned, name: Name, user: User = None) -> Response:
+    """As GET …/content, at any path that a command can read."""
+    path = os.fsdecode(unquote_to_bytes(name))
+    return download(hosted, _BYTES, lambda box, output: _inside(box, user).read_into(path, output))
+
+
+@router.put("/inside/content", status_code=204, openapi_extra={"requestBody": binary(_BYTES)})
+async def upload_to_inside(
+    request: Request, hosted: Owned, name: Name, mode: Mode = None, modified: Modified = None, user: User = None
+) -> None:
+    """As PUT …/content, at any path that a command can write."""
+    path = os.fsdecode(unquote_to_bytes(name))
+    async with received(request.stream()) as (body, size), hosted.call(writes=True) as box:
+        await hosted.require_room(size)
+        await run_sync(partial(_inside(box, user).write_from, path, body, mode=mode, modified=modified))
+
+
+@router.post("/inside/{method}", response_model=Any)
+async def use_files_inside(hosted: Owned, method: Method, arguments: Arguments, user: User = None) -> Response:
+    """A method of the Python library's `Sandbox.files`. Answers with what it returns."""
+    async with hosted.call(writes=method in _ADDING) as box:
+        return await _call_method(_inside(box, user), method, arguments)
+
+
+def _inside(box: Sandbox, user: str | None) -> "SandboxFiles":
+    return box.files if user is None else box.files.as_user(user)
 
 
 @router.get("/archive", response_class=Response, responses={200: binary(_TAR)})

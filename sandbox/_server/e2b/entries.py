@@ -1,0 +1,61 @@
+"""Files and their errors, in E2B's words. Its file calls reach the whole sandbox, so they use `Sandbox.files`."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from ... import FileError
+from ..problems import Refusal, invalid
+from .wire import Json
+
+if TYPE_CHECKING:
+    from ..._workspace.anywhere import FileStatus
+
+_FORMATS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "link": stat.S_IFLNK}
+
+
+@contextmanager
+def refusing(path: str) -> Iterator[None]:
+    """The SDKs choose their exception by the status."""
+    try:
+        yield
+    except FileError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            raise Refusal(404, "not_found", f"The path {path!r} does not exist.") from None
+        if error.errno == errno.EFBIG:
+            raise Refusal(413, "too_large", str(error)) from None
+        raise invalid(str(error)) from None
+
+
+def as_entry(status: "FileStatus") -> Json:
+    entry: Json = {
+        "name": as_text(status.name),
+        "path": as_text(status.path),
+        "type": "FILE_TYPE_DIRECTORY" if status.leads_to_directory else "FILE_TYPE_FILE",
+        "size": str(status.size),
+        "mode": status.mode,
+        "permissions": stat.filemode(_FORMATS.get(status.kind, 0) | status.mode),
+        "owner": as_text(status.owner),
+        "group": as_text(status.group),
+        "modifiedTime": _timestamp(status.modified),
+    }
+    if status.target is not None:
+        entry |= {"isSymlink": True, "symlinkTarget": as_text(status.target)}
+    return entry
+
+
+def as_text(name: str) -> str:
+    """A string of protobuf must be valid UTF-8."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _timestamp(seconds: float) -> str:
+    try:
+        moment = datetime.fromtimestamp(seconds, UTC)
+    except (ValueError, OverflowError, OSError):  # A command can give a file any time.
+        moment = datetime.fromtimestamp(0, UTC)
+    return f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}"

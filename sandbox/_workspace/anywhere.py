@@ -1,0 +1,93 @@
+"""`SandboxFiles`: the methods of `Workspace`, for every path that a command can use."""
+
+import builtins
+import io
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, BinaryIO
+
+from .files import MAX_READ_BYTES, AnyPath, FileInfo, Workspace
+
+MAX_TRANSFER_BYTES = 4 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class FileStatus(FileInfo):
+    """A `FileInfo` whose `path` is absolute. `owner` and `group` are names, or else numbers. `target` is a link's."""
+
+    owner: str
+    group: str
+    inode: int
+    target: str | None
+    leads_to_directory: bool
+
+
+class SandboxFiles(Workspace, ABC):
+    """All the files in a sandbox, as its commands see them. A relative path starts at the workspace.
+
+    Each call is made inside, with the rights of a command. So a path never means a file that only the host has, a file
+    is written in place, a link may lead anywhere, and what is read is redacted. Every method blocks, and cannot be
+    called on the event loop.
+
+    Raises:
+        DeniedError: The policy runs no commands, or is read-only, or hides or protects the path.
+        FileError: The file is missing, of the wrong kind or inaccessible.
+
+    Example:
+        await anyio.to_thread.run_sync(box.files.write_text, "/tmp/a.txt", "one")
+    """
+
+    @abstractmethod
+    def as_user(self, user: str) -> "SandboxFiles":
+        """The same files for another user, by name or number. Commands must have SETUID and SETGID."""
+
+    @abstractmethod
+    def read_into(self, path: AnyPath, output: IO[bytes], *, limit: int = MAX_TRANSFER_BYTES) -> None:
+        """Copy a regular file to `output`, a piece at a time. One of over `limit` bytes raises `FileError`."""
+
+    @abstractmethod
+    def write_from(
+        self, path: AnyPath, content: IO[bytes], *, mode: int | None = None, modified: float | None = None
+    ) -> None:
+        """Fill a file from `content`, a piece at a time. Parents are created."""
+
+    @abstractmethod
+    def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileStatus:
+        """What is at a path."""
+
+    @abstractmethod
+    def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileStatus]:  # type: ignore[override]
+        """The entries of a directory, to `depth` levels, by path, links as links, without the hidden ones."""
+
+    def open_read(self, path: AnyPath) -> BinaryIO:
+        """A copy of a regular file, open for reading."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self.read_into(path, file)
+            file.seek(0)
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    @contextmanager
+    def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:
+        """A file whose content goes to `path` when the block ends without an error."""
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.seek(0)
+            self.write_from(path, file, mode=mode, modified=os.fstat(file.fileno()).st_mtime)
+
+    def read_bytes(self, path: AnyPath, *, limit: int = MAX_READ_BYTES) -> bytes:
+        """A whole file. One of over `limit` bytes raises `FileError`."""
+        content = io.BytesIO()
+        self.read_into(path, content, limit=limit)
+        return content.getvalue()
+
+    def write_bytes(self, path: AnyPath, data: bytes) -> None:
+        """Fill or make a file. Parents are created."""
+        self.write_from(path, io.BytesIO(data))
