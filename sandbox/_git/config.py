@@ -20,16 +20,27 @@ class Setting(NamedTuple):
     value: str | None  # None for a name that stands alone, which means true
 
     @property
+    def heading(self) -> tuple[str, str | None]:
+        """What the `[section "subsection"]` line above it says."""
+        return self.section, self.subsection
+
+    @property
     def key(self) -> str:
-        return ".".join(part for part in self[:3] if part is not None)
+        if self.subsection is None:
+            return f"{self.section}.{self.name}"
+        return f"{self.section}.{self.subsection}.{self.name}"
 
     @property
     def kind(self) -> str:
         """The key with a star for its subsection, as in `remote.*.url`."""
-        return f"{self.section}.{self.name}" if self.subsection is None else f"{self.section}.*.{self.name}"
+        if self.subsection is None:
+            return self.key
+        return f"{self.section}.*.{self.name}"
 
 
 class Located(NamedTuple):
+    """A setting, and where its line lies in the text."""
+
     setting: Setting
     start: int
     end: int
@@ -60,35 +71,46 @@ def from_listing(row: str) -> Setting:
 
 
 def render(settings: Iterable[Setting]) -> bytes:
-    lines, heading = [], None
+    lines = []
+    heading = None
     for setting in settings:
-        if setting[:2] != heading:
-            heading = setting[:2]
+        if setting.heading != heading:
+            heading = setting.heading
             lines.append(_header(setting))
         lines.append(_line(setting))
     return os.fsencode("".join(lines))
 
 
 def with_values(content: bytes, changes: dict[str, list[Setting]]) -> bytes:
-    """`content` with each key of `changes` given those settings instead. Comments and other lines stay."""
+    """`content` with each key of `changes` given those settings instead. Comments and other lines stay.
+
+    A key's new settings take the place of its first line. Keys that are new go at the end.
+    """
     text = _text(content)
-    kept, position, last_heading = [], 0, None
-    placed: set[str] = set()
+    pieces = []
+    position = 0
+    replaced: set[str] = set()
+    final_heading = None  # Known only if the file ends with a setting.
     for setting, start, end in _scan(text):
-        last_heading = setting[:2] if not text[end:].strip() else None
-        if setting.key in changes:
-            kept.append(text[position:start].rstrip(" \t"))
-            if setting.key not in placed:
-                kept += map(_line, changes[setting.key])
-                placed.add(setting.key)
-            position = end
-    kept.append(text[position:])
-    added = [setting for key, settings in changes.items() if key not in placed for setting in settings]
+        if not text[end:].strip():
+            final_heading = setting.heading
+        if setting.key not in changes:
+            continue
+        pieces.append(text[position:start].rstrip(" \t"))
+        if setting.key not in replaced:
+            pieces.extend(_line(new) for new in changes[setting.key])
+            replaced.add(setting.key)
+        position = end
+    pieces.append(text[position:])
+    edited = os.fsencode("".join(pieces))
+    if edited and not edited.endswith(b"\n"):
+        edited += b"\n"
+
+    added = [setting for key, settings in changes.items() if key not in replaced for setting in settings]
     ending = render(added)
-    if added and added[0][:2] == last_heading:
-        ending = ending.partition(b"\n")[2]
-    before = os.fsencode("".join(kept))
-    return before + ending if before.endswith(b"\n") or not before else before + b"\n" + ending
+    if added and added[0].heading == final_heading:
+        ending = ending.partition(b"\n")[2]  # The header need not be repeated.
+    return edited + ending
 
 
 def by_key(settings: Iterable[Setting]) -> dict[str, list[Setting]]:
@@ -124,41 +146,60 @@ def _line(setting: Setting) -> str:
 
 
 def _scan(text: str) -> Iterator[Located]:
-    position, section, subsection = 0, "", None
+    """Raises ValueError at the first mistake, after yielding the settings before it."""
+    position = 0
+    section = ""
+    subsection = None
     while True:
-        blank = _BLANK.match(text, position)
-        position = blank.end() if blank else position
+        if blank := _BLANK.match(text, position):
+            position = blank.end()
         if position == len(text):
             return
         if header := _HEADER.match(text, position):
-            section, dot, rest = header[1].lower().partition(".")
-            parts = [rest] if dot else []
-            if header[2] is not None:
-                parts.append(re.sub(r"\\(.)", r"\1", header[2]))
-            subsection = ".".join(parts) if parts else None
+            section, subsection = _heading(header)
             position = header.end()
         elif name := _NAME.match(text, position):
-            value, end = _value(text, name.end()) if name[2] == "=" else (None, name.end())
+            value = None
+            end = name.end()
+            if name[2] == "=":
+                value, end = _value(text, end)
             yield Located(Setting(section, subsection, name[1].lower(), value), position, end)
             position = end
         else:
-            raise ValueError(f"line {text.count(chr(10), 0, position) + 1} is not understood")
+            line_number = text.count("\n", 0, position) + 1
+            raise ValueError(f"line {line_number} is not understood")
+
+
+def _heading(header: re.Match[str]) -> tuple[str, str | None]:
+    """git accepts `[section.subsection]` as well as `[section "subsection"]`, and even both at once."""
+    section, dot, dotted = header[1].lower().partition(".")
+    parts = []
+    if dot:
+        parts.append(dotted)
+    if header[2] is not None:
+        parts.append(re.sub(r"\\(.)", r"\1", header[2]))
+    subsection = ".".join(parts) if parts else None
+    return section, subsection
 
 
 def _value(text: str, position: int) -> tuple[str, int]:
-    """A value, and where its line ends."""
+    """The value that starts at `position`, and where its line ends."""
     pieces: list[str] = []
-    spaces, is_quoted = "", False
+    spaces = ""  # Outside quotes, these count only if something comes both before and after them.
+    is_quoted = False
     while found := _PIECE.match(text, position):
-        piece, position = found[0], found.end()
+        piece = found[0]
+        position = found.end()
         if not is_quoted and piece in "#;":
             break
         if not is_quoted and piece in " \t\r":
-            spaces += " " if any(pieces) else ""
+            if pieces:
+                spaces += " "
             continue
         if piece == '"':
-            is_quoted, piece = not is_quoted, ""
-        elif piece[0] == "\\":
+            is_quoted = not is_quoted
+            piece = ""
+        elif piece.startswith("\\"):
             if piece not in _ESCAPES:
                 raise ValueError(f"{piece!r} is not an escape")
             piece = _ESCAPES[piece]
@@ -167,4 +208,6 @@ def _value(text: str, position: int) -> tuple[str, int]:
         spaces = ""
     if is_quoted:
         raise ValueError("a quote is not closed")
-    return "".join(pieces), text.find("\n", position) + 1 or len(text)
+    line_break = text.find("\n", position)
+    end = len(text) if line_break == -1 else line_break + 1
+    return "".join(pieces), end

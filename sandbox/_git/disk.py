@@ -1,4 +1,4 @@
-"""The only I/O of this package. The other modules are given a `Disk`, and so can be tried on any stand-in."""
+"""Reads the host's files at paths that a repository names, and that may therefore lead anywhere."""
 
 import os
 import stat
@@ -18,14 +18,16 @@ class Disk:
             fd = os.open(untrusted_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except (OSError, ValueError):
             return None
+        # A command could have swapped the file since the first check.
         if stat.S_ISREG(os.fstat(fd).st_mode):
             return open(fd, "rb")
         os.close(fd)
         return None
 
     def read(self, untrusted_path: str, limit: int = MAX_SMALL_FILE) -> bytes | None:
-        """None also for a file of over `limit` bytes."""
-        if (file := self.open(untrusted_path)) is None:
+        """Returns None for all but a regular file of at most `limit` bytes."""
+        file = self.open(untrusted_path)
+        if file is None:
             return None
         with file:
             size = os.fstat(file.fileno()).st_size
@@ -41,4 +43,5 @@ class Disk:
         return os.path.isdir(untrusted_path)
 
     def real(self, untrusted_path: str) -> str:
+        """For git, as for any C program, a path ends at the first NUL."""
         return os.path.realpath(untrusted_path.partition("\0")[0])

@@ -5,50 +5,66 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+_HEADER = struct.Struct("!4sII")  # the signature, the version and the number of entries
+# An entry has the file's status, its object id, two bytes of flags, perhaps two more, and then its name.
 _STATUS_BYTES = 40
-_MODE = slice(24, 28)
-_EXTENDED, _STAGE = 0x40, 0x30
+_MODE = slice(24, 28)  # within the status
+# These are in the first byte of the flags.
+_EXTENDED = 0x40
+_STAGE = 0x30
+_STAGE_SHIFT = 4
+_ALIGNMENT = 8
+# In version 4 each name can extend the one before, so a small file could otherwise unfold into gigabytes.
+_MAX_NAME_BYTES = 4096
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     path: str
     mode: int
     id: bytes
     stage: int
 
 
-def entries(index: bytes, hash_size: int) -> Iterator[Entry]:
+def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
     """Raises ValueError if `index` is something else."""
     try:
-        signature, version, count = struct.unpack_from("!4sII", index)
+        signature, version, count = _HEADER.unpack_from(index)
         if signature != b"DIRC" or version not in (2, 3, 4):
             raise ValueError("not an index")
-        position, name = 12, b""
+        position = _HEADER.size
+        name = b""
         for _ in range(count):
             start = position
-            head = index[start : start + _STATUS_BYTES + hash_size + 1]
-            flags = head[_STATUS_BYTES + hash_size]
-            position += _STATUS_BYTES + hash_size + (4 if flags & _EXTENDED else 2)
-            kept = b""
-            if version == 4:  # each name starts with a count of bytes to drop from the one before
-                dropped, position = offset_number(index, position)
-                kept = name[: len(name) - dropped]
-            end = index.index(b"\0", position)
-            name = kept + index[position:end]
-            if len(name) > 4096:
+            id_start = start + _STATUS_BYTES
+            flags_start = id_start + hash_size
+            flags = index[flags_start]
+            position = flags_start + (4 if flags & _EXTENDED else 2)
+
+            prefix = b""
+            if version == 4:  # Each name starts with a count of bytes to drop from the one before.
+                dropped, position = _variable_length_number(index, position)
+                prefix = name[: len(name) - dropped]
+            name_end = index.index(b"\0", position)
+            name = prefix + index[position:name_end]
+            if len(name) > _MAX_NAME_BYTES:
                 raise ValueError("a name is too long")
-            position = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
-            yield Entry(os.fsdecode(name), int.from_bytes(head[_MODE]), head[_STATUS_BYTES:-1], (flags & _STAGE) >> 4)
+
+            position = name_end + 1
+            if version != 4:  # Earlier versions pad each entry with NULs.
+                position += (start - position) % _ALIGNMENT
+            mode = int.from_bytes(index[start:id_start][_MODE])
+            stage = (flags & _STAGE) >> _STAGE_SHIFT
+            yield IndexEntry(os.fsdecode(name), mode, index[id_start:flags_start], stage)
     except (struct.error, IndexError):
         raise ValueError("cut short") from None
 
 
-def offset_number(data: bytes, position: int) -> tuple[int, int]:
-    """The variable-length number that indexes and packs share, and the position after it."""
+def _variable_length_number(data: bytes, position: int) -> tuple[int, int]:
+    """Returns the number and the position after it. Each byte gives seven bits, and its top bit says that more come."""
     number = data[position] & 0x7F
     while data[position] & 0x80:
-        if number >> 56:
+        if number >> 56:  # git's own would overflow 64 bits.
             raise ValueError("a number is too large")
         position += 1
-        number = (number + 1) << 7 | data[position] & 0x7F
+        number = ((number + 1) << 7) | (data[position] & 0x7F)
     return number, position + 1

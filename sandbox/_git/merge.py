@@ -2,21 +2,30 @@
 
 from .._base import lines as line_diff
 
-MAX_LINES = 2000
+MAX_LINES = 2000  # Callers compare many pairs of texts, so they leave out longer ones.
 _Edit = tuple[int, int, tuple[bytes, ...]]  # the base's lines that go, and what takes their place
 
 
 def edits(base: bytes, changed: bytes) -> frozenset[_Edit]:
-    before, after = line_diff.split(base), line_diff.split(changed)
-    return frozenset((start, end, tuple(after[low:high])) for start, end, low, high in line_diff.edits(before, after))
+    before = line_diff.split(base)
+    after = line_diff.split(changed)
+    found = set()
+    for start, end, new_start, new_end in line_diff.edits(before, after):
+        found.add((start, end, tuple(after[new_start:new_end])))
+    return frozenset(found)
 
 
 def merged(base: bytes, ours: frozenset[_Edit], theirs: frozenset[_Edit]) -> bytes | None:
-    """None where git would report a conflict."""
-    lines, result, position = line_diff.split(base), list[bytes](), -1
-    for start, end, replacement in sorted(ours | theirs):
-        if start <= position:
+    """Returns None where git would report a conflict. An edit that both sides made counts once."""
+    lines = line_diff.split(base)
+    result: list[bytes] = []
+    position = 0
+    for number, (start, end, replacement) in enumerate(sorted(ours | theirs)):
+        # For git, edits conflict even if they only touch.
+        if number > 0 and start <= position:
             return None
-        result += (*lines[max(position, 0) : start], *replacement)
+        result += lines[position:start]
+        result += replacement
         position = end
-    return b"".join((*result, *lines[max(position, 0) :]))
+    result += lines[position:]
+    return b"".join(result)

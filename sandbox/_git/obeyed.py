@@ -19,44 +19,65 @@ _COMMAND = re.compile(
     r"|interactive\.difffilter|uploadpack\.packobjectshook|gc\.recentobjectshook|imap\.tunnel|sendemail\.(\*\.)?\w+cmd"
 )
 _PRE_COMMIT_CONFIG = re.compile(rb"hook-impl[^\n]*--config=(?:\"([^\"\n]+)\"|'([^'\n]+)'|([^\s)']+))")
-_MAX_HOOKS = 200
+_MAX_HOOKS = 200  # git has about thirty kinds.
+_MAX_HOOK_BYTES = 1 << 16  # The scripts that pre-commit installs are far smaller.
 
 
 def obeyed_paths(layout: Layout, repository: Repository) -> Iterator[str]:
     """Absolute paths, which need not exist and may hold links and `..`. A directory stands for all that it holds."""
-    configuration = repository.configuration
     top = repository.work_tree or repository.git_directory
-    yield from configuration.files
+    yield from repository.configuration.files
     yield f"{repository.git_directory}/commondir"
     if repository.work_tree and not layout.disk.is_directory(f"{top}/.git"):
         yield f"{top}/.git"
-    hook_directories = [f"{repository.common_directory}/hooks"]
-    for setting in configuration.possible:
+    for setting in repository.configuration.possible:
+        for path in _paths_named_by(setting):
+            yield posixpath.join(top, layout.expand(path))
+    yield from _hook_paths(layout, repository, top)
+
+
+def _hook_paths(layout: Layout, repository: Repository, top: str) -> Iterator[str]:
+    """The directories of hooks, and the files that hook managers read."""
+    configured = []
+    for setting in repository.configuration.possible:
         if setting.kind == "core.hookspath" and setting.value:
             # Hooks run at the top of the work tree, but those of a push run in the git directory.
             named = layout.expand(setting.value).rstrip("/")
-            hook_directories += [posixpath.join(base, named) for base in (top, repository.git_directory)]
-        elif setting.kind == "init.templatedir" and setting.value:
-            yield posixpath.join(top, layout.expand(setting.value))
-        else:
-            yield from (posixpath.join(top, layout.expand(program)) for program in _programs(setting))
-    has_hooks = len(hook_directories) > 1
-    for directory in dict.fromkeys(hook_directories):
+            configured += [posixpath.join(top, named), posixpath.join(repository.git_directory, named)]
+
+    hooks = []
+    for directory in dict.fromkeys([f"{repository.common_directory}/hooks", *configured]):
         yield directory
-        if directory.endswith("/_"):  # husky's stubs, which run the scripts in the folder above
+        if directory.endswith("/_"):  # These are husky's stubs, which run the scripts in the folder above.
             yield posixpath.dirname(directory)
-        for name in [name for name in layout.disk.names(directory) if not name.endswith(".sample")][:_MAX_HOOKS]:
-            has_hooks = True
-            if named_file := _PRE_COMMIT_CONFIG.search(layout.disk.read(f"{directory}/{name}", 1 << 16) or b""):
-                yield posixpath.join(top, named_file[named_file.lastindex or 0].decode(errors="surrogateescape"))
-    if has_hooks and repository.work_tree:
+        names = [name for name in layout.disk.names(directory) if not name.endswith(".sample")]
+        for name in names[:_MAX_HOOKS]:
+            hooks.append(name)
+            script = layout.disk.read(f"{directory}/{name}", _MAX_HOOK_BYTES) or b""
+            if pre_commit_config := _pre_commit_config(script):
+                yield posixpath.join(top, pre_commit_config)
+
+    if repository.work_tree and (configured or hooks):
         yield from (f"{top}/{name}" for name in HOOK_MANAGER_FILES)
 
 
-def _programs(setting: Setting) -> Iterator[str]:
-    """The files that a setting runs, if it is a command line."""
-    if not setting.value or not _COMMAND.fullmatch(setting.kind):
+def _pre_commit_config(script: bytes) -> str | None:
+    """The configuration file that a hook names, if pre-commit installed that hook."""
+    found = _PRE_COMMIT_CONFIG.search(script)
+    if found is None:
+        return None
+    double_quoted, single_quoted, bare = found.groups()
+    path: bytes = double_quoted or single_quoted or bare
+    return path.decode(errors="surrogateescape")
+
+
+def _paths_named_by(setting: Setting) -> Iterator[str]:
+    """The files that a setting's command line runs, or the template whose hooks go into new repositories."""
+    if not setting.value:
         return
-    if setting.section == "alias" and not setting.value.startswith("!"):
+    if setting.section == "alias" and not setting.value.startswith("!"):  # It is a command of git's own.
         return
-    yield from files_run_by(setting.value.removeprefix("!"))
+    if setting.kind == "init.templatedir":
+        yield setting.value
+    elif _COMMAND.fullmatch(setting.kind):
+        yield from files_run_by(setting.value.removeprefix("!"))

@@ -20,6 +20,8 @@ _SECONDS = 600  # enough to index a pack of several gigabytes
 # A command can make these wait, by putting a FIFO in the place of a file such as `.gitattributes`.
 _READ_THE_WORK_TREE = ("add", "update-index")
 _INDEX_SECONDS = 20
+_MAX_COMPLAINT = 300  # git's message can quote what a command wrote, and ends up in a notice.
+# Nothing is inherited, so git reads no configuration but the repository's own, and reaches no remote.
 _ENVIRONMENT = {
     "PATH": os.defpath,
     "LC_ALL": "C",
@@ -48,12 +50,15 @@ class GitError(Exception):
 
 
 def find_git(writable: Iterable[str]) -> str | None:
-    """A git that is recent enough. PATH may lead into a place that commands can write, and those are skipped."""
+    """The first git on PATH, if it is recent enough. One in a place that commands can write is skipped."""
     places = list(writable)
     for folder in os.get_exec_path():
-        program = shutil.which("git", path=folder) if os.path.isabs(folder) else None
+        if not os.path.isabs(folder):  # It would be looked up from the current directory, often the workspace.
+            continue
+        program = shutil.which("git", path=folder)
         if program is None:
             continue
+        # A command could replace the program, or a link on the way to it.
         spellings = (program, os.path.realpath(folder), os.path.realpath(program))
         if not any(is_within(path, place) for path in spellings for place in places):
             return program if _version(program) >= OLDEST_VERSION else None
@@ -70,26 +75,32 @@ def _version(program: str) -> tuple[int, ...]:
     return (int(found[1]), int(found[2])) if found else ()
 
 
-def disarming(settings: Iterable[Setting]) -> dict[str, str]:
-    """What switches off a repository's filters and configured hooks, which git can only be told by their names."""
+def disabling_settings(settings: Iterable[Setting]) -> dict[str, str]:
+    """The settings that switch off a repository's filters and configured hooks. git needs each of them named."""
     found = {}
     for setting in settings:
         name = setting.subsection
-        if name is not None and setting.section == "filter":
+        if name is None:
+            continue
+        if setting.section == "filter":
             found[f"filter.{name}.clean"] = ""
             found[f"filter.{name}.process"] = ""
             found[f"filter.{name}.required"] = "false"
-        elif name is not None and setting.section == "hook":
+        elif setting.section == "hook":
             found[f"hook.{name}.enabled"] = "false"
     return found
 
 
 class Git:
+    """git in one repository. Each call raises GitError if git fails."""
+
     def __init__(
         self, program: str, directory: str, work_tree: str | None = None, settings: Mapping[str, str] | None = None
     ) -> None:
         """`directory` is a git directory that no command can write."""
-        self.program, self.directory, self.work_tree = program, directory, work_tree
+        self.program = program
+        self.directory = directory
+        self.work_tree = work_tree
         self.settings = dict(settings or {})
 
     def read(
@@ -99,9 +110,14 @@ class Git:
         return self._run(arguments, stdin, output, dict(env or {}), None)
 
     def write(self, *arguments: str, stdin: bytes | IO[bytes] = b"") -> bytes:
-        """Root writes as the repository's owner, who could otherwise not replace the new files."""
+        """For commands that change the repository.
+
+        Root writes as the repository's owner, who could otherwise not replace the new files.
+        """
         status = os.stat(self.directory)
-        owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid != 0 else None
+        owner = None
+        if os.geteuid() == 0 and status.st_uid != 0:
+            owner = (status.st_uid, status.st_gid)
         return self._run(arguments, stdin, None, {}, owner)
 
     def _run(
@@ -112,6 +128,7 @@ class Git:
         variables: dict[str, str],
         owner: tuple[int, int] | None,
     ) -> bytes:
+        user, group = owner or (None, None)
         # Input comes from a file, and git has a session of its own. So if this process is killed, git still
         # finishes what it began, and leaves no lock behind.
         with tempfile.TemporaryFile() as file:
@@ -128,26 +145,13 @@ class Git:
                     stdout=output or subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     start_new_session=True,
-                    user=owner and owner[0],
-                    group=owner and owner[1],
+                    user=user,
+                    group=group,
                     extra_groups=[] if owner else None,
                 )
             except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
                 raise GitError(f"{error.filename}: {error.strerror}") from None
-        seconds = _INDEX_SECONDS if arguments[0] in _READ_THE_WORK_TREE else _SECONDS
-        # A timeout of `communicate` would poll, which costs a millisecond. On SIGTERM git removes its locks.
-        timer = threading.Timer(seconds, process.terminate)
-        timer.daemon = True
-        timer.start()
-        with process:
-            answer, complaint = process.communicate()
-        timer.cancel()
-        if process.returncode == -signal.SIGTERM:
-            raise GitError(f"git {arguments[0]} was ended, as it is after {seconds} s")
-        if process.returncode:
-            said = complaint.decode(errors="replace").strip().partition("\n")[0]
-            raise GitError(said[:300].removeprefix("fatal: ").removeprefix("error: "))
-        return answer or b""
+        return _wait_for(process, arguments[0])
 
     def _environment(self) -> dict[str, str]:
         environment = _ENVIRONMENT | {"GIT_DIR": self.directory}
@@ -159,6 +163,24 @@ class Git:
             environment[f"GIT_CONFIG_KEY_{number}"] = key
             environment[f"GIT_CONFIG_VALUE_{number}"] = value
         return environment
+
+
+def _wait_for(process: subprocess.Popen[bytes], subcommand: str) -> bytes:
+    """Returns what git printed. Raises GitError if it fails, or takes too long."""
+    seconds = _INDEX_SECONDS if subcommand in _READ_THE_WORK_TREE else _SECONDS
+    # A timeout of `communicate` would poll, which costs a millisecond. On SIGTERM git removes its locks.
+    timer = threading.Timer(seconds, process.terminate)
+    timer.daemon = True
+    timer.start()
+    with process:
+        answer, complaint = process.communicate()
+    timer.cancel()
+    if process.returncode == -signal.SIGTERM:
+        raise GitError(f"git {subcommand} was ended, as it is after {seconds} s")
+    if process.returncode:
+        first_line = complaint.decode(errors="replace").strip().partition("\n")[0]
+        raise GitError(first_line[:_MAX_COMPLAINT].removeprefix("fatal: ").removeprefix("error: "))
+    return answer or b""
 
 
 def lines(items: Iterable[str]) -> bytes:

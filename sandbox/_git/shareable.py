@@ -23,16 +23,21 @@ def _without_credentials(text: str) -> str:
 
 
 def shareable_settings(settings: list[Setting]) -> list[Setting]:
+    """The settings of the listed sections, with credentials taken out of their URLs."""
     found = []
-    for each in settings:
-        if each.section in _SECTIONS:
-            subsection = each.subsection and _without_credentials(each.subsection)
-            found.append(each._replace(subsection=subsection, value=each.value and _without_credentials(each.value)))
+    for setting in settings:
+        if setting.section not in _SECTIONS:
+            continue
+        if setting.subsection:  # It can be a URL too, as in `url.<base>.insteadOf`.
+            setting = setting._replace(subsection=_without_credentials(setting.subsection))
+        if setting.value:
+            setting = setting._replace(value=_without_credentials(setting.value))
+        found.append(setting)
     return found
 
 
 def shareable_text(content: bytes) -> bytes:
-    """A file that holds nothing else stays as it is."""
+    """The same for a whole file. If nothing must be taken out, it keeps its comments and layout."""
     settings = config.parse_leniently(content)
     shareable = shareable_settings(settings)
     return content if shareable == settings else config.render(shareable)

@@ -1,14 +1,15 @@
-"""A view's git work: naming what only the view has, and handing it to the host's repository."""
+"""A view's git work: naming what only the view has, and fetching it into the host's repository."""
 
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from .._base.errors import RequestError
-from .._git.layout import Layout
+from .._git.layout import Layout, Repository
 from .._protection.exchange.directory import GitDirectory
-from .._protection.exchange.holding import short
-from .._protection.exchange.once import Handover, handover
+from .._protection.exchange.fetch import Fetch, open_fetch
+from .._protection.exchange.held import short_name
 from .._protection.look import Finding
 from .._workspace.mounts import VIEW_FOLDER
 from .._workspace.resolver import Root
@@ -18,31 +19,42 @@ from .view import View
 
 
 @contextmanager
-def _handover(view: View, workspace: str) -> Iterator[Handover | None]:
-    """None if the view has no repository that stands for the host's."""
+def _fetch_from(view: View, workspace: str) -> Iterator[Fetch | None]:
+    """Yields None if the view has no repository that stands for the host's."""
     rules = PathRules(view.filesystem)
     for path in view.record.obeyed:
         rules.protect(path)
-    inside = GitDirectory(view.root, ".git")
     repository = Layout().around(workspace)
-    if repository and "HEAD" in inside.entries() and (repository.work_tree == workspace or not view.record.is_checkout):
-        with handover(workspace, inside, "", rules) as found:
-            yield found
-        return
-    # The repository lies outside the workspace, and the view got an inner one for it.
+    if repository is None:
+        yield None
+    elif _has_own_repository(view, repository, workspace):
+        with open_fetch(workspace, GitDirectory(view.root, ".git"), "", rules) as fetch:
+            yield fetch
+    elif inner := _find_inner_repository(view, repository):
+        checkout = os.path.relpath(repository.git_directory, repository.common_directory).removeprefix(".")
+        with closing(Root(inner)) as root, open_fetch(workspace, GitDirectory(root), checkout, rules) as fetch:
+            yield fetch
+    else:
+        yield None
+
+
+def _has_own_repository(view: View, repository: Repository, workspace: str) -> bool:
+    """Whether the view's `.git` stands for the host's. In a view of a subfolder, it could only be a command's."""
+    if "HEAD" not in GitDirectory(view.root, ".git").entries():
+        return False
+    return repository.work_tree == workspace or not view.record.is_checkout
+
+
+def _find_inner_repository(view: View, repository: Repository) -> Path | None:
+    """A view gets an inner repository for one that lies outside the workspace."""
     for marker in (view.folder / VIEW_FOLDER).glob("*/path"):
-        if repository and os.fsdecode(marker.read_bytes()) == repository.common_directory:
-            checkout = os.path.relpath(repository.git_directory, repository.common_directory).removeprefix(".")
-            with (
-                closing(Root(marker.parent / "git")) as root,
-                handover(workspace, GitDirectory(root), checkout, rules) as found,
-            ):
-                yield found
-            return
-    yield None
+        if os.fsdecode(marker.read_bytes()) == repository.common_directory:
+            return marker.parent / "git"
+    return None
 
 
 def tell(findings: list[Finding]) -> list[str]:
+    """One notice for each finding."""
     return [f"{finding.path!r} {finding.message}." for finding in findings]
 
 
@@ -50,31 +62,34 @@ def apply_commits(view: View, branch: str, repository: str | None = None) -> str
     """Returns the commit that the new branch names. `repository` is for a fork, which has no directory."""
     if repository is None:
         require_checkout(view)
-    with _handover(view, os.path.realpath(repository) if repository else view.source.path) as found:
-        if found is None:
-            raise RequestError(
-                f"The view and {repository or view.source.path} share no repository, so no commits come."
-            )
-        commit = found.send_head(branch)
-        for notice in tell(found.findings):
+    workspace = os.path.realpath(repository) if repository else view.source.path
+    with _fetch_from(view, workspace) as fetch:
+        if fetch is None:
+            raise RequestError(f"The view and {repository or workspace} share no repository, so no commits come.")
+        commit = fetch.send_head(branch)
+        for notice in tell(fetch.findings):
             view.notify(notice)
     return commit
 
 
 def apply_branches(view: View) -> None:
-    """The branches, tags and stashes that were made in the view. What happens to each is told."""
-    with _handover(view, view.source.path) as found:
-        if found:
-            found.send_the_rest()
-            for notice in tell(found.findings):
+    """Fetch the branches, tags and stashes that were made in the view, with a notice for each."""
+    with _fetch_from(view, view.source.path) as fetch:
+        if fetch:
+            fetch.send_the_rest()
+            for notice in tell(fetch.findings):
                 view.notify(notice)
 
 
 def only_in_the_view(view: View) -> list[str]:
-    """In words, the git work that would go with the view."""
-    with _handover(view, view.source.path) as found:
-        if found is None:
+    """Describe the git work that would be lost if the view were deleted."""
+    descriptions = []
+    with _fetch_from(view, view.source.path) as fetch:
+        if fetch is None:
             return []
-        named = [f"{short(name).rpartition('worktrees/')[2]} ({value[:7]})" for name, value in found.unsent()]
-        lfs = found.unsent_lfs()
-    return [*named, f"{lfs:,} LFS files"] if lfs else named
+        for name, commit in fetch.unsent():
+            shown = short_name(name).rpartition("worktrees/")[2]
+            descriptions.append(f"{shown} ({commit[:7]})")
+        if lfs_count := fetch.unsent_lfs():
+            descriptions.append(f"{lfs_count:,} LFS files")
+    return descriptions

@@ -179,7 +179,7 @@ def test_an_overruled_commit_keeps_a_name_while_it_cannot_come_out(sandbox, work
     repository(workspace)
     with sandbox() as box:
         with monkeypatch.context() as patch:
-            patch.setattr(Receiver, "_try", lambda *arguments, **options: False)
+            patch.setattr(Receiver, "_transfer", lambda *arguments, **options: False)
             works(box, "git commit -q --allow-empty -m agent", notices=None)
             git(workspace, "commit", "-q", "--allow-empty", "-m", "person")
             works(box, "true", notices=None)

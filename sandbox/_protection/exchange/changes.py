@@ -1,4 +1,4 @@
-"""Versions of files, and what commits change, as git on the host lists them."""
+"""Versions of files, and what commits change, as `git diff-tree` on the host lists them."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -8,45 +8,52 @@ from ..._git.program import lines
 from .host import HostRepository
 
 SUBMODULE = 0o160000
-_NO_INDEX = {"GIT_INDEX_FILE": "/proc/no-index"}  # git would read all of it, and has no use for it here.
+# git would read the whole index although it has no use for it here, so it is given a path that cannot exist.
+_NO_INDEX = {"GIT_INDEX_FILE": "/proc/no-index"}
+_DIFF_OPTIONS = ("-r", "--raw", "-z", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
 
 
 class Blob(NamedTuple):
+    """One version of a file, as a tree or the index names it. For a submodule, `id` is a commit."""
+
     mode: int  # as git stores it
     id: str
 
     def key(self, path: str) -> bytes:
+        """How the ledger names this version of a path."""
         return b"%o %s %s" % (self.mode, self.id.encode(), os.fsencode(path))
 
 
-class Change(NamedTuple):
-    commit: str
+class FileDiff(NamedTuple):
+    """One row of a raw diff. A version is None on the side where the file does not exist."""
+
+    commit: str  # empty where two trees were compared
     path: str
     before: Blob | None
     after: Blob | None
 
 
-def changes_between(host: HostRepository, old: str | None, new: str) -> Iterator[Change]:
+def changes_between(host: HostRepository, old: str | None, new: str) -> Iterator[FileDiff]:
+    """Compare two commits. Without `old`, every file of `new` is listed."""
     return _diff_tree(host, old or host.empty_tree, new, "--")
 
 
-def changes_in(host: HostRepository, commits: Collection[str], paths: Collection[str]) -> Iterator[Change]:
-    """What each commit has that none of its parents has."""
+def changes_in(host: HostRepository, commits: Collection[str], paths: Collection[str]) -> Iterator[FileDiff]:
+    """What each commit has that none of its parents has. Without `paths`, all paths are compared."""
     if commits:
         yield from _diff_tree(host, "--stdin", "-c", "--root", "--", *paths, stdin=lines(commits))
 
 
-def entries_of_tips(host: HostRepository, tips: Collection[str], names: Collection[str]) -> Iterator[Change]:
-    """The files that these commits have at or below the names."""
-    trees = set(host.resolve(tips, "^{tree}").values())
+def files_of(host: HostRepository, commits: Collection[str], names: Collection[str]) -> Iterator[FileDiff]:
+    """The files that the commits have at or below the names. One git lists them all, as additions to an empty tree."""
+    trees = set(host.resolve(commits, "^{tree}").values())
     if trees:
         pairs = lines(f"{host.empty_tree} {tree}" for tree in trees)
         yield from _diff_tree(host, "--stdin", "--no-commit-id", "--", *names, stdin=pairs)
 
 
-def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Iterator[Change]:
-    options = ("-r", "--raw", "-z", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
-    listing = host.git.read("diff-tree", *options, *arguments, stdin=stdin, env=_NO_INDEX)
+def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Iterator[FileDiff]:
+    listing = host.git.read("diff-tree", *_DIFF_OPTIONS, *arguments, stdin=stdin, env=_NO_INDEX)
     fields = iter(os.fsdecode(listing).split("\0"))
     commit = ""
     for field in fields:
@@ -54,10 +61,18 @@ def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Ite
         if not field.startswith(":"):
             commit = field
             continue
+        # A row has a mode for each parent and one for the result, then as many ids, and then a status letter.
         words = field.lstrip(":").split()[:-1]
-        modes, ids = words[: len(words) // 2], words[len(words) // 2 :]
-        yield Change(commit, next(fields), _blob(modes[0], ids[0]), _blob(modes[-1], ids[-1]))
+        sides = len(words) // 2
+        modes = words[:sides]
+        ids = words[sides:]
+        path = next(fields)
+        yield FileDiff(commit, path, _blob(modes[0], ids[0]), _blob(modes[-1], ids[-1]))
 
 
-def _blob(mode: str, name: str) -> Blob | None:
-    return Blob(int(mode, 8), name) if int(mode, 8) else None
+def _blob(octal_mode: str, object_id: str) -> Blob | None:
+    mode = int(octal_mode, 8)
+    return Blob(mode, object_id) if mode else None
+
+
+Change = FileDiff  # former name

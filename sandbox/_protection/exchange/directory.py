@@ -1,4 +1,8 @@
-"""A git directory's files, read and written as data. No link is followed, and git's own locks are taken."""
+"""A git directory's files, read and written as data.
+
+A command may be changing the directory at the same time, in any way. So no link is followed, every read is bounded,
+and each write takes the lock that git itself would take.
+"""
 
 import errno
 import os
@@ -19,11 +23,15 @@ from ..._workspace.resolver import READ, Location, Root
 SYMBOLIC = "ref: "
 PACKED_HEADER = b"# pack-refs with: sorted \n"
 OBJECT_ID = "(?:[0-9a-f]{40}|[0-9a-f]{64})"
+# A command decides how many files there are, and how large. These bounds are far above what real repositories have.
 _MAX_REFERENCES = 1_000_000
 _MAX_PACKED_BYTES = 256 << 20
 _MAX_REFERENCE_BYTES = 4096
-_LOG_TAIL_BYTES = 64 << 10
 _MAX_MODULE_FOLDERS = 20_000
+_LOG_TAIL_BYTES = 64 << 10
+_MAX_MESSAGE = 200
+# Another git has the lock, or has just changed a folder on the way. A later try may well succeed.
+_RACE_ERRORS = (errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY)
 _STASH_LINE = re.compile(rf"(?m)^{OBJECT_ID} ({OBJECT_ID}) ([^\t\n\0]*)\t?([^\n\0]*)\n")
 
 References = dict[str, str]  # each name's object id, or SYMBOLIC and another name
@@ -45,9 +53,13 @@ class Stashed(NamedTuple):
 
 class GitDirectory:
     def __init__(self, root: Root, prefix: str = "", watch: Watch | None = None) -> None:
-        """It lies at `prefix` below `root`. Each folder that is listed is added to `watch`."""
-        self.root, self.prefix, self.watch = root, prefix, watch
-        self._packed: tuple[bytes, References] = (PACKED_HEADER, {})
+        """The directory lies at `prefix` below `root`. Each folder that is listed is added to `watch`."""
+        self.root = root
+        self.prefix = prefix
+        self.watch = watch
+        # `packed-refs` is parsed again only when its content changes.
+        self._packed_content = PACKED_HEADER
+        self._packed: References = {}
 
     @property
     def path(self) -> str:
@@ -73,20 +85,29 @@ class GitDirectory:
             return {entry.name: entry.is_dir(follow_symlinks=False) for entry in found}
         return {}
 
+    def watch_folder(self, folder: str) -> None:
+        """Have changes in a folder reported, where its files are only ever read by name."""
+        self.entries(folder)
+
     def folders(self, folder: str) -> list[str]:
         return sorted(name for name, is_directory in self.entries(folder).items() if is_directory)
+
+    def linked_checkouts(self) -> list[str]:
+        """The folder of each linked worktree, such as `worktrees/a`."""
+        return [f"worktrees/{name}" for name in self.folders("worktrees")]
 
     def status(self, name: str) -> os.stat_result | None:
         return status_at(self.root, self.at(name))
 
-    def copy(self, name: str) -> Entry | None:
-        with suppress(FileError):  # It was removed between the look at it and the reading.
+    def load(self, name: str) -> Entry | None:
+        with suppress(FileError):  # It was removed while it was being read.
             return load(self.root, self.at(name))
         return None
 
     def read(self, name: str, limit: int = 4 << 20) -> bytes | None:
-        """None for all but a regular file of at most `limit` bytes."""
-        if (file := self.open(name)) is None:
+        """Returns None for all but a regular file of at most `limit` bytes."""
+        file = self.open(name)
+        if file is None:
             return None
         with file:
             size = os.fstat(file.fileno()).st_size
@@ -97,7 +118,7 @@ class GitDirectory:
             with self.root.locate(self.at(name), links=False) as location:
                 return operations.open_regular(location)
         except FileError as error:
-            if error.errno in operations.NO_DESCRIPTORS:
+            if error.errno in operations.NO_DESCRIPTORS:  # The file may well be there, and must not pass for deleted.
                 raise
             return None
 
@@ -117,18 +138,18 @@ class GitDirectory:
             operations.remove_tree(location, unlock=True)
 
     def remove_locks(self) -> bool:
-        """Those that a killed git has left. Returns whether there were any."""
-        found = []
-        folders = ["", *(f"worktrees/{name}" for name in self.folders("worktrees")), "refs"]
-        for folder in folders:  # It grows as it is read.
+        """Remove the locks that a killed git has left. Returns whether there were any."""
+        locks = []
+        folders = ["", *self.linked_checkouts(), "refs"]
+        for folder in folders:  # The list grows while it is read.
             for name, is_directory in self.entries(folder).items():
                 if name.endswith(".lock"):
-                    found.append(join(folder, name))
+                    locks.append(join(folder, name))
                 elif is_directory and folder.startswith("refs") and len(folders) < _MAX_REFERENCES:
                     folders.append(f"{folder}/{name}")
-        for name in found:
+        for name in locks:
             self.remove(name)
-        return bool(found)
+        return bool(locks)
 
     def rename(self, old: str, new: str) -> None:
         with self.root.reached(self.at(old)) as source, self.root.reached(self.at(new)) as target:
@@ -149,8 +170,8 @@ class GitDirectory:
         return self._replacing(name, operations.TEMPORARY_PREFIX + os.urandom(8).hex(), mode)
 
     def locked(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """As `writing`, under git's lock on the file."""
-        return self._replacing(name, f"{name.rpartition('/')[2]}.lock", 0o644)
+        """As `writing`, under git's lock on the file. Raises LockedError if that is taken."""
+        return self._replacing(name, _lock_name(name), 0o644)
 
     @contextmanager
     def _replacing(self, name: str, temporary: str, mode: int) -> Iterator[BinaryIO]:
@@ -176,7 +197,7 @@ class GitDirectory:
                         os.unlink(temporary, dir_fd=location.parent)
                     raise
         except FileError as error:
-            if error.errno in (errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY):
+            if error.errno in _RACE_ERRORS:
                 raise LockedError(name) from None
             raise
 
@@ -187,49 +208,51 @@ class GitDirectory:
         """
         loose: References = {}
         folders = ["refs"]
-        for folder in folders:  # It grows as it is read.
+        for folder in folders:  # The list grows while it is read.
             with unless_absent(), self.opened(folder) as fd, os.scandir(fd) as found:
-                for entry in found:
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(f"{folder}/{entry.name}")
-                    elif not entry.name.endswith(".lock") and (value := _loose_value(fd, entry)) is not None:
-                        loose[f"{folder}/{entry.name}"] = value
+                for child in found:
+                    name = f"{folder}/{child.name}"
+                    if child.is_dir(follow_symlinks=False):
+                        folders.append(name)
+                    elif not name.endswith(".lock"):
+                        value = _loose_value(fd, child)
+                        if value is not None:
+                            loose[name] = value
             if len(loose) + len(folders) > _MAX_REFERENCES:
                 raise DamagedError(f"it has over {_MAX_REFERENCES:,} references")
         return self._packed_references() | loose
 
     def _packed_references(self) -> References:
         content = self.read("packed-refs", _MAX_PACKED_BYTES)
+        # To take an unreadable file for an empty one would make all its references look deleted.
         if content is None and self.status("packed-refs"):
             raise DamagedError("its packed-refs cannot be read")
-        if (content or PACKED_HEADER) != self._packed[0]:
-            found = {}
-            for line in os.fsdecode(content or b"").split("\n"):
-                value, _, name = line.partition(" ")
-                if name.startswith("refs/"):
-                    found[name] = value
-                elif line and line[0] not in "#^":
-                    raise DamagedError("its packed-refs is malformed")
-            self._packed = (content or PACKED_HEADER, found)
-        return self._packed[1]
+        content = content or PACKED_HEADER
+        if content != self._packed_content:
+            self._packed = _parse_packed(content)
+            self._packed_content = content
+        return self._packed
 
     def reference(self, name: str) -> str | None:
         content = self.read(name, _MAX_REFERENCE_BYTES)
         if content is not None:
             return os.fsdecode(content).strip()
-        return self._packed_references().get(name) if name.startswith("refs/") else None
+        if name.startswith("refs/"):
+            return self._packed_references().get(name)
+        return None
 
     def move(self, name: str, old: str | None, new: str) -> None:
         """Raises LockedError unless the reference is still `old`."""
         with self.locked(name) as file:
             if self.reference(name) != old:
                 raise LockedError(name)
+            # A deleted branch `a/b` can leave an empty folder, which is in the way of a new branch `a`.
             with suppress(FileError), self.root.reached(self.at(name)) as location:
-                os.rmdir(location.name, dir_fd=location.parent)  # `a/b` was deleted, and this is `a`.
+                os.rmdir(location.name, dir_fd=location.parent)
             file.write(os.fsencode(f"{new}\n"))
 
     def add(self, references: Mapping[str, str]) -> None:
-        """Many new ones in one step."""
+        """Add many new references in one step. One that is packed already keeps its value."""
         with self.locked("packed-refs") as file:
             file.write(packed({**references, **self._packed_references()}))
 
@@ -237,7 +260,7 @@ class GitDirectory:
         """Raises LockedError, and deletes none, unless each still has the given value."""
         with ExitStack() as locks:
             for name in references:
-                with self._new_file(name, f"{name.rpartition('/')[2]}.lock", 0o644):
+                with self._new_file(name, _lock_name(name), 0o644):
                     locks.callback(self.remove, f"{name}.lock")
             with self.locked("packed-refs") as file:
                 if any(self.reference(name) != old for name, old in references.items()):
@@ -249,8 +272,9 @@ class GitDirectory:
                 self.remove(f"logs/{name}")
 
     def log(self, name: str) -> bytes:
-        """The last lines of a reference's log."""
-        if (file := self.open(f"logs/{name}")) is None:
+        """The last whole lines of a reference's log."""
+        file = self.open(f"logs/{name}")
+        if file is None:
             return b""
         with file:
             start = max(os.fstat(file.fileno()).st_size - _LOG_TAIL_BYTES, 0)
@@ -261,13 +285,14 @@ class GitDirectory:
     def last_message(self, name: str) -> str:
         """Why the reference last moved, as one printable line."""
         line = self.log(name).rstrip(b"\n").rpartition(b"\n")[2]
-        message = line.partition(b"\t")[2].decode(errors="replace")[:200]
+        message = line.partition(b"\t")[2].decode(errors="replace")[:_MAX_MESSAGE]
+        # It goes into the person's reflog, from where control characters would reach their terminal.
         return message if message.strip() and message.isprintable() else "sandbox"
 
     def stash(self) -> list[Stashed]:
         """Oldest first. The stash is the log of one reference."""
-        self.entries("logs")
-        self.entries("logs/refs")
+        self.watch_folder("logs")
+        self.watch_folder("logs/refs")
         text = os.fsdecode(self.read("logs/refs/stash") or b"")
         return [Stashed(*fields) for fields in _STASH_LINE.findall(text)]
 
@@ -275,7 +300,7 @@ class GitDirectory:
         """The git directories below `modules`, of the given checkouts. A submodule's name may hold slashes."""
         found = []
         folders = [join(checkout, "modules") for checkout in checkouts]
-        for folder in folders:  # It grows as it is read.
+        for folder in folders:  # The list grows while it is read.
             entries = self.entries(folder)
             if entries.get("HEAD") is False and entries.get("objects"):
                 found.append(folder)
@@ -285,12 +310,28 @@ class GitDirectory:
 
 
 def packed(references: Mapping[str, str]) -> bytes:
+    """The content of a `packed-refs` file. git relies on its being sorted by bytes."""
     rows = sorted((os.fsencode(name), value.encode()) for name, value in references.items())
     return PACKED_HEADER + b"".join(b"%s %s\n" % (value, name) for name, value in rows)
 
 
+def _parse_packed(content: bytes) -> References:
+    found = {}
+    for line in os.fsdecode(content).split("\n"):
+        value, _, name = line.partition(" ")
+        if name.startswith("refs/"):
+            found[name] = value
+        elif line and not line.startswith(("#", "^")):  # These begin the header, and the commit behind a tag.
+            raise DamagedError("its packed-refs is malformed")
+    return found
+
+
+def _lock_name(name: str) -> str:
+    return f"{name.rpartition('/')[2]}.lock"
+
+
 def _loose_value(folder: int, entry: os.DirEntry[str]) -> str | None:
-    """None if it has just gone. One that cannot be read is empty, so that it does not pass for deleted."""
+    """Returns None if the file has just gone. One that cannot be read is empty, so that it does not look deleted."""
     if not entry.is_file(follow_symlinks=False):
         return ""
     try:

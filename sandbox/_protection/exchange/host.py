@@ -9,50 +9,68 @@ from typing import NamedTuple
 
 from ..._git import config
 from ..._git.layout import Configuration, Layout
-from ..._git.program import Git, GitError, disarming, lines
+from ..._git.program import Git, GitError, disabling_settings, lines
 from ..._workspace.paths import join
 from .directory import SYMBOLIC, GitDirectory, References, Stashed
 
-OURS = "refs/sandbox/"
+OURS = "refs/sandbox/"  # The references that keep held commits are below this.
 # Its log names what commands have deleted. Outside `refs`, it shows in no list of branches and is never pushed.
 DELETED = "SANDBOX_DELETED_HEAD"
 STASH = "refs/stash"
 # The references of one checkout that are not below `refs`.
 _HEADS = ("HEAD", "ORIG_HEAD")
+# A message is one argument of git's, and the kernel limits the length of those.
+_MAX_DELETED_NAMES = 10_000
+_MAX_STASH_MESSAGE = 1000
 
 
 class Move(NamedTuple):
+    """A change to a reference. A value of None means that it does not exist."""
+
     name: str
     old: str | None
     new: str | None
 
 
 class HostRepository:
+    """A repository that no command can write, so that git may run in it.
+
+    A `checkout` is "" for the main work tree, or the folder of a linked one, such as `worktrees/a`.
+    """
+
     def __init__(self, program: str, files: GitDirectory) -> None:
-        self.program, self.files = program, files
+        self.program = program
+        self.files = files
         self.configuration = Configuration()
-        self._config: bytes | None = None
-        self._tables: tuple[list[bytes | None], References] | None = None
+        self.is_partial = False  # A partial clone lacks some objects on purpose.
+        self.remotes: set[str | None] = set()
+        self._extensions: dict[str, str | None] = {}
+        self._config_content: bytes | None = None
+        # Only git can read a reftable, so its answer is kept until the list of tables changes.
+        self._table_lists: list[bytes | None] | None = None
+        self._table_references: References = {}
         self.read_configuration()
 
     def read_configuration(self) -> bytes:
+        """Bring what is known of the settings up to date. Returns the content of the repository's own file."""
         content = self.files.read("config") or b""
-        if content != self._config:
-            self._config = content
+        if content != self._config_content:
+            self._config_content = content
             self.configuration = Layout().of(self.files.path).configuration
-            own = config.by_key(config.parse_leniently(content))
-            self.format = {key: each[-1].value for key, each in own.items() if key.startswith("extensions.")}
-            self.is_partial = "extensions.partialclone" in own or any(key.endswith(".promisor") for key in own)
-            self.remotes = {each[0].subsection for each in own.values() if each[0].kind == "remote.*.url"}
+            own = config.parse_leniently(content)
+            self._extensions = {each.key: each.value for each in own if each.section == "extensions"}
+            has_promisor = any(each.name == "promisor" for each in own)
+            self.is_partial = has_promisor or "extensions.partialclone" in self._extensions
+            self.remotes = {each.subsection for each in own if each.kind == "remote.*.url"}
         return content
 
     @property
     def has_reftable(self) -> bool:
-        return self.format.get("extensions.refstorage") == "reftable"
+        return self._extensions.get("extensions.refstorage") == "reftable"
 
     @property
     def object_format(self) -> str:
-        return self.format.get("extensions.objectformat") or "sha1"
+        return self._extensions.get("extensions.objectformat") or "sha1"
 
     @property
     def no_object(self) -> str:
@@ -68,23 +86,25 @@ class HostRepository:
         return self.git_in("", None)
 
     def git_in(self, checkout: str, work_tree: str | None) -> Git:
-        """`checkout` is "" or a folder such as `worktrees/a`."""
         directory = self.files.below(checkout)
-        settings = [*self.configuration.possible, *config.parse_leniently(directory.read("config.worktree") or b"")]
+        own_settings = config.parse_leniently(directory.read("config.worktree") or b"")
+        settings = disabling_settings([*self.configuration.possible, *own_settings])
         if work_tree is None and self.configuration.last("core.worktree"):
             work_tree = "/"  # git would refuse all work in a submodule whose folder has been moved or removed.
-        return Git(self.program, directory.path, work_tree, disarming(settings))
+        return Git(self.program, directory.path, work_tree, settings)
 
     def references(self, checkouts: list[str]) -> References:
+        """All below `refs`, and the HEAD and ORIG_HEAD of each of the checkouts."""
         if not self.has_reftable:
             return self.files.references() | heads_of(self.files, checkouts)
-        lists = []
+        table_lists = []
         for checkout in checkouts:
-            self.files.entries(join(checkout, "reftable"))
-            lists.append(self.files.read(join(checkout, "reftable/tables.list")))
-        if self._tables is None or self._tables[0] != lists:
-            self._tables = (lists, self._ask_for_references(checkouts))
-        return dict(self._tables[1])
+            self.files.watch_folder(join(checkout, "reftable"))
+            table_lists.append(self.files.read(join(checkout, "reftable/tables.list")))
+        if table_lists != self._table_lists:
+            self._table_references = self._ask_for_references(checkouts)
+            self._table_lists = table_lists
+        return dict(self._table_references)
 
     def _ask_for_references(self, checkouts: list[str]) -> References:
         found = {}
@@ -94,32 +114,36 @@ class HostRepository:
             found[name] = SYMBOLIC + target if target else value
         found |= self.resolve([join(checkout, name) for checkout in checkouts for name in _HEADS])
         for checkout in checkouts:
-            with suppress(GitError):  # It is detached.
+            with suppress(GitError):  # git fails if HEAD is detached.
                 target = os.fsdecode(self.git_in(checkout, None).read("symbolic-ref", "--quiet", "HEAD"))
                 found[join(checkout, "HEAD")] = SYMBOLIC + target.strip()
         return found
 
     def resolve(self, names: Iterable[str], suffix: str = "") -> dict[str, str]:
         """The object that each names, with a suffix such as `^{commit}`. Those that name none are left out."""
-        if not (asked := list(names)):
+        asked = list(names)
+        if not asked:
             return {}
-        answer = self.git.read("cat-file", "--batch-check=%(objectname)", stdin=lines(name + suffix for name in asked))
+        questions = lines(name + suffix for name in asked)
+        answer = self.git.read("cat-file", "--batch-check=%(objectname)", stdin=questions)
         rows = os.fsdecode(answer).split("\n")
+        # Where there is no such object, git answers with the name, a space and a word such as "missing".
         return {name: row for name, row in zip(asked, rows, strict=False) if " " not in row}
 
     def sizes(self, names: Iterable[str]) -> dict[str, int]:
-        """Of those objects that are here."""
+        """The size of each object. Those that the repository lacks are left out."""
         answer = self.git.read("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=lines(names))
         rows = (row.split() for row in answer.decode().splitlines())
         return {name: int(size) for name, size in rows if size.isdigit()}
 
     def contents(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Of objects that are known to be here."""
+        """The content of each object. The repository must have them all."""
         answer = io.BytesIO(self.git.read("cat-file", "--batch=%(objectname) %(objectsize)", stdin=lines(names)))
         found = {}
         for heading in answer:
             name, size = heading.decode().split()
-            found[name] = answer.read(int(size) + 1)[:-1]
+            found[name] = answer.read(int(size))
+            answer.read(1)  # A line break follows each object.
         return found
 
     def stash(self, references: References) -> list[Stashed]:
@@ -140,18 +164,27 @@ class HostRepository:
         return True
 
     def move(self, moves: list[Move], message: str) -> None:
-        """In one transaction for each checkout. Raises GitError if one is locked, or no longer has its old value."""
-        commands: dict[str, list[str]] = {}
+        """Make the moves in one transaction for each checkout.
+
+        Raises GitError if a reference is locked, or no longer has its old value.
+        """
+        transactions: dict[str, list[str]] = {}
         for full_name, old, new in moves:
             checkout, name = _split(full_name)
-            command = f"delete {name} {old}" if new is None else f"update {name} {new} {old or self.no_object}"
-            commands.setdefault(checkout, []).append(command)
-        for checkout, transaction in commands.items():
+            commands = transactions.setdefault(checkout, [])
+            if new is None:
+                commands.append(f"delete {name} {old}")
+            else:
+                commands.append(f"update {name} {new} {old or self.no_object}")
+        for checkout, commands in transactions.items():
             git = self.git_in(checkout, None)
-            git.write("update-ref", "--no-deref", "-m", message, "--stdin", stdin=lines(transaction))
+            git.write("update-ref", "--no-deref", "-m", message, "--stdin", stdin=lines(commands))
 
     def set(self, full_name: str, value: str | None, message: str) -> None:
-        """For symbolic references, whose old value git cannot check, and for those that hold no work."""
+        """Set or delete a reference whatever its old value is.
+
+        This is for symbolic references, whose old value git cannot check, and for those that hold no work.
+        """
         checkout, name = _split(full_name)
         git = self.git_in(checkout, None)
         if value is None:
@@ -162,29 +195,41 @@ class HostRepository:
             git.write("update-ref", "--no-deref", "-m", message, name, value)
 
     def remember(self, deleted: Mapping[str, str]) -> None:
-        """Keep commits that are about to lose their name, by what each was called, for as long as git keeps logs."""
-        names: dict[str, list[str]] = {}
+        """Log commits that are about to lose their name, by what each was called. git keeps what a log names."""
+        names_of: dict[str, list[str]] = {}
         for name, value in deleted.items():
-            names.setdefault(value, []).append(name)
-        for value, group in names.items():  # git logs no update that changes nothing, so they share one line.
-            self.git.write("update-ref", "--create-reflog", "-m", f"deleted {' '.join(group)[:10_000]}", DELETED, value)
+            names_of.setdefault(value, []).append(name)
+        # git logs no update that changes nothing, so all names of one commit share a line.
+        for value, names in names_of.items():
+            listed = " ".join(names)[:_MAX_DELETED_NAMES]
+            self.git.write("update-ref", "--create-reflog", "-m", f"deleted {listed}", DELETED, value)
 
     def push_stash(self, stashed: Stashed) -> None:
-        message = stashed.message[:1000] if stashed.message.isprintable() else ""
-        self.git.write("update-ref", "--create-reflog", "-m", message or "stash", STASH, stashed.id)
+        message = "stash"
+        if stashed.message and stashed.message.isprintable():  # A command wrote it, and a terminal will show it.
+            message = stashed.message[:_MAX_STASH_MESSAGE]
+        self.git.write("update-ref", "--create-reflog", "-m", message, STASH, stashed.id)
 
 
 def _split(name: str) -> tuple[str, str]:
     """The checkout that a reference belongs to, and its name there."""
+    if not name.startswith("worktrees/"):
+        return "", name
     checkout, _, own_name = name.rpartition("/")
-    return (checkout, own_name) if name.startswith("worktrees/") else ("", name)
+    return checkout, own_name
+
+
+def checkouts_of(host: HostRepository) -> list[str]:
+    return ["", *host.files.linked_checkouts()]
 
 
 def heads_of(files: GitDirectory, checkouts: list[str]) -> References:
-    """HEAD and its like, in a repository that keeps its references in files."""
+    """The HEAD and ORIG_HEAD of each checkout, in a repository that keeps its references in files."""
     found = {}
     for checkout in checkouts:
-        for name in _HEADS:
-            if (value := files.reference(join(checkout, name))) is not None:
-                found[join(checkout, name)] = value
+        for head in _HEADS:
+            name = join(checkout, head)
+            value = files.reference(name)
+            if value is not None:
+                found[name] = value
     return found

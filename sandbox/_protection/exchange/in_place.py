@@ -1,377 +1,478 @@
 """A repository that commands use directly: under Landlock, on a shared claim, or because one of them made it.
 
-Commands are then a plain second user of git, and all protection comes after the write. A mirror in the state directory
-has a copy of the objects, and the references as they were last accepted. The gate reads the mirror, so git still never
-runs where a command can write. What it refuses is taken back, and history that a command destroys is put back.
+Commands are then a plain second user of git, and all protection comes after the write. The gate reads a mirror of the
+repository, so git still never runs where a command can write. What the gate refuses is taken back, and history that a
+command destroys is put back.
+
+Each check copies the new objects first, since the gate needs them. What happens next depends on who can have made the
+changes, and is one of three methods: `_accept`, `_note_new_versions` or `_take_back_refused`.
 """
 
 import os
 import re
-import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..._git import config
-from ..._git.config import Setting
 from ..._git.program import GitError, lines
-from ..._trees.entry import Entry
-from ..._trees.read import load
-from ..._trees.walk import statuses
 from ..._trees.watch import Watch
-from ..._trees.write import write_path
 from ..._workspace.paths import join
 from ..._workspace.resolver import Root
 from ..look import Finding, Look
 from ..set_aside import Shelf, some
-from .directory import OBJECT_ID, SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed, packed
-from .gate import Standing
-from .holding import held_commits, keeper
-from .host import DELETED, OURS, STASH, HostRepository, heads_of
-from .index import changes, entries_of, index_info
-from .objects import copy_files, object_files, store_of
+from .directory import OBJECT_ID, DamagedError, GitDirectory, LockedError, References, Stashed
+from .gate import Provenance, Verdict
+from .held import held_commits_finding, held_reference
+from .host import DELETED, OURS, STASH, heads_of
+from .index import MAX_INDEX_BYTES
+from .listings import changed_entries, entries_of, index_info
+from .mirror import Mirror, ObjectChanges
 from .references import holds_work, is_head, is_id
-from .repository import Surroundings
 from .stash import ids_of, write_stash
-from .unfinished import State, commits_in, read_state
+from .surroundings import Surroundings
+from .unfinished import AUTOSTASHES, State, commits_in, has_patches, read_state
 from .worktrees import work_tree_of
 
-_COMPARED_BYTES = 1 << 20
-_AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash")
-_MAX_INDEX_BYTES = 1 << 30
-_MAX_REPLACED = 1000
+_MAX_LOG_BYTES = 1 << 30
 _COMMIT = re.compile(rf"\b{OBJECT_ID}\b")
+
+
+@dataclass
+class _Reading:
+    """The references and the stash at one moment.
+
+    What is taken back is also changed here. To read them again afterwards would let a command slip more in.
+    """
+
+    references: References
+    stash: list[Stashed]
+
+
+class _NewCommits(NamedTuple):
+    """What has a new name since the last accepted reading, and what the gate says of it."""
+
+    moved: References
+    stashed: set[str]
+    autostashes: dict[str, str]  # by the name of the file
+    commits: Mapping[str, str]  # the commit behind each of those values
+    verdict: Verdict
+
+    def refused_paths(self, value: str) -> set[str]:
+        """Empty if the value passes."""
+        return self.verdict.refused.get(self.commits.get(value, ""), set())
 
 
 class InPlace:
     def __init__(
         self, program: str, files: GitDirectory, mirror: Root, shelf: Shelf, trees: Surroundings, *, is_sandboxs: bool
     ) -> None:
-        """`is_sandboxs`: a command made it. The ledger then notes which protected files its commits bring.
-
-        Those commits stay, unless it is the workspace's own repository. There they are taken back when the command has
-        ended, since a clone would fail if that happened halfway.
-        """
-        self.watches = [Watch(files.root, content=True, use_kernel=True)]
-        self._files = GitDirectory(files.root, files.prefix, self.watches[0])
-        self._mirror, self._shelf, self._trees, self._is_sandboxs = GitDirectory(mirror), shelf, trees, is_sandboxs
-        self._make_mirror()
-        self._host = HostRepository(program, self._mirror)
+        """`is_sandboxs` says that a command made the repository, so that its history is not the person's."""
+        self._watch = Watch(files.root, content=True, use_kernel=True)
+        self.watches = [self._watch]
+        self._files = GitDirectory(files.root, files.prefix, self._watch)
+        self._shelf = shelf
+        self._surroundings = trees
+        self._made_by_command = is_sandboxs
+        self._mirror = Mirror(program, mirror, self._files)
+        self._repository = self._mirror.repository
         self._work_trees: dict[str, str] = {}
-        self._gate = trees.gate_for(self._host, files.path, self._work_trees.values)
-        self._accepted: References = {}
-        self._stash: list[Stashed] = []
-        self._indexes: dict[str, bytes] = {}  # the listing of each, once a command may have changed it
-        self._copied = set(object_files(store_of(self._mirror)))
-        self._controls: dict[str, Entry] = {}
-        self._unfinished: dict[str, State] = {}  # of each checkout, as it was last accepted
-        self._logged: dict[str, set[str]] = {}  # the commits in the log of each checkout's HEAD
-        self._waits_for_the_end = False  # Something is taken back only when no git can be at work on it.
-        self._ever_named: References = {}  # `rm -rf .git` takes the references away one after another.
-        # It is held open, or a new repository in its place could get the same number.
+        self._gate = trees.gate_for(self._repository, files.path, self._work_trees.values)
+        # The directory is held open, or a new repository in its place could get the same inode number.
         self._directory = files.root.below(files.prefix) if files.entries() else None
-        self._inode = self._directory and os.fstat(self._directory.fd).st_ino
-        self._is_due = self._looks_damaged = False
-        self.is_unchecked = True
+        self._inode = os.fstat(self._directory.fd).st_ino if self._directory else None
 
-    def _make_mirror(self) -> None:
-        own = config.parse_leniently(self._files.read("config") or b"")
-        settings = [each for each in own if each.key == "extensions.objectformat"]
-        for folder in ("refs", "objects/pack"):
-            self._mirror.make_folder(folder)
-        self._mirror.write("config", config.render([Setting("core", None, "repositoryformatversion", "1"), *settings]))
-        self._mirror.write("HEAD", f"{SYMBOLIC}refs/heads/main\n".encode())
+        # These are as they were last accepted.
+        self._accepted = _Reading({}, [])
+        self._index_listings: dict[str, bytes] = {}  # by the name of the file, once a command may have changed it
+        self._unfinished: dict[str, State] = {}  # of each checkout
+        self._logged: dict[str, set[str]] = {}  # the commits in the log of each checkout's HEAD
+
+        self._needs_check = False
+        # Some things can be settled only when no git is at work. These two bring another check when the command ends.
+        self._looks_damaged = False
+        self._has_deferred_checks = False
+        self.is_unchecked = True  # A command may have changed something since the last check.
+
+    @property
+    def _is_workspaces_own(self) -> bool:
+        return self._files.prefix == ".git"
 
     def is_due(self, *, is_boundary: bool) -> bool:
-        return self._is_due or ((self._looks_damaged or self._waits_for_the_end) and is_boundary)
+        """Whether a check is needed even if no file has changed."""
+        if self._needs_check:
+            return True
+        return is_boundary and (self._looks_damaged or self._has_deferred_checks)
 
     def begin(self, *, is_new: bool) -> None:
-        present = set(object_files(store_of(self._files)))
-        for name in self._copied - present:
-            self._mirror.remove(f"objects/{name}")
-        self._copied &= present
-        self._is_due = True
+        """Unless the repository `is_new`, all that it has now is the person's."""
+        self._mirror.prune_objects()
+        self._needs_check = True
         if not is_new:
             self.check(Look(), poll=True)
 
     def finish(self, until: int, look: Look) -> None:
-        """For a killed owner. A reference whose file changed after `until` is the person's."""
-        self._accepted = self._mirror.references()
-        self._stash = self._files.stash() if self._accepted.get(STASH) == self._files.reference(STASH) else []
+        """Make the check that a killed owner left undone. A reference that changed after `until` is the person's."""
+        references = self._mirror.files.references()
+        stash_is_unchanged = references.get(STASH) == self._files.reference(STASH)
+        self._accepted = _Reading(references, self._files.stash() if stash_is_unchanged else [])
         with suppress(DamagedError):
             for name, value in self._files.references().items():
                 status = self._files.status(name) or self._files.status("packed-refs")
                 if status and status.st_ctime_ns > until:
-                    self._accepted[name] = value
-        self._is_due = True
+                    references[name] = value
+        self._needs_check = True
         self.check(look, poll=True)
 
     def check(self, look: Look, *, poll: bool) -> bool:
         """Returns False once the repository has gone."""
-        news = self.watches[0].take(poll=poll)
-        if not (news or self.is_due(is_boundary=look.is_boundary)):
-            self.is_unchecked = not look.is_idle
-            return True
-        self._is_due = False
-        status = self._files.status("")
-        if not status or status.st_ino != self._inode or "HEAD" not in self._files.entries():
-            return self._mourn(look)
-        try:
-            self._check(news, look)
-        except (LockedError, DamagedError, GitError):  # git is at work there, and its next step is news again.
-            self._looks_damaged |= look.may_have_run
+        events = self._watch.take(poll=poll)
+        if events or self.is_due(is_boundary=look.is_boundary):
+            self._needs_check = False
+            if self._is_gone():
+                return self._handle_removal(look)
+            changed_paths = {join(folder, name) for folder, names in events.items() for name in names or ()}
+            try:
+                self._check(changed_paths, look)
+            except (LockedError, DamagedError, GitError):  # git is at work there, and its next step is a new event.
+                if look.may_have_run:
+                    self._looks_damaged = True
         self.is_unchecked = not look.is_idle
         return True
 
-    def _check(self, news: dict[str, set[str] | None], look: Look) -> None:
-        linked = [f"worktrees/{name}" for name in self._files.folders("worktrees")]
+    def _is_gone(self) -> bool:
+        status = self._files.status("")
+        return not status or status.st_ino != self._inode or "HEAD" not in self._files.entries()
+
+    def _check(self, changed_paths: set[str], look: Look) -> None:
+        # The references are read before the objects are copied, so that the mirror has all that they name.
+        reading = self._read()
+        objects = self._mirror.copy_new_objects(changed_paths)
+        command_may_have_changed_it = look.may_have_run or self._looks_damaged or self._has_deferred_checks
+        if not command_may_have_changed_it:
+            self._mirror.accept_missing(objects.missing)
+            self._accept(reading)
+            return
+
+        self._restore_lost_objects(objects, reading, look)
+        self._has_deferred_checks = not look.is_boundary
+        if not self._made_by_command:
+            self._take_back_refused(reading, look)
+        elif not self._is_workspaces_own:
+            # A command's clone keeps its commits. The ledger sees to it that they never pass for the person's.
+            self._note_new_versions(reading)
+            self._accept(reading)
+        elif look.is_boundary:
+            # The person will run git in the workspace itself, so there even a command's own commits are taken back.
+            self._take_back_refused(reading, look)
+        else:
+            # That waits until the command has ended, since a clone would fail if it happened halfway.
+            self._note_new_versions(reading)
+
+    def _read(self) -> _Reading:
+        """This also finds the work trees, which the gate asks about."""
+        linked = self._files.linked_checkouts()
         found = {name: work_tree_of(self._files, name, self._files.path) for name in linked}
-        found[""] = self._trees.work_tree_of(self._files.path)
+        found[""] = self._surroundings.work_tree_of(self._files.path)
         self._work_trees.clear()
         self._work_trees.update({name: work_tree for name, work_tree in found.items() if work_tree})
-        references, stash = self._files.references() | heads_of(self._files, ["", *linked]), self._files.stash()
-        is_doubted = look.may_have_run or self._looks_damaged or self._waits_for_the_end
-        self._keep_objects(news, references, look, is_doubted=is_doubted)
-        is_judged = is_doubted and not self._files.entries().get("reftable")
-        takes_back = not self._is_sandboxs or (self._files.prefix == ".git" and look.is_boundary)
-        self._waits_for_the_end = is_doubted and not look.is_boundary
-        if is_judged:
-            self._gate.hear(self._accepted, ids_of(self._stash))
-            self._judge_references(references, stash, look, takes_back=takes_back)
-        if is_doubted and not takes_back and self._files.prefix == ".git":
-            return
-        for name in self._work_trees:
-            self._check_index(name, look, is_doubted=is_doubted and takes_back)
-        self._gate.hear(references, ids_of(stash))
-        for name in self._work_trees if not self._waits_for_the_end else ():
-            self._check_unfinished(name, look, is_doubted=is_judged and takes_back)
-            self._check_log(name, is_doubted=is_judged and takes_back)
-        self._accepted, self._stash = references, stash
-        named = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
-        self._mirror.write("packed-refs", packed(named))
-        self._ever_named |= named
-        self._remember_controls()
+        references = self._files.references() | heads_of(self._files, ["", *linked])
+        return _Reading(references, self._files.stash())
 
-    def _keep_objects(
-        self, news: dict[str, set[str] | None], references: References, look: Look, *, is_doubted: bool
-    ) -> None:
-        theirs, ours = self._files.below("objects"), store_of(self._mirror)
-        listed = list(object_files(theirs))
-        copy_files(theirs, ours, (name for name in listed if name not in self._copied))
-        gone = self._copied.difference(listed)
-        touched = {join(folder, name) for folder, names in news.items() for name in names or ()}
-        spoilt = {name for name in self._copied - gone if theirs.at(name) in touched and _differs(theirs, ours, name)}
-        self._copied.update(listed)
-        if is_doubted and (gone or spoilt) and not look.is_boundary:
-            self._looks_damaged = True  # It may be `git gc`, halfway.
-            copy_files(ours, theirs, spoilt)
+    def _has_reftable(self) -> bool:
+        """If so, its commits cannot be checked. Only git reads a reftable, and git may not run here."""
+        return bool(self._files.entries().get("reftable"))
+
+    def _accept(self, reading: _Reading) -> None:
+        """Take the repository as it is."""
+        for checkout in self._work_trees:
+            self._accept_index(checkout)
+        self._gate.set_references(reading.references, ids_of(reading.stash))
+        self._accept_unfinished_and_logs()
+        self._save(reading)
+
+    def _note_new_versions(self, reading: _Reading) -> None:
+        """Taint the protected files that new commits bring, and take nothing back."""
+        if not self._has_reftable():
+            self._check_new_commits(reading)
+
+    def _take_back_refused(self, reading: _Reading, look: Look) -> None:
+        """Undo each way in which one git command could reach what the gate refuses, and accept the rest."""
+        has_reftable = self._has_reftable()
+        if not has_reftable:
+            new = self._check_new_commits(reading)
+            self._take_back_references(new, reading, look)
+            self._take_back_autostashes(new, look)
+            self._take_back_stash(new, reading, look)
+            self._log_lost_commits(new.moved, reading)
+        for checkout in self._work_trees:
+            self._unstage_refused(checkout, look)
+        self._gate.set_references(reading.references, ids_of(reading.stash))
+        if has_reftable:
+            self._accept_unfinished_and_logs()
+        elif not self._has_deferred_checks:
+            for checkout in self._work_trees:
+                self._set_aside_refused_rebase(checkout, look)
+                self._remove_refused_from_log(checkout)
+        self._save(reading)
+
+    def _save(self, reading: _Reading) -> None:
+        self._accepted = reading
+        self._mirror.save(reading.references)
+
+    def _restore_lost_objects(self, objects: ObjectChanges, reading: _Reading, look: Look) -> None:
+        if (objects.missing or objects.overwritten) and not look.is_boundary:
+            self._looks_damaged = True  # What is missing may be the work of a `git gc` that is halfway through.
+            self._mirror.restore_objects(objects.overwritten)
             return
         self._looks_damaged = False
-        if is_doubted and (spoilt or (gone and not self._is_whole(listed, references))):
-            copy_files(ours, theirs, sorted(gone | spoilt, key=lambda name: name.endswith(".idx")))
+        if self._has_lost_history(objects, reading):
+            self._mirror.restore_objects(objects.missing | objects.overwritten)
             message = "lost objects while a command ran, and its history was brought back from a copy"
             look.findings.append(Finding(self._files.prefix, "restored", message))
         else:
-            self._copied -= gone  # Their copies stay until the next opening, for what was deleted with them.
+            self._mirror.accept_missing(objects.missing)
 
-    def _is_whole(self, present: list[str], references: References) -> bool:
-        """Whether these files have all that the references lead to, or once did. git is shown our copies."""
-        with tempfile.TemporaryDirectory(dir=self._mirror.root.path) as store:
-            for name in present:
-                Path(store, name).parent.mkdir(exist_ok=True)
-                with suppress(FileNotFoundError):
-                    os.link(f"{self._mirror.path}/objects/{name}", Path(store, name))
-            named = (*references.items(), *self._accepted.items())
-            tips = {value for name, value in named if is_id(value) and "ORIG_HEAD" not in name}
-            tips |= {*ids_of(self._stash), *self._host.resolve(self._replaced())}
-            self._mirror.write("shallow", self._files.read("shallow"))
-            try:
-                variables = {"GIT_OBJECT_DIRECTORY": store}
-                self._host.git.read("rev-list", "--objects", "--quiet", "--stdin", stdin=lines(tips), env=variables)
-            except GitError:
-                return False
-        return True
+    def _has_lost_history(self, objects: ObjectChanges, reading: _Reading) -> bool:
+        """A repacking removes files too. It loses nothing that the references lead to, or once did."""
+        if objects.overwritten:
+            return True
+        if not objects.missing:
+            return False
+        named = (*reading.references.items(), *self._accepted.references.items())
+        tips = {value for name, value in named if is_id(value) and "ORIG_HEAD" not in name}
+        tips.update(ids_of(self._accepted.stash))
+        tips.update(self._repository.resolve(self._mirror.replaced_commits()))
+        return not self._mirror.suffice_for(objects.present, tips)
 
-    def _judge_references(self, references: References, stash: list[Stashed], look: Look, *, takes_back: bool) -> None:
-        """What is taken back is also changed in `references` and `stash`. To read them again would let more slip in."""
-        self._mirror.write("shallow", self._files.read("shallow"))
-        moved = {
-            name: value
-            for name, value in references.items()
-            if is_id(value) and value != self._accepted.get(name) and name != STASH and not name.startswith(OURS)
-        }
-        # `git stash pop` also takes a commit that only the reference names, and not its log.
-        in_the_stash = {*ids_of(stash), references.get(STASH, "")}
-        known = {*ids_of(self._stash), self._accepted.get(STASH, "")}
-        stashed = set(filter(is_id, in_the_stash - known))
-        autostashes = {name: value for name in _AUTOSTASHES if is_id(value := self._files.reference(name))}
-        commits = self._host.resolve({*moved.values(), *stashed, *filter(None, autostashes.values())}, "^{commit}")
-        verdict = self._gate.judge(set(commits.values()))
-        refused = {value: verdict.refused[commit] for value, commit in commits.items() if commit in verdict.refused}
-        for change in verdict.new if self._is_sandboxs else ():
-            if change.after:
-                self._gate.taint(change.path, change.after)
-        if not takes_back:
-            return
-        for name, value in moved.items():
-            if value in refused:
-                old = self._accepted.get(name)
-                start = self._gate.passing_part(verdict, name, old if is_id(old) else None, commits[value])
-                self._take_back(name, start or old, refused[value], references, look)
-        for name, autostash in autostashes.items():
-            if autostash and autostash in refused:
-                self._hold(STASH, None, autostash, refused[autostash], look)
-                self._files.remove(name)
-        if held := stashed & refused.keys():
-            for value in held:
-                self._hold(STASH, None, value, refused[value], look)
-            kept = [each for each in stash if each.id not in held]
-            if kept:
-                write_stash(self._files, stash, kept, self._host.no_object)
-            elif STASH in references:
-                self._files.delete({STASH: references[STASH]})
-            stash[:] = kept
-            references.pop(STASH, None)
-            references |= {STASH: kept[-1].id} if kept else {}
-        deleted = {name: value for name, value in self._accepted.items() if name not in references and holds_work(name)}
-        deleted |= {f"stash {each.id[:7]}": each.id for each in self._stash if each.id not in ids_of(stash)}
-        for name in filter(holds_work, moved.keys() & references.keys()):
-            old = self._accepted.get(name, "")
-            if is_id(old) and not is_head(name) and not self._host.is_ancestor(old, references[name]):
-                deleted[name] = old
-        for name, value in deleted.items():
+    def _check_new_commits(self, reading: _Reading) -> _NewCommits:
+        """Put all that is new to the gate. In a repository that a command made, what it refuses is also tainted."""
+        self._gate.set_references(self._accepted.references, ids_of(self._accepted.stash))
+        self._mirror.copy_shallow()
+        moved = {}
+        for name, value in reading.references.items():
+            has_moved = is_id(value) and value != self._accepted.references.get(name)
+            if has_moved and name != STASH and not name.startswith(OURS):
+                moved[name] = value
+        stashed = _stashed_commits(reading) - _stashed_commits(self._accepted)
+        autostashes = {}
+        for name in AUTOSTASHES:
+            value = self._files.reference(name) or ""
             if is_id(value):
-                self._remember(name, value)
+                autostashes[name] = value
 
-    def _take_back(self, name: str, old: str | None, paths: set[str], references: References, look: Look) -> None:
-        value = references.pop(name)
-        if old is None:
-            self._files.delete({name: value})
-        else:
-            self._files.move(name, value, old)
-            references[name] = old
-        if holds_work(name) or name.startswith("refs/"):
-            self._hold(name, old if is_id(old) else None, value, paths, look)
+        commits = self._repository.resolve({*moved.values(), *stashed, *autostashes.values()}, "^{commit}")
+        verdict = self._gate.check(set(commits.values()))
+        if self._made_by_command:
+            for diff in verdict.new_versions:
+                if diff.after:
+                    self._gate.taint(diff.path, diff.after)
+        return _NewCommits(moved, stashed, autostashes, commits, verdict)
+
+    def _take_back_references(self, new: _NewCommits, reading: _Reading, look: Look) -> None:
+        for name, value in new.moved.items():
+            paths = new.refused_paths(value)
+            if not paths:
+                continue
+            old = self._accepted.references.get(name)
+            passing = self._gate.last_passing_commit(new.verdict, name, _id_or_none(old), new.commits[value])
+            target = passing or old
+            if target is None:
+                self._files.delete({name: value})
+                del reading.references[name]
+            else:
+                self._files.move(name, value, target)
+                reading.references[name] = target
+            if holds_work(name) or name.startswith("refs/"):  # There is nothing to review in an ORIG_HEAD.
+                self._hold(name, _id_or_none(target), value, paths, look)
+
+    def _take_back_autostashes(self, new: _NewCommits, look: Look) -> None:
+        """git applies an autostash by itself when a merge or rebase ends."""
+        for name, value in new.autostashes.items():
+            if paths := new.refused_paths(value):
+                self._hold(STASH, None, value, paths, look)
+                self._files.remove(name)
+
+    def _take_back_stash(self, new: _NewCommits, reading: _Reading, look: Look) -> None:
+        refused = {value for value in new.stashed if new.refused_paths(value)}
+        if not refused:
+            return
+        for value in refused:
+            self._hold(STASH, None, value, new.refused_paths(value), look)
+        kept = [stashed for stashed in reading.stash if stashed.id not in refused]
+        if kept:
+            write_stash(self._files, reading.stash, kept, self._repository.no_object)
+            reading.references[STASH] = kept[-1].id
+        elif STASH in reading.references:
+            self._files.delete({STASH: reading.references.pop(STASH)})
+        reading.stash = kept
 
     def _hold(self, name: str, old: str | None, value: str, paths: set[str], look: Look) -> None:
         held = self._shelf.keep_commit(self._files.path, name, old, value, paths)
-        self._files.move(keeper(held), None, value)
-        look.findings.append(held_commits(held, "They were taken back, and wait for review"))
+        self._files.move(held_reference(held), None, value)
+        look.findings.append(held_commits_finding(held, "They were taken back, and wait for review"))
 
-    def _replaced(self) -> list[str]:
-        """The commits that commands have left with no name. They cannot clear this list, as they can git's logs."""
-        return os.fsdecode(self._mirror.read("replaced") or b"").split()
+    def _log_lost_commits(self, moved: References, reading: _Reading) -> None:
+        """Keep the commits of the references and stashes that a command has deleted or rewritten."""
+        before = self._accepted.references
+        lost = {name: value for name, value in before.items() if name not in reading.references and holds_work(name)}
+        still_stashed = set(ids_of(reading.stash))
+        for commit in ids_of(self._accepted.stash):
+            if commit not in still_stashed:
+                lost[f"stash {commit[:7]}"] = commit
+        for name in moved.keys() & reading.references.keys():
+            old = before.get(name, "")
+            if not is_id(old) or not holds_work(name) or is_head(name):
+                continue
+            if not self._repository.is_ancestor(old, reading.references[name]):
+                lost[name] = old
+        for name, value in lost.items():
+            if is_id(value):
+                self._log_lost_commit(name, value)
 
-    def _remember(self, name: str, value: str) -> None:
-        self._mirror.write("replaced", lines([*self._replaced(), value][-_MAX_REPLACED:]))
+    def _log_lost_commit(self, name: str, commit: str) -> None:
+        """This does what `HostRepository.remember` does, without git."""
+        self._mirror.add_replaced_commit(commit)
         old = self._files.reference(DELETED)
-        self._files.move(DELETED, old, value)
-        line = f"{old or self._host.no_object} {value} Sandbox <sandbox@localhost> {int(time.time())} +0000"
-        self._files.write(f"logs/{DELETED}", self._files.log(DELETED) + os.fsencode(f"{line}\tdeleted {name}\n"))
+        self._files.move(DELETED, old, commit)
+        signature = f"Sandbox <sandbox@localhost> {int(time.time())} +0000"
+        line = f"{old or self._repository.no_object} {commit} {signature}\tdeleted {name}\n"
+        self._files.write(f"logs/{DELETED}", self._files.log(DELETED) + os.fsencode(line))
 
     def _refused_among(self, names: set[str]) -> set[str]:
-        commits = self._host.resolve(names, "^{commit}")
-        verdict = self._gate.judge(set(commits.values()))
+        commits = self._repository.resolve(names, "^{commit}")
+        verdict = self._gate.check(set(commits.values()))
         return {name for name, commit in commits.items() if commit in verdict.refused}
 
-    def _check_unfinished(self, checkout: str, look: Look, *, is_doubted: bool) -> None:
-        """To continue a rebase, or to abort it, would bring back a commit that was taken back."""
+    def _accept_unfinished_and_logs(self) -> None:
+        if self._has_deferred_checks:
+            return
+        for checkout in self._work_trees:
+            self._unfinished[checkout] = read_state(self._files.below(checkout))
+            self._logged[checkout] = set(_COMMIT.findall(self._read_log(checkout)))
+
+    def _set_aside_refused_rebase(self, checkout: str, look: Look) -> None:
+        """To continue a merge or rebase, or to abort it, would bring back a commit that was taken back."""
         directory = self._files.below(checkout)
         state = read_state(directory)
-        if is_doubted and state != self._unfinished.get(checkout, {}):
-            has_patches = any(name.startswith("rebase-apply/") for name in state)  # The gate knows only commits.
-            if has_patches or self._refused_among(commits_in(state)):
-                message = "is part of an unfinished merge or rebase that could change protected files, and is set aside"
-                for path in sorted({directory.at(name.partition("/")[0]) for name in state}):
-                    kept = self._shelf.take(path, "changed while a command ran")
-                    look.findings.append(Finding(path, "removed", message, kept))
-                state = {}
+        has_changed = state != self._unfinished.get(checkout, {})
+        if has_changed and (has_patches(state) or self._refused_among(commits_in(state))):
+            message = "is part of an unfinished merge or rebase that could change protected files, and is set aside"
+            for path in sorted({directory.at(name.partition("/")[0]) for name in state}):
+                kept = self._shelf.take(path, "changed while a command ran")
+                look.findings.append(Finding(path, "removed", message, kept))
+            state = {}
         self._unfinished[checkout] = state
 
-    def _check_log(self, checkout: str, *, is_doubted: bool) -> None:
+    def _read_log(self, checkout: str) -> str:
+        return os.fsdecode(self._files.read(join(checkout, "logs/HEAD"), _MAX_LOG_BYTES) or b"")
+
+    def _remove_refused_from_log(self, checkout: str) -> None:
         """`git checkout -` goes back to where the log says that HEAD was."""
-        name = join(checkout, "logs/HEAD")
-        log = os.fsdecode(self._files.read(name, _MAX_INDEX_BYTES) or b"")
+        log = self._read_log(checkout)
         logged = set(_COMMIT.findall(log))
-        if is_doubted and (refused := self._refused_among(logged - self._logged.get(checkout, set()))):
+        refused = self._refused_among(logged - self._logged.get(checkout, set()))
+        if refused:
             kept = [line for line in log.split("\n")[:-1] if refused.isdisjoint(_COMMIT.findall(line))]
-            self._files.write(name, lines(kept))
-            logged -= refused
-        self._logged[checkout] = logged
+            self._files.write(join(checkout, "logs/HEAD"), lines(kept))
+        self._logged[checkout] = logged - refused
 
-    def _check_index(self, checkout: str, look: Look, *, is_doubted: bool) -> None:
-        """The mirror has a copy of the index as it was last accepted."""
+    def _read_index_if_changed(self, name: str) -> bytes | None:
+        """The mirror has a copy of each index as it was last accepted."""
+        content = self._files.read(name, MAX_INDEX_BYTES)
+        if content == self._mirror.files.read(name, MAX_INDEX_BYTES):
+            return None
+        return content
+
+    def _accept_index(self, checkout: str) -> None:
         name = join(checkout, "index")
-        content, before = self._files.read(name, _MAX_INDEX_BYTES), self._mirror.read(name, _MAX_INDEX_BYTES)
-        if content is None or content == before:
+        content = self._read_index_if_changed(name)
+        if content is not None:
+            self._index_listings.pop(name, None)
+            self._mirror.files.write(name, content)
+
+    def _unstage_refused(self, checkout: str, look: Look) -> None:
+        """The person's next commit would have what is staged, and the gate would then take it for theirs."""
+        name = join(checkout, "index")
+        content = self._read_index_if_changed(name)
+        if content is None:
             return
-        if is_doubted:
-            old = self._indexes.get(name) or (self._listing(name) if before else b"")
-            self._mirror.write("next", content)
-            self._indexes[name] = new = self._listing("next")
-            if refused := self._refused(old, new):
-                info = index_info(entries_of(old.split(b"\0"), refused), self._host.no_object)
-                self._on("next", "update-index", "-z", "--index-info", stdin=info)
-                with self._files.locked(name) as file:
-                    if self._files.read(name, _MAX_INDEX_BYTES) != content:
-                        self._indexes[name] = old
-                        raise LockedError(name)
-                    file.write(content := self._mirror.read("next", _MAX_INDEX_BYTES) or b"")
-                del self._indexes[name]
-                message = f"had changes to {some(refused)} staged, which the policy protects, so they were unstaged"
-                look.findings.append(Finding(self._files.at(name), "restored", message))
+        old_listing = self._accepted_listing(name)
+        self._mirror.files.write("next", content)
+        new_listing = self._list_index("next")
+        refused = self._refused_entries(old_listing, new_listing)
+        if refused:
+            content = self._put_entries_back(name, content, old_listing, refused)
+            self._index_listings.pop(name, None)
+            message = f"had changes to {some(refused)} staged, which the policy protects, so they were unstaged"
+            look.findings.append(Finding(self._files.at(name), "restored", message))
         else:
-            self._indexes.pop(name, None)
-        self._mirror.write(name, content)
+            self._index_listings[name] = new_listing
+        self._mirror.files.write(name, content)
 
-    def _refused(self, old: bytes, new: bytes) -> set[str]:
-        protected = {path: stages for path, stages in changes(old, new).items() if self._gate.protects(path)}
-        versions = ((path, blob) for path, stages in protected.items() for blob in stages.values())
-        return {path for path, blob in versions if self._gate.standing(path, blob) is Standing.NEW}
+    def _accepted_listing(self, name: str) -> bytes:
+        if name not in self._index_listings:
+            status = self._mirror.files.status(name)
+            self._index_listings[name] = self._list_index(name) if status and status.st_size else b""
+        return self._index_listings[name]
 
-    def _listing(self, name: str) -> bytes:
-        return self._on(name, "ls-files", "--stage", "-z")
+    def _list_index(self, name: str) -> bytes:
+        return self._mirror.git_on_index(name, "ls-files", "--stage", "-z")
 
-    def _on(self, name: str, *arguments: str, stdin: bytes = b"") -> bytes:
-        return self._host.git.read(*arguments, stdin=stdin, env={"GIT_INDEX_FILE": f"{self._mirror.path}/{name}"})
+    def _refused_entries(self, old_listing: bytes, new_listing: bytes) -> set[str]:
+        refused = set()
+        for path, stages in changed_entries(old_listing, new_listing).items():
+            if not self._gate.protects(path):
+                continue
+            if any(self._gate.provenance(path, blob) is Provenance.NEW for blob in stages.values()):
+                refused.add(path)
+        return refused
 
-    def _remember_controls(self) -> None:
-        """With these, the mirror is a whole repository. They are kept in memory, where git cannot obey them."""
-        tops = (self._files.at(name) for name in ("config", "HEAD", "hooks", "reftable", "logs/refs/stash"))
-        paths = [path for top in tops for path, _ in statuses(self._files.root, top) if not path.endswith(".sample")]
-        found = {path[len(self._files.prefix) + 1 :]: load(self._files.root, path) for path in paths}
-        self._controls |= {name: copy for name, copy in found.items() if copy}
+    def _put_entries_back(self, name: str, content: bytes, old_listing: bytes, paths: set[str]) -> bytes:
+        """git edits the mirror's copy `next`, which then replaces the index. Returns its new content.
 
-    def _mourn(self, look: Look) -> bool:
-        """It may have been the person who deleted it, and another repository may be in its place."""
-        self._looks_damaged |= look.may_have_run
+        Raises LockedError unless the index is still `content`.
+        """
+        old_entries = index_info(entries_of(old_listing.split(b"\0"), paths), self._repository.no_object)
+        self._mirror.git_on_index("next", "update-index", "-z", "--index-info", stdin=old_entries)
+        edited = self._mirror.files.read("next", MAX_INDEX_BYTES) or b""
+        with self._files.locked(name) as file:
+            if self._files.read(name, MAX_INDEX_BYTES) != content:
+                raise LockedError(name)
+            file.write(edited)
+        return edited
+
+    def _handle_removal(self, look: Look) -> bool:
+        """Returns True while a command that may have deleted the repository is still running.
+
+        The repository is kept for the person, and not put back. They may have deleted it themselves, and another one
+        may be in its place.
+        """
+        if look.may_have_run:
+            self._looks_damaged = True
         if self._looks_damaged and not look.is_boundary:
             return True
         self.is_unchecked = False
-        if self._looks_damaged and self._ever_named and not self._is_sandboxs:
-            self._mirror.write("packed-refs", packed(self._ever_named))
-            for name, copy in sorted(self._controls.items()):
-                if not copy.is_directory:
-                    self._mirror.remove(name)
-                write_path(self._mirror.root, name, copy)
+        if self._looks_damaged and self._mirror.all_references_seen and not self._made_by_command:
+            self._mirror.make_whole()
             reason = "yours, deleted while a command ran"
-            held = self._shelf.keep_directory(self._files.prefix, self._mirror.path, reason)
+            held = self._shelf.keep_directory(self._files.prefix, self._mirror.files.path, reason)
             message = "was deleted while a command ran, and its history is kept"
             look.findings.append(Finding(self._files.prefix, "kept", message, held))
         return False
 
     def close(self) -> None:
-        self.watches[0].close()
+        self._watch.close()
         if self._directory:
             self._directory.close()
 
 
-def _differs(theirs: GitDirectory, ours: GitDirectory, name: str) -> bool:
-    """git renews the time of an object that it would have written again, so an event alone shows nothing."""
-    sides = []
-    for directory in (theirs, ours):
-        if (file := directory.open(name)) is None:
-            return directory is theirs
-        with file:
-            sides.append((os.fstat(file.fileno()).st_size, file.read(_COMPARED_BYTES)))
-    return sides[0] != sides[1]
+def _stashed_commits(reading: _Reading) -> set[str]:
+    """`git stash pop` also takes a commit that only the reference names, and not its log."""
+    values = {*ids_of(reading.stash), reading.references.get(STASH, "")}
+    return {value for value in values if is_id(value)}
+
+
+def _id_or_none(value: str | None) -> str | None:
+    return value if is_id(value) else None

@@ -1,7 +1,11 @@
-"""One checkout's index. What comes out is a path's mode and object, and never a file's times or git's flags.
+"""One checkout's index, compared entry by entry.
 
-git lists the entries, from copies of ours. What goes in is the host's own index, with a command's pending entries on
-top.
+We keep three copies: the host's index, the inner one, and the base. git lists the entries of those copies, so it never
+reads a file that a command can change under it.
+
+What comes out is only a path's mode and object. A file's times and git's flags never do, since with them a command
+could hide a change from the person's `git status`. What goes in is the host's whole index, with the command's entries
+that are still pending on top.
 """
 
 import os
@@ -14,90 +18,117 @@ from typing import NamedTuple
 
 from ..._git.program import Git, GitError
 from ..._trees.watch import Stamp, settled_stamp, stamp
-from .changes import SUBMODULE, Blob
+from .changes import SUBMODULE
 from .directory import GitDirectory, LockedError
+from .listings import Entries, changed_entries, entries_of, index_info, nul_terminated
 
-_MAX_BYTES = 1 << 30
-_MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
-_SHARED = re.compile(r"sharedindex\.[0-9a-f]{40,64}")
+__all__ = ["Fence", "IndexExchange", "SkippedFiles", "entries_of", "index_info"]  # former name
+
+MAX_INDEX_BYTES = 1 << 30
+_ALLOWED_MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
+_SHARED_INDEX = re.compile(r"sharedindex\.[0-9a-f]{40,64}")
 _EMPTY_BLOBS = (
     "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391",
     "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813",
 )
-_BLOCK = 1 << 16
-_MAX_NAMED_PATHS = 100
-_ALONE = {"core.splitIndex": "false", "index.sparse": "false"}  # A copy must not depend on files beside it.
-
-Stages = dict[int, Blob]  # Empty for a path that is not in the index. A conflict has the stages 1 to 3.
-Entries = dict[str, Stages]
+_MAX_NAMED_PATHS = 100  # This bounds a command line, and the number of gits that one round starts.
+# A copy that git writes must not depend on files beside it.
+_SELF_CONTAINED = {"core.splitIndex": "false", "index.sparse": "false"}
 
 
-class Fence(NamedTuple):
-    """The tracked files that git inside must leave alone, since it could not replace them. The host does that."""
+class SkippedFiles(NamedTuple):
+    """The files that git inside must skip, since it could not replace them. The host writes them instead."""
 
-    files: frozenset[str] = frozenset()  # each has a mount
-    subfolder: str | None = None  # if the workspace is one, all the rest of the checkout
+    files: frozenset[str] = frozenset()  # Each has a mount.
+    subfolder: str | None = None  # If the workspace is a subfolder, all the rest of the checkout is skipped.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.files and self.subfolder is None
 
     def covers(self, path: str) -> bool:
-        return path in self.files or (self.subfolder is not None and not path.startswith(f"{self.subfolder}/"))
+        if path in self.files:
+            return True
+        return self.subfolder is not None and not path.startswith(f"{self.subfolder}/")
 
 
-class _Copy:
-    """An index as it was when it was last read."""
+class _Comparison(NamedTuple):
+    inner_is_behind: bool  # The inner index lacks a change of the host's.
+    pending: Entries  # the inner entries that have yet to come out
+
+
+class _IndexCopy:
+    """An index as it was when it was last read. If the index was missing, so is `file`."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.listing: bytes | None = None
+        self.listing: bytes | None = None  # git's list of the entries, once it has been asked for
         self._stamp: Stamp | None = None
-        self._time = 0
+        self._modified_ns = 0
 
-    def differs(self, directory: GitDirectory) -> bytes | None:
-        """The index's content, unless this is a copy of it. A missing one is empty."""
+    def read_if_changed(self, directory: GitDirectory) -> bytes | None:
+        """The content of the directory's index, or None if this is a copy of it. A missing index is empty."""
         status = directory.status("index")
-        if status and stamp(status) == self._stamp:
+        if status is None:
+            self._stamp = None
+            self._modified_ns = 0
+        elif stamp(status) == self._stamp:
             return None
-        self._stamp = status and settled_stamp(status)
-        self._time = status.st_mtime_ns if status else 0
-        content = directory.read("index", _MAX_BYTES) or b""
-        return None if content == (self.file.read_bytes() if self.file.exists() else b"") else content
+        else:
+            self._stamp = settled_stamp(status)
+            self._modified_ns = status.st_mtime_ns
+        content = directory.read("index", MAX_INDEX_BYTES) or b""
+        copied = self.file.read_bytes() if self.file.exists() else b""
+        return None if content == copied else content
 
     def replace(self, content: bytes) -> None:
         self.listing = None
-        self.file.unlink(missing_ok=True)  # It may have a second name.
+        self.file.unlink(missing_ok=True)  # Another copy may be a hard link to it.
         if content:
             self.file.write_bytes(content)
             # git distrusts the entries that are as new as their index, so a copy must not look newer.
-            os.utime(self.file, ns=(self._time, self._time))
+            os.utime(self.file, ns=(self._modified_ns, self._modified_ns))
 
-    def become(self, other: "_Copy") -> None:
+    def link_to(self, other: "_IndexCopy") -> None:
+        """Become the same as `other`. A hard link costs nothing, and later shows the sameness without a reading."""
         if self.is_same(other):
-            self.listing = other.listing = self.listing or other.listing
+            self.listing = self.listing or other.listing
+            other.listing = self.listing
             return
-        self.listing, self._stamp = other.listing, None
+        self.listing = other.listing
+        self._stamp = None
         if other.file.exists():
-            (scratch := self.file.with_suffix(".new")).unlink(missing_ok=True)
+            scratch = self.file.with_suffix(".new")
+            scratch.unlink(missing_ok=True)
             os.link(other.file, scratch)
             scratch.replace(self.file)
         else:
             self.file.unlink(missing_ok=True)
 
-    def is_same(self, other: "_Copy") -> bool:
+    def is_same(self, other: "_IndexCopy") -> bool:
         if self.file.exists() and other.file.exists():
             return self.file.samefile(other.file)
-        return self.file.exists() == other.file.exists()
+        return not self.file.exists() and not other.file.exists()
 
 
 class IndexExchange:
-    def __init__(self, host: GitDirectory, inner: GitDirectory, folder: Path, git: Git) -> None:
-        self._host_directory, self._inner_directory, self._folder = host, inner, folder
-        self.git = git  # of the host's checkout
+    def __init__(self, host: GitDirectory, inner: GitDirectory, folder: Path, git: Git, empty_tree: str) -> None:
+        """`folder` is for the copies. `git` runs in the host's checkout, and `empty_tree` is that repository's."""
+        self._host_directory = host
+        self._inner_directory = inner
+        self._folder = folder
+        self._empty_tree = empty_tree
+        self.git = git
         self.quarantine: Mapping[str, str] = {}  # the variables with which git sees a command's trees
         folder.mkdir(parents=True, exist_ok=True)
-        self._base, self._host, self._inner = (_Copy(folder / name) for name in ("base", "host", "inner"))
-        self._marker = folder / "settled"
-        self.is_settled = self._marker.exists()  # Both sides have the same entries, as of the last reading.
-        self._is_unreadable = False
-        self._sent: Entries = {}
+        self._base = _IndexCopy(folder / "base")
+        self._host = _IndexCopy(folder / "host")
+        self._inner = _IndexCopy(folder / "inner")
+        # Both sides had the same entries at the last reading. The marker saves the next opening from asking git.
+        self._in_sync_marker = folder / "settled"
+        self.is_in_sync = self._in_sync_marker.exists()
+        self._inner_is_unreadable = False
+        self._sent: Entries = {}  # since the base was last written
 
     def read_inner(self) -> None:
         self._read(self._inner, self._inner_directory)
@@ -105,70 +136,75 @@ class IndexExchange:
     def read_host(self) -> None:
         self._read(self._host, self._host_directory)
 
-    def _read(self, copy: _Copy, directory: GitDirectory) -> None:
-        if (content := copy.differs(directory)) is None:
+    def _read(self, index: _IndexCopy, directory: GitDirectory) -> None:
+        content = index.read_if_changed(directory)
+        if content is None:
             return
-        self.unsettle()
-        copy.replace(content)
-        for name in self._shared_files(directory):
+        self.mark_out_of_sync()
+        index.replace(content)
+        for name in _shared_indexes(directory):
             if not (self._folder / name).exists():
-                (self._folder / name).write_bytes(directory.read(name, _MAX_BYTES) or b"")
+                (self._folder / name).write_bytes(directory.read(name, MAX_INDEX_BYTES) or b"")
 
-    @staticmethod
-    def _shared_files(directory: GitDirectory) -> list[str]:
-        """The other part of a split index."""
-        return [name for name in directory.entries() if _SHARED.fullmatch(name)]
-
-    def unsettle(self) -> None:
-        self.is_settled = False
-        self._marker.unlink(missing_ok=True)
+    def mark_out_of_sync(self) -> None:
+        self.is_in_sync = False
+        self._in_sync_marker.unlink(missing_ok=True)
 
     def forget_base(self) -> None:
-        self.unsettle()
+        self.mark_out_of_sync()
         self._base.replace(b"")
 
-    def _on(self, file: Path, *arguments: str, stdin: bytes = b"") -> bytes:
-        git = Git(self.git.program, self.git.directory, self.git.work_tree, self.git.settings | _ALONE)
+    def _git_on(self, file: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+        """Run git with one of our copies as its index."""
+        git = Git(self.git.program, self.git.directory, self.git.work_tree, self.git.settings | _SELF_CONTAINED)
         return git.read(*arguments, stdin=stdin, env={"GIT_INDEX_FILE": str(file), **self.quarantine})
 
-    def _listing(self, copy: _Copy) -> bytes:
-        if copy.listing is None:
-            copy.listing = self._on(copy.file, "ls-files", "--stage", "-z") if copy.file.exists() else b""
-        return copy.listing
+    def _listing(self, index: _IndexCopy) -> bytes:
+        if index.listing is None:
+            index.listing = self._git_on(index.file, "ls-files", "--stage", "-z") if index.file.exists() else b""
+        return index.listing
 
-    def _changes(self, old: _Copy, new: _Copy) -> Entries:
-        return {} if old.is_same(new) else changes(self._listing(old), self._listing(new))
+    def _changes(self, old: _IndexCopy, new: _IndexCopy) -> Entries:
+        if old.is_same(new):
+            return {}
+        return changed_entries(self._listing(old), self._listing(new))
 
-    def _commands_changes(self) -> Entries:
-        """An index that is missing or unreadable is replaced by the host's, and does not pass for an empty one."""
-        self._is_unreadable = not self._inner.file.exists()
+    def _changes_by_commands(self) -> Entries:
+        """An index that is missing or unreadable must not pass for an empty one, which would unstage every file."""
+        self._inner_is_unreadable = not self._inner.file.exists()
+        if self._inner_is_unreadable:
+            return {}
         try:
-            return {} if self._is_unreadable else self._changes(self._base, self._inner)
+            return self._changes(self._base, self._inner)
         except GitError:
-            self._is_unreadable = True
+            self._inner_is_unreadable = True
             return {}
 
     def outgoing(self) -> Entries:
         """What commands have changed, and the person has not."""
-        if self.is_settled or not (ours := self._commands_changes()):
+        if self.is_in_sync:
             return {}
-        theirs = self._changes(self._base, self._host)
-        announced = self._announced(ours)
-        return {
-            path: stages
-            for path, stages in ours.items()
-            if path not in theirs and path not in announced and all(blob.mode in _MODES for blob in stages.values())
-        }
+        by_commands = self._changes_by_commands()
+        if not by_commands:
+            return {}
+        by_person = self._changes(self._base, self._host)
+        intended = self._intent_to_add(by_commands)
+        outgoing = {}
+        for path, stages in by_commands.items():
+            if path in by_person or path in intended:
+                continue
+            if all(blob.mode in _ALLOWED_MODES for blob in stages.values()):
+                outgoing[path] = stages
+        return outgoing
 
-    def _announced(self, entries: Entries) -> set[str]:
-        """`git add -N` makes an entry that looks like an empty file, and must not be committed as one."""
+    def _intent_to_add(self, entries: Entries) -> set[str]:
+        """The paths that `git add -N` made. They are listed like empty files, and must not be committed as such."""
         if not any(blob.id in _EMPTY_BLOBS for stages in entries.values() for blob in stages.values()):
             return set()
-        tree = self.git.read("hash-object", "-t", "tree", "--stdin").decode().strip()
-        staged = self._on(
-            self._inner.file, "diff-index", "--cached", "--ita-invisible-in-index", "--name-only", "-z", tree
-        )
-        return {path for path, stages in entries.items() if 0 in stages} - set(os.fsdecode(staged).split("\0"))
+        options = ("--cached", "--ita-invisible-in-index", "--name-only", "-z")
+        listing = self._git_on(self._inner.file, "diff-index", *options, self._empty_tree)
+        really_staged = set(os.fsdecode(listing).split("\0"))
+        return {path for path, stages in entries.items() if 0 in stages and path not in really_staged}
 
     def on_host(self, paths: Collection[str]) -> Entries:
         return entries_of(self._listing(self._host).split(b"\0"), paths)
@@ -187,143 +223,117 @@ class IndexExchange:
             elif paths:
                 self.git.write("add", "--refresh", "--", *paths)
 
-    def bring_in(self, fence: Fence, dropped: Collection[str], no_object: str, *, may_repair: bool) -> None:
-        """Raises LockedError if a command's git has the index. `dropped` are entries that the host's replace."""
-        if self.is_settled:
+    def bring_in(self, skipped: SkippedFiles, dropped: Collection[str], no_object: str, *, may_repair: bool) -> None:
+        """Give the inner index the host's changes. At the `dropped` paths, the host's entries replace a command's.
+
+        Raises LockedError if a command's git has the index, or if it is unreadable and may not be repaired yet.
+        """
+        if self.is_in_sync:
             return
         try:
-            differing, pending = self._differences(dropped)
-            if self._is_unreadable and not may_repair:
+            inner_is_behind, pending = self._compare(dropped)
+            if self._inner_is_unreadable and not may_repair:
                 raise LockedError("index")
-            if differing or self._is_unreadable or not self._is_fenced(fence):
-                pending = self._replace_inner(fence, dropped, no_object)
+            if inner_is_behind or self._inner_is_unreadable or self._not_yet_skipped(self._inner.file, skipped):
+                pending = self._replace_inner(skipped, dropped, no_object)
         except LockedError:
-            # The base cannot become the host's index yet, but it must know what was sent.
-            if self._sent:
-                self._on(self._base.file, "update-index", "-z", "--index-info", stdin=index_info(self._sent, no_object))
-                self._base.listing = None
+            self._add_sent_to_base(no_object)
             raise
         finally:
             self._sent = {}
-        self._base.become(self._host)
+        self._base.link_to(self._host)
         if not pending:
-            self.is_settled = True
-            self._marker.touch()
+            self.is_in_sync = True
+            self._in_sync_marker.touch()
 
-    def _differences(self, dropped: Collection[str]) -> tuple[bool, Entries]:
-        """Whether the inner index lacks a change of the host's, and which of its own entries are still to come out."""
-        with suppress(GitError):
+    def _add_sent_to_base(self, no_object: str) -> None:
+        """The base cannot become the host's index yet. But what was sent must not later look like the person's."""
+        if self._sent:
+            self._git_on(self._base.file, "update-index", "-z", "--index-info", stdin=index_info(self._sent, no_object))
+            self._base.listing = None
+
+    def _compare(self, dropped: Collection[str]) -> _Comparison:
+        with suppress(GitError):  # The next step finds out whether the inner index is the unreadable one.
             if self._inner.file.exists() and self._listing(self._inner) == self._listing(self._host):
-                self._is_unreadable = False
-                return False, {}
-        ours = self._commands_changes()
-        if self._is_unreadable:
-            self._is_unreadable = self._host.file.exists() or self._inner.file.exists()
-            return False, {}
-        theirs = self._changes(self._base, self._host)
-        # What a command changed again after it was sent is no conflict.
-        persons = {path for path, stages in theirs.items() if self._sent.get(path) != stages}
-        different = self._changes(self._host, self._inner)
-        pending = {
-            path: stages
-            for path, stages in different.items()
-            if (path in ours or path in self._sent) and path not in persons and path not in dropped
-        }
-        return len(pending) < len(different), pending
+                self._inner_is_unreadable = False
+                return _Comparison(inner_is_behind=False, pending={})
+        by_commands = self._changes_by_commands()
+        if self._inner_is_unreadable:
+            # A new repository has no index on either side, and needs no repair.
+            self._inner_is_unreadable = self._host.file.exists() or self._inner.file.exists()
+            return _Comparison(inner_is_behind=False, pending={})
 
-    def _replace_inner(self, fence: Fence, dropped: Collection[str], no_object: str) -> Entries:
+        # What we sent is no change of the person's, so a command may have changed it again without a conflict.
+        on_host = self._changes(self._base, self._host)
+        by_person = {path for path, stages in on_host.items() if self._sent.get(path) != stages}
+        differing = self._changes(self._host, self._inner)
+        pending = {}
+        for path, stages in differing.items():
+            command_changed_it = path in by_commands or path in self._sent
+            if command_changed_it and path not in by_person and path not in dropped:
+                pending[path] = stages
+        return _Comparison(inner_is_behind=len(pending) < len(differing), pending=pending)
+
+    def _replace_inner(self, skipped: SkippedFiles, dropped: Collection[str], no_object: str) -> Entries:
+        """Returns the entries that are still pending."""
         # The lock comes first, or a command that uses git without a pause would never let the host's changes in.
         with self._inner_directory.locked("index") as file:
             self.read_inner()
-            pending = self._differences(dropped)[1]
-            (scratch := self._folder / "next").unlink(missing_ok=True)
-            if self._host.file.exists():
-                shutil.copy2(self._host.file, scratch)
-            announced = self._announced(pending)
-            if pending or self._shared_files(self._host_directory) or not scratch.exists():
-                staged = {path: stages for path, stages in pending.items() if path not in announced}
-                options = ("--force-write-index", "-z", "--index-info")
-                self._on(scratch, "update-index", *options, stdin=index_info(staged, no_object))
-            for path in sorted(announced)[:_MAX_NAMED_PATHS]:
-                with suppress(GitError):  # Its file has gone.
-                    self._on(scratch, "add", "--intent-to-add", "--force", "--", path)
-            if unfenced := self._unfenced(scratch, fence):
-                self._on(
-                    scratch, "update-index", "--skip-worktree", "-z", "--stdin", stdin=b"\0".join([*unfenced, b""])
-                )
-            with open(scratch, "rb") as source:
+            pending = self._compare(dropped).pending
+            built = self._build_index(pending, skipped, no_object)
+            with open(built, "rb") as source:
                 shutil.copyfileobj(source, file)
             file.flush()
-            modified = scratch.stat().st_mtime_ns
+            modified = built.stat().st_mtime_ns
             os.utime(file.fileno(), ns=(modified, modified))
-        scratch.replace(self._inner.file)
+        built.replace(self._inner.file)
         self._inner.listing = None if pending else self._host.listing
         return pending
 
-    def _is_fenced(self, fence: Fence) -> bool:
-        return not self._unfenced(self._inner.file, fence)
+    def _build_index(self, pending: Entries, skipped: SkippedFiles, no_object: str) -> Path:
+        """A new file with the host's index, the pending entries on top, and the skip-worktree bits."""
+        built = self._folder / "next"
+        built.unlink(missing_ok=True)
+        if self._host.file.exists():
+            shutil.copy2(self._host.file, built)
 
-    def _unfenced(self, file: Path, fence: Fence) -> list[bytes]:
-        """The tracked files within the fence that git has not been told to leave alone."""
-        if fence == Fence():
+        intended = self._intent_to_add(pending)
+        # Even with no entries to add, this joins a split index into one file, or makes an empty one.
+        if pending or _shared_indexes(self._host_directory) or not built.exists():
+            staged = {path: stages for path, stages in pending.items() if path not in intended}
+            options = ("--force-write-index", "-z", "--index-info")
+            self._git_on(built, "update-index", *options, stdin=index_info(staged, no_object))
+        for path in sorted(intended)[:_MAX_NAMED_PATHS]:
+            with suppress(GitError):  # Its file has gone.
+                self._git_on(built, "add", "--intent-to-add", "--force", "--", path)
+
+        if paths := self._not_yet_skipped(built, skipped):
+            self._git_on(built, "update-index", "--skip-worktree", "-z", "--stdin", stdin=nul_terminated(paths))
+        return built
+
+    def _not_yet_skipped(self, file: Path, skipped: SkippedFiles) -> list[str]:
+        """The paths in an index that should have the skip-worktree bit, and lack it."""
+        if skipped.is_empty:
             return []
-        paths = sorted(fence.files) if fence.subfolder is None else []
-        rows = self._on(file, "ls-files", "-t", "-z", "--", *paths).split(b"\0")
-        return [row[2:] for row in rows if row.startswith(b"H ") and fence.covers(os.fsdecode(row[2:]))]
+        pathspec = sorted(skipped.files) if skipped.subfolder is None else []
+        rows = os.fsdecode(self._git_on(file, "ls-files", "-t", "-z", "--", *pathspec)).split("\0")
+        without_bit = (row.removeprefix("H ") for row in rows if row.startswith("H "))  # One with the bit has "S".
+        return [path for path in without_bit if skipped.covers(path)]
 
     def tracked(self, paths: Collection[str]) -> set[str]:
-        """Those of them that either side's index has."""
+        """Those of the paths that either side's index has."""
         found: set[str] = set()
-        for copy in (self._host, self._inner):
-            if paths and copy.file.exists():
-                with suppress(GitError):
-                    found.update(os.fsdecode(self._on(copy.file, "ls-files", "-z", "--", *paths)).split("\0"))
+        for index in (self._host, self._inner):
+            if paths and index.file.exists():
+                with suppress(GitError):  # An unreadable index is replaced in the next step.
+                    listing = self._git_on(index.file, "ls-files", "-z", "--", *paths)
+                    found.update(os.fsdecode(listing).split("\0"))
         return found.intersection(paths)
 
 
-def changes(old: bytes, new: bytes) -> Entries:
-    """The new entries of each path that differs between two listings."""
-    if old == new:
-        return {}
-    old, new = _without_common_ends(old, new)
-    new_rows = new.split(b"\0")
-    rows = set(old.split(b"\0")).symmetric_difference(new_rows)
-    return entries_of(new_rows, {os.fsdecode(row.partition(b"\t")[2]) for row in rows if row})
+def _shared_indexes(directory: GitDirectory) -> list[str]:
+    """The files that hold the other part of a split index."""
+    return [name for name in directory.entries() if _SHARED_INDEX.fullmatch(name)]
 
 
-def _without_common_ends(old: bytes, new: bytes) -> tuple[bytes, bytes]:
-    """Most commits change a few neighbouring files, and comparing blocks is far quicker than comparing rows."""
-    shorter = min(len(old), len(new))
-    start = 0
-    while start + _BLOCK <= shorter and old[start : start + _BLOCK] == new[start : start + _BLOCK]:
-        start += _BLOCK
-    tail = 0
-    while (
-        start + tail + _BLOCK <= shorter and old[-tail - _BLOCK : -tail or None] == new[-tail - _BLOCK : -tail or None]
-    ):
-        tail += _BLOCK
-    # One block more is kept at each end, so that all the stages of a conflict stay together.
-    start = old.rfind(b"\0", 0, max(start - _BLOCK, 0)) + 1
-    tail = max(tail - _BLOCK, 0)
-    tail = len(old) - old.find(b"\0", len(old) - tail) - 1 if tail else 0
-    return old[start : len(old) - tail], new[start : len(new) - tail]
-
-
-def entries_of(rows: list[bytes], paths: Collection[str]) -> Entries:
-    wanted = {os.fsencode(path): path for path in paths}
-    found: Entries = {path: {} for path in paths}
-    for row in rows:
-        head, _, path = row.partition(b"\t")
-        if path in wanted:
-            mode, name, stage = head.split()
-            found[wanted[path]][int(stage)] = Blob(int(mode, 8), name.decode())
-    return found
-
-
-def index_info(entries: Entries, no_object: str) -> bytes:
-    rows = []
-    for path, stages in entries.items():
-        if 0 not in stages:  # An entry of stage 0 replaces all the others by itself.
-            rows.append(f"0 {no_object}\t{path}\0")
-        rows += [f"{blob.mode:o} {blob.id} {stage}\t{path}\0" for stage, blob in stages.items()]
-    return os.fsencode("".join(rows))
+Fence = SkippedFiles  # former name

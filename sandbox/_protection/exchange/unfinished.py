@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ..._git import config
 from ..._workspace.paths import join
@@ -14,7 +15,7 @@ from ..look import Finding, Look
 from .base import Base
 from .directory import OBJECT_ID, GitDirectory
 from .gate import Verdict
-from .holding import Holding
+from .held import HeldWork
 from .host import HostRepository
 from .references import NAME
 
@@ -27,10 +28,15 @@ _QUOTED = r"'([^'\n\0]|'\\['!]')*'"
 _OPTION = r"(ours|theirs|patience|ignore-(space-change|all-space|space-at-eol|cr-at-eol)|(no-)?renormalize)"
 # With a reftable these are references, and not files.
 _REFERENCES = ("CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH")
-_AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash")
+AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash")
 _FOLDERS = ("rebase-merge", "sequencer", "rebase-apply")
-_TODOS = ("rebase-merge/git-rebase-todo", "sequencer/todo")
+_REBASE_TODO = "rebase-merge/git-rebase-todo"
+_TODOS = (_REBASE_TODO, "sequencer/todo")
 _DONE = "rebase-merge/done"
+_OPTIONS = "sequencer/opts"
+_SIGNING = "rebase-merge/gpg_sign_opt"
+_ORIGINAL_HEAD = "rebase-merge/orig-head"
+# The other files that may come out, each with the form that its whole text must have.
 _FORMS = {
     "MERGE_HEAD": _COMMITS,
     "MERGE_MODE": r"(no-ff)?",
@@ -73,28 +79,32 @@ _FORMS = {
     "rebase-merge/cdate_is_adate": _FLAG,
     "rebase-merge/ignore_date": _FLAG,
 }
+# `options.strategy` is left out, since it names a program.
 _SEQUENCER_OPTIONS = {
-    f"options.{name}"
-    for name in (
-        *(
-            "no-commit",
-            "edit",
-            "allow-empty",
-            "allow-empty-message",
-            "keep-redundant-commits",
-            "drop-redundant-commits",
-        ),
-        *("signoff", "record-origin", "allow-ff", "mainline", "allow-rerere-auto", "default-msg-cleanup"),
-    )
+    "options.allow-empty",
+    "options.allow-empty-message",
+    "options.allow-ff",
+    "options.allow-rerere-auto",
+    "options.default-msg-cleanup",
+    "options.drop-redundant-commits",
+    "options.edit",
+    "options.keep-redundant-commits",
+    "options.mainline",
+    "options.no-commit",
+    "options.record-origin",
+    "options.signoff",
 }
-_STEP = re.compile(r"((?:pick|reword|edit|squash|fixup|drop|revert|[presfd])(?: -[cC])?) ([0-9a-f]{4,64})( .*|)")
+_STEP = re.compile(
+    r"(?P<action>(?:pick|reword|edit|squash|fixup|drop|revert|[presfd])(?: -[cC])?)"
+    r" (?P<commit>[0-9a-f]{4,64})(?P<subject> .*|)"
+)
 _HARMLESS_STEP = re.compile(r"|#.*|break|b|noop")
 _EXEC = re.compile(r"\s*(exec|x)\s.*")
-_MAX_FILES = 2000
+_MAX_FILES = 2000  # Each is read in every round, and a command can make any number.
 
 
 class _UnlistedError(Exception):
-    pass
+    """A part of the state may not come out, and git could not go on without it."""
 
 
 def without_programs(todo: str, persons: str) -> str:
@@ -103,66 +113,85 @@ def without_programs(todo: str, persons: str) -> str:
     return "\n".join(line for line in todo.split("\n") if line in allowed or not _EXEC.fullmatch(line))
 
 
-def _listed(inner: State, host: State) -> State:
+def _allowed_part(inner: State, host: State) -> State:
     """What may come out. Raises _UnlistedError if git could not go on from that alone."""
+    if has_patches(inner):
+        raise _UnlistedError
     state = {}
     for name, text in inner.items():
-        if name.startswith("rebase-apply/"):  # Its patches could change any file, and the gate knows only commits.
-            raise _UnlistedError
-        if name in (*_TODOS, _DONE):
-            state[name] = _listed_steps(text, host.get(_TODOS[0], "") + "\n" + host.get(name, ""))
+        if name in _TODOS or name == _DONE:
+            # A step of the person's moves from the list of those to do to the list of those done.
+            persons_steps = host.get(_REBASE_TODO, "") + "\n" + host.get(name, "")
+            state[name] = _allowed_steps(text, persons_steps)
         elif name in _FORMS:
             if not re.fullmatch(_FORMS[name], text):
                 raise _UnlistedError
             state[name] = text
-    if "sequencer/opts" in state:
-        options = config.parse_leniently(os.fsencode(state["sequencer/opts"]))
-        if any(each.key not in _SEQUENCER_OPTIONS for each in options):
-            raise _UnlistedError
-        state["sequencer/opts"] = os.fsdecode(config.render(options))
-    if "MERGE_HEAD" not in state:  # The next commit would apply it.
+    if _OPTIONS in state:
+        state[_OPTIONS] = _allowed_options(state[_OPTIONS])
+    if "MERGE_HEAD" not in state:  # The person's next commit would apply a stash that belongs to no merge.
         state.pop("MERGE_AUTOSTASH", None)
     return state
 
 
-def _listed_steps(todo: str, persons: str) -> str:
+def has_patches(state: State) -> bool:
+    """Whether it is the state of `git am`. Its patches could change any file, and the gate knows only commits."""
+    return any(name.startswith("rebase-apply/") for name in state)
+
+
+def _allowed_options(text: str) -> str:
+    """The file is written anew, so that git reads nothing that our parser did not see."""
+    options = config.parse_leniently(os.fsencode(text))
+    if any(option.key not in _SEQUENCER_OPTIONS for option in options):
+        raise _UnlistedError
+    return os.fsdecode(config.render(options))
+
+
+def _allowed_steps(todo: str, persons: str) -> str:
     kept = without_programs(todo, persons)
     for line in kept.split("\n"):
-        if not (_STEP.fullmatch(line) or _HARMLESS_STEP.fullmatch(line) or _EXEC.fullmatch(line)):
+        # The `exec` lines that are left are the person's own.
+        if not any(form.fullmatch(line) for form in (_STEP, _HARMLESS_STEP, _EXEC)):
             raise _UnlistedError
     return kept
 
 
 def commits_in(state: State) -> set[str]:
-    """Those from which git would take files. Some are abbreviated."""
+    """The commits from which git would take files if it went on. Some are abbreviated."""
     found: set[str] = set()
     for name, text in state.items():
         if name in _TODOS:
-            found.update(step[2] for line in text.split("\n") if (step := _STEP.fullmatch(line)))
+            steps = (_STEP.fullmatch(line) for line in text.split("\n"))
+            found.update(step["commit"] for step in steps if step)
         elif _FORMS.get(name) == _COMMITS:
             found.update(text.split())
     return found
 
 
-def _spelled_out(todo: str, commits: Mapping[str, str]) -> str:
-    """An abbreviation could come to mean a branch, or another commit."""
-    steps = ((line, _STEP.fullmatch(line)) for line in todo.split("\n"))
-    return "\n".join(f"{step[1]} {commits[step[2]]}{step[3]}" if step else line for line, step in steps)
+def _with_full_ids(todo: str, commits: Mapping[str, str]) -> str:
+    """After the gate has passed it, a command could make an abbreviation mean a branch, or another commit."""
+    lines = []
+    for line in todo.split("\n"):
+        if step := _STEP.fullmatch(line):
+            line = f"{step['action']} {commits[step['commit']]}{step['subject']}"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def _unsigned(state: State) -> State:
     """No key enters the sandbox, so there git must not try to sign."""
     state = {name: text for name, text in state.items() if not name.endswith("/gpg_sign_opt")}
-    if "sequencer/opts" in state:
-        state["sequencer/opts"] = re.sub(r"(?m)^\s*gpg-sign\b.*\n", "", state["sequencer/opts"])
+    if _OPTIONS in state:
+        state[_OPTIONS] = re.sub(r"(?m)^\s*gpg-sign\b.*\n", "", state[_OPTIONS])
     return state
 
 
 def read_state(directory: GitDirectory) -> State:
-    present = directory.entries()
-    names = [name for name in _FORMS if present.get(name) is False]
+    """The files of a checkout's unfinished operation, including those that may not come out."""
+    top = directory.entries()
+    names = [name for name in _FORMS if name in top and not top[name]]
     for folder in _FOLDERS:
-        if present.get(folder):
+        if top.get(folder):
             names += [f"{folder}/{name}" for name in sorted(directory.entries(folder))[:_MAX_FILES]]
     contents = {name: directory.read(name) for name in names if not name.endswith(".lock")}
     return {name: os.fsdecode(content) for name, content in contents.items() if content is not None}
@@ -180,34 +209,47 @@ def _write_state(directory: GitDirectory, before: State, state: State) -> None:
 
 
 def _digest(state: State) -> str:
-    return hashlib.sha256(ascii(sorted(state.items())).encode()).hexdigest() if state else ""
+    if not state:
+        return ""
+    return hashlib.sha256(ascii(sorted(state.items())).encode()).hexdigest()
 
 
 class UnfinishedExchange:
-    def __init__(self, host: HostRepository, inner: GitDirectory, checkout: str, base: Base, holding: Holding) -> None:
-        self._host, self._checkout, self._base, self._holding = host, checkout, base, holding
-        self._host_directory, self._inner_directory = host.files.below(checkout), inner.below(checkout)
+    """The state of one checkout crosses as a whole. If both sides have changed it, the host's stands."""
+
+    def __init__(self, host: HostRepository, inner: GitDirectory, checkout: str, base: Base, held: HeldWork) -> None:
+        self._host = host
+        self._checkout = checkout
+        self._base = base
+        self._held = held
+        self._host_directory = host.files.below(checkout)
+        self._inner_directory = inner.below(checkout)
         self._on_host: State = {}
         self._inside: State = {}
-        self.outgoing: State | None = None
+        self.outgoing: State | None = None  # None if commands have changed nothing, or it may not come out
 
-    @property
-    def _digests(self) -> list[str]:
+    def _agreed_digests(self) -> list[str]:
+        """The host's and the inner one. They can differ, since some files and lines never cross."""
         return self._base.unfinished.get(self._checkout, ["", ""])
+
+    def _agree(self, inside: State) -> None:
+        self._base.unfinished[self._checkout] = [_digest(self._on_host), _digest(inside)]
+
+    def _changed_by_person(self) -> bool:
+        host_digest, _ = self._agreed_digests()
+        return _digest(self._on_host) != host_digest
+
+    def _changed_only_by_commands(self) -> bool:
+        _, inner_digest = self._agreed_digests()
+        return _digest(self._inside) != inner_digest and not self._changed_by_person()
 
     def read(self) -> None:
         self._inside = read_state(self._inner_directory)
         self._on_host = self._read_host()
         self.outgoing = None
-        if self._is_commands_turn:
-            try:
-                self.outgoing = _listed(self._inside, self._on_host)
-            except _UnlistedError:
-                return
-
-    @property
-    def _is_commands_turn(self) -> bool:
-        return _digest(self._on_host) == self._digests[0] and _digest(self._inside) != self._digests[1]
+        if self._changed_only_by_commands():
+            with suppress(_UnlistedError):
+                self.outgoing = _allowed_part(self._inside, self._on_host)
 
     def _read_host(self) -> State:
         state = read_state(self._host_directory)
@@ -217,39 +259,51 @@ class UnfinishedExchange:
         return state
 
     def send(self, commits: Mapping[str, str], verdict: Verdict, look: Look) -> None:
-        if not self._is_commands_turn:
+        """`commits` has the commit behind each id or abbreviation that the host has."""
+        if not self._changed_only_by_commands():
             return
         state = self.outgoing
-        if state is None or any(name not in commits or commits[name] in verdict.refused for name in commits_in(state)):
-            if look.is_boundary and self._inside.keys() - {"REBASE_HEAD"}:
+        if state is None or not _all_commits_pass(state, commits, verdict):
+            is_unfinished = bool(self._inside.keys() - {"REBASE_HEAD"})  # git leaves that one behind.
+            if look.is_boundary and is_unfinished:
                 message = "has a merge or rebase that is unfinished, and that only a command can finish or abort"
-                self._holding.tell(Finding(self._holding.name, "held", message), look)
+                self._report(message, look)
             return
         if any(state.get(name) != self._inside.get(name) for name in _TODOS):
-            message = "has an unfinished rebase whose `exec` lines run only if a command continues it"
-            self._holding.tell(Finding(self._holding.name, "held", message), look)
-        state |= {name: _spelled_out(state[name], commits) for name in _TODOS if name in state}
+            self._report("has an unfinished rebase whose `exec` lines run only if a command continues it", look)
+        state |= {name: _with_full_ids(state[name], commits) for name in _TODOS if name in state}
         self._write_host(state)
         self._on_host = self._read_host()
-        self._base.unfinished[self._checkout] = [_digest(self._on_host), _digest(self._inside)]
+        self._agree(self._inside)
+
+    def _report(self, message: str, look: Look) -> None:
+        self._held.report_once(Finding(self._held.git_directory, "held", message), look)
 
     def _write_host(self, state: State) -> None:
         before = dict(self._on_host)
-        for name in _AUTOSTASHES:
+        # An autostash may be the only copy of the person's uncommitted work.
+        for name in AUTOSTASHES:
             if name in before and before[name] != state.get(name):
                 self._host.remember({"autostash": before[name].strip()})
         # The person's rebase goes on signing when they take it up again.
-        signing = "rebase-merge/gpg_sign_opt"
-        if signing in before and before.get("rebase-merge/orig-head") == state.get("rebase-merge/orig-head"):
-            state[signing] = before[signing]
-        for name in _REFERENCES if self._host.has_reftable else ():
-            old, new = before.pop(name, None), state.pop(name, None)
-            if old != new:
-                self._host.set(join(self._checkout, name), new and new.split()[0], "sandbox")
+        is_same_rebase = before.get(_ORIGINAL_HEAD) == state.get(_ORIGINAL_HEAD)
+        if _SIGNING in before and is_same_rebase:
+            state[_SIGNING] = before[_SIGNING]
+        if self._host.has_reftable:
+            for name in _REFERENCES:
+                old = before.pop(name, None)
+                new = state.pop(name, None)
+                if old != new:
+                    commit = new.split()[0] if new else None
+                    self._host.set(join(self._checkout, name), commit, "sandbox")
         _write_state(self._host_directory, before, state)
 
     def bring_in(self) -> None:
-        if _digest(self._on_host) != self._digests[0]:
+        if self._changed_by_person():
             state = _unsigned(self._on_host)
             _write_state(self._inner_directory, self._inside, state)
-            self._base.unfinished[self._checkout] = [_digest(self._on_host), _digest(state)]
+            self._agree(state)
+
+
+def _all_commits_pass(state: State, commits: Mapping[str, str], verdict: Verdict) -> bool:
+    return all(name in commits and commits[name] not in verdict.refused for name in commits_in(state))
