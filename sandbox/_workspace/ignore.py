@@ -4,6 +4,7 @@ import codecs
 import os
 import stat
 
+from .._base.errors import PolicyError
 from .operations import NO_DESCRIPTORS
 from .paths import join
 from .patterns import Patterns
@@ -51,7 +52,11 @@ class Ignores:
 
     def below(self, directory: str, gitignore: bytes) -> "Ignores":
         """The rules inside `directory`, whose own .gitignore has this content."""
-        patterns = Patterns(_lines(gitignore))
+        try:
+            patterns = Patterns(_lines(gitignore))
+        except PolicyError:
+            # Like a file that is too large to read, it ignores nothing. A command must not be able to stop checkpoints.
+            return self
         if not patterns:
             return self
         prefix_length = len(join(directory, ""))

@@ -11,10 +11,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from .._base.errors import PolicyError
 from .._policy.gitignore import folded, translate
 from .paths import ancestors
 
-# RE2's default of 8 MiB is too little for the largest ignore file that we read.
+# This is enough for tens of thousands of lines, and bounds what a command can make us allocate with more.
 _MAX_RE2_BYTES = 64 << 20
 
 
@@ -31,7 +32,10 @@ def _new_set() -> Any:
 
 
 class Patterns:
-    """The lines of one gitignore file. With `fold`, letter case and the way an accent is composed do not count."""
+    """The lines of one gitignore file. With `fold`, letter case and the way an accent is composed do not count.
+
+    Raises `PolicyError` if there is more than RE2 can compile.
+    """
 
     def __init__(self, lines: Iterable[str], *, fold: bool = False) -> None:
         self._fold = fold
@@ -58,8 +62,11 @@ class Patterns:
             # A listing that matches only `!` lines has nothing in it to leave out.
             if translated.ignores:
                 self._listing_set.Add(b"(?m)" + translated.expression)
-        self._path_set.Compile()
-        self._listing_set.Compile()
+        try:
+            self._path_set.Compile()
+            self._listing_set.Compile()
+        except re2.error:
+            raise PolicyError("There are too many patterns to match. Use fewer or shorter ones.") from None
 
     def _encode(self, path: str) -> bytes:
         if self._fold:
