@@ -4,8 +4,13 @@ pathspec does the work, in git_pattern.py. This module is what the rest imports,
 match never loads pathspec.
 """
 
+import functools
 import unicodedata
 from typing import NamedTuple
+
+# Every search reads the same .gitignore again, so translations are cached. These two bound that cache to a few MiB.
+_MAX_CACHED_LINES = 2048
+_MAX_CACHED_LENGTH = 100
 
 
 class Line(NamedTuple):
@@ -27,6 +32,12 @@ def translate(line: str, *, fold: bool = False) -> Line | None:
 
     With `fold`, the expression is for `folded` paths, and a wildcard also takes a character of several bytes.
     """
+    if len(line) > _MAX_CACHED_LENGTH:
+        return _translate(line, fold)
+    return _cached_translate(line, fold)
+
+
+def _translate(line: str, fold: bool) -> Line | None:
     from .git_pattern import FoldingGitPattern, GitPattern
 
     pattern_class = FoldingGitPattern if fold else GitPattern
@@ -35,3 +46,6 @@ def translate(line: str, *, fold: bool = False) -> Line | None:
     if expression is None:
         return None
     return Line(expression.encode("latin-1"), bool(ignores))
+
+
+_cached_translate = functools.lru_cache(maxsize=_MAX_CACHED_LINES)(_translate)
