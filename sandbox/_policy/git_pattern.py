@@ -13,7 +13,7 @@ from typing import AnyStr
 
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-from .gitignore import folded
+from .folding import folded
 
 _BRACKET_MARKER = "\u0100"
 _END_MARKER = "\u0101"

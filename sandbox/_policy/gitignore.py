@@ -5,8 +5,11 @@ match never loads pathspec.
 """
 
 import functools
-import unicodedata
 from typing import NamedTuple
+
+from .folding import folded
+
+__all__ = ["Line", "folded", "translate"]
 
 # Every search reads the same .gitignore again, so translations are cached. These two bound that cache to a few MiB.
 _MAX_CACHED_LINES = 2048
@@ -16,15 +19,6 @@ _MAX_CACHED_LENGTH = 100
 class Line(NamedTuple):
     expression: bytes
     ignores: bool  # False after a `!`
-
-
-def folded(name: str) -> str:
-    """One spelling for all that a file system may take for the same name."""
-    if name.isascii():
-        return name.lower()
-    # `lower` picks one of two sigmas by the letters around it, so a part of a name could fold unlike the whole.
-    lower = name.lower().replace("\N{GREEK SMALL LETTER FINAL SIGMA}", "\N{GREEK SMALL LETTER SIGMA}")
-    return unicodedata.normalize("NFC", lower)
 
 
 def translate(line: str, *, fold: bool = False) -> Line | None:

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._base.errors import PolicyError
-from .._policy.gitignore import folded, translate
+from .._policy.folding import folded
+from .._policy.gitignore import translate
 from .paths import ancestors
 
 # This is enough for tens of thousands of lines, and bounds what a command can make us allocate with more.

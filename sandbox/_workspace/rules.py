@@ -6,7 +6,7 @@ Names are compared without regard to case, since the host's file system may do t
 import re
 
 from .._base import host_programs
-from .._policy.gitignore import folded
+from .._policy.folding import folded
 from .._policy.sections import Filesystem
 from .paths import ancestors, ancestors_and_self, name_of
 from .patterns import Patterns
