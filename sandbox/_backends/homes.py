@@ -6,11 +6,11 @@ Each has a folder with the home itself and a record, which names its project. A 
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.birth import birth_time
 from .._base.errors import BackendError, FileError, RequestError
@@ -25,8 +25,13 @@ from .._workspace.operations import remove_workspace
 from .._workspace.resolver import Root
 from .projects import Project, project_at
 
+if TYPE_CHECKING:
+    from .setup.gathering import Gathered
+
 _LOCK_SECONDS = 60
 _RECORD = "record.json"
+# This one has a line for each copied file, so it is kept apart from the record that every opening reads.
+_SETUP_RECORD = "setup.json"
 
 
 class Listed(NamedTuple):
@@ -109,6 +114,8 @@ def kept_home(workspace: str) -> Iterator[str]:
 def copy_record(home: str, private_home: str) -> None:
     """Let `furnish` tell, in a private view of a home as in the home itself, which files a command has changed."""
     _write_record(Path(private_home).parent, _HomeRecord(furnished=_read_record(Path(home).parent).furnished))
+    if fields := HOME.read_if_whole(Path(home).with_name(_SETUP_RECORD)):
+        HOME.write(Path(private_home).with_name(_SETUP_RECORD), fields)
 
 
 def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> None:
@@ -135,6 +142,26 @@ def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> N
             record = _read_record(folder)
             record.furnished = furnished
             _write_record(folder, record)
+
+
+def follow_setup(home: str, setup: "Gathered | None", notify: Callable[[str], None], fd: int | None = None) -> None:
+    """Make the home hold the person's set-up as it is now, and take away what no longer passes. `fd` is as above."""
+    record_path = Path(home).with_name(_SETUP_RECORD)
+    if setup is None and not record_path.exists():
+        return
+    from .setup.following import Passed, follow
+
+    # Two starts at once would each take the other's files for a command's. No command can reach this folder.
+    if_taken = BackendError(f"Another start is still filling the home in {home}. Try again.")
+    with (
+        locked(record_path.with_suffix(".lock"), if_taken, wait=_LOCK_SECONDS),
+        closing(Root(home, fd=None if fd is None else os.dup(fd))) as root,
+    ):
+        before = Passed.from_fields(HOME.read_if_whole(record_path) or {})
+        passed = follow(root, setup, before, notify)
+        if passed != before:
+            with writing_state():
+                HOME.write(record_path, vars(passed))
 
 
 def append(home: str, path: str, content: bytes) -> None:

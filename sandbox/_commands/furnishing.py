@@ -52,7 +52,7 @@ def furnish(
         settings["doors"] = _PROXY_PORT, Reach(policy).by_name()
         variables |= proxy_environment(policy, _PROXY_PORT)
     if boundary.home:
-        variables |= _furnish_home(boundary, boundary.home, plan, notify)
+        variables |= _furnish_home(boundary, boundary.home, plan, secrets, notify)
     container = settings.get("container", False)
     environment = command_environment(policy, settings["environment"], variables, container=container)
     if authority or (policy.inherit_settings and boundary.home):
@@ -69,7 +69,9 @@ def furnish(
         settings["umask"] = host_umask()
 
 
-def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[str], None]) -> dict[str, str]:
+def _furnish_home(
+    boundary: Boundary, home: str, plan: Plan, secrets: Mapping[str, str], notify: Callable[[str], None]
+) -> dict[str, str]:
     """Returns the variables that go with the files."""
     files, variables = git_files(plan), {}
     if plan.policy.inherit_settings:
@@ -87,18 +89,33 @@ def _furnish_home(boundary: Boundary, home: str, plan: Plan, notify: Callable[[s
     entries = {path: Entry.of(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
     entries |= {path: Entry.of(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
     entries = {path: each for path, each in entries.items() if entries.keys().isdisjoint(ancestors(path))}
+    setup = None
+    if not plan.policy.filesystem.setup.is_empty:
+        from .._backends.setup.gathering import gather
+
+        setup = gather(plan, home, secrets.values(), taken=entries.keys())
+        entries |= setup.links
     if plan.home:  # by the resolver, since an earlier command may have left links there
         from .._backends import homes
 
-        homes.furnish(plan.home, entries, plan.overlay.home_fd if plan.overlay else None)
-        return variables
+        home_fd = plan.overlay.home_fd if plan.overlay else None
+        homes.furnish(plan.home, entries, home_fd)
+        homes.follow_setup(plan.home, setup, notify, home_fd)
+    else:
+        if setup:
+            entries |= setup.for_empty_home(notify)
+        _have_supervisor_write(boundary, home, entries)
+    return variables
+
+
+def _have_supervisor_write(boundary: Boundary, home: str, entries: Mapping[str, Entry]) -> None:
+    folders = {folder for path in entries for folder in ancestors(path)}
+    boundary.settings["directories"] += [f"{home}/{folder}" for folder in sorted(folders)]
     for path, entry in entries.items():
-        boundary.settings["directories"] += [f"{home}/{each}" for each in ancestors(path)]
         if entry.text is None:
             boundary.settings["links"][f"{home}/{path}"] = os.fsdecode(entry.content or b"")
         else:
             boundary.settings["files"][f"{home}/{path}"] = entry.text
-    return variables
 
 
 def _add_terminal(boundary: Boundary, plan: Plan, environment: dict[bytes, bytes]) -> None:

@@ -24,6 +24,9 @@ PRESETS = (
     "agent",
     "claude",
     "codex",
+    "gemini",
+    "opencode",
+    "aider",
     "hosted",
     "e2b",
     "e2b-interpreter",
@@ -31,6 +34,8 @@ PRESETS = (
 _MAX_FILE_BYTES = 1 << 20
 _MAX_LAYERS = 16
 _ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "redact"}
+# These lists of `filesystem.setup` are long, and a policy that adds one entry should not have to repeat a preset's.
+_ACCUMULATING |= {"copied", "caches", "omitted", "plain_keys", "screened_keys", "reference_keys", "file_keys"}
 
 
 class Layer(NamedTuple):
@@ -121,7 +126,7 @@ def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
 
 
 def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Tables merge, lists that only tighten accumulate, and everything else replaces."""
+    """Tables merge, the lists named above accumulate, and everything else replaces."""
     merged = dict(base)
     for key, value in over.items():
         below = merged.get(key)

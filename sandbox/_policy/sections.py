@@ -6,7 +6,7 @@ import shlex
 import unicodedata
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from .._base.text import suggestion
 from .._base.units import Size
@@ -86,6 +86,18 @@ def _home_path(path: str) -> str:
     return path
 
 
+def _key_path(key: str) -> str:
+    if "" in key.split("."):
+        raise ValueError(f"{key!r} is no key; join the names with dots, as in 'permissions.deny' or 'servers.*.url'")
+    return key
+
+
+def _settings_path(path: str) -> str:
+    if not path.endswith((".json", ".jsonc", ".json*", ".toml", ".yml", ".yaml")):
+        raise ValueError(f"{path!r} is of no known format; name a file that ends in .json, .jsonc, .toml or .yml")
+    return path
+
+
 def _workdir(path: str) -> str:
     top = os.path.normpath(path).split("/")[1:2]
     if not path.startswith("/") or top[0] in ("", "proc", "sys", "dev") or top[0].startswith(".sandbox"):
@@ -102,6 +114,8 @@ def _enough_memory(size: int) -> int:
 Text = Annotated[str, AfterValidator(_text)]
 VariableName = Annotated[Text, AfterValidator(_variable_name)]
 HostPath = Annotated[Text, BeforeValidator(_host_path)]
+HomePath = Annotated[Text, AfterValidator(_home_path)]
+KeyPaths = tuple[Annotated[Text, AfterValidator(_key_path)], ...]
 Patterns = tuple[Annotated[Text, AfterValidator(_pattern)], ...]
 Prefixes = tuple[Annotated[Text, AfterValidator(_prefix)], ...]
 
@@ -121,6 +135,49 @@ class Section(BaseModel):
     @classmethod
     def unknown_key(cls, key: str) -> str:
         return f"unknown key {key!r}; {suggestion(key, cls.model_fields)}"
+
+
+class InstructionsFile(Section):
+    sources: tuple[HomePath, ...] = Field(
+        default=(), description="The first of these that your home has is taken; by default, the file of the same path"
+    )
+    imports: bool = Field(default=False, description="Take in the Markdown files that it names as @PATH")
+
+
+class SettingsFile(Section):
+    plain_keys: KeyPaths = Field(default=(), description="Keys that pass as they are; '*' stands for any one name")
+    screened_keys: KeyPaths = Field(
+        default=(), description="Keys of commands and addresses, which pass without what may be a credential"
+    )
+    reference_keys: KeyPaths = Field(default=(), description="Keys that pass only if they refer to a variable")
+    file_keys: KeyPaths = Field(default=(), description="Keys that name Markdown files, which come with them")
+    defaults: dict[str, JsonValue] = Field(default={}, description="Settings for where the file has none")
+    fixed: dict[str, JsonValue] = Field(default={}, description="Settings that overrule yours; a list adds to yours")
+
+
+class Setup(Section):
+    from_host: bool = Field(default=True, description="If false, nothing of yours passes, and the rest is still written")
+    instructions: dict[HomePath, InstructionsFile] = Field(
+        default={}, description="Files that get your instructions, and then a description of the sandbox"
+    )
+    settings: dict[Annotated[HomePath, AfterValidator(_settings_path)], SettingsFile] = Field(
+        default={}, description="JSON, TOML and YAML files, of which the listed keys pass"
+    )
+    copied: tuple[HomePath, ...] = Field(default=(), description="Files and folders that are copied from your home")
+    front_matter: dict[HomePath, tuple[Text, ...]] = Field(
+        default={}, description="For a copied folder, the keys that pass in the front matter of its Markdown files"
+    )
+    caches: tuple[HomePath, ...] = Field(
+        default=(), description="Globs: a folder is shown read-only, and a file is copied whenever yours changes"
+    )
+    omitted: Patterns = Field(default=(), description="gitignore patterns, from the home, of what never passes")
+    locations: dict[HomePath, Text] = Field(
+        default={}, description="Where a path lies on the host if a variable is set, such as '$XDG_CONFIG_HOME'"
+    )
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.instructions or self.settings or self.copied or self.caches)
 
 
 class Filesystem(Section):
@@ -147,9 +204,8 @@ class Filesystem(Section):
     home: Literal["temporary", "persistent"] = Field(
         default="temporary", description="'persistent' keeps one home for each project, in the state directory"
     )
-    home_files: dict[Annotated[Text, AfterValidator(_home_path)], Text] = Field(
-        default={}, description="Files to put in the home, by their path from it"
-    )
+    home_files: dict[HomePath, Text] = Field(default={}, description="Files to put in the home, by their path from it")
+    setup: Setup = Field(default_factory=Setup, description="What of your own home an agent finds in the sandbox's")
 
     def __hash__(self) -> int:
         return hash((self.confine, self.readable, self.writable, self.protected, self.hidden))

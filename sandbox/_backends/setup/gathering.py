@@ -1,0 +1,201 @@
+"""Decides what of the person's set-up the sandbox's home should hold."""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._base.places import is_within
+from ..._git.disk import Disk
+from ..._policy.sections import SettingsFile
+from ..._trees.entry import Entry
+from ..._workspace.paths import ancestors
+from ..addresses import WITHHELD
+from ..plan import Plan
+from . import settings
+from .briefing import briefing
+from .caches import cached, is_mounted
+from .host import Host, Source
+from .instructions import own_instructions
+from .screening import is_reference, screened
+from .settings import Key, Picked
+
+FILE = stat.S_IFREG | 0o644
+_PROGRAM = stat.S_IFREG | 0o755
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----\s+[A-Za-z0-9+/]{40}")
+_WORKSPACE = "{workspace}"
+_MAX_NOTICES = 8
+
+
+@dataclass
+class Gathered:
+    """Each table is by the path from the home."""
+
+    plan: Plan
+    host: Host
+    secrets: list[bytes]
+    texts: dict[str, bytes] = field(default_factory=dict)
+    settings: dict[str, Picked] = field(default_factory=dict)
+    copies: dict[str, Source] = field(default_factory=dict)  # These are read only if they have changed.
+    cache_files: set[str] = field(default_factory=set)  # Those of `copies` in which a command's changes may stay.
+    links: dict[str, Entry] = field(default_factory=dict)
+
+    def read_copy(self, path: str) -> Entry | None:
+        source = self.copies[path]
+        content = Disk().read(source.path, source.status.st_size)
+        if content is None:
+            self.host.leave_out(source.path, "it could not be read")
+            return None
+        if _PRIVATE_KEY.search(content) or any(secret in content for secret in self.secrets):
+            self.host.leave_out(source.path, "it holds a private key or one of the policy's secrets")
+            return None
+        for folder, keys in self.plan.policy.filesystem.setup.front_matter.items():
+            if is_within(path, folder) and path.endswith(".md"):
+                content = settings.with_front_matter(content, keys)
+        return Entry.of(_PROGRAM if source.status.st_mode & stat.S_IXUSR else FILE, content)
+
+    def without_secrets(self, content: bytes) -> bytes:
+        for secret in self.secrets:
+            content = content.replace(secret, WITHHELD.encode())
+        return content
+
+    def for_empty_home(self, notify: Callable[[str], None]) -> dict[str, Entry]:
+        entries = {path: entry for path in self.copies if (entry := self.read_copy(path))}
+        entries |= {path: Entry.of(FILE, text) for path, text in self.texts.items()}
+        entries |= {path: Entry.of(FILE, picked.merged(path, b"", ())) for path, picked in self.settings.items()}
+        self.tell(notify, already_told=())
+        return entries
+
+    def tell(self, notify: Callable[[str], None], already_told: Collection[str]) -> None:
+        remarks = (remark for remark in self.host.remarks if remark not in already_told)
+        notices = list(dict.fromkeys([*self.host.problems, *remarks]))
+        for notice in notices[:_MAX_NOTICES]:
+            notify(notice)
+        if len(notices) > _MAX_NOTICES:
+            notify(f"{len(notices) - _MAX_NOTICES} more parts of your set-up stay outside the sandbox.")
+
+
+def gather(plan: Plan, home: str, secrets: Iterable[str], taken: Collection[str]) -> Gathered:
+    """`home` is its path inside. `taken` are the paths there that the policy fills in another way, which wins."""
+    setup = plan.policy.filesystem.setup
+    host = Host(plan)
+    found = Gathered(plan, host, [os.fsencode(secret) for secret in secrets if secret])
+    for top in setup.copied:
+        found.copies |= host.files(top)
+    for path, source in cached(host, plan):
+        if stat.S_ISREG(source.status.st_mode):
+            found.copies[path] = source
+            found.cache_files.add(path)
+        elif is_mounted(plan, source.path):
+            found.links[path] = Entry.of(stat.S_IFLNK, os.fsencode(source.path))
+    for pattern, rules in setup.settings.items():
+        for path in host.matches(pattern):
+            if path.endswith(settings.SUFFIXES):
+                found.settings[path] = _Picker(found, home, path, rules).pick()
+    for path, instructions in setup.instructions.items():
+        text = own_instructions(host, path, instructions).rstrip() + "\n\n" + briefing(plan)
+        found.texts[path] = found.without_secrets(os.fsencode(text.lstrip()))
+
+    # A file that passes by its keys must not also pass whole, in a copied folder.
+    for path in (*found.settings, *found.texts):
+        found.copies.pop(path, None)
+    folders = tuple(f"{path}/" for path in taken)
+    for table in (found.texts, found.settings, found.copies, found.links):
+        for path in [path for path in table if path in taken or path.startswith(folders)]:
+            del table[path]
+    for folder in {folder for path in taken for folder in ancestors(path)}:
+        found.links.pop(folder, None)
+    return found
+
+
+class _Picker:
+    """Takes the listed keys from one file of the host."""
+
+    def __init__(self, found: Gathered, home: str, path: str, rules: SettingsFile) -> None:
+        self._found = found
+        self._host = found.host
+        self._home = home
+        self._path = path
+        self._rules = rules
+        self._picked = Picked(rules, {}, [])
+        self._withheld: list[str] = []
+
+    def pick(self) -> Picked:
+        source = self._host.find(self._path)
+        if source is None:
+            return self._picked
+        broken = Picked(self._rules, {}, [], is_broken=True)
+        text = self._host.text(source, settings.MAX_BYTES)
+        if text is None:
+            return broken
+        try:
+            self._take_keys(settings.parse(self._path, text))
+        except ValueError as error:
+            self._host.complain(self._host.locate(self._path), str(error))
+            return broken
+        except (TypeError, RecursionError):
+            self._host.complain(self._host.locate(self._path), "it has a date or a nesting that no setting has")
+            return broken
+        if self._withheld:
+            names = ", ".join(self._withheld[:_MAX_NOTICES])
+            reason = "it may be a credential. To pass it, refer to a variable there, and declare that in the policy"
+            self._host.leave_out(f"Some of {names} in {self._host.locate(self._path)}", reason)
+        return self._picked
+
+    def _take_keys(self, table: settings.Table) -> None:
+        for key, unit, value in self._listed(table, self._rules.screened_keys):
+            public = screened(value)
+            if public != value:
+                self._withheld.append(".".join(key))
+            self._take(key, unit, self._with_paths_inside(public))
+        for key, unit, value in self._listed(table, self._rules.plain_keys):
+            self._take(key, unit, value)
+        for key, unit, value in self._listed(table, self._rules.file_keys):
+            names = value if isinstance(value, list) else [value]
+            self._take(key, unit, [self._with_file(name) for name in names if isinstance(name, str)])
+        for key, unit, value in self._listed(table, self._rules.reference_keys):
+            if is_reference(value):
+                self._take(key, unit, value)
+            elif not any(settings.matching(self._picked.table, key)):
+                self._withheld.append(".".join(key))
+
+    def _listed(self, table: settings.Table, patterns: Iterable[str]) -> Iterator[tuple[Key, Key, Any]]:
+        """Each match's key inside, the unit that it belongs to, and its value."""
+        plan = self._found.plan
+        for pattern in patterns:
+            names = pattern.split(".")
+            on_host = [(plan.origin or plan.workspace) if name == _WORKSPACE else name for name in names]
+            unit_length = names.index("*") + 1 if "*" in names else len(names)
+            for matched, value in settings.matching(table, on_host):
+                key = list(matched)
+                if _WORKSPACE in names:
+                    key[names.index(_WORKSPACE)] = plan.inside(plan.workspace)
+                yield tuple(key), tuple(key[:unit_length]), value
+
+    def _take(self, key: Key, unit: Key, value: object) -> None:
+        content = self._found.without_secrets(json.dumps(value).encode())
+        settings.put(self._picked.table, key, json.loads(content))
+        if unit not in self._picked.units:
+            self._picked.units.append(unit)
+
+    def _with_paths_inside(self, value: object) -> object:
+        """A command may name a copied script by its whole path on the host."""
+        text = json.dumps(value)
+        for path in self._found.plan.policy.filesystem.setup.copied:
+            text = text.replace(json.dumps(self._host.locate(path))[1:-1], json.dumps(f"{self._home}/{path}")[1:-1])
+        return json.loads(text)
+
+    def _with_file(self, name: str) -> object:
+        """Has the file copied, and returns its name inside. A relative name means a file of the project."""
+        given = os.path.normpath(re.sub("^~(?=/)", lambda _: self._host.home, name))
+        if not is_within(given, self._host.home):
+            return screened(name)
+        source = self._host.find_markdown(given)
+        if source is None or source.status.st_size > settings.MAX_BYTES:
+            return name
+        path = os.path.relpath(given, self._host.home)
+        self._found.copies[path] = source
+        return f"{self._home}/{path}"
