@@ -144,13 +144,11 @@ def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> N
             _write_record(folder, record)
 
 
-def follow_setup(home: str, setup: "Gathered | None", notify: Callable[[str], None], fd: int | None = None) -> None:
+def follow_setup(home: str, setup: "Gathered", notify: Callable[[str], None], fd: int | None = None) -> None:
     """Make the home hold the person's set-up as it is now, and take away what no longer passes. `fd` is as above."""
-    record_path = Path(home).with_name(_SETUP_RECORD)
-    if setup is None and not record_path.exists():
-        return
     from .setup.following import Passed, follow
 
+    record_path = Path(home).with_name(_SETUP_RECORD)
     # Two starts at once would each take the other's files for a command's. No command can reach this folder.
     if_taken = BackendError(f"Another start is still filling the home in {home}. Try again.")
     with (

@@ -100,7 +100,8 @@ def _furnish_home(
 
         home_fd = plan.overlay.home_fd if plan.overlay else None
         homes.furnish(plan.home, entries, home_fd)
-        homes.follow_setup(plan.home, setup, notify, home_fd)
+        if setup:
+            homes.follow_setup(plan.home, setup, notify, home_fd)
     else:
         if setup:
             entries |= setup.for_empty_home(notify)

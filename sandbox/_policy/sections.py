@@ -156,7 +156,7 @@ class SettingsFile(Section):
 
 
 class Setup(Section):
-    from_host: bool = Field(default=True, description="If false, nothing of yours passes, and the rest is still written")
+    from_host: bool = Field(default=True, description="If false, nothing of yours passes; the rest is still written")
     instructions: dict[HomePath, InstructionsFile] = Field(
         default={}, description="Files that get your instructions, and then a description of the sandbox"
     )

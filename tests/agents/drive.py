@@ -1,4 +1,4 @@
-"""Runs an agent twice under its preset against the scripted model, and prints what happened.
+"""Runs an agent under its preset against the scripted model, and prints what happened.
 
 Agents call home, so this refuses to run anywhere but in a network namespace with no route.
 """
@@ -13,7 +13,7 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import trustme
-from model import Model, claudes_steps
+from model import AIDERS_ANSWER, Model, claudes_steps, opencodes_steps
 
 KEY = "made-up-0123456789-real"
 STARTS = {
@@ -22,6 +22,9 @@ STARTS = {
         ["claude", "--continue", "-p", "And again."],
     ],
     "codex": [["codex", "exec", "Mend the first sum."], ["codex", "exec", "resume", "--last", "And again."]],
+    "gemini": [["gemini", "--yolo", "--skip-trust", "-p", "Mend the first sum."]],
+    "opencode": [["opencode", "run", "Mend the first sum."]],
+    "aider": [["aider", "--yes-always", "--message", "Mend the first sum.", "sums.py"]],
 }
 
 
@@ -35,12 +38,17 @@ def start_model(agent, workspace):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
     server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
     server.workspace, server.keys, server.bodies, server.results = workspace, set(), [], []
-    server.steps_after = lambda count: claudes_steps(workspace)[count:]
+    steps = opencodes_steps(workspace) if agent == "opencode" else claudes_steps(workspace)
+    server.steps_after = lambda count: steps[count:]
+    server.last_words = AIDERS_ANSWER if agent == "aider" else "All done."
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"https://localhost:{server.server_port}"
     given = {
         "claude": {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": address},
         "codex": {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{address}/v1"},
+        "gemini": {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": address},
+        "opencode": {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": f"{address}/v1"},
+        "aider": {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": address},
     }
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "SANDBOX_STATE_DIR")}
     return server, {**kept, **given[agent], "SSL_CERT_FILE": str(bundle)}
@@ -53,7 +61,7 @@ def main(agent, workspace):
         server.bodies.clear()
         if agent == "codex":  # it does not read the variable itself
             words = [*words[:2], "-c", f"openai_base_url={environment['OPENAI_BASE_URL']}", *words[2:]]
-        command = [sys.executable, "-P", "-m", "sandbox", "run", "--policy", agent, "--timeout", "70", "--", *words]
+        command = [sys.executable, "-P", "-m", "sandbox", "run", "--policy", agent, "--timeout", "100", "--", *words]
         done = subprocess.run(
             command, cwd=workspace, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
         )

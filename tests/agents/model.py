@@ -1,4 +1,4 @@
-"""A scripted model behind Anthropic's and OpenAI's streaming protocols. It notes the key of each request."""
+"""A scripted model behind Anthropic's, OpenAI's and Google's streaming protocols. It notes the key of each request."""
 
 import json
 from http.server import BaseHTTPRequestHandler
@@ -20,6 +20,26 @@ def claudes_steps(workspace):
     ]
 
 
+def opencodes_steps(workspace):
+    file = f"{workspace}/sums.py"
+    return [
+        ("read", {"filePath": file}),
+        ("edit", {"filePath": file, "oldString": "a - b", "newString": "a + b"}),
+        ("bash", {"command": TESTS, "description": "Test"}),
+        ("bash", {"command": SEARCH, "description": "Search"}),
+    ]
+
+
+GEMINIS_STEPS = [
+    ("read_file", {"file_path": "sums.py"}),
+    ("replace", {"file_path": "sums.py", "instruction": "Add.", "old_string": "a - b", "new_string": "a + b"}),
+    ("run_shell_command", {"command": TESTS}),
+    ("run_shell_command", {"command": SEARCH}),
+]
+# aider has no tools. It takes edits from the answer's text, and runs the person's own test command.
+AIDERS_ANSWER = (
+    "sums.py\n```\n<<<<<<< SEARCH\n    return a - b\n=======\n    return a + b\n>>>>>>> REPLACE\n```\nAll done."
+)
 CODEXS_STEPS = ["cat sums.py", f"apply_patch <<'END'\n{PATCH}END", TESTS, SEARCH]
 
 
@@ -36,10 +56,14 @@ class Model(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.keys.add(self.headers["x-api-key"] or self.headers["Authorization"])
+        key = self.headers["x-api-key"] or self.headers["x-goog-api-key"] or self.headers["Authorization"]
+        self.server.keys.add(key)
         self.server.bodies.append(body)
         if "count_tokens" in self.path:
             self.answer(200, b'{"input_tokens": 1}')
+            return
+        if "GenerateContent" in self.path:
+            self.answer(200, f"data: {json.dumps(self.google(body))}\n\n".encode(), "text/event-stream")
             return
         events = self.anthropic(body) if "/messages" in self.path else self.openai(body)
         text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
@@ -61,7 +85,7 @@ class Model(BaseHTTPRequestHandler):
             block = {"type": "tool_use", "id": f"toolu_{len(results)}", "name": steps[0][0], "input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(steps[0][1])}
         else:
-            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "All done."}
+            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": self.server.last_words}
         usage = {"input_tokens": 1, "output_tokens": 1}
         message = {"id": f"msg_{len(self.server.bodies)}", "type": "message", "role": "assistant", "content": []}
         return [
@@ -72,6 +96,17 @@ class Model(BaseHTTPRequestHandler):
             {"type": "message_delta", "delta": {"stop_reason": "tool_use" if steps else "end_turn"}, "usage": usage},
             {"type": "message_stop"},
         ]
+
+    def google(self, body):
+        parts = [part for each in body["contents"] for part in each["parts"]]
+        results = [part["functionResponse"]["response"] for part in parts if "functionResponse" in part]
+        results = [result.get("output") or result["error"] for result in results]
+        self.server.results = max(self.server.results, results, key=len)
+        if steps := GEMINIS_STEPS[len(results) :]:
+            part = {"functionCall": {"name": steps[0][0], "args": steps[0][1]}}
+        else:
+            part = {"text": "All done."}
+        return {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
 
     def openai(self, body):
         results = [each["output"] for each in body["input"] if each.get("type") == "function_call_output"]

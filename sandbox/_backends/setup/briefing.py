@@ -42,8 +42,9 @@ def _files(plan: Plan) -> Iterator[str]:
         yield "Some files of the project, such as those with secrets, are hidden, and you cannot read or change them."
     if not plan.policy.read_only:
         yield (
-            "A change to what the user's machine runs by itself, such as a git hook or an editor's settings, is refused "
-            "or held for review, as is a commit with one. Do not repeat it: ask the user to see `sandbox set-aside list`."
+            "A change to what the user's machine runs by itself, such as a git hook or an editor's settings, is "
+            "refused or held for review, as is a commit with one. Do not repeat it: ask the user to look at "
+            "`sandbox set-aside list`."
         )
 
 

@@ -34,22 +34,22 @@ class Passed:
             return cls()
 
 
-def follow(root: Root, setup: Gathered | None, before: Passed, notify: Callable[[str], None]) -> Passed:
-    """What commands have added of their own stays. With no `setup`, all that once passed is taken away."""
-    passed = Passed()
-    if setup:
-        passed.files = _follow_copies(root, setup, before)
-        for path, text in setup.texts.items():
-            _write(root, path, Entry.of(FILE, text))
-            passed.files[path] = []
-        passed.keys = _follow_settings(root, setup, before)
-        setup.tell(notify, before.remarks)
-        passed.remarks = setup.host.remarks
-    for path in before.files.keys() - passed.files.keys() - passed.keys.keys():
+def follow(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], None]) -> Passed:
+    """What commands have added of their own stays. So does another agent's set-up, since presets share the home."""
+    files = _follow_copies(root, setup, before)
+    for path, text in setup.texts.items():
+        _write(root, path, Entry.of(FILE, text))
+    keys = _follow_settings(root, setup, before)
+    no_longer_wanted = {*before.files, *before.keys} - {*files, *keys, *setup.texts}
+    gone = {path for path in no_longer_wanted if setup.governs(path)}
+    for path in gone:
         _remove(root, path)
-    for path in before.keys.keys() - passed.keys.keys() - passed.files.keys():
-        _remove(root, path)
-    return passed
+    setup.tell(notify, before.remarks)
+    return Passed(
+        {path: stamps for path, stamps in (before.files | files).items() if path not in gone},
+        {path: units for path, units in (before.keys | keys).items() if path not in gone},
+        setup.host.remarks,
+    )
 
 
 def _follow_copies(root: Root, setup: Gathered, before: Passed) -> dict[str, list[str]]:

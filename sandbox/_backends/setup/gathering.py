@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..._base.places import is_within
@@ -42,6 +43,12 @@ class Gathered:
     copies: dict[str, Source] = field(default_factory=dict)  # These are read only if they have changed.
     cache_files: set[str] = field(default_factory=set)  # Those of `copies` in which a command's changes may stay.
     links: dict[str, Entry] = field(default_factory=dict)
+
+    def governs(self, path: str) -> bool:
+        """Whether this policy would bring the path, if the host had it."""
+        setup = self.plan.policy.filesystem.setup
+        is_copied = any(is_within(path, top) for top in setup.copied)
+        return is_copied or any(fnmatchcase(path, pattern) for pattern in (*setup.settings, *setup.caches))
 
     def read_copy(self, path: str) -> Entry | None:
         source = self.copies[path]

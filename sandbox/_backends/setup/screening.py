@@ -72,7 +72,7 @@ def _screened_word(word: str) -> str:
     # An address is left with its host, which is no secret however it reads.
     without_host = re.sub(r"://[^/]*", "", public)
     has_password = re.search(r"\w:[^\s/@]+@\w", without_host) is not None and not word.startswith(("npm:", "jsr:"))
-    is_assigned = _ASSIGNS.search(without_host) is not None and "://" in word
+    is_assigned = _ASSIGNS.search(public) is not None and "://" in word
     if has_password or is_assigned or not all(_READABLE.fullmatch(run) for run in _RUN.findall(without_host)):
         return WITHHELD
     return public

@@ -155,7 +155,7 @@ def _as_list(value: object) -> list[object]:
 
 
 def with_front_matter(content: bytes, keys: Sequence[str]) -> bytes:
-    """Markdown with only these keys at its head. It goes by lines, since agents accept heads that are not valid YAML."""
+    """Markdown with only these keys at its head. It goes by lines, as agents accept heads that are no valid YAML."""
     lines = content.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
     if not lines or lines[0].strip() != b"---":
         return content
