@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .._base.errors import PolicyError
 from .._base.places import is_within
+from .._policy.allow_list import AllowList
 from .._policy.model import SandboxPolicy
 from .._workspace.mounts import Mount, Mounter
 
@@ -46,6 +47,12 @@ class Plan:
     origin: str | None = None  # The directory of which the workspace is a private view.
     overlay: "Overlay | None" = None
     lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
+    # What is allowed now, if `policy.network` is a list. Every copy of a plan has the same one.
+    allow_list: AllowList | None = None
+
+    def __post_init__(self) -> None:
+        if self.allow_list is None and isinstance(self.policy.network, tuple):
+            object.__setattr__(self, "allow_list", AllowList(self.policy.network))
 
     def inside(self, path: str) -> str:
         """Where commands see a path of `mounts`."""

@@ -5,6 +5,7 @@ The proxy and its libraries are imported only when they are used, since most pol
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ import anyio
 from .._backends.link import Link, Tunnel
 from .._backends.plan import Plan
 from .._base.errors import BackendError
+from .._policy.allow_list import Follower
 from .._policy.model import SandboxPolicy
 from .journal import Journal
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from .._guardrails.reporting import Decision
 
 _CONNECT_INSIDE_SECONDS = 10  # Loopback answers at once, unless the server's queue is full.
+_ANNOUNCE_SECONDS = 2  # The supervisor answers at once. One that does not must not hold up the operator.
 # The proxy has one callback for all connections. This tells it which one the current task serves.
 _decisions_on_connection: ContextVar[list["Decision"]] = ContextVar("decisions")
 
@@ -51,12 +54,38 @@ async def serve_proxy(
         dial_inside=partial(_dial_inside, link),
         further_authorities=partial(named_authorities, plan.is_users_own),
     )
-    async with anyio.create_task_group() as connections:
-        while True:
-            while link.accepted:
-                client = Tunnel(link.accepted.popleft())
-                connections.start_soon(_serve_connection, proxy, client, journal)
-            await link.changed.wait()
+    allow_list = plan.allow_list
+    assert allow_list is not None
+    follower = Follower(
+        enforce=lambda: proxy.set_entries(allow_list.entries),
+        announce=partial(_announce_destinations, link, proxy),
+    )
+    # Until it is ready, a supervisor takes only its settings. Those have the policy's own list.
+    while link.ready_payload is None:
+        await link.changed.wait()
+    with allow_list.followed_by(follower):
+        async with anyio.create_task_group() as tasks:
+            if allow_list.entries != plan.policy.network:
+                follower.enforce()
+                tasks.start_soon(_announce_destinations, link, proxy)
+            while True:
+                while link.accepted:
+                    client = Tunnel(link.accepted.popleft())
+                    tasks.start_soon(_serve_connection, proxy, client, journal)
+                await link.changed.wait()
+
+
+async def _announce_destinations(link: Link, proxy: "Proxy") -> None:
+    """Have the supervisor listen for what is allowed now, for programs that know of no proxy."""
+    from .._supervisor.proxy_ports import SET_ALLOWED
+
+    with suppress(BackendError):  # If the link has failed, the next supervisor is told.
+        channel = link.open(SET_ALLOWED, proxy.direct_destinations())
+        try:
+            with anyio.move_on_after(_ANNOUNCE_SECONDS):
+                await channel.receive()
+        finally:
+            channel.release()
 
 
 async def _serve_connection(proxy: "Proxy", client: Tunnel, journal: Journal) -> None:

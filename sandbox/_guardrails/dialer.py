@@ -26,6 +26,23 @@ _MAX_ADDRESSES = 8  # So many fit into CONNECT_SECONDS.
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
 
+class Permit:
+    """What one connection was allowed to reach, so that another allow-list can judge it again.
+
+    All of the connection's work happens in `scope`. `cleanup` closes its streams.
+    """
+
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.cleanup = AsyncExitStack()
+        self.target: Target | None = None  # None while it has not asked for the host's network.
+        self.addresses: Sequence[Address] = ()
+
+    def revoke_unless_allowed(self, reach: Reach) -> None:
+        if self.target is not None and not reach.still_allows(self.target, self.addresses):
+            self.scope.cancel()
+
+
 class Dialer:
     """One for each proxy. An upstream proxy is the operator's own, to which ours hands connections on."""
 
@@ -49,7 +66,7 @@ class Dialer:
         self,
         target: Target,
         reporter: Reporter,
-        cleanup: AsyncExitStack,
+        permit: Permit,
         *,
         notice: str | None = None,
         tls: bool = False,
@@ -58,13 +75,17 @@ class Dialer:
         """Check the name, resolve it, check the addresses, record the decision, and dial.
 
         The name is resolved once and only checked addresses are dialled, so a DNS server gains
-        nothing by changing its answer. `cleanup` closes the stream. Without `tunnelled`, the
-        caller speaks to an upstream proxy itself, if there is one.
+        nothing by changing its answer. The permit gets each fact before the next wait, during
+        which the list may change. Without `tunnelled`, the caller speaks to an upstream proxy
+        itself, if there is one.
         """
         self._reach.require(target)
+        permit.target = target
+        cleanup = permit.cleanup
         with self._failures_as_refusals(), anyio.fail_after(CONNECT_SECONDS):
             resolved = await self._resolve(target)
             addresses = self._reach.dialable_addresses(target, resolved)[:_MAX_ADDRESSES]
+            permit.addresses = addresses
             await reporter.report_allowed(addresses, notice)
 
             if self.uses_upstream(target):

@@ -15,8 +15,8 @@ import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,7 +29,7 @@ from .._policy.model import SandboxPolicy
 from .._policy.network import Secret
 from .._supervisor.frames import DIRECT, LOOKUP
 from .credentials import Credentials
-from .dialer import CONNECT_SECONDS, Dialer, Resolver
+from .dialer import CONNECT_SECONDS, Dialer, Permit, Resolver
 from .host_check import TLS_HANDSHAKE, offered_protocols, require_same_host
 from .interception import Interception, require_safe_request
 from .reach import Reach
@@ -72,7 +72,7 @@ class _Shared:
     authority: "Authority | None"
     dial_inside: DialInside | None
     http2_slots: anyio.Semaphore
-    open_connections: int = 0
+    permits: set[Permit] = field(default_factory=set)  # There is one for each open connection.
 
 
 class Proxy:
@@ -104,14 +104,24 @@ class Proxy:
             http2_slots=anyio.Semaphore(_MAX_HTTP2_STREAMS),
         )
 
+    def set_entries(self, entries: tuple[str, ...]) -> None:
+        """Follow another allow-list. A connection that it does not allow sends nothing more, and is closed."""
+        self._shared.reach.set_entries(entries)
+        for permit in self._shared.permits:
+            permit.revoke_unless_allowed(self._shared.reach)
+
+    def direct_destinations(self) -> list[tuple[str, tuple[int, ...]]]:
+        return self._shared.reach.by_name()
+
     async def serve(self, client: ByteStream) -> None:
         """Handle one connection from the sandbox to its end, and close it."""
-        self._shared.open_connections += 1
+        permit = Permit()
+        self._shared.permits.add(permit)
         try:
             with suppress(*PEER_FAULTS):
-                await _Handler(self._shared, client, Reporter(self._on_connection)).run()
+                await _Handler(self._shared, client, Reporter(self._on_connection), permit).run()
         finally:
-            self._shared.open_connections -= 1
+            self._shared.permits.remove(permit)
             with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(*PEER_FAULTS):
                 await client.aclose()
 
@@ -150,21 +160,24 @@ def _notice_of_unsent_secrets(target: Target, names: list[str]) -> str | None:
 class _Handler:
     """One client connection, which carries one tunnel or one request."""
 
-    def __init__(self, shared: _Shared, client: ByteStream, reporter: Reporter) -> None:
+    def __init__(self, shared: _Shared, client: ByteStream, reporter: Reporter, permit: Permit) -> None:
         self._shared = shared
         self._reach = shared.reach
         self._dialer = shared.dialer
         self._reporter = reporter
         self._client = HttpPeer(client, h11.SERVER)
         self._client_speaks_http = True  # If it does not, a reply would corrupt its own protocol.
-        self._cleanup = AsyncExitStack()
+        self._permit = permit
 
     async def run(self) -> None:
-        async with self._cleanup:
-            try:
-                await self._dispatch()
-            except Refusal as refusal:
-                await self._refuse(refusal)
+        async with self._permit.cleanup:
+            with self._permit.scope:
+                try:
+                    await self._dispatch()
+                except Refusal as refusal:
+                    await self._refuse(refusal)
+        if self._permit.scope.cancel_called:
+            await self._reporter.report_refusal(Refusal("it was taken off the allow-list, so its connection ended."))
 
     async def _dispatch(self) -> None:
         request = await self._read_request()
@@ -190,7 +203,7 @@ class _Handler:
         self._reporter.begin_request(request.method)
         self._client_speaks_http = request.method not in (DIRECT, LOOKUP)
         # The limit is checked only now, so that the client can be told of it.
-        if self._shared.open_connections > MAX_CONNECTIONS:
+        if len(self._shared.permits) > MAX_CONNECTIONS:
             raise Refusal(f"{MAX_CONNECTIONS} connections are open already. Use fewer at once.", 503)
         return request
 
@@ -268,7 +281,7 @@ class _Handler:
     async def _connect_tunnel(self, target: Target) -> ByteStream:
         self._reporter.set_secrets(self._reach.https_secrets_for(target))
         notice = _notice_of_unsent_secrets(target, self._reach.http_secrets_for(target))
-        return await self._dialer.connect(target, self._reporter, self._cleanup, notice=notice)
+        return await self._dialer.connect(target, self._reporter, self._permit, notice=notice)
 
     async def _accept_tunnel(self) -> None:
         if self._client_speaks_http:
@@ -390,7 +403,7 @@ class _Handler:
             server = await self._dialer.connect(
                 route.target,
                 self._reporter,
-                self._cleanup,
+                self._permit,
                 notice=" ".join(notices) or None,
                 tls=route.tls,
                 tunnelled=route.tls,
@@ -435,5 +448,5 @@ class _Handler:
         addresses = LOOPBACK if isinstance(target.host, str) else (target.host,)
         server = await dial_inside([str(address) for address in addresses], target.port)
         if server is not None:
-            self._cleanup.push_async_callback(anyio.aclose_forcefully, server)
+            self._permit.cleanup.push_async_callback(anyio.aclose_forcefully, server)
         return server

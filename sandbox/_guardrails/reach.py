@@ -6,12 +6,13 @@ then judges what the name resolved to, since whoever owns an allowed name can po
 """
 
 import json
+import shlex
 from collections.abc import Sequence
 
 from .._policy.destinations import DEFAULT_PORTS, Destination, parse_destination
 from .._policy.model import SandboxPolicy
 from .secrets import plain_gateway
-from .targets import HTTP_PORT, HTTPS_PORT, LOOPBACK, Address, Refusal, Target, is_public, parse_target
+from .targets import HTTP_PORT, HTTPS_PORT, LOOPBACK, SSH_PORT, Address, Refusal, Target, is_public, parse_target
 
 _MAX_QUOTED_ENTRIES = 20  # A longer list would bury the remedy in a notice.
 
@@ -53,17 +54,20 @@ def _plain_gateways(policy: SandboxPolicy) -> set[Target]:
 
 
 class Reach:
-    """The allow-list of one policy."""
+    """The decisions for one sandbox. They follow its policy's list until `set_entries` gives another."""
 
     def __init__(self, policy: SandboxPolicy) -> None:
         # "none" and "open" have no proxy. If one is asked all the same, it allows nothing.
-        self._written_entries = policy.network if isinstance(policy.network, tuple) else ()
-        self._entries = [parse_destination(entry) for entry in self._written_entries]
+        self.set_entries(policy.network if isinstance(policy.network, tuple) else ())
         self._secrets = policy.secrets
         self._hosts_by_secret = {
             name: [parse_destination(entry) for entry in secret.hosts] for name, secret in policy.secrets.items()
         }
         self._plain_gateways = _plain_gateways(policy)
+
+    def set_entries(self, entries: tuple[str, ...]) -> None:
+        self._written_entries = entries
+        self._entries = [parse_destination(entry) for entry in entries]
 
     def allows(self, target: Target) -> bool:
         on_port = (entry for entry in self._entries if target.port in entry.ports)
@@ -72,15 +76,19 @@ class Reach:
     def require(self, target: Target) -> None:
         """Raise `Refusal` unless the target is on the list."""
         if not self.allows(target):
-            raise Refusal(f"it is not on the allow-list. {self._remedy(target)}")
+            raise self._denial("it is not on the allow-list.", target)
+
+    def still_allows(self, target: Target, addresses: Sequence[Address]) -> bool:
+        """Whether a connection that was made to one of these addresses would pass both checks now."""
+        return self.allows(target) and all(self._may_resolve_to(target, address) for address in addresses)
 
     def dialable_addresses(self, target: Target, addresses: Sequence[Address]) -> list[Address]:
         """Those of an allowed target's addresses that may be dialled. Refuses if it has only others."""
         dialable = [address for address in addresses if self._may_resolve_to(target, address)]
         if addresses and not dialable:
             first = addresses[0]
-            remedy = self._remedy(Target(first, target.port))
-            raise Refusal(f"it resolves to {first}, which is not a public address. {remedy}")
+            reason = f"it resolves to {first}, which is not a public address."
+            raise self._denial(reason, Target(first, target.port))
         return dialable
 
     def _may_resolve_to(self, target: Target, address: Address) -> bool:
@@ -95,13 +103,20 @@ class Reach:
             return any(entry.host == "localhost" and target.port in entry.ports for entry in self._entries)
         return False
 
-    def _remedy(self, target: Target) -> str:
-        entry = target.authority(*DEFAULT_PORTS)
+    def _denial(self, reason: str, missing: Target) -> Refusal:
+        entry = missing.authority(*DEFAULT_PORTS)
+        sentences = [reason]
+        if missing.port == SSH_PORT:
+            sentences.append(f"A push over ssh needs {entry} allowed, and a key lent by `ssh_agent` in the policy.")
         if len(self._written_entries) > _MAX_QUOTED_ENTRIES:
             edit = f'"{entry}" added to network in the policy'
         else:
             edit = f"this line in the policy: network = {json.dumps([*self._written_entries, entry])}"
-        return f"The operator can allow it with --allow-host {entry} or with {edit}"
+        sentences.append(
+            f"The operator can allow it now with `sandbox allow {shlex.quote(entry)}`, "
+            f"and from the start with --allow-host {entry} or with {edit}"
+        )
+        return Refusal(" ".join(sentences), entry=entry)
 
     def secrets_for(self, target: Target) -> list[str]:
         """The names of the secrets that go to this target. It may still be denied."""

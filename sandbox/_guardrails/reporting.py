@@ -6,6 +6,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from .._base.concurrency import resolved
+from .._base.results import Notice
 from .._base.text import printable
 from .targets import Address, Refusal, Target
 
@@ -77,6 +78,8 @@ class Reporter:
         was_allowed = refusal.status == HTTPStatus.BAD_GATEWAY
         outcome = "failed" if was_allowed else "was denied"
         notice = printable(f"Network access to {self._destination} {outcome}: {refusal}")
+        if refusal.entry is not None:
+            notice = Notice(notice, "host_denied", destination=refusal.entry)
         with suppress(Refusal):  # The refusal stands even if it cannot be recorded.
             await self._report(allowed=was_allowed, notice=notice)
         return notice

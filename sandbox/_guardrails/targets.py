@@ -8,6 +8,7 @@ from .._policy.destinations import DEFAULT_PORTS, parse_destination
 Address = IPv4Address | IPv6Address
 Headers = list[tuple[bytes, bytes]]
 
+SSH_PORT = 22
 HTTP_PORT = 80
 HTTPS_PORT = 443
 LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
@@ -33,12 +34,14 @@ class Refusal(Exception):
     """The proxy will not carry something. The text says why, and what would help.
 
     `status` is the HTTP status that the client gets. 502 means that the policy allowed the
-    connection and it failed. Any other status is a denial.
+    connection and it failed. Any other status is a denial. `entry` is what the allow-list lacks, if
+    that is the reason.
     """
 
-    def __init__(self, reason: str, status: int = 403) -> None:
+    def __init__(self, reason: str, status: int = 403, *, entry: str | None = None) -> None:
         super().__init__(reason)
         self.status = status
+        self.entry = entry
 
 
 class Target(NamedTuple):

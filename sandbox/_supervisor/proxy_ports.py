@@ -14,6 +14,8 @@ from . import frames
 
 Allowed = list[tuple[str, tuple[int, ...]]]  # Each is a name, `*.suffix` or `*`, with its ports.
 
+SET_ALLOWED = 9  # The host's frame with the argument of `set_allowed`. END is the answer.
+
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORTS = (22, 80, 443)  # These are opened for every allowed name, so that a denial can name the port.
 _MAX_NAMES = 200  # A command can invent names without end, and each costs descriptors or a notice.
@@ -30,7 +32,7 @@ _NO_SUCH_NAME = 3
 
 class ProxyPorts:
     def __init__(self, proxy_port: int, allowed: Allowed) -> None:
-        self._allowed = allowed
+        self._allowed: Allowed = []
         # By descriptor: a listener, and the request that the proxy gets before a connection's own data.
         self.listeners: dict[int, tuple[socket.socket, bytes]] = {}
         self._addresses: dict[str, str] = {}  # By name, the oldest first.
@@ -38,10 +40,29 @@ class ProxyPorts:
         self._reported_denials: set[str] = set()
 
         self._listen(_LOOPBACK, proxy_port, b"")
-        for name, ports in allowed:
-            for address in _loopback_addresses(name):
-                self._open_ports(name, address, ports)
+        self.set_allowed(allowed)
         self.resolver = _bind_resolver()
+
+    def set_allowed(self, allowed: Allowed) -> None:
+        """Follow this list from now on.
+
+        A port of the host's loopback that it lacks is the sandbox's own again. A name that it lacks keeps its
+        listeners, so that a program which remembers the address gets a denial that names the host.
+        """
+        before = _loopback_ports(self._allowed)
+        after = _loopback_ports(allowed)
+        self._allowed = allowed
+        self._reported_denials.clear()
+        for fd, (listener, proxy_request) in list(self.listeners.items()):
+            place = listener.getsockname()[:2]
+            if proxy_request and before.get(place) != after.get(place):
+                del self.listeners[fd]
+                listener.close()
+        # A port that is open already refuses a second listener, and so stays as it is.
+        for (address, port), name in after.items():
+            self._open_ports(name, address, (port,))
+        for name, address in self._addresses.items():
+            self._open_ports(name, address, self._ports_of(name))
 
     def sockets(self) -> list[socket.socket]:
         sockets = [listener for listener, _ in self.listeners.values()]
@@ -74,17 +95,21 @@ class ProxyPorts:
         """None if the name is not allowed. The first query for an allowed name opens its ports."""
         if name == "localhost":
             return _LOOPBACK
+        ports = self._ports_of(name)
+        if not ports:
+            return None
         if name in self._addresses:
             return self._addresses[name]
-        port_lists = [ports for pattern, ports in self._allowed if _matches(name, pattern)]
-        if not port_lists:
-            return None
         if len(self._addresses) >= _MAX_NAMES:
             self._forget_oldest_name()
         address = self._new_address()
         self._addresses[name] = address
-        self._open_ports(name, address, sum(port_lists, _USUAL_PORTS))
+        self._open_ports(name, address, ports + _USUAL_PORTS)
         return address
+
+    def _ports_of(self, name: str) -> tuple[int, ...]:
+        port_lists = [ports for pattern, ports in self._allowed if _matches(name, pattern)]
+        return sum(port_lists, ())
 
     def _new_address(self) -> str:
         """Addresses are used in turn, so that one which a program remembers does not soon mean another name."""
@@ -131,6 +156,16 @@ def _matches(name: str, pattern: str) -> bool:
     if pattern.startswith("*"):
         return name.endswith(pattern[1:])
     return name == pattern
+
+
+def _loopback_ports(allowed: Allowed) -> dict[tuple[str, int], str]:
+    """The addresses and ports that lead to the host's loopback, each with the first entry that names it."""
+    names: dict[tuple[str, int], str] = {}
+    for name, ports in allowed:
+        for address in _loopback_addresses(name):
+            for port in ports:
+                names.setdefault((address, port), name)
+    return names
 
 
 def _loopback_addresses(name: str) -> list[str]:
