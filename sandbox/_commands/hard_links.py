@@ -4,8 +4,8 @@ uv and pnpm fill an environment with hard links to one store, so a write to a mo
 project. No mount or rule can tell the names of one file apart. So before a command runs, each file that has more names
 than the workspace holds is replaced by a copy, which both programs accept. Links within the workspace stay.
 
-Protection's tree already lists every directory at opening, and each new name afterwards. `notice` looks over its
-shoulder, and `separate` makes the copies. Everything here blocks.
+Protection's index already lists every directory at opening, and each new name afterwards. It passes each listing to
+`notice`, and `separate` makes the copies. Everything here blocks.
 """
 
 import errno
@@ -21,11 +21,12 @@ from pathlib import Path
 from .._base.errors import BackendError, FileError
 from .._base.places import state_root
 from .._policy.sections import Filesystem
+from .._trees.entry import CHUNK
 from .._trees.index import Listing, PathIndex, Visitor
 from .._trees.read import opened_directory, status_at, unless_absent
 from .._trees.watch import settled_stamp
 from .._workspace.operations import TEMPORARY_PREFIX, open_regular
-from .._workspace.paths import join, parent_of
+from .._workspace.paths import join, name_of, parent_of
 from .._workspace.resolver import Location, Root
 from .._workspace.rules import PathRules
 from .._workspace.writing import take_after
@@ -33,19 +34,20 @@ from .._workspace.writing import take_after
 # Asking for each file's count of links would double the opening of a large tree. Past this many files, a directory
 # that held no hard link at the last opening, and has gained no name since, is taken on trust.
 ALWAYS_CHECKED = 20_000
-_KEPT_SECONDS = 30 * 24 * 3600
-_PIECE = 1 << 20
+_CACHE_SECONDS = 30 * 24 * 3600
 _REMEDY = "List such files in filesystem.protected, or use a private workspace (--private)."
 
 
 class HardLinks:
     def __init__(self, root: Root, rules: PathRules, *, has_mounts: bool) -> None:
-        self._root, self._rules, self._has_mounts = root, rules, has_mounts
-        self._linked: dict[str, os.stat_result] = {}  # the files with several names, until `separate`
-        self._checked = 0
-        self._record = _Record(root.path)
+        self._root = root
+        self._rules = rules
+        self._has_mounts = has_mounts
+        self._linked: dict[str, os.stat_result] = {}  # The files with several names, until `separate` is called.
+        self._checked_files = 0
+        self._cache = _LinkFreeCache(root.path)
         self._is_first_pass = True
-        self._doubts_record = False
+        self._is_cache_wrong = False
 
     @property
     def has_work(self) -> bool:
@@ -54,19 +56,19 @@ class HardLinks:
     def notice(self, fd: int, directory: str, entries: Listing) -> None:
         """Take note of the files with several names among these entries of a directory."""
         if self._rules.inside_git(directory) is not None:
-            return  # git's files are protection's own business
-        mark = _mark(fd) if self._is_first_pass else None
-        is_trusted = mark is not None and mark in self._record.old
-        if not (is_trusted and self._checked >= ALWAYS_CHECKED):
-            self._checked += len(entries)
-            linked = _linked_files(fd, directory, entries)
-            if linked:
+            return  # Protection sees to git's files.
+        fingerprint = _fingerprint(fd) if self._is_first_pass else None
+        was_link_free = fingerprint in self._cache.old
+        if not was_link_free or self._checked_files < ALWAYS_CHECKED:
+            self._checked_files += len(entries)
+            if linked := _linked_files(fd, directory, entries):
                 self._linked |= linked
-                # Links have been made from outside, as by `cp -al`, which leaves no trace on a directory.
-                self._doubts_record |= is_trusted
+                if was_link_free:
+                    # Links have been made from outside, as by `cp -al`, which leaves no trace on a directory.
+                    self._is_cache_wrong = True
                 return
-        if mark is not None:
-            self._record.new.add(mark)
+        if fingerprint is not None:
+            self._cache.new.add(fingerprint)
 
     def notice_all(self) -> None:
         """For a workspace that protection does not watch."""
@@ -91,25 +93,24 @@ class HardLinks:
     def _end_first_pass(self) -> None:
         if not self._is_first_pass:
             return
-        if self._doubts_record:
-            self._record.forget()
+        if self._is_cache_wrong:
+            self._cache.forget()
             self.notice_all()
-        if self._checked >= ALWAYS_CHECKED:
-            self._record.save()
-        self._record.forget()
+        if self._checked_files >= ALWAYS_CHECKED:
+            self._cache.save()
+        self._cache.forget()
         self._is_first_pass = False
 
     def _shared_with_outside(self) -> list[list[str]]:
         """For each noticed file that commands could change elsewhere too, its names in the workspace."""
-        doubtful = {
-            self._linked[paths[0]].st_ino
-            for paths in _by_file(self._linked)
-            if not self._are_all_its_names(paths) and any(map(self._is_exposed, paths))
-        }
-        if not doubtful:
+        inodes = set()
+        for paths in _by_file(self._linked):
+            if not self._are_all_its_names(paths) and any(self._is_exposed(path) for path in paths):
+                inodes.add(self._linked[paths[0]].st_ino)
+        if not inodes:
             return []
-        # Their other names may be among those that were not looked at this time.
-        self._linked = self._find_names(doubtful)
+        # Their other names may be in the workspace too, in directories that were not listed this time.
+        self._linked = self._find_names(inodes)
         return [paths for paths in _by_file(self._linked) if self._linked[paths[0]].st_nlink > len(paths)]
 
     def _are_all_its_names(self, paths: list[str]) -> bool:
@@ -117,10 +118,12 @@ class HardLinks:
         if noticed.st_nlink > len(paths):
             return False
         # A file that was moved has been noticed under two names, and has only one of them.
-        present = [status for path in paths if (status := status_at(self._root, path))]
-        return sum(os.path.samestat(status, noticed) for status in present) >= noticed.st_nlink
+        present = [status_at(self._root, path) for path in paths]
+        names = [status for status in present if status and os.path.samestat(status, noticed)]
+        return len(names) >= noticed.st_nlink
 
     def _is_exposed(self, path: str) -> bool:
+        """Whether commands can write the file under this name."""
         if self._rules.inside_git(path) is not None:
             return False
         is_mounted = self._has_mounts and (self._rules.is_fixed(path, False) or self._rules.is_hidden(path, False))
@@ -130,23 +133,24 @@ class HardLinks:
         found: dict[str, os.stat_result] = {}
 
         def visit(fd: int, directory: str, entries: Listing) -> None:
-            if self._rules.inside_git(directory) is None:
-                alike = [
-                    entry
-                    for entry in entries
-                    # A listing gives the inode for free, but some file systems give another number there.
-                    if (isinstance(entry, os.DirEntry) and entry.inode() in inodes)
-                    or join(directory, entry.name) in self._linked
-                ]
-                found.update(_linked_files(fd, directory, alike))
+            if self._rules.inside_git(directory) is not None:
+                return
+            candidates = []
+            for entry in entries:
+                # A listing gives the inode for free. Some file systems give another number there, so the names that
+                # were noticed are asked about in any case.
+                has_inode = isinstance(entry, os.DirEntry) and entry.inode() in inodes
+                if has_inode or join(directory, entry.name) in self._linked:
+                    candidates.append(entry)
+            found.update(_linked_files(fd, directory, candidates))
 
         self._walk(visit)
         return found
 
     def _walk(self, visitor: Visitor) -> None:
-        tree = PathIndex(self._root, PathRules(Filesystem()), "", depth=None, use_kernel=False)
-        tree.visitor = visitor
-        tree.update(poll=False)
+        index = PathIndex(self._root, PathRules(Filesystem()), "", depth=None, use_kernel=False)
+        index.visitor = visitor
+        index.update(poll=False)
 
     def _require_room(self, paths: list[str]) -> None:
         needed = sum(self._linked[path].st_size for path in paths)
@@ -162,8 +166,9 @@ class HardLinks:
         copied = []
         for directory, siblings in itertools.groupby(sorted(paths, key=parent_of), parent_of):
             with unless_absent(), opened_directory(self._root, directory) as fd:
-                locations = (Location(fd, path.rpartition("/")[2], path) for path in siblings)
-                copied += [location.path for location in locations if _replace_if_linked(location)]
+                for path in siblings:
+                    if _replace_if_linked(Location(fd, name_of(path), path)):
+                        copied.append(path)
         return copied
 
 
@@ -177,7 +182,7 @@ def _replace_if_linked(location: Location) -> bool:
         _replace_by_copy(location)
     except (OSError, FileError) as error:
         if error.errno in (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EBUSY, errno.EROFS):
-            return False  # it has gone or been replaced meanwhile, or nothing can write it
+            return False  # It has gone or been replaced meanwhile, or nothing can write it.
         raise BackendError(
             f"{location.path!r} is a hard link to a file outside the workspace, and cannot be replaced by a copy "
             f"({os.strerror(error.errno or errno.EIO)}). {_REMEDY}"
@@ -186,6 +191,7 @@ def _replace_if_linked(location: Location) -> bool:
 
 
 def _by_file(statuses: dict[str, os.stat_result]) -> list[list[str]]:
+    """Group the paths that name the same file."""
     names: dict[tuple[int, int], list[str]] = {}
     for path, status in statuses.items():
         names.setdefault((status.st_dev, status.st_ino), []).append(path)
@@ -198,7 +204,7 @@ def _linked_files(fd: int, directory: str, entries: Listing) -> dict[str, os.sta
         try:
             status = os.stat(entry.name, dir_fd=fd, follow_symlinks=False)
         except (FileNotFoundError, PermissionError):
-            continue  # it has gone, or lies where no command can enter either
+            continue  # It has gone, or lies where no command can enter either.
         if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
             found[join(directory, entry.name)] = status
     return found
@@ -210,17 +216,18 @@ def _can_change(location: Location, status: os.stat_result) -> bool:
 
 
 def _replace_by_copy(location: Location) -> None:
-    """With the old times, by which Python, make and git tell that nothing has changed."""
-    parent, temporary = location.parent, TEMPORARY_PREFIX + os.urandom(8).hex()
+    """The copy gets the old times, by which Python, make and git tell that nothing has changed."""
+    parent = location.parent
+    temporary = TEMPORARY_PREFIX + os.urandom(8).hex()
     with open_regular(location) as original:
         status = os.fstat(original.fileno())
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         try:
             with open(fd, "wb") as copy:
-                shutil.copyfileobj(original, copy, _PIECE)
+                shutil.copyfileobj(original, copy, CHUNK)
                 copy.flush()
                 os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
-                if not take_after(fd, location, status):  # it is another user's, and the copy stays ours
+                if not take_after(fd, location, status):  # It is another user's, and the copy stays ours.
                     os.fchmod(fd, status.st_mode & 0o777)
             os.rename(temporary, location.name, src_dir_fd=parent, dst_dir_fd=parent)
         except BaseException:
@@ -229,7 +236,7 @@ def _replace_by_copy(location: Location) -> None:
             raise
 
 
-def _mark(fd: int) -> bytes | None:
+def _fingerprint(fd: int) -> bytes | None:
     """Stands for a directory with the names that it has now. None if a change could still go unseen."""
     stamp = settled_stamp(os.fstat(fd))
     if stamp is None:
@@ -237,29 +244,30 @@ def _mark(fd: int) -> bytes | None:
     return b"%x.%x.%x" % stamp
 
 
-class _Record:
-    """The marks of a large workspace's directories that held no hard link. It is a cache: losing it costs only time."""
+class _LinkFreeCache:
+    """The fingerprints of a large workspace's directories that held no hard link. Losing them costs only time."""
 
     def __init__(self, workspace: str) -> None:
         self._path = state_root() / "unlinked" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]
-        self.old: set[bytes] = set()
-        self.new: set[bytes] = set()
+        self.old: set[bytes] = set()  # From the last opening.
+        self.new: set[bytes] = set()  # From this one.
         with suppress(OSError):
             self.old = set(self._path.read_bytes().split())
 
     def forget(self) -> None:
-        self.old, self.new = set(), set()
+        self.old = set()
+        self.new = set()
 
     def save(self) -> None:
         if self.new == self.old:
             return
         with suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.write_bytes(b"\n".join(self.new))  # a mark that is cut short matches no directory
+            self._path.write_bytes(b"\n".join(self.new))  # A line that is cut short matches no directory.
             _remove_old_files(self._path.parent)
 
 
 def _remove_old_files(folder: Path) -> None:
     for path in folder.iterdir():
-        if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+        if path.stat().st_mtime < time.time() - _CACHE_SECONDS:
             path.unlink()

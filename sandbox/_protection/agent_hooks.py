@@ -14,7 +14,7 @@ from .._base.command_lines import files_run_by
 from .._base.host_programs import HOOK_SETTINGS
 from .._git.disk import Disk
 
-# The top-level settings that hold commands. Not MCP servers, whose code is often the project itself.
+# These top-level settings hold commands. MCP servers are left out, since their code is often the project itself.
 _SECTIONS = (
     "hooks",
     "notify",
@@ -29,8 +29,9 @@ _COMMAND_KEYS = ("command", "bash", "powershell", "linux", "osx")
 # A launcher in these loads the rest of its package, so protecting it would gain nothing, and would break installing.
 _INSTALLED = {"node_modules", ".venv", "venv"}
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.?)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+# A command may have written the settings, so all that they can cost is bounded.
 _MAX_BYTES = 256 << 10
-_MAX_FILES = 100  # of each pattern
+_MAX_FILES_PER_PATTERN = 100
 _MAX_SCRIPTS = 200
 
 
@@ -42,54 +43,74 @@ def hook_scripts(project: str) -> list[str]:
 def _scripts(disk: Disk, project: str) -> Iterator[str]:
     seen = set()
     for file in _settings_files(disk, project):
-        for line, directory in _commands_in(_parsed(disk, file)):
-            for script in files_run_by(line):
-                if not f"{directory}{script}".isprintable():
-                    continue
-                path = os.path.join(project, directory, os.path.expanduser(script))
-                is_installed = not _INSTALLED.isdisjoint(os.path.relpath(path, project).split("/"))
-                if not (path in seen or is_installed or disk.is_directory(path)):
-                    seen.add(path)
-                    yield path
+        for path in _paths_run_by(_parsed(disk, file), project):
+            is_installed = not _INSTALLED.isdisjoint(os.path.relpath(path, project).split("/"))
+            if path not in seen and not is_installed and not disk.is_directory(path):
+                seen.add(path)
+                yield path
+
+
+def _paths_run_by(settings: Any, project: str) -> Iterator[str]:
+    for line, directory in _commands_in(settings):
+        for script in files_run_by(line):
+            if directory.isprintable() and script.isprintable():
+                yield os.path.join(project, directory, os.path.expanduser(script))
 
 
 def _settings_files(disk: Disk, project: str) -> Iterator[str]:
     for pattern in HOOK_SETTINGS:
         folder, name = os.path.split(os.path.join(project, os.path.expanduser(pattern)))
-        names = fnmatch.filter(disk.names(folder), name)[:_MAX_FILES] if "*" in name else [name]
-        yield from (f"{folder}/{each}" for each in names)
+        if "*" in name:
+            for match in fnmatch.filter(disk.names(folder), name)[:_MAX_FILES_PER_PATTERN]:
+                yield f"{folder}/{match}"
+        else:
+            yield f"{folder}/{name}"
 
 
 def _parsed(disk: Disk, file: str) -> Any:
-    """None for what the agent could not read either. Some agents allow comments in JSON."""
-    if not (data := disk.read(file, _MAX_BYTES)):
+    """None for what the agent could not read either."""
+    data = disk.read(file, _MAX_BYTES)
+    if not data:
         return None
     try:
         text = data.decode("utf-8-sig")
-        return tomllib.loads(text) if file.endswith(".toml") else json.loads(_STRING_OR_COMMENT.sub(r"\1", text))
+        if file.endswith(".toml"):
+            return tomllib.loads(text)
+        without_comments = _STRING_OR_COMMENT.sub(r"\1", text)  # Some agents allow comments in JSON.
+        return json.loads(without_comments)
     except (ValueError, RecursionError):
         return None
 
 
 def _commands_in(settings: Any) -> Iterator[tuple[str, str]]:
-    """Each command line, with the directory that it runs in."""
+    """Each command line, with the directory that it runs in. Agents nest these differently, so all levels are read."""
     if not isinstance(settings, dict):
         return
-    pending = [settings.get(name) for name in _SECTIONS]
-    yield from ((line, "") for line in map(_line, pending) if line)
-    while pending:
-        value = pending.pop()
+    unread = [settings.get(name) for name in _SECTIONS]
+    for section in unread:
+        if line := _as_command_line(section):
+            yield line, ""
+    while unread:
+        value = unread.pop()
         if isinstance(value, list):
-            pending += value
+            unread += value
         elif isinstance(value, dict):
-            pending += value.values()
-            directory = value["cwd"] if isinstance(value.get("cwd"), str) else ""
-            arguments = _line(value.get("args"))
-            yield from ((f"{line} {arguments}", directory) for key in _COMMAND_KEYS if (line := _line(value.get(key))))
+            unread += value.values()
+            yield from _commands_of_hook(value)
 
 
-def _line(command: Any) -> str:
-    """A command is a line for the shell, or a list of words."""
+def _commands_of_hook(hook: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    directory = hook.get("cwd")
+    if not isinstance(directory, str):
+        directory = ""
+    arguments = _as_command_line(hook.get("args"))
+    for key in _COMMAND_KEYS:
+        if line := _as_command_line(hook.get(key)):
+            yield f"{line} {arguments}", directory
+
+
+def _as_command_line(command: Any) -> str:
+    """A command is a line for the shell, or a list of words. Anything else gives an empty line."""
     if isinstance(command, list) and all(isinstance(word, str) for word in command):
         return shlex.join(command)
     return command if isinstance(command, str) else ""

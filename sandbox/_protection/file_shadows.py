@@ -1,8 +1,8 @@
 """Private copies of single protected files, each mounted over the host's.
 
-Commands cannot reach the host's file, so a change there is the person's, and it flows in. Nothing flows out: a
+Commands cannot reach the host's file, so a change there is the person's, and it is copied in. Nothing is copied out: a
 command's change waits for review, and where git would replace the file, the host writes the version that the index
-names.
+names. A copy is always written in place, since the mount is of that very inode.
 """
 
 import os
@@ -17,100 +17,108 @@ from .._trees.write import overwrite
 from .._workspace.resolver import Root
 from .look import WAITS, Look
 from .originals import Originals
-from .pending import Pending
+from .pending import MAX_UNHELD_SECONDS, PendingChanges
 
-_WAITING_SECONDS = 1.0
-_NOT_STAGED = ", and `git add` leaves it out"
+_HELD_MESSAGE = WAITS.format("the change") + ", and `git add` leaves it out"
 
 
 @dataclass
-class _File:
-    name: str  # of the private copy
-    base: Entry  # the host's version, as the copy last had it
-    told: Entry | None = None  # the command's version that is on the list
+class _FileShadow:
+    name: str  # The private copy's name in our folder.
+    base: Entry  # The host's version, as the copy last had it.
+    held: Entry | None = None  # The command's version that has been set aside.
 
 
 class FileShadows:
-    def __init__(self, folder: Path, owner: tuple[int, int], originals: Originals, pending: Pending) -> None:
+    def __init__(self, folder: Path, owner: tuple[int, int], originals: Originals, pending: PendingChanges) -> None:
         folder.mkdir()
-        self._root, self._owner, self._originals, self._pending = Root(folder), owner, originals, pending
+        self._root = Root(folder)
+        self._owner = owner
+        self._originals = originals
+        self._pending = pending
         self.watch = Watch(self._root, content=True, use_kernel=True)
-        self._files: dict[str, _File] = {}
-        self._waiting_since: float | None = None
+        self._shadows: dict[str, _FileShadow] = {}
+        self._waiting_since: float | None = None  # Since then, a command's change has not been set aside.
 
     @property
     def paths(self) -> set[str]:
-        return set(self._files)
+        return set(self._shadows)
 
     def is_due(self, *, is_boundary: bool) -> bool:
         if self._waiting_since is None:
             return False
-        return is_boundary or time.monotonic() - self._waiting_since > _WAITING_SECONDS
+        return is_boundary or time.monotonic() - self._waiting_since > MAX_UNHELD_SECONDS
 
-    def add(self, path: str, original: Entry, shown: Entry | None = None) -> str:
-        """Returns the file to mount. `shown` is a version of a command's that is on the list."""
-        if not self._files:
+    def add(self, path: str, original: Entry, held: Entry | None = None) -> str:
+        """Returns the file to mount. Commands see `held` in it, if that is given."""
+        if not self._shadows:
             with opened_directory(self._root, "") as fd:
                 self.watch.add(fd, os.fstat(fd), "")
-        self._files[path] = file = _File(os.urandom(6).hex(), original, shown)
-        private = Path(self._root.path, file.name)
+        shadow = _FileShadow(os.urandom(6).hex(), original, held)
+        self._shadows[path] = shadow
+        private = Path(self._root.path, shadow.name)
         private.touch()
         if os.geteuid() == 0:
             os.chown(private, *self._owner)
-        self._write(file, shown or original)
+        overwrite(self._root, shadow.name, held or original)
         return str(private)
 
     def rebase(self, path: str) -> None:
-        """The host's version has changed for the mount's sake, and the command's stays in view."""
-        self._files[path].base = self._originals.copies[path]
+        """The host's version has changed only for the mount's sake, so commands go on seeing theirs."""
+        self._shadows[path].base = self._originals.entries[path]
 
-    def show(self, path: str, copy: Entry) -> None:
-        """A version that is on the list."""
-        self._files[path].told = copy
-        self._write(self._files[path], copy)
-
-    def remove(self, path: str, look: Look) -> None:
-        if file := self._files.pop(path, None):
-            self._hold(path, file, look)
-            os.unlink(file.name, dir_fd=self._root.fd)
-
-    def _write(self, file: _File, copy: Entry) -> None:
-        """In place, since the mount is of this very inode."""
-        overwrite(self._root, file.name, copy)
+    def show(self, path: str, held: Entry) -> None:
+        """Have commands see a version that has been set aside."""
+        shadow = self._shadows[path]
+        shadow.held = held
+        overwrite(self._root, shadow.name, held)
 
     def reset(self, path: str) -> None:
-        if file := self._files.get(path):
-            file.told = None
-            self._write(file, file.base)
+        """Have commands see the host's version again."""
+        if shadow := self._shadows.get(path):
+            shadow.held = None
+            overwrite(self._root, shadow.name, shadow.base)
 
-    def reconcile(self, look: Look, *, poll: bool) -> None:
-        is_due = self.is_due(is_boundary=look.is_boundary) or look.is_boundary
-        has_news = bool(self.watch.take(poll=poll)) or look.is_final or self._waiting_since is not None
+    def remove(self, path: str, check: Look) -> None:
+        if shadow := self._shadows.pop(path, None):
+            self._hold_if_changed(path, shadow, check)
+            os.unlink(shadow.name, dir_fd=self._root.fd)
+
+    def reconcile(self, check: Look, *, poll: bool) -> None:
+        """Copy the person's saves in, and set aside what commands have written."""
+        is_due = check.is_boundary or self.is_due(is_boundary=False)
+        has_events = bool(self.watch.take(poll=poll))
+        # The last check reads every copy, since a write through a memory map raises no event.
+        may_have_changed = has_events or check.is_final or self._waiting_since is not None
         is_waiting = False
-        for path, file in self._files.items():
-            original = self._originals.copies.get(path)
-            if original and original.text is not None and original != file.base:
-                self._hold(path, file, look, original)
-                self._pending.leave(path)
-                file.base = original
-                self.reset(path)
-            elif has_news and is_due:
-                self._hold(path, file, look)
-            elif has_news:
-                is_waiting |= load(self._root, file.name) != (file.told or file.base)
+        for path, shadow in self._shadows.items():
+            original = self._originals.entries.get(path)
+            if original and original.text is not None and original != shadow.base:
+                self._copy_in(path, shadow, original, check)
+            elif may_have_changed and is_due:
+                self._hold_if_changed(path, shadow, check)
+            elif may_have_changed and load(self._root, shadow.name) != (shadow.held or shadow.base):
+                is_waiting = True
         if not is_waiting:
             self._waiting_since = None
         elif self._waiting_since is None:
             self._waiting_since = time.monotonic()
 
-    def _hold(self, path: str, file: _File, look: Look, original: Entry | None = None) -> None:
-        ours = load(self._root, file.name)
-        if ours in (file.base, original):
-            self._pending.settle(path)
-            file.told = None
-        elif ours != file.told:
-            self._pending.hold(path, ours, WAITS.format("the change") + _NOT_STAGED, look)
-            file.told = ours
+    def _copy_in(self, path: str, shadow: _FileShadow, original: Entry, check: Look) -> None:
+        """The person's save replaces what a command wrote, which stays on the list for review."""
+        self._hold_if_changed(path, shadow, check, original)
+        self._pending.stop_showing(path)
+        shadow.base = original
+        self.reset(path)
+
+    def _hold_if_changed(self, path: str, shadow: _FileShadow, check: Look, original: Entry | None = None) -> None:
+        private = load(self._root, shadow.name)
+        if private in (shadow.base, original):
+            self._pending.withdraw(path)
+            shadow.held = None
+        elif private != shadow.held:
+            self._pending.hold(path, private, _HELD_MESSAGE, check)
+            shadow.held = private
 
     def close(self) -> None:
         self.watch.close()

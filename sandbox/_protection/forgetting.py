@@ -7,7 +7,7 @@ from contextlib import suppress
 from .._base.errors import file_error
 from .._base.places import is_within, state_root
 from .._workspace.operations import remove_workspace
-from .set_aside import _digest, drop, everything_held
+from .set_aside import drop, everything_held, markers_folder
 
 # Listing what is held fails if another thread drops some of it meanwhile.
 _lock = threading.Lock()
@@ -32,8 +32,8 @@ def forget_workspace(directory: str | os.PathLike[str]) -> None:
 
 def _drop_held(workspace: str) -> None:
     changes = [held for held in everything_held() if held.workspace == workspace]
-    for root in {workspace, *(held.root for held in changes)}:
-        remove_workspace(state_root() / "shown" / _digest(f"{root}\0{workspace}"))
+    for root in {workspace, *(held.root for held in changes if held.root)}:
+        remove_workspace(markers_folder(root, workspace))
     for held in changes:
         drop(held)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from .._git import config
 from .._git.config import Setting
 
-MAX_CONFIG_BYTES = 4 << 20
-_SECTIONS = {
+_MAX_CONFIG_BYTES = 4 << 20  # A command chooses the file's size, and it is parsed between two commands.
+_HARMLESS_BY_SECTION = {
     "core": "filemode logallrefupdates ignorecase precomposeunicode symlinks autocrlf eol safecrlf quotepath abbrev"
     " sparsecheckout sparsecheckoutcone longpaths whitespace commentchar compression preloadindex untrackedcache"
     " trustctime commitgraph",
@@ -39,64 +39,87 @@ _SECTIONS = {
     "submodule.*": "url active branch",
     "lfs": "repositoryformatversion",
 }
-_ALWAYS = {f"{section}.{name}" for section, names in _SECTIONS.items() for name in names.split()}
-# The others could send the person's work or a secret elsewhere, or change who their commits are by. So they pass only
-# in a repository that a sandbox made.
-_IN_THE_PERSONS = re.compile(r"branch\.\*\.(?!pushremote).*|submodule\..*|lfs\..*|(advice|color)\..*")
+_HARMLESS = {f"{section}.{name}" for section, names in _HARMLESS_BY_SECTION.items() for name in names.split()}
+_HARMLESS_SECTIONS = ("advice", "color")
+# Only these may change in the person's own repository. The others could send their work or a secret elsewhere, or
+# change who their commits are by, and so pass only in a repository that a sandbox made.
+_ALLOWED_IN_PERSONS_REPOSITORY = re.compile(r"branch\.\*\.(?!pushremote).*|submodule\..*|lfs\..*|(advice|color)\..*")
 # A change to one of these would spoil a repository that exists.
-_AT_CREATION = {"core.bare", "extensions.objectformat", "extensions.refstorage"}
-_FORMAT = Setting("core", None, "repositoryformatversion", "1")
-_PLACES = ("url", "pushurl", "remote", "pushremote", "pushdefault", "defaultremote")
-# Anything else could name a transport helper, which is a program.
-_NETWORK = re.compile(r"(?!.*::)((https?|ssh|git)://[^-].*|\w[\w.@-]*:(?!//).+)")
-_LOCAL = re.compile(r"(?:file://(?=/))?([\w./][^:%]*)")
+_ONLY_AT_CREATION = {"core.bare", "extensions.objectformat", "extensions.refstorage"}
+_FORMAT_VERSION = Setting("core", None, "repositoryformatversion", "1")
+_ADDRESS_NAMES = ("url", "pushurl", "remote", "pushremote", "pushdefault", "defaultremote")
+# Any other address could name a transport helper, which is a program, or pass an option to ssh.
+_NETWORK_ADDRESS = re.compile(r"(?!.*::)((https?|ssh|git)://[^-].*|\w[\w.@-]*:(?!//).+)")
+_LOCAL_ADDRESS = re.compile(r"(?:file://(?=/))?([\w./][^:%]*)")
+_REMOTE_NAME = re.compile(r"\.|[\w-]+")
 _COMMENT = re.compile(rb"(?m)^[ \t]*([#;][^\r\n]*)")
 
+# It is asked about each path that a setting names, since git obeys the repository that it finds there.
 IsSafePlace = Callable[[Setting, str], bool]
 
 
 def is_inert(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
-    """`is_safe_place` is asked about each path, since git obeys the repository that it finds there."""
-    kind, value = setting.kind, setting.value or ""
-    if not (value + (setting.subsection or "")).replace("\n", "").replace("\t", "").isprintable():
+    """Whether a command may make this setting. A new repository is one that a sandbox made."""
+    kind = setting.kind
+    value = setting.value or ""
+    if _has_control_characters(value + (setting.subsection or "")):
         return False
     if kind == "core.worktree":
         return is_safe_place(setting, value)
-    if kind == _FORMAT.kind:
+    if kind == _FORMAT_VERSION.kind:
         return value in ("0", "1")
-    if not is_new_repository and not _IN_THE_PERSONS.fullmatch(kind):
-        return False
-    if not is_new_repository and kind == "branch.*.remote":  # A remote's name, and not an address.
-        return bool(re.fullmatch(r"\.|[\w-]+", value))
-    if kind in _ALWAYS and setting.name in _PLACES:
-        local = _LOCAL.fullmatch(value)
-        return bool(_NETWORK.fullmatch(value) or (local and is_safe_place(setting, local[1])))
-    return kind in _ALWAYS or setting.section in ("advice", "color") or (is_new_repository and kind in _AT_CREATION)
+    if not is_new_repository:
+        if not _ALLOWED_IN_PERSONS_REPOSITORY.fullmatch(kind):
+            return False
+        if kind == "branch.*.remote":  # git would also take an address here, and push the person's work to it.
+            return _REMOTE_NAME.fullmatch(value) is not None
+    if kind in _HARMLESS:
+        return setting.name not in _ADDRESS_NAMES or _is_harmless_address(setting, value, is_safe_place)
+    return setting.section in _HARMLESS_SECTIONS or (is_new_repository and kind in _ONLY_AT_CREATION)
 
 
-def _may_go(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
-    is_an_address = is_new_repository and setting.name in _PLACES
-    return is_an_address or is_inert(setting, is_new_repository, is_safe_place)
+def _has_control_characters(text: str) -> bool:
+    """git prints settings, so these could drive the person's terminal."""
+    return not text.replace("\n", "").replace("\t", "").isprintable()
 
 
-def harmless_part(before: bytes | None, now: bytes, is_new: bool, is_safe_place: IsSafePlace) -> bytes | None:
-    """`now` if only inert keys differ from `before`, or else `before` with those of its changes that are inert."""
+def _is_harmless_address(setting: Setting, address: str, is_safe_place: IsSafePlace) -> bool:
+    if _NETWORK_ADDRESS.fullmatch(address):
+        return True
+    local = _LOCAL_ADDRESS.fullmatch(address)
+    return local is not None and is_safe_place(setting, local[1])
+
+
+def _may_be_removed(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
+    """A setting that a command could not make is the person's, and may be what keeps something from running."""
+    if is_new_repository and setting.name in _ADDRESS_NAMES:
+        return True
+    return is_inert(setting, is_new_repository, is_safe_place)
+
+
+def harmless_part(old: bytes | None, new: bytes, is_new_repository: bool, is_safe_place: IsSafePlace) -> bytes | None:
+    """Returns `new` if all its changes are harmless, or else `old` with those that are."""
+    if len(new) > _MAX_CONFIG_BYTES or b"\0" in new:
+        return old
+    old_content = old or b""
     try:
-        if len(now) > MAX_CONFIG_BYTES or b"\0" in now:
-            return before
-        old, new = config.by_key(config.parse(before or b"")), config.by_key(config.parse(now))
+        old_settings = config.by_key(config.parse(old_content))
+        new_settings = config.by_key(config.parse(new))
     except ValueError:
-        return before
-    if _FORMAT.key in old and _FORMAT.key not in new:  # overwritten, which git never does
-        return before
-    changed = config.changes(old, new)
-    inert = {
-        key: settings
-        for key, settings in changed.items()
-        if all(is_inert(each, is_new, is_safe_place) for each in settings)
-        and all(_may_go(each, is_new, is_safe_place) for each in old.get(key, ()))
-    }
-    keeps_comments = set(_COMMENT.findall(before or b"")) <= set(_COMMENT.findall(now))
-    if len(inert) == len(changed) and keeps_comments:
-        return now
-    return config.with_values(before or b"", inert) if inert else before
+        return old
+    if _FORMAT_VERSION.key in old_settings and _FORMAT_VERSION.key not in new_settings:
+        return old  # The file was overwritten whole, which git never does.
+
+    changes = config.changes(old_settings, new_settings)
+    harmless = {}
+    for key, settings in changes.items():
+        if not all(is_inert(setting, is_new_repository, is_safe_place) for setting in settings):
+            continue
+        if all(_may_be_removed(setting, is_new_repository, is_safe_place) for setting in old_settings.get(key, ())):
+            harmless[key] = settings
+    keeps_comments = set(_COMMENT.findall(old_content)) <= set(_COMMENT.findall(new))
+    if len(harmless) == len(changes) and keeps_comments:
+        return new
+    if not harmless:
+        return old
+    return config.with_values(old_content, harmless)

@@ -11,7 +11,6 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .._base.birth import birth_time
 from .._trees.read import status_at, unless_absent
@@ -20,93 +19,113 @@ from .._workspace.files import Access
 from .._workspace.paths import ancestors, join
 from .._workspace.resolver import PASS
 from .look import Finding, Look
+from .mount_table import is_mask
+from .protected_tree import ProtectedTree
 
-if TYPE_CHECKING:
-    from .guard import Guard
-
-GRACE_SECONDS = 0.25
+_GRACE_SECONDS = 0.25
 _CHECKOUT_NANOSECONDS = 10_000_000_000  # A new clone or worktree writes its index only after all of its files.
-_MAX_MASKS = 500
+_MAX_MASKS = 500  # A command can make hidden files without end, and each costs a mount and a descriptor.
 
 
 class LaterMasks:
-    def __init__(self, guard: "Guard", mask: Callable[[list[str]], bool]) -> None:
+    def __init__(self, tree: ProtectedTree, mask: Callable[[list[str]], bool]) -> None:
         """For one running sandbox. `mask` covers absolute paths there, and returns whether it could."""
-        self._guard, self._root, self._mask = guard, guard.root, mask
-        self._ever_masked = {path for path, mount in guard.cover.mounts.items() if mount.kind.startswith("masked")}
-        self._masked: dict[str, int] = {}  # Each is held open, so that its inode's number is not used again.
-        self._spared: dict[str, int] = {}  # what a finished command made, or git tracks, with its change time
-        self._first_seen: dict[str, float] = {}
+        self._tree = tree
+        self._root = tree.root
+        self._mask = mask
+        self._ever_masked = {path for path, mount in tree.mounts.by_path.items() if is_mask(mount)}
+        self._descriptors: dict[str, int] = {}  # Each masked file is kept open, so its inode's number is not reused.
+        self._spared: dict[str, int] = {}  # These need no mask for as long as they have this change time.
+        self._waiting_since: dict[str, float] = {}
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._first_seen)
+        return bool(self._waiting_since)
 
-    def look(self, look: Look) -> None:
-        """After the guard's own look."""
-        for path in self._masked.keys() - self._guard.tree.hidden:
-            os.close(self._masked.pop(path))
-        due, waiting = [], {}
-        for path, status in self._uncovered().items():
-            first_seen = self._first_seen.get(path, time.monotonic())
+    def check(self, check: Look) -> None:
+        """Call this after `Checker.check`, which brings the list of hidden paths up to date."""
+        for path in self._descriptors.keys() - self._tree.index.hidden:
+            os.close(self._descriptors.pop(path))
+        due = []
+        waiting_since = {}
+        for path, status in self._unmasked().items():
+            first_seen = self._waiting_since.get(path, time.monotonic())
             if path in self._ever_masked:
                 due.append(path)
             elif stat.S_ISLNK(status.st_mode):
-                self._guard.needs_survey = True  # That hides the link's target.
+                self._tree.needs_discovery = True  # That hides the link's target.
                 self._spared[path] = status.st_ctime_ns
-            elif look.is_idle or self._is_tracked(path):  # The guard has seen to what appears between commands.
+            elif check.is_idle or self._is_tracked(path):  # `MountUpkeep` sees to what appears between commands.
                 self._spared[path] = status.st_ctime_ns
-            elif self._is_in_new_checkout(path):
-                waiting[path] = first_seen
-            elif look.is_boundary or time.monotonic() - first_seen >= GRACE_SECONDS:
-                due.append(path)
+            elif self._may_wait(path, first_seen, check):
+                waiting_since[path] = first_seen
             else:
-                waiting[path] = first_seen
-        self._first_seen = waiting
+                due.append(path)
+        self._waiting_since = waiting_since
         if due:
-            self._cover(due, look)
+            self._add_masks(due, check)
 
-    def _uncovered(self) -> dict[str, os.stat_result]:
+    def _unmasked(self) -> dict[str, os.stat_result]:
+        """The hidden paths that commands can read now, and that have not been spared."""
         found = {}
-        for path in sorted(self._guard.tree.hidden):
-            status = None if self._guard.cover.covers(path) else status_at(self._root, path)
+        for path in sorted(self._tree.index.hidden):
+            if self._tree.mounts.covers(path):
+                continue
+            status = status_at(self._root, path)
             if status is None or self._spared.get(path) == status.st_ctime_ns:
                 continue
-            if path not in self._masked or not os.path.samestat(status, os.fstat(self._masked[path])):
+            if path not in self._descriptors or not os.path.samestat(status, os.fstat(self._descriptors[path])):
                 found[path] = status
         return found
 
     def _is_tracked(self, path: str) -> bool:
-        rules = self._guard.rules
+        rules = self._tree.rules
         if rules.must_hide(path, False):
             return False
         access = Access(self._root, rules, read_only=True)
-        tops = (top for top in ("", *ancestors(path)) if join(top, ".git") in self._guard.tree.dot_gits)
-        checkouts = (Checkout.at(access, top) for top in tops)
-        return any(checkout and checkout.tracks(path) for checkout in checkouts)
+        for top in ("", *ancestors(path)):
+            if join(top, ".git") in self._tree.index.dot_gits:
+                checkout = Checkout.at(access, top)
+                if checkout and checkout.tracks(path):
+                    return True
+        return False
+
+    def _may_wait(self, path: str, first_seen: float, check: Look) -> bool:
+        if self._is_in_new_checkout(path):
+            return True
+        return not check.is_boundary and time.monotonic() - first_seen < _GRACE_SECONDS
 
     def _is_in_new_checkout(self, path: str) -> bool:
-        entries = self._guard.tree.dot_gits.intersection(f"{top}/.git" for top in ancestors(path))
-        births = (birth_time(entry, self._root.fd) or 0 for entry in entries)
-        return any(time.time_ns() - born < _CHECKOUT_NANOSECONDS for born in births)
+        for top in ancestors(path):
+            if f"{top}/.git" in self._tree.index.dot_gits:
+                made_at = birth_time(f"{top}/.git", self._root.fd) or 0
+                if time.time_ns() - made_at < _CHECKOUT_NANOSECONDS:
+                    return True
+        return False
 
-    def _cover(self, paths: list[str], look: Look) -> None:
-        is_too_many = len(self._masked.keys() | paths) > _MAX_MASKS
-        for path in () if is_too_many else paths:
-            with unless_absent(), self._root.reached(path) as location:
-                fd = location.open(PASS)
-                if path in self._masked:
-                    os.close(self._masked[path])
-                self._masked[path] = fd
-        if is_too_many or not self._mask([f"{self._root.path}/{path}" for path in paths]):
-            self._guard.exposed = paths[0]  # The sandbox is restarted, and then has the mask.
+    def _add_masks(self, paths: list[str], check: Look) -> None:
+        if not self._try_to_mask(paths):
+            self._tree.exposed = paths[0]  # The sandbox is restarted, and then has the mask.
             return
         for path in paths:
             if path not in self._ever_masked:
-                look.findings.append(Finding(path, "hidden", "has appeared, and is hidden from commands from now on"))
+                check.findings.append(Finding(path, "hidden", "has appeared, and is hidden from commands from now on"))
         self._ever_masked.update(paths)
-        self._guard.repositories.again()  # A command may have staged one, and git fails on a mask.
+        self._tree.repositories.again()  # A command may have staged one, and git fails on a mask.
+
+    def _try_to_mask(self, paths: list[str]) -> bool:
+        if len(self._descriptors.keys() | paths) > _MAX_MASKS:
+            return False
+        # Each is opened before it is masked, so that a file which replaces it in between is noticed next time.
+        for path in paths:
+            with unless_absent(), self._root.reached(path) as location:
+                fd = location.open(PASS)
+                if path in self._descriptors:
+                    os.close(self._descriptors[path])
+                self._descriptors[path] = fd
+        return self._mask([self._tree.absolute(path) for path in paths])
 
     def close(self) -> None:
-        while self._masked:
-            os.close(self._masked.popitem()[1])
+        while self._descriptors:
+            _, fd = self._descriptors.popitem()
+            os.close(fd)

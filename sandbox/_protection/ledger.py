@@ -1,4 +1,7 @@
-"""What a history cannot tell about protected files, remembered from one opening to the next."""
+"""What a history cannot tell about protected files, remembered from one opening to the next.
+
+A fact has a scope, which is a repository, and a kind and a key. Facts are only ever added.
+"""
 
 import os
 from collections.abc import Iterator
@@ -7,30 +10,33 @@ from typing import TYPE_CHECKING, Literal
 
 from .._base.errors import BackendError
 from .._base.places import state_directory, state_root
+from .._state.formats import LEDGER
 
 if TYPE_CHECKING:
     import sqlite3
 
-VERSION = 1
-EVERYWHERE = ""  # the scope of what holds in every repository
+# Earlier releases noted a sandbox's commits under this scope, which holds in every repository. It is only read now.
+EVERYWHERE = ""
 Kind = Literal[
-    "tainted",  # a version of a protected file that a sandbox put into a history, where no gate held it
-    "unread",  # a commit of a sandbox's whose content is not known; only stored ledgers have these
-    "approved",  # a version that is the person's, though it may be in no commit of theirs
-    "brought",  # a version that a sandbox checked out where the person had no file
-    "made",  # a repository that a sandbox made
+    "tainted",  # A sandbox put this version of a protected file into a history, and no gate held it.
+    "unread",  # This is a sandbox's commit whose content is not known. Only stored ledgers have these.
+    "approved",  # This version is the person's, though it may be in no commit of theirs.
+    "brought",  # A sandbox checked this version out where the person had no file.
+    "made",  # A sandbox made this repository.
 ]
 _LOCK_SECONDS = 30
 
 
 def scope_of(common_directory: str) -> str:
-    """Stays the same when a repository is renamed."""
+    """The number of its inode, which stays the same when a repository is renamed."""
     with suppress(OSError):
         return str(os.stat(common_directory).st_ino)
     return "gone"
 
 
 class Ledger:
+    """Most sandboxes never need it, so the database is opened, and sqlite3 imported, only on first use."""
+
     def __init__(self) -> None:
         self._path = state_root() / "authorship" / "ledger.sqlite"
         self._database: sqlite3.Connection | None = None
@@ -50,6 +56,7 @@ class Ledger:
             return bool(database.execute(query, (scope, kind, key)).fetchall())
 
     def add(self, scope: str, kind: Kind, key: bytes) -> None:
+        """It counts at once here, and for other processes after `write`."""
         self._unwritten.add((scope, kind, key))
 
     def is_tainted(self, scope: str, key: bytes) -> bool:
@@ -66,7 +73,7 @@ class Ledger:
 
     def write(self) -> None:
         if self._unwritten:
-            with self._opened() as database, database:
+            with self._opened() as database, database:  # The second makes it one transaction.
                 database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?, ?)", self._unwritten)
             self._unwritten.clear()
 
@@ -93,13 +100,12 @@ class Ledger:
 
     def _prepare(self, database: "sqlite3.Connection") -> None:
         version = database.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            raise BackendError(f"{self._path} has format {version}. Upgrade sandbox to read it.")
+        LEDGER.require_known(version, self._path)
         database.execute("PRAGMA journal_mode = TRUNCATE")
         if version == 0:
             database.executescript(
                 "BEGIN IMMEDIATE; CREATE TABLE IF NOT EXISTS facts (scope TEXT, kind TEXT, key BLOB,"
-                f" PRIMARY KEY (scope, kind, key)) WITHOUT ROWID; PRAGMA user_version = {VERSION}; COMMIT"
+                f" PRIMARY KEY (scope, kind, key)) WITHOUT ROWID; PRAGMA user_version = {LEDGER.version}; COMMIT"
             )
 
     def close(self) -> None:

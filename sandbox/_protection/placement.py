@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from .._base.errors import PolicyError
@@ -11,82 +10,83 @@ from .._trees.index import PathIndex
 from .._trees.read import opened_directory, status_at, unless_absent
 from .._trees.walk import is_larger
 from .._workspace.mounts import Mount
-from .._workspace.paths import ancestors, join
+from .._workspace.paths import ancestors, join, name_of
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
+from .mount_table import is_mask
 
-MAX_SHADOWS = 200
+# Each shadow and each mount makes a sandbox's start slower.
+_MAX_SHADOWS = 200  # Of folders, and again of repositories.
 _MAX_MOUNTS = 1500
+# A folder such as `.vscode` is shadowed whole, so that new files in it are covered. These hold mostly ordinary files.
 _MOSTLY_ORDINARY = {".hg", ".jj", ".sl", ".config", ".github", "mise"}
 SETTINGS_FOLDERS = {path.partition("/")[0] for path in BUILT_IN if "/" in path} - _MOSTLY_ORDINARY
-_BULK = (200, 8 << 20)  # entries and bytes of a folder that is not protected, past which it is shared and not copied
+# An unprotected subfolder that is larger than this is shared with the host, and not copied into the shadow.
+_MAX_COPIED_ENTRIES = 200
+_MAX_COPIED_BYTES = 8 << 20
 TOO_MUCH = "Protect or hide a few whole directories, or lift some with filesystem.unprotect."
 
 
-class Means(NamedTuple):
+class ProtectionOptions(NamedTuple):
     """What the backend and the policy allow."""
 
     mounts: bool
     shadows: bool
-    prevent: bool = False
+    prevent: bool = False  # A write to a protected file must fail, and not be undone afterwards.
     read_only: bool = False
-    git: str | None = None  # the host's program
+    git: str | None = None  # The host's git, if it has one that is new enough.
 
 
 class Placement:
-    def __init__(self, root: Root, rules: PathRules, tree: PathIndex, means: Means) -> None:
-        self._root, self._rules, self._tree, self._means = root, rules, tree, means
-        self.mounts: dict[str, Mount] = {}  # without the shadows
-        self.repositories: list[str] = []  # the git directories that get an inner repository
-        self.shadows: list[str] = []  # of folders
-        self.files: list[str] = []  # those that get a shadow of their own
-        self.directories: set[str] = set()
+    def __init__(self, root: Root, rules: PathRules, index: PathIndex, options: ProtectionOptions) -> None:
+        self._root = root
+        self._rules = rules
+        self._index = index
+        self._options = options
+        self.repositories: list[str] = []  # These git directories get an inner repository.
+        self.folders: list[str] = []  # These get a shadow.
+        self.files: list[str] = []  # These get a shadow of their own.
+        self.mounts: dict[str, Mount] = {}  # All other mounts.
+        self.directories: set[str] = set()  # Which of the paths that may get one of those are directories.
+        self._links: set[str] = set()
 
     def choose(
         self,
         git_directories: list[str],
-        bulky: set[str],
-        is_free: Callable[[str], bool],
-        may_shadow: Callable[[str], bool],
+        too_large: set[str],
+        must_stay_removable: Callable[[str], bool],
+        may_shadow_file: Callable[[str], bool],
     ) -> None:
-        """`is_free`: commands may remove it. `may_shadow`: it is a file of which a private copy will do."""
-        tree, means = self._tree, self._means
-        modes = {path: status.st_mode for path in tree.protected | tree.hidden if (status := self._status(path))}
-        self.directories = {path for path, mode in modes.items() if stat.S_ISDIR(mode)}
+        """Masks come first, then repositories, folders and single paths. What an earlier mount covers needs no more."""
+        existing = self._read_kinds()
         # A mount would follow a link, and so let the workspace choose what is mounted.
-        links = {path for path, mode in modes.items() if stat.S_ISLNK(mode)}
-        for path in (tree.hidden & modes.keys()) - links:
+        for path in (self._index.hidden & existing) - self._links:
             self.mounts[path] = Mount(path, "masked_directory" if path in self.directories else "masked_file")
-        if means.read_only:
+        if self._options.read_only:
             return
-        protected = sorted(path for path in tree.protected & modes.keys() if not self._is_masked(path))
-        fixed = {path for path in protected if path in bulky or self._rules.is_fixed(path, path in self.directories)}
+        protected = sorted(path for path in self._index.protected & existing if not self._is_masked(path))
+        # These never get a shadow, because the operator has named them or they are too large to copy.
+        fixed = {
+            path for path in protected if path in too_large or self._rules.is_fixed(path, path in self.directories)
+        }
+
         for path in git_directories:
-            if self._is_masked(path) or self._shadow_of(path) or is_free(path) or not self._is_repository(path):
-                continue
-            if means.git is None:
-                self.mounts[path] = Mount(path, "read_only")
-            elif means.shadows and len(self.repositories) < MAX_SHADOWS:
-                self.repositories.append(path)
-        wanted = [*self._settings_folders(), *sorted(set(protected) & self.directories - fixed)]
-        for path in wanted if means.shadows else ():
-            is_taken = self._is_masked(path) or self._shadow_of(path) or self._rules.inside_git(path) is not None
-            if len(self.shadows) < MAX_SHADOWS and not (is_taken or is_free(path)):
-                self._shadow(path)
+            if not (self._is_covered(path) or must_stay_removable(path)) and self._is_repository(path):
+                self._place_repository(path)
+        if self._options.shadows:
+            protected_folders = [path for path in protected if path in self.directories and path not in fixed]
+            for path in (*self._settings_folders(), *protected_folders):
+                if self._may_shadow_folder(path) and not must_stay_removable(path):
+                    self._place_folder(path)
         for path in protected:
-            above = self._shadow_of(path)
-            if above and (path not in fixed or path in links or above in self.repositories):
+            is_strict = path in fixed or self._options.prevent
+            if not self._can_have_own_mount(path, is_fixed=path in fixed):
                 continue
-            if path in links and means.prevent:
-                raise PolicyError(
-                    f'{path!r} is a link, which can only be restored, but filesystem.protection is "prevent". '
-                    'Replace the link, list it in filesystem.unprotect, or set protection = "restore".'
-                )
-            is_crowded = len(self.repositories) >= MAX_SHADOWS and self._rules.inside_git(path) is not None
-            is_strict = path in fixed or means.prevent
-            if path in links or ((is_crowded or is_free(path)) and not is_strict):
-                continue
-            if means.shadows and not is_strict and may_shadow(path):
+            if is_strict:
+                self.mounts[path] = Mount(path, "read_only")
+            elif self._is_in_surplus_repository(path) or must_stay_removable(path):
+                continue  # It is only watched.
+            elif self._options.shadows and may_shadow_file(path):
                 self.files.append(path)
             else:
                 self.mounts[path] = Mount(path, "read_only")
@@ -95,43 +95,86 @@ class Placement:
         if len(self.mounts) + len(self.files) > _MAX_MOUNTS:
             raise PolicyError(f"Protected and hidden paths need over {_MAX_MOUNTS:,} mounts. {TOO_MUCH}")
 
-    def _settings_folders(self) -> list[str]:
-        top = self._tree.top
-        paths = [top, *(join(top, name) for name in self._subfolders(top))]
-        return [path for path in paths if path.lower().rpartition("/")[2] in SETTINGS_FOLDERS]
-
-    def _shadow(self, path: str) -> None:
-        shared = self._bulk(path)
-        self.shadows.append(path)
-        self.directories.update(shared)
-        self.mounts.update({each: Mount(each, "writable") for each in shared if not self._is_masked(each)})
+    def _read_kinds(self) -> set[str]:
+        """Note which protected and hidden paths are directories, and which are links. Returns all that exist."""
+        existing = set()
+        for path in self._index.protected | self._index.hidden:
+            if status := status_at(self._root, path):
+                existing.add(path)
+                if stat.S_ISDIR(status.st_mode):
+                    self.directories.add(path)
+                elif stat.S_ISLNK(status.st_mode):
+                    self._links.add(path)
+        return existing
 
     def _is_repository(self, path: str) -> bool:
-        return {"objects", "refs"}.issubset(self._subfolders(path)) and bool(self._status(f"{path}/HEAD"))
+        has_folders = {"objects", "refs"}.issubset(self._subfolders(path))
+        return has_folders and status_at(self._root, f"{path}/HEAD") is not None
 
-    def _bulk(self, top: str) -> list[str]:
-        paths = (f"{top}/{name}" for name in self._subfolders(top))
-        free = (path for path in paths if not (self._rules.is_protected(path, True) or self._rules.is_on_the_way(path)))
-        return [path for path in free if path.endswith("/worktrees") or is_larger(self._root, path, *_BULK)]
+    def _place_repository(self, path: str) -> None:
+        if self._options.git is None:  # Without git on the host, no commit could be checked.
+            self.mounts[path] = Mount(path, "read_only")
+        elif self._options.shadows and len(self.repositories) < _MAX_SHADOWS:
+            self.repositories.append(path)
+
+    def _is_in_surplus_repository(self, path: str) -> bool:
+        """Past the limit, mounts for the hooks and settings of every further repository would be too many."""
+        return len(self.repositories) >= _MAX_SHADOWS and self._rules.inside_git(path) is not None
+
+    def _settings_folders(self) -> list[str]:
+        top = self._index.top
+        paths = [top, *(join(top, name) for name in self._subfolders(top))]
+        return [path for path in paths if name_of(path).lower() in SETTINGS_FOLDERS]
+
+    def _may_shadow_folder(self, path: str) -> bool:
+        return len(self.folders) < _MAX_SHADOWS and not self._is_covered(path) and self._rules.inside_git(path) is None
+
+    def _place_folder(self, path: str) -> None:
+        self.folders.append(path)
+        for name in self._subfolders(path):
+            subfolder = f"{path}/{name}"
+            if self._is_shared_with_host(subfolder):
+                self.directories.add(subfolder)
+                if not self._is_masked(subfolder):
+                    self.mounts[subfolder] = Mount(subfolder, "writable")
+
+    def _is_shared_with_host(self, folder: str) -> bool:
+        if self._rules.is_protected(folder, True) or self._rules.is_on_the_way(folder):
+            return False
+        # An agent may keep whole checkouts in a folder such as `.claude/worktrees`, even if that is empty now.
+        return folder.endswith("/worktrees") or is_larger(self._root, folder, _MAX_COPIED_ENTRIES, _MAX_COPIED_BYTES)
+
+    def _can_have_own_mount(self, path: str, *, is_fixed: bool) -> bool:
+        """Not if it is a link, or is covered already. But a fixed path is read-only even inside a folder's shadow."""
+        is_link = path in self._links
+        if above := self._shadow_above(path):
+            return is_fixed and not is_link and above not in self.repositories
+        if is_link and self._options.prevent:
+            raise PolicyError(
+                f'{path!r} is a link, which can only be restored, but filesystem.protection is "prevent". '
+                'Replace the link, list it in filesystem.unprotect, or set protection = "restore".'
+            )
+        return not is_link
 
     def _subfolders(self, directory: str) -> list[str]:
         with unless_absent(), opened_directory(self._root, directory) as fd, os.scandir(fd) as entries:
             return sorted(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
         return []
 
-    def _shadow_of(self, path: str) -> str | None:
-        for above in reversed(ancestors(f"{path}/")):
-            if above in self.shadows or above in self.repositories:
-                return above
-            if above in self.mounts:
+    def _is_covered(self, path: str) -> bool:
+        return self._is_masked(path) or bool(self._shadow_above(path))
+
+    def _shadow_above(self, path: str) -> str | None:
+        """The shadow or inner repository in which commands see this path, unless another mount lies in between."""
+        for top in (path, *reversed(ancestors(path))):
+            if top in self.folders or top in self.repositories:
+                return top
+            if top in self.mounts:
                 return None
         return None
 
     def _is_masked(self, path: str) -> bool:
-        return any(self.mounts[each].kind.startswith("masked") for each in ancestors(f"{path}/") if each in self.mounts)
-
-    def _status(self, path: str) -> os.stat_result | None:
-        return status_at(self._root, path)
+        return any(is_mask(self.mounts[top]) for top in (*ancestors(path), path) if top in self.mounts)
 
 
 def ignores_case(root: Root, top: str) -> bool:
@@ -140,7 +183,13 @@ def ignores_case(root: Root, top: str) -> bool:
         names = set(os.listdir(fd))
         for name in names:
             if name.isascii() and name.swapcase() not in names:
-                with suppress(OSError):
-                    return bool(os.stat(name.swapcase(), dir_fd=fd, follow_symlinks=False))
-                return False
+                return _exists(fd, name.swapcase())
     return False
+
+
+def _exists(parent: int, name: str) -> bool:
+    try:
+        os.stat(name, dir_fd=parent, follow_symlinks=False)
+    except OSError:
+        return False
+    return True

@@ -15,10 +15,10 @@ _EARLIER_RECORD = "record.json"  # Earlier releases wrote this instead of a stor
 
 
 class RecoveryRecord(NamedTuple):
-    exact: list[str]  # the paths that were protected beside the policy's patterns
-    git_directories: list[str]
-    originals: dict[str, Entry]  # the person's version of each protected path that commands could write
-    covered: list[str]  # where mounts kept commands out
+    exact: list[str]  # The paths that were protected beside the policy's patterns.
+    git_directories: list[str]  # Those that are not named `.git`.
+    originals: dict[str, Entry]  # The person's version of each protected path that commands could write.
+    covered: list[str]  # The paths from which mounts kept commands out.
 
     def write(self, folder: Path) -> None:
         fields = {"exact": self.exact, "git_directories": self.git_directories, "covered": self.covered}
@@ -41,7 +41,8 @@ class RecoveryRecord(NamedTuple):
                 if root is None:
                     raise OPEN_SANDBOX.damaged(file)
                 entries = store.entries(root.tree) if with_originals else {}
-                return cls(originals={path: store.load(entry) for path, entry in entries.items()}, **root.record)
+                originals = {path: store.load(entry) for path, entry in entries.items()}
+                return cls(originals=originals, **root.record)
         except BackendError:
             if not file.exists():
                 return None
@@ -51,6 +52,7 @@ class RecoveryRecord(NamedTuple):
 
     @classmethod
     def read_earlier(cls, file: Path) -> "RecoveryRecord":
+        """Read the JSON file that an earlier release has left."""
         fields = OPEN_SANDBOX.read(file)
         try:
             originals = {path: _decoded(mode, text) for path, (mode, text) in fields.pop("originals").items()}

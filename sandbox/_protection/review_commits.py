@@ -1,13 +1,11 @@
 """The person's side of held commits: showing them, and accepting or dropping them."""
 
 import os
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 
 from .._git.layout import Layout
 from .._git.program import GitError
-from .._trees.read import load, status_at
 from .._trees.write import write_path
-from .._workspace.operations import is_placeholder
 from .._workspace.paths import join
 from .._workspace.resolver import Root
 from .exchange.changes import SUBMODULE, Change, changes_between
@@ -18,31 +16,33 @@ from .exchange.host import OURS, STASH, HostRepository, Move
 from .exchange.index import entries_of, index_info
 from .exchange.once import checkouts_of, opened_host
 from .exchange.references import is_head, is_id, side_name
-from .review import approve
+from .review import approve, load_unless_placeholder
 from .set_aside import Held, drop
 
-_SHOWN_COMMITS = 20
+_MAX_SHOWN_COMMITS = 20
 _MAX_SHOWN_BYTES = 1 << 20
+# A command could use attributes to make a change look binary or to run a program, or hide one in a merge.
+_PATCH_OPTIONS = ("--patch", "--cc", "--no-ext-diff", "--no-textconv", "--text", "--full-history")
 
 
-def _new_commits(held: Held) -> list[str]:
-    """git's words for what the person's own references do not lead to."""
-    return [str(held.commit), "--not", f"--exclude={OURS}*", "--all"]
+def _opened_repository(held: Held) -> AbstractContextManager[HostRepository]:
+    return opened_host(str(held.root), str(held.workspace))
 
 
 def is_in_history(held: Held) -> bool:
-    """The person has it by now, on the same reference."""
-    with opened_host(str(held.root), str(held.workspace)) as host:
+    """Whether the person has the commit by now, on the same reference."""
+    with _opened_repository(held) as host:
         present = host.references(checkouts_of(host)).get(held.path)
         return bool(present and is_id(present) and host.is_ancestor(str(held.commit), present))
 
 
 def describe(held: Held) -> str:
     """The commits, and their changes to the paths for which they are held."""
-    with opened_host(str(held.root), str(held.workspace)) as host:
-        log = host.git.read("log", f"--max-count={_SHOWN_COMMITS}", "--format=%h %s", *_new_commits(held), "--")
-        options = ("--patch", "--cc", "--no-ext-diff", "--no-textconv", "--text", "--full-history", "--format=%h %s")
-        patch = host.git.read("log", *options, *_new_commits(held), "--", *held.paths)
+    # These are the commits that none of the person's own references leads to.
+    new_commits = (str(held.commit), "--not", f"--exclude={OURS}*", "--all")
+    with _opened_repository(held) as host:
+        log = host.git.read("log", f"--max-count={_MAX_SHOWN_COMMITS}", "--format=%h %s", *new_commits, "--")
+        patch = host.git.read("log", *_PATCH_OPTIONS, "--format=%h %s", *new_commits, "--", *held.paths)
     if len(patch) > _MAX_SHOWN_BYTES:
         patch = f"Too large to show; run: git log -p {keeper(held)}\n".encode()
     return (b"Commits:\n" + log + b"Their changes to protected paths:\n" + patch).decode(errors="backslashreplace")
@@ -51,60 +51,87 @@ def describe(held: Held) -> str:
 def accept(held: Held) -> str:
     """Returns what was done."""
     commit = str(held.commit)
-    with opened_host(str(held.root), str(held.workspace)) as host:
-        references = host.references(checkouts_of(host))
-        name, present = held.path, references.get(held.path)
-        if name == STASH:
+    with _opened_repository(held) as host:
+        if held.path == STASH:
             subject = host.git.read("log", "-1", "--format=%s", commit, "--").decode(errors="replace").strip()
             host.push_stash(Stashed(commit, "", subject))
+            reference = STASH
         else:
-            is_unmoved = present == (held.base and held.base.decode())
-            if not (is_unmoved or present is None or (is_id(present) and host.is_ancestor(present, commit))):
-                name, present = side_name(name, commit), None
-            for checkout in checkouts_of(host):
-                head = join(checkout, "HEAD")
-                if name == head or references.get(head) == SYMBOLIC + name:
-                    _check_out(host, checkout, held)
-            if is_head(name):
-                host.set(name, commit, "accepted")
-            else:
-                host.move([Move(name, present, commit)], "accepted")
+            reference = _move_reference(host, held)
         _release(host, held)
-    return f"{short(name)} is at {commit[:7]}"
+    return f"{short(reference)} is at {commit[:7]}"
+
+
+def _move_reference(host: HostRepository, held: Held) -> str:
+    """Returns the reference that now names the commit. That is a new branch if the person has moved theirs."""
+    commit = str(held.commit)
+    references = host.references(checkouts_of(host))
+    reference = held.path
+    present = references.get(reference)
+    if present is not None and _would_lose_commits(host, held, present):
+        reference = side_name(reference, commit)
+        present = None
+    for checkout in checkouts_of(host):
+        head = join(checkout, "HEAD")
+        if reference == head or references.get(head) == SYMBOLIC + reference:
+            _check_out(host, checkout, held)
+    if is_head(reference):
+        host.set(reference, commit, "accepted")
+    else:
+        host.move([Move(reference, present, commit)], "accepted")
+    return reference
+
+
+def _would_lose_commits(host: HostRepository, held: Held, present: str) -> bool:
+    is_unmoved = held.base is not None and present == held.base.decode()
+    return not is_unmoved and not (is_id(present) and host.is_ancestor(present, str(held.commit)))
 
 
 def _check_out(host: HostRepository, checkout: str, held: Held) -> None:
-    """The commits' other files are in the work tree and the index already. Those of the person's own stay."""
-    layout = Layout()
-    members = layout.family([layout.of(host.files.path), *filter(None, [layout.around(str(held.workspace))])])
-    work_trees = (each.work_tree for each in members if each.git_directory == host.files.below(checkout).path)
-    if (work_tree := next(filter(None, work_trees), None)) is None:
+    """Only the protected files are left to write, since the others are in the work tree and the index already."""
+    work_tree = _work_tree_of(host, checkout, held)
+    if work_tree is None:
         return
     git = host.git_in(checkout, work_tree)
-    old = host.resolve([join(checkout, "HEAD")]).get(join(checkout, "HEAD"))
-    changes = [each for each in changes_between(host, old, str(held.commit)) if each.path in held.paths]
-    staged = entries_of(git.read("ls-files", "--stage", "-z").split(b"\0"), [each.path for each in changes])
-    entries = {
-        each.path: {0: each.after} if each.after else {} for each in changes if staged[each.path].get(0) == each.before
-    }
-    git.write("update-index", "-z", "--index-info", stdin=index_info(entries, host.no_object))
+    head = join(checkout, "HEAD")
+    old_commit = host.resolve([head]).get(head)
+    changes = [change for change in changes_between(host, old_commit, str(held.commit)) if change.path in held.paths]
+    index_lines = git.read("ls-files", "--stage", "-z").split(b"\0")
+    staged = entries_of(index_lines, [change.path for change in changes])
+    new_stages = {}
+    for change in changes:
+        if staged[change.path].get(0) == change.before:  # Otherwise the person has staged a version, which stays.
+            new_stages[change.path] = {0: change.after} if change.after else {}
+    git.write("update-index", "-z", "--index-info", stdin=index_info(new_stages, host.no_object))
     with closing(Root(work_tree)) as root:
         for change in changes:
             _write_file(host, root, change)
 
 
+def _work_tree_of(host: HostRepository, checkout: str, held: Held) -> str | None:
+    layout = Layout()
+    known = [layout.of(host.files.path)]
+    if around_workspace := layout.around(str(held.workspace)):
+        known.append(around_workspace)
+    git_directory = host.files.below(checkout).path
+    for repository in layout.family(known):
+        if repository.git_directory == git_directory and repository.work_tree:
+            return repository.work_tree
+    return None
+
+
 def _write_file(host: HostRepository, root: Root, change: Change) -> None:
-    status = status_at(root, change.path)
-    present = None if status and is_placeholder(status) else load(root, change.path)
+    present = load_unless_placeholder(root, change.path)
     blobs = blobs_of(present, host.object_format) if present else [None]
-    if change.before not in blobs or (change.after and change.after.mode == SUBMODULE):
-        return
-    copy = change.after and as_a_file(host, change.after, has_crlf=change.before != blobs[0])
-    if copy and copy.content is None:
-        return
-    if copy:
-        approve(f"{root.path}/{change.path}", copy)
-    write_path(root, change.path, copy)
+    if change.before not in blobs:
+        return  # The person has changed the file, and their version stays.
+    if change.after is None:
+        write_path(root, change.path, None)
+    elif change.after.mode != SUBMODULE:
+        entry = as_a_file(host, change.after, has_crlf=change.before != blobs[0])
+        if entry.content is not None:
+            approve(f"{root.path}/{change.path}", entry)
+            write_path(root, change.path, entry)
 
 
 def discard(held: Held) -> None:
@@ -112,12 +139,13 @@ def discard(held: Held) -> None:
     if not os.path.isdir(str(held.root)):
         drop(held)
         return
-    with opened_host(str(held.root), str(held.workspace)) as host:
+    with _opened_repository(held) as host:
         with suppress(GitError):  # Its objects may have gone with the reference that kept them.
             host.remember({short(held.path): str(held.commit)})
         _release(host, held)
 
 
 def _release(host: HostRepository, held: Held) -> None:
+    """Take it off the list, and remove the reference that kept its objects."""
     drop(held)
     host.set(keeper(held), None, "")

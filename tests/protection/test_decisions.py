@@ -11,12 +11,13 @@ import pytest
 
 from sandbox import BackendError
 from sandbox._policy.sections import Filesystem
+from sandbox._protection.change_filter import ChangeFilter
 from sandbox._protection.exchange.base import Base
 from sandbox._protection.inert import harmless_part
-from sandbox._protection.judge import Judge, Place
 from sandbox._protection.ledger import EVERYWHERE, Ledger
 from sandbox._protection.recovery_record import RecoveryRecord
-from sandbox._protection.session import Session
+from sandbox._protection.registry import RegisteredTree, Registry
+from sandbox._protection.session import OpenSandbox
 from sandbox._protection.set_aside import everything_held
 from sandbox._trees.entry import Entry
 from sandbox._workspace.mounts import Mount, pinned
@@ -28,7 +29,7 @@ def anywhere(setting, path):
     return setting.name != "worktree"
 
 
-def test_what_git_clone_writes_is_inert(tmp_path):
+def test_what_git_clone_writes_is_harmless(tmp_path):
     git(tmp_path, "clone", "-q", repository(tmp_path / "origin"), "copy")
     config = (tmp_path / "copy/.git/config").read_bytes()
     assert harmless_part(None, config, True, anywhere) == config
@@ -72,7 +73,7 @@ def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
 
 
 @pytest.mark.parametrize(
-    ("content", "inert"),
+    ("content", "is_allowed"),
     [
         ("gitdir: /ws/.git/worktrees/a\n", True),
         ("gitdir: ../.git/modules/a\n", True),
@@ -82,10 +83,12 @@ def test_a_setting_of_the_persons_that_runs_something_cannot_be_removed():
         ("gitdir: ../link/../.git\n", False),
     ],
 )
-def test_a_new_git_file_must_name_a_guarded_directory(content, inert):
-    judge, pointer = Judge("/ws", ["/ws"]), Entry.of(stat.S_IFREG | 0o644, content.encode())
-    judge.places.append(Place("/ws", "/ws", PathRules(Filesystem()), {}))
-    assert judge.admit("/ws/sub/.git", None, pointer) == (pointer if inert else None)
+def test_a_new_git_file_must_name_a_protected_directory(content, is_allowed):
+    registry = Registry("/ws")
+    registry.trees.append(RegisteredTree("/ws", "/ws", PathRules(Filesystem()), {}, set, print))
+    entry = Entry.of(stat.S_IFREG | 0o644, content.encode())
+    allowed = ChangeFilter(registry, ["/ws"]).allowed_version("/ws/sub/.git", None, entry)
+    assert allowed == (entry if is_allowed else None)
 
 
 def test_parents_are_pinned_but_never_made_writable():
@@ -123,10 +126,10 @@ def test_the_samples_of_the_exchange_open(workspace):
 
 def test_one_sandbox_at_a_time_changes_protected_files(workspace, monkeypatch):
     monkeypatch.setattr("sandbox._protection.session._LOCK_SECONDS", 0.05)
-    with closing(Session(str(workspace), 1)) as first, closing(Session(str(workspace), 1)) as second:
-        with first.alone(), pytest.raises(BackendError, match="Another sandbox"), second.alone():
+    with closing(OpenSandbox(str(workspace), 1)) as first, closing(OpenSandbox(str(workspace), 1)) as second:
+        with first.writing_lock(), pytest.raises(BackendError, match="Another sandbox"), second.writing_lock():
             pass
-        with second.alone():
+        with second.writing_lock():
             assert not second.is_alone
 
 

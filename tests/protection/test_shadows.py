@@ -8,8 +8,8 @@ import pytest
 
 from sandbox import BackendError
 from sandbox._backends.mounter import NamespaceMounter
-from sandbox._protection.guard import Guard
 from sandbox._protection.set_aside import everything_held
+from sandbox._protection.tree_checker import TreeChecker
 from tests.checkouts import HOOKS, SETTINGS, among, commit, held, history, numbered, subjects, works
 from tests.support import cli, git, repository, wait_until, write_files
 
@@ -201,23 +201,25 @@ def test_a_conflict_in_a_file_with_a_shadow_stops_the_merge_before_it_changes_an
 
 
 @shadowed
-def test_a_save_gets_its_mount_again_while_a_look_is_busy_with_git(sandbox, workspace, monkeypatch):
+def test_a_save_gets_its_mount_again_while_a_check_is_busy_with_git(sandbox, workspace, monkeypatch):
     history(workspace)
-    looking, may_end, reconcile_git = [], threading.Event(), Guard.reconcile_git
+    busy_trees = []
+    may_end = threading.Event()
+    exchange_with_git = TreeChecker.exchange_with_git
 
-    def slowly(guard, look, *, poll):
-        looking.append(guard)
+    def slowly(checker, check, *, poll):
+        busy_trees.append(checker.tree)
         may_end.wait(60)
-        reconcile_git(guard, look, poll=poll)
+        exchange_with_git(checker, check, poll=poll)
 
     with sandbox() as box:
         started(box, BUSY)
-        monkeypatch.setattr(Guard, "reconcile_git", slowly)
+        monkeypatch.setattr(TreeChecker, "exchange_with_git", slowly)
         git(workspace, "branch", "news")
-        wait_until(lambda: looking)
+        wait_until(lambda: busy_trees)
         for number in range(3):
             save(workspace / HOOKS, f"save {number}\n", "renamed")
-            wait_until(lambda: not looking[0].cover.is_replaced(HOOKS))
+            wait_until(lambda: not busy_trees[0].mounts.is_replaced(HOOKS))
         may_end.set()
         assert works(box, f"cat {HOOKS}") == content(workspace / HOOKS) == "save 2\n"
         assert held() == {}
