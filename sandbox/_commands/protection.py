@@ -402,9 +402,8 @@ def _notices(findings: list[Finding]) -> Iterator[str]:
 
 def _notice(alike: list[Finding]) -> str:
     names = [repr(finding.path) for finding in alike[:_MAX_NAMED_IN_A_NOTICE]]
-    if len(alike) == 1:
-        subject = names[0]
-    else:
+    subject = names[0]
+    if len(alike) > 1:
         subject = f"Each of {', '.join(names)} and {len(alike) - len(names)} more"
     sentences = [f"{subject} {alike[0].message}."]
     left_in_workspace = [finding.kept for finding in alike if isinstance(finding.kept, str)]

@@ -155,10 +155,9 @@ class MountUpkeep:
         exists = status_at(tree.root, path) is not None
         if not exists and name_of(path) not in RELOADED:
             return
-        if check.is_idle and exists:
-            is_mounted = tree.shadows.mount_over(path)
-        else:  # A command may have it open, so the entry is replaced by one that no command has reached.
-            is_mounted = tree.shadows.replace(path, check)
+        # If a command may have it open, the entry is replaced by one that no command has reached.
+        can_stay = exists and check.is_idle
+        is_mounted = tree.shadows.mount_over(path) if can_stay else tree.shadows.replace(path, check)
         if exists and not is_mounted:
             tree.needs_new_mounts = True
         self._note_new_shadow()

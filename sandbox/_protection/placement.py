@@ -66,9 +66,8 @@ class Placement:
             return
         protected = sorted(path for path in self._index.protected & existing if not self._is_masked(path))
         # These never get a shadow, because the operator has named them or they are too large to copy.
-        fixed = {
-            path for path in protected if path in too_large or self._rules.is_fixed(path, path in self.directories)
-        }
+        fixed = {path for path in protected if self._rules.is_fixed(path, path in self.directories)}
+        fixed |= too_large.intersection(protected)
 
         for path in git_directories:
             if not (self._is_covered(path) or must_stay_removable(path)) and self._is_repository(path):

@@ -69,7 +69,7 @@ def test_a_sandbox_does_not_undo_a_change_while_another_is_undoing_it(workspace,
     (workspace / ".envrc").write_text("planted\n")
     assert after_a_command(first) == [(".envrc", "restored")]
     assert after_a_command(second) == []
-    assert held() == {".envrc": "planted\n"}
+    assert held() == {".envrc": b"planted\n"}
 
 
 def test_a_switch_that_git_has_half_done_is_not_undone(workspace, open_checker, monkeypatch):
@@ -114,7 +114,7 @@ def test_the_last_check_holds_a_write_through_a_memory_map_in_a_shadow(workspace
     with mapped(sources[workspace / ".vscode"] / "settings.json") as memory:
         memory[:4] = b"evil"
         assert after_a_command(checker, is_final=True) == [(SETTINGS, "held")]
-    assert held() == {SETTINGS: "evil\n"}
+    assert held() == {SETTINGS: b"evil\n"}
 
 
 @pytest.mark.parametrize("is_noted", [True, False])
