@@ -212,14 +212,21 @@ def test_a_save_gets_its_mount_again_while_a_check_is_busy_with_git(sandbox, wor
         may_end.wait(60)
         exchange_with_git(checker, check, poll=poll)
 
+    def has_its_mount_again():
+        mounts = busy_trees[0].mounts
+        with mounts.lock:  # A save before the renewal has ended would count as a second write in the same gap.
+            return not mounts.is_replaced(HOOKS)
+
     with sandbox() as box:
         started(box, BUSY)
         monkeypatch.setattr(TreeChecker, "exchange_with_git", slowly)
-        git(workspace, "branch", "news")
-        wait_until(lambda: busy_trees)
-        for number in range(3):
-            save(workspace / HOOKS, f"save {number}\n", "renamed")
-            wait_until(lambda: not busy_trees[0].mounts.is_replaced(HOOKS))
-        may_end.set()
+        try:
+            git(workspace, "branch", "news")
+            wait_until(lambda: busy_trees)
+            for number in range(3):
+                save(workspace / HOOKS, f"save {number}\n", "renamed")
+                wait_until(has_its_mount_again)
+        finally:
+            may_end.set()
         assert works(box, f"cat {HOOKS}") == content(workspace / HOOKS) == "save 2\n"
         assert held() == {}
