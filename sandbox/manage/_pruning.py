@@ -11,6 +11,7 @@ from typing import Literal
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_root
 from .._protection.exchange.base import sweep_repositories
+from .._protection.session import sweep_open_sandboxes
 from .._state.sweeps import Sweep
 from .._views.lifetime import sweep_views
 from .._views.snapshots import sweep_snapshots
@@ -98,6 +99,7 @@ _SWEEPS: dict[str, Sweep] = {
     "containers": _sweep_containers,
     "views": sweep_views,
     "snapshots": sweep_snapshots,
+    "sessions": sweep_open_sandboxes,
     "repositories": sweep_repositories,
     "handovers": partial(_sweep_temporary, "handovers"),
     "doctor": partial(_sweep_temporary, "doctor"),
