@@ -25,6 +25,7 @@ _DISTRIBUTIONS = (
     "annotated-types",
     "anyio",
     "bracex",
+    "pathspec",
     "chardet",
     "google-re2",
     "idna",
