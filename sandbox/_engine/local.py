@@ -134,13 +134,14 @@ class LocalEngine(Tooling):
             return InImageFiles(self.enclosure, self.policy, secrets, recorder, self._twin, self._journal.notify)
         if (view := place.view) is None:
             return HostFiles(place.access, self._journal.redactor, recorder, HostHistory(place.access, None))
+        from .._views import lifetime
         from .private import PrivateFiles
 
         async def list_ahead() -> None:
             await anyio.sleep(_LISTING_DELAY)
-            await anyio.to_thread.run_sync(view.list_ahead)
+            await anyio.to_thread.run_sync(lifetime.list_ahead, view)
 
-        if view.overlay and view.record.is_checkout:
+        if view.record.is_checkout:
             self._tasks.start_soon(list_ahead)
             stack.callback(setattr, view, "is_abandoned", True)
         if view.hidden_files:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 _HEADER = struct.Struct("!4sII")  # the signature, the version and the number of entries
 # An entry has the file's status, its object id, two bytes of flags, perhaps two more, and then its name.
 _STATUS_BYTES = 40
-_MODE = slice(24, 28)  # within the status
+_STATUS = struct.Struct("!IIII8xI8xI")  # two times in seconds and nanoseconds, the mode and the size
 # These are in the first byte of the flags.
 _EXTENDED = 0x40
 _STAGE = 0x30
 _STAGE_SHIFT = 4
 _ALIGNMENT = 8
+_NANOSECONDS = 1_000_000_000
 # In version 4 each name can extend the one before, so a small file could otherwise unfold into gigabytes.
 _MAX_NAME_BYTES = 4096
 
@@ -23,6 +24,10 @@ class IndexEntry(NamedTuple):
     mode: int
     id: bytes
     stage: int
+    # The file's status when git last read it, with times in nanoseconds. All are 0 if it never has.
+    changed: int
+    modified: int
+    size: int
 
 
 def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
@@ -52,9 +57,17 @@ def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
             position = name_end + 1
             if version != 4:  # Earlier versions pad each entry with NULs.
                 position += (start - position) % _ALIGNMENT
-            mode = int.from_bytes(index[start:id_start][_MODE])
+            changed, changed_fraction, modified, modified_fraction, mode, size = _STATUS.unpack_from(index, start)
             stage = (flags & _STAGE) >> _STAGE_SHIFT
-            yield IndexEntry(os.fsdecode(name), mode, index[id_start:flags_start], stage)
+            yield IndexEntry(
+                os.fsdecode(name),
+                mode,
+                index[id_start:flags_start],
+                stage,
+                changed * _NANOSECONDS + changed_fraction,
+                modified * _NANOSECONDS + modified_fraction,
+                size,
+            )
     except (struct.error, IndexError):
         raise ValueError("cut short") from None
 

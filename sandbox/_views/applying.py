@@ -23,9 +23,8 @@ from .._workspace.resolver import Location, Root
 from .baseline import UNKNOWN, matches, stamp_or_none
 from .differences import Comparison, entry_at
 from .last_apply import LastApply
-from .view import View
+from .view import STORE, View
 
-STORE = "changes.sqlite"
 _CLOCK_SLACK_NANOSECONDS = 1_000_000_000  # File times lag behind the clock.
 
 
@@ -74,23 +73,30 @@ def apply(view: View, paths: Sequence[str] | None) -> Outcome:
     with opened(view.folder / STORE) as store:
         resumed = _finish_killed_apply(view, store)
         comparison = Comparison(view, store, paths)
-        unchanged = _first_unchanged(paths or (), [*resumed, *comparison.differences])
+        unchanged = _first_unchanged(paths or (), [*resumed.differences, *comparison.differences])
         if unchanged is not None:
             view.keep(was_kept)
             raise RequestError(f"Nothing has changed at {unchanged!r}. Name paths that are among the changes.")
 
         decisions = _decide(view, comparison, store)
         refused = decisions.refused
-        this_apply = LastApply([*resumed, *decisions.allowed], time.time_ns(), is_finished=False)
+        this_apply = LastApply(
+            [*resumed.differences, *decisions.allowed],
+            time.time_ns(),
+            is_finished=False,
+            bases={**comparison.bases, **resumed.bases},
+        )
         changes = [diff.change for diff in comparison.diffs(this_apply.differences)]
         store.commit(keep_lock=True)
 
         if this_apply.differences:
             this_apply.write(store)
             refused |= _carry_out(view.source, store, decisions.allowed, this_apply.began)
-        settled = {*(each.path for each in this_apply.differences), *decisions.held} - refused.keys()
-        _update_baseline(view, settled, comparison)
+        applied = {each.path for each in this_apply.differences} - refused.keys()
+        _update_baseline(view, {*applied, *decisions.held}, comparison, this_apply.bases)
         if this_apply.differences:
+            in_view = comparison.in_view
+            comparison.merger.set_bases({path: in_view[path] for path in applied if path in in_view})
             this_apply._replace(is_finished=True).write(store)
 
     view.keep(was_kept or bool(refused))
@@ -105,25 +111,28 @@ def undo(view: View) -> Outcome:
         last = LastApply.read(store, view.folder)
         if not last.differences:
             raise RequestError(f"{view.id} has no apply to undo. Only the last one can be taken back, and no branch.")
+        nothing_compared = Comparison(view, store, [])
         store.commit(keep_lock=True)
         backwards = [each.reversed() for each in last.differences]
         refused = _carry_out(view.source, store, backwards, last.began)
 
-        nothing_compared = Comparison(view, store, [])
-        _update_baseline(view, {each.path for each in backwards} - refused.keys(), nothing_compared)
+        undone = {each.path: each.new for each in backwards if each.path not in refused}
+        _update_baseline(view, undone, nothing_compared, last.bases)
+        nothing_compared.merger.set_bases({path: last.bases.get(path, entry) for path, entry in undone.items()})
         # What was refused stays on record, so that it can be tried again.
-        LastApply([each for each in last.differences if each.path in refused], last.began).write(store)
+        staying = [each for each in last.differences if each.path in refused]
+        last._replace(differences=staying, is_finished=True).write(store)
         changes = [diff.change for diff in nothing_compared.diffs(backwards)]
     return Outcome([change for change in changes if change.path not in refused], [], refused, is_undo=True)
 
 
-def _finish_killed_apply(view: View, store: Store) -> list[Difference]:
-    """Returns its differences, which then count as part of this apply."""
+def _finish_killed_apply(view: View, store: Store) -> LastApply:
+    """Returns it, since it then counts as part of this apply."""
     last = LastApply.read(store, view.folder)
     if last.is_finished:
-        return []
+        return LastApply([])
     _carry_out(view.source, store, last.differences, last.began)
-    return last.differences
+    return last
 
 
 def _first_unchanged(paths: Sequence[str], differences: list[Difference]) -> str | None:
@@ -133,12 +142,14 @@ def _first_unchanged(paths: Sequence[str], differences: list[Difference]) -> str
     return next((path for path in paths if path not in changed), None)
 
 
-def _update_baseline(view: View, paths: Collection[str], comparison: Comparison) -> None:
-    """A path that the comparison did not see is marked as unknown in the view, and so is compared next time."""
+def _update_baseline(view: View, paths: Collection[str], comparison: Comparison, merged: Collection[str]) -> None:
+    """Note how these paths stand now. One that is unknown on a side counts as changed there."""
     baseline = view.baseline()
     for path in paths:
         in_view = stamp_or_none(comparison.seen[path]) if path in comparison.seen else UNKNOWN
-        baseline[path] = stamp_or_none(status_at(view.source, path)), in_view
+        # A merged file holds lines of the person's that the view lacks, so the next change must be merged too.
+        on_host = UNKNOWN if path in merged else stamp_or_none(status_at(view.source, path))
+        baseline[path] = on_host, in_view
     view.save_baseline()
 
 

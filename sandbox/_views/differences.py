@@ -5,26 +5,26 @@ import stat
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import cache, cached_property
+from functools import cached_property
 
 from .._protection.survey import survey_alone
 from .._trees.compare import Difference
 from .._trees.entry import Entry
 from .._trees.flags import Flagger
 from .._trees.patch import Diff
-from .._trees.read import load, save, status_at, unless_absent, unsaved_entry
+from .._trees.read import save, status_at, unless_absent, unsaved_entry
 from .._trees.report import report
 from .._trees.store import Store
 from .._trees.walk import entries, names_in
-from .._workspace.checkout import Checkout
 from .._workspace.files import Access
-from .._workspace.ignore import Ignores
 from .._workspace.operations import TEMPORARY_PREFIX
 from .._workspace.paths import ancestors, is_below, join, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, is_inside_git
 from . import overlay
 from .baseline import matches
+from .ignoring import HostIgnores
+from .merging import Merger
 from .view import View
 
 _KINDS_THAT_ARE_APPLIED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
@@ -43,48 +43,19 @@ def entry_at(root: Root, path: str, status: os.stat_result | None, put: Callable
     return unsaved_entry(status)
 
 
-class _HostIgnores:
-    """What git ignores, by the host's own files, so that a command cannot keep a change out of sight."""
-
-    def __init__(self, source: Root, rules: PathRules) -> None:
-        self._source = source
-        self._checkout = Checkout.at(Access(source, rules, read_only=True), "")
-        self._rules_in = cache(self._read_rules)
-        self._ignores_directory = cache(self._judge_directory)
-
-    def ignores(self, path: str, is_directory: bool) -> bool:
-        parent = parent_of(path)
-        return self._ignores_directory(parent) or self._rules_in(parent).ignores(path, is_directory)
-
-    def is_tracked(self, path: str) -> bool:
-        return self._checkout is not None and self._checkout.tracks(path)
-
-    def _judge_directory(self, path: str) -> bool:
-        return path != "" and self.ignores(path, True)
-
-    def _read_rules(self, directory: str) -> Ignores:
-        if directory:
-            outer = self._rules_in(parent_of(directory))
-        elif self._checkout:
-            outer = self._checkout.ignores()
-        else:
-            outer = Ignores()
-        own = load(self._source, join(directory, ".gitignore"))
-        if own is None or own.text is None:
-            return outer
-        return outer.below(directory, own.text)
-
-
 class Comparison:
-    """In each of `differences`, the old entry is the host's and the new one the view's."""
+    """In each of `differences`, the old entry is the host's and the new one what the host is to get."""
 
     def __init__(self, view: View, store: Store, named: Sequence[str] | None = None) -> None:
         """With `named`, only those paths and what is below them are compared, ignored or not."""
         self._view = view
         self._store = store
         self._named = named
-        self._git = _HostIgnores(view.source, PathRules(view.filesystem))
+        self._git = HostIgnores(view.source, PathRules(view.filesystem))
+        self.merger = Merger(view, store)
         self.seen: _Statuses = {}  # in the view
+        self.in_view: dict[str, Entry | None] = {}
+        self.bases: dict[str, Entry] = {}  # of the files that both sides have changed, where it is known
         self.ignored: set[str] = set()  # changed in the view, and left out since git ignores it
         self.conflicts: set[str] = set()
         self.differences = self._without_impossible_removals(self._compare())
@@ -109,12 +80,19 @@ class Comparison:
 
     def diffs(self, differences: Sequence[Difference]) -> Iterator[Diff]:
         if differences:  # The rules and the flagger cost a walk of the host's directory.
-            yield from report(self._store, differences, self.access.rules, self.flagger, self.conflicts)
+            shown = [self._as_shown(each) for each in differences]
+            yield from report(self._store, shown, self.access.rules, self.flagger, self.conflicts)
+
+    def _as_shown(self, difference: Difference) -> Difference:
+        """A conflict is shown from its base, or the person's own change would look as if a command had undone it."""
+        if difference.path in self.conflicts and difference.path in self.bases:
+            return difference._replace(old=self.bases[difference.path])
+        return difference
 
     def _leaves_out(self, path: str, mode: int) -> bool:
         if is_inside_git(path) or path.startswith(TEMPORARY_PREFIX) or stat.S_IFMT(mode) not in _KINDS_THAT_ARE_APPLIED:
             return True
-        is_ignored = self._git.ignores(path, stat.S_ISDIR(mode)) and not self._git.is_tracked(path)
+        is_ignored = self._git.leaves_out(path, stat.S_ISDIR(mode))
         if self._named is None:
             return is_ignored
         if any(is_below(each, path) for each in self._named):  # It is named, or on the way to what is.
@@ -183,14 +161,29 @@ class Comparison:
                 continue
             old = entry_at(view.source, path, on_host, self._store.put)
             new = entry_at(view.root, path, in_view, self._store.put)
+            self.seen[path] = in_view
+            self.in_view[path] = new
+            if old != new and not matches(was_on_host, on_host):
+                new = self._merged(path, old, new)
             if new and new.is_file:
                 new = self._as_the_host_gets_it(old, new)
-            self.seen[path] = in_view
             if old != new:
                 differences.append(Difference(path, old, new))
-                if not matches(was_on_host, on_host):
-                    self.conflicts.add(path)
         return differences
+
+    def _merged(self, path: str, on_host: Entry | None, in_view: Entry | None) -> Entry | None:
+        """What the host is to get where both sides have changed. For a conflict, that is the view's own entry."""
+        base = self.merger.base(path, on_host, in_view)
+        if base:
+            self.bases[path] = base
+            if in_view == base:  # A command has only touched the file.
+                return on_host
+            if on_host == base:  # The person has only touched it.
+                return in_view
+            if on_host and in_view and (merged := self.merger.merge(base, on_host, in_view)):
+                return merged
+        self.conflicts.add(path)
+        return in_view
 
     def _counts(self, path: str, on_host: os.stat_result | None, in_view: os.stat_result | None) -> bool:
         if in_view:

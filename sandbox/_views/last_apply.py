@@ -1,5 +1,6 @@
-"""The last apply of a view, as two named roots in its store: what the host had, and what it was to get."""
+"""The last apply of a view, as named roots in its store: what the host had, and what it was to get."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class LastApply(NamedTuple):
     differences: list[Difference]
     began: int = 0  # in nanoseconds
     is_finished: bool = True
+    bases: Mapping[str, Entry] = {}  # of the files that were merged, for an undo
 
     def write(self, store: Store) -> None:
         """It is called after the store's commit, and is on disk when it returns."""
@@ -26,6 +28,7 @@ class LastApply(NamedTuple):
         with store.transaction():
             store.add(NamedRoot(_KIND, "old", record, store.put_entries(old)))
             store.add(NamedRoot(_KIND, "new", record, store.put_entries(new)))
+            store.add(NamedRoot(_KIND, "bases", record, store.put_entries(self.bases)))
 
     @classmethod
     def read(cls, store: Store, folder: Path) -> "LastApply":
@@ -36,7 +39,9 @@ class LastApply(NamedTuple):
         old = store.entries(old_root.tree)
         new = store.entries(new_root.tree)
         differences = [Difference(path, old.get(path), new.get(path)) for path in sorted(old.keys() | new.keys())]
-        return cls(differences, **new_root.record)
+        bases_root = store.find(_KIND, "bases")
+        bases = store.entries(bases_root.tree) if bases_root else {}
+        return cls(differences, bases=bases, **new_root.record)
 
     @classmethod
     def _read_earlier(cls, file: Path) -> "LastApply":

@@ -4,10 +4,10 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from .._base.errors import PolicyError, RequestError
+from .._base.errors import PolicyError, RequestError, SandboxError
 from .._base.places import is_within, state_root
 from .._policy.sections import Filesystem
 from .._state.sweeps import sweep_now_and_then
@@ -17,7 +17,7 @@ from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from . import folders
 from .unapplied import copy_holds_work, overlay_holds_work
-from .view import KEPT, View, ViewRecord, read_baseline
+from .view import KEPT, STORE, AbandonedError, View, ViewRecord, read_baseline
 
 _KIND = "views"
 
@@ -98,9 +98,25 @@ def new_view(
             _rescue(folder, view.on_rescue)
         if view.is_kept:
             view.is_abandoned = False
-            view.baseline()
+            _note_how_the_host_stands(view)
         else:
             removal.callback(_remove, folder)
+
+
+def _note_how_the_host_stands(view: View) -> None:
+    from .._trees.store import opened
+    from .merging import Merger
+
+    view.baseline()
+    with opened(view.folder / STORE) as store:
+        Merger(view, store)
+        store.commit()
+
+
+def list_ahead(view: View) -> None:
+    """Opening a view reads little. The sooner this follows, the more of the person's changes can be merged."""
+    with suppress(AbandonedError, SandboxError, OSError):
+        _note_how_the_host_stands(view)
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .._backends import homes
-from .._base.errors import BackendError, FileError, SandboxError
+from .._base.errors import BackendError, FileError
 from .._git.shareable import shareable_text
 from .._policy.sections import Filesystem
 from .._protection.exchange.directory import GitDirectory
@@ -29,6 +29,7 @@ from .overlay import Overlay
 
 KEPT = "kept"  # A view with this file outlives its sandbox.
 BASELINE = "baseline.json"
+STORE = "changes.sqlite"
 _EXCHANGE = 2  # RENAME_EXCHANGE
 
 
@@ -55,8 +56,8 @@ def read_baseline(folder: Path) -> Baseline | None:
     return baseline
 
 
-class _AbandonedError(Exception):
-    pass
+class AbandonedError(Exception):
+    """The view is about to go, so there is no use in reading the host's directory for it."""
 
 
 class View:
@@ -191,10 +192,9 @@ class View:
         if self._baseline is not None:  # Otherwise it was never read, and so has not changed.
             VIEW.write(self.folder / BASELINE, {"paths": self._baseline})
 
-    def list_ahead(self) -> None:
-        """An overlay opens without a walk. The sooner one follows, the more of the person's changes are told apart."""
-        with suppress(_AbandonedError, SandboxError, OSError):
-            self.baseline()
+    def stop_if_abandoned(self) -> None:
+        if self.is_abandoned:
+            raise AbandonedError
 
     def _list_the_host(self) -> Iterator[tuple[str, tuple[Stamp, Stamp]]]:
         """An overlay's baseline. Of what has changed since the opening, nobody knows any longer how it stood."""
@@ -202,8 +202,7 @@ class View:
         someone_elses = None
         own = os.geteuid(), os.getegid()
         for path, status in entries(self.source):
-            if self.is_abandoned:
-                raise _AbandonedError
+            self.stop_if_abandoned()
             has_changed = status.st_ctime_ns > self.record.opened
             if stat.S_ISDIR(status.st_mode):
                 # A rename moves a directory's ctime and not its mtime, and no time of anything below it.

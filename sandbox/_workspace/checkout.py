@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from .._base.errors import FileError, SandboxError
 from .._git.disk import Disk
+from .._git.index import IndexEntry
 from .._git.layout import Layout, Repository
 from .files import Access, Workspace
 from .ignore import MAX_IGNORE_BYTES, Ignores
@@ -101,6 +102,20 @@ class Checkout:
         for content in self.exclude_files():
             ignores = ignores.below(self._directory, content)
         return ignores
+
+    @property
+    def git_directory(self) -> str:
+        return self._repository.git_directory
+
+    def index_entries(self) -> Iterator[IndexEntry]:
+        """They stop where the index turns out to be damaged or too large."""
+        size = 0
+        with suppress(ValueError):
+            for entry in self._layout.tracked(self._repository):
+                size += len(entry.path) + _STRING_OVERHEAD_BYTES
+                if size > _MAX_TRACKED_BYTES:
+                    return
+                yield entry
 
     def tracks(self, path: str) -> bool:
         """Whether git tracks this path of the workspace, or anything below it."""

@@ -14,6 +14,7 @@ from sandbox._trees.store import opened
 from sandbox._views import applying
 from sandbox._views.last_apply import LastApply
 from sandbox._views.lifetime import kept_view
+from sandbox._views.view import STORE
 from tests.support import on, policy_for
 
 FIRST, LAST = map(int, os.environ.get("SANDBOX_TEST_SEEDS", "0-6").split("-"))
@@ -110,7 +111,7 @@ def test_a_killed_apply_is_finished_or_undone(backend, workspace, host, seed):
     for _ in range(4):
         kills += sum(apply_until_killed(id, chance.randint(1, 30)) for _ in range(chance.randint(1, 2)))
         with kept_view(id) as view:
-            with opened(view.folder / applying.STORE) as store:
+            with opened(view.folder / STORE) as store:
                 has_begun = LastApply.read(store, view.folder).differences
             if has_begun:
                 assert applying.undo(view).refused == {}
