@@ -16,6 +16,7 @@ __all__ = [
     "Enforcement",
     "FileError",
     "FileInfo",
+    "FileStatus",
     "Flag",
     "Forward",
     "ImageBlock",
@@ -29,6 +30,7 @@ __all__ = [
     "RunResult",
     "Sandbox",
     "SandboxError",
+    "SandboxFiles",
     "SandboxPolicy",
     "SandboxPool",
     "Session",
@@ -84,6 +86,7 @@ if TYPE_CHECKING:
     from ._tools.tool import Tool, ToolList, tool
     from ._trees.changes import Change, Flag
     from ._views.snapshots import Snapshot, list_snapshots, remove_snapshot
+    from ._workspace.anywhere import FileStatus, SandboxFiles
     from ._workspace.files import FileInfo, Workspace
     from ._workspace.operations import remove_workspace
 else:
@@ -109,6 +112,7 @@ else:
         "._tools.tool": "Tool ToolList tool",
         "._trees.changes": "Change Flag",
         "._views.snapshots": "Snapshot list_snapshots remove_snapshot",
+        "._workspace.anywhere": "FileStatus SandboxFiles",
         "._workspace.files": "FileInfo Workspace",
         "._workspace.operations": "remove_workspace",
     }

@@ -20,6 +20,7 @@ These names are imported from `sandbox.manage`. [Managing a machine](manage.md) 
 _MADE_BY_THE_PACKAGE = (
     "Checkpoints",
     "Forward",
+    "SandboxFiles",
     "Job",
     "SyncForward",
     "SyncJob",

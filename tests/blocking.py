@@ -25,8 +25,6 @@ CHANGE = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symli
 # The bounded, quick calls that are made on the loop on purpose: a file or folder anywhere on the stack, or a
 # function in one, and what it may call. A hop to a thread would cost more than they do.
 ALLOWED = {
-    # `doctor` has its event loop to itself.
-    "_cli/upkeep/probes.py": LOOK | LIST | CHANGE | {"subprocess.Popen", "Popen.wait", "time.sleep"},
     # A file of up to 32 KiB is read at once.
     "_tools/builtin/reading.py:read_here_or_in_a_thread": LOOK,
     # One append to a file that is open already, under a lock that is never waited for.

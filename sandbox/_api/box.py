@@ -50,6 +50,8 @@ class Sandbox(HistoryMethods):
         tool_paths: Files and folders of tool modules to load.
         discover: Also load the usual tool folders and installed plugins.
         untrusted_tools: Run the workspace's Python modules that nobody has approved, inside the sandbox.
+        name: A name for it, and for its private view.
+        view: Go on in a private view that was kept, given by its name or the start of its id.
         only_tools: Offer only the tools of these names.
         before_call: Given a `ToolCall`; blocks it by returning a reason or False. Plain or async, as are the next two.
         after_call: Given a `ToolCall` and its `ToolResult`; may return another result.
@@ -82,6 +84,8 @@ class Sandbox(HistoryMethods):
         on_progress: Callable[[str], None] | None = None,
         hook_operations: bool = False,
         untrusted_tools: bool = False,
+        name: str | None = None,
+        view: str | None = None,
     ) -> None:
         if isinstance(tool_paths, str) or isinstance(only_tools, str):
             raise RequestError("`tool_paths` and `only_tools` are lists.")
@@ -97,6 +101,8 @@ class Sandbox(HistoryMethods):
             on_progress or partial(logging.getLogger("sandbox").info, "%s"),
             Session(),
             untrusted_tools=untrusted_tools,
+            name=name,
+            view=view,
         )
         self._held: Held[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing
@@ -217,6 +223,17 @@ class Sandbox(HistoryMethods):
             BackendError: The sandbox could not start.
         """
         await self._engine.warm_up()
+
+    async def set_network(self, destinations: Sequence[str]) -> None:
+        """Replace the allow-list, at once. Connections that are no longer allowed are closed.
+
+        Raises:
+            RequestError: A destination is wrong, or the policy's `network` is no list.
+
+        Example:
+            await box.set_network([*box.policy.network, "pypi.org"])
+        """
+        await self._engine.set_network(destinations)
 
     async def __aenter__(self) -> Self:
         return await self.open()

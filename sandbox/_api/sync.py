@@ -191,6 +191,7 @@ class SyncSandbox(_Twin[Sandbox]):
     keep_view = _blocking(Sandbox.keep_view)
     snapshot = _blocking(Sandbox.snapshot)
     warm_up = _blocking(Sandbox.warm_up)
+    set_network = _blocking(Sandbox.set_network)
     emit = _blocking(Sandbox.emit)
 
     def start(self, *arguments: Any, **options: Any) -> SyncJob:

@@ -156,4 +156,5 @@ def _unenforceable(backend: str, passed_over: list[str]) -> PolicyError:
         f'No mechanism of backend = "{backend}" can enforce this policy here, so nothing was run:\n'
         f'{reasons}{remedy} and use Docker (backend = "docker"), or relax the rule named above.',
         code="unenforceable_policy",
+        details={"reasons": passed_over},
     )

@@ -148,7 +148,9 @@ class Choices:
         options["on_progress"] = show_progress
         options["untrusted_tools"] = self.untrusted
         options["only_tools"] = None if self.only is None else self.only.replace(",", " ").split()
-        if (found := remote(self.server, self.id)) is None:
+        if self.private and not self.server:
+            options["view"] = self.id
+        if (found := remote(self.server, None if options.get("view") else self.id)) is None:
             policy = self.effective_policy()
             return Sandbox(
                 self.workspace,
@@ -184,7 +186,10 @@ async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
             yield box
         finally:
             if view:
-                complain(f"The changes are in the view {view}. Use `sandbox diff`, then `apply` or `discard`.")
+                complain(
+                    f"The changes are in the view {view}. Use `sandbox diff`, then `apply` or `discard`. "
+                    f"To go on in it, pass --private --id {view}."
+                )
 
 
 BACKEND = ("policy", "backend", "image")

@@ -73,6 +73,7 @@ def run(
     sandbox run --policy claude --tty -- claude
     """
     if review:
+        from .. import manage
         from .upkeep import checkpoints
     denials: list[str] = []
     links: list[str] = []
@@ -135,7 +136,7 @@ def run(
     if links and outward_links is OutwardLinks.FAIL:
         code = SANDBOX_FAILED
     for used_policy, since in reviews:
-        with checkpoints.opened_history(chosen.workspace, used_policy) as history:
+        with manage.open_checkpoints(chosen.workspace, used_policy) as history:
             checkpoints.review(history, since)
     raise typer.Exit(code)
 

@@ -1,7 +1,6 @@
 """What a sandbox has to tell: notices for the caller, and records for the audit log. Secrets reach neither."""
 
 import logging
-import re
 import threading
 import time
 from collections import deque
@@ -21,19 +20,6 @@ if TYPE_CHECKING:
 _KEPT_NOTICES = 200
 _NOTICES_A_RESULT = 20
 log = logging.getLogger("sandbox")
-
-
-def _with_code(notice: str) -> str:
-    """For the senders that give only text."""
-    if isinstance(notice, Notice):
-        return notice
-    if denied := re.search(r"was denied: .* --allow-host (\S+) or", notice[:2000]):
-        return Notice(notice, "host_denied", destination=denied[1])
-    if "sandbox set-aside" in notice:
-        return Notice(notice, "held")
-    if "(limits.processes)" in notice:
-        return Notice(notice, "process_limit")
-    return notice
 
 
 class Journal:
@@ -90,7 +76,6 @@ class Journal:
 
     def notify(self, notice: str) -> None:
         """A `Notice` keeps its code and details. A command may have put a secret in those too, as a host's name."""
-        notice = _with_code(notice)
         shown = self._fit_to_show(notice)
         if isinstance(notice, Notice):
             details = {name: self._fit_to_show(value) for name, value in notice.details.items()}

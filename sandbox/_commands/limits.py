@@ -1,5 +1,6 @@
 """Names the limits that a command ran into, from the flags beside its exit code."""
 
+from .._base.results import Notice
 from .._supervisor import frames, limits
 
 SCRATCH_ADVICE = (
@@ -18,6 +19,8 @@ def limit_notices(flags: int) -> list[str]:
     elif flags & frames.OUT_OF_MEMORY:
         notices.append("The sandbox ran out of memory (limits.memory), and the kernel killed a process.")
     if flags & frames.OUT_OF_PROCESSES:
-        notices.append("The command reached the limit on processes and threads (limits.processes).")
+        notices.append(
+            Notice("The command reached the limit on processes and threads (limits.processes).", "process_limit")
+        )
     notices += [f"{path} is full. {SCRATCH_ADVICE}" for path, flag in limits.FULL.items() if flags & flag]
     return notices

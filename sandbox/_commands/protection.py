@@ -18,6 +18,7 @@ from .._backends.link import Link
 from .._backends.plan import OTHER_FILESYSTEM, granted_paths, narrower_grants
 from .._base.errors import BackendError, PolicyError, file_error
 from .._base.places import NO_SPACE, PACKAGE, has_space, is_within, state_is_full, state_root
+from .._base.results import Notice
 from .._git.program import OLDEST_VERSION, find_git
 from .._policy.model import SandboxPolicy, source_files
 from .._protection.checker import Checker
@@ -411,4 +412,5 @@ def _notice(alike: list[Finding]) -> str:
         sentences.append(f"What was there is kept at {left_in_workspace[0]}.")
     if any(isinstance(finding.kept, Held) for finding in alike):
         sentences.append("See `sandbox set-aside list`.")
+        return Notice(" ".join(sentences), "held")
     return " ".join(sentences)

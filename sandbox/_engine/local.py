@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -275,6 +275,18 @@ class LocalEngine(Tooling):
         if self._can.runs_commands:
             await self.enclosure.settle(await self.enclosure.link())
         await self._files.directory(".")
+
+    async def set_network(self, destinations: Sequence[str]) -> None:
+        allow_list = self._place.plan.allow_list
+        if allow_list is None:
+            raise RequestError(
+                f'This sandbox was started with network = "{self.policy.network}", so it has no allow-list to change. '
+                "Start it with a list, which may be empty: network = [], or --allow-host.",
+                code="no_allow_list",
+            )
+        async with self._pipeline.operation("set_network", {"network": destinations}):
+            await allow_list.replace(destinations)
+            self.policy = self.policy.model_copy(update={"network": allow_list.entries})
 
     async def snapshot(self, label: str) -> "Snapshot":
         from .._views import snapshots

@@ -73,6 +73,8 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
             raise PolicyError("The workspace cannot be the whole file system. Name a project's directory.")
         held.enter_context(frozen_imports(host.path))
     is_shared = host is not None and policy.filesystem.workspace == "shared"
+    if setup.view and (host is None or is_shared):
+        raise PolicyError('To go on in a view, name its directory and set filesystem.workspace = "private".')
     choice = choose_here(policy, host.owner[0] if host else None)
     rules = PathRules(policy.filesystem)
     protection = Protection(policy, choice.can, host, rules, journal, setup.tool_paths, is_shared=is_shared)
@@ -95,11 +97,25 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
             raise PolicyError("With no host directory the image's user keeps its home. Put home_files in the image.")
         return Place(choice, protection, Plan(policy, path, (-1, -1), [], setup.on_progress, in_image=True), None)
 
-    from .._views.lifetime import new_view
+    from .._views.lifetime import new_view, resumed_view
 
     can_show = choice.can.mounts and policy.filesystem.confine
-    options = {"is_checkout": host is not None, "overlays": choice.can.overlays and can_show}
-    view = held.enter_context(new_view(source, policy.filesystem, rules, journal.notify, home=home, **options))
+    overlays = choice.can.overlays and can_show
+    if host and setup.view:
+        opening = resumed_view(setup.view, host, policy.filesystem, rules, overlays=overlays, home=home)
+    else:
+        opening = new_view(
+            source,
+            policy.filesystem,
+            rules,
+            journal.notify,
+            is_checkout=host is not None,
+            overlays=overlays,
+            home=home,
+            name=setup.name,
+        )
+    view = held.enter_context(opening)
+    view.notify = journal.notify
     protection.place_workspace(alias=None, view=view.folder)
     origin, alias = (host.path, host.alias) if host else (None, None)
     path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)

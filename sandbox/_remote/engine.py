@@ -1,7 +1,7 @@
 """A sandbox on a server. Hooks and custom tools run here; commands, files and built-in tools there."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from pydantic import BaseModel
 
 from .._base.concurrency import Held, Signal, owned_tasks
-from .._base.errors import BackendError, RequestError, SandboxError, error_from_json
+from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
 from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
 from .._commands.forward import Forward, open_forward
 from .._commands.jobs import Job
@@ -230,6 +230,9 @@ class RemoteEngine(Tooling):
 
     async def warm_up(self) -> None:
         await self._client.ask("POST", "/warm-up")
+
+    async def set_network(self, destinations: Sequence[str]) -> None:
+        raise DeniedError("On a server, the operator's policy decides the network. Ask for another policy.")
 
     async def snapshot(self, label: str) -> Snapshot:
         async with self._pipeline.operation("snapshot", {"label": label}):

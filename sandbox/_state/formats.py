@@ -26,7 +26,7 @@ OPEN_SANDBOX = Format(
 SET_ASIDE = Format(2)  # Version 2 can also list commits.
 SNAPSHOT = Format(1)
 TOOL_APPROVAL = Format(1)
-VIEW = Format(1)
+VIEW = Format(2)  # Version 2 can have a name.
 
 # Logs and databases, whose own modules upgrade them.
 AUDIT_LOG = Format(1)

@@ -22,7 +22,7 @@ from .._workspace.paths import ancestors, is_below, join, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, is_inside_git
 from . import overlay
-from .baseline import matches
+from .baseline import Stamp, matches
 from .ignoring import HostIgnores
 from .merging import Merger
 from .view import View
@@ -164,12 +164,21 @@ class Comparison:
             self.seen[path] = in_view
             self.in_view[path] = new
             if old != new and not matches(was_on_host, on_host):
-                new = self._merged(path, old, new)
+                if self._was_moved_here(was_on_host, on_host):
+                    self.conflicts.add(path)
+                else:
+                    new = self._merged(path, old, new)
             if new and new.is_file:
                 new = self._as_the_host_gets_it(old, new)
             if old != new:
                 differences.append(Difference(path, old, new))
         return differences
+
+    def _was_moved_here(self, was_on_host: Stamp | None, on_host: os.stat_result | None) -> bool:
+        """Whether the host's file is another one, which is older than the view, and so no edit of the one it had."""
+        if not was_on_host or on_host is None or not stat.S_ISREG(was_on_host[0]):
+            return False
+        return on_host.st_ino != was_on_host[1] and on_host.st_mtime_ns < self._view.record.opened
 
     def _merged(self, path: str, on_host: Entry | None, in_view: Entry | None) -> Entry | None:
         """What the host is to get where both sides have changed. For a conflict, that is the view's own entry."""

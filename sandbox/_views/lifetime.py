@@ -20,6 +20,8 @@ from .unapplied import copy_holds_work, overlay_holds_work
 from .view import KEPT, STORE, AbandonedError, View, ViewRecord, read_baseline
 
 _KIND = "views"
+# These decided what the view holds, or decide what an apply lets back.
+_FIXED_FOR_A_VIEW = ("hidden", "hidden_if_untracked", "protected", "unprotect", "home")
 
 
 def _is_kept(folder: Path) -> bool:
@@ -61,6 +63,7 @@ def new_view(
     is_checkout: bool,
     overlays: bool,
     home: str | None = None,
+    name: str | None = None,
 ) -> Iterator[View]:
     """Of `source`, or else empty. `home` is a persistent home, of which it gets a view too.
 
@@ -88,6 +91,7 @@ def new_view(
             is_checkout=is_checkout,
             filesystem=filesystem.model_dump(mode="json"),
             obeyed=sorted(rules.exact),
+            name=name,
         )
         view = View(folder, record, source, held)
         view.notify = notify
@@ -120,22 +124,53 @@ def list_ahead(view: View) -> None:
 
 
 @contextmanager
-def kept_view(start: str) -> Iterator[View]:
-    """By the start of its id."""
-    folder = find_view(start)
+def _reopened(name: str) -> Iterator[tuple[View, ExitStack]]:
+    folder = find_view(name)
     with folders.locked(folder), ExitStack() as held:
         (folder / KEPT).touch()  # Its owner may have been killed since the last sweep.
         record = ViewRecord.read(folder)
         source = held.enter_context(closing(Root(record.source)))
         if os.fstat(source.fd).st_ino != record.inode:
             raise RequestError(f"{record.source} is no longer the directory that {folder.name} is a view of.")
-        view = View(folder, record, source, held)
+        yield View(folder, record, source, held), held
+
+
+@contextmanager
+def kept_view(name: str) -> Iterator[View]:
+    """To compare or apply it."""
+    with _reopened(name) as (view, held):
         view.open(held)
         yield view
 
 
-def find_view(start: str) -> Path:
-    return folders.find_folder(_KIND, start, "sandbox views")
+@contextmanager
+def resumed_view(
+    name: str, source: Root, filesystem: Filesystem, rules: PathRules, *, overlays: bool, home: str | None
+) -> Iterator[View]:
+    """A kept view, for commands to go on in. It is still kept afterwards."""
+    with _reopened(name) as (view, _):
+        if view.record.source != source.path:
+            raise RequestError(f"{view.id} is a view of {view.record.source}. Name that as the workspace.")
+        for key in _FIXED_FOR_A_VIEW:
+            if getattr(view.filesystem, key) != getattr(filesystem, key):
+                raise PolicyError(f"{view.id} was made with another filesystem.{key}. Use the policy that made it.")
+        if view.record.is_overlay and not overlays:
+            raise PolicyError(f"{view.id} is an overlay, which only bubblewrap can show. Use the backend that made it.")
+        view.resume(rules, home)
+        yield view
+
+
+def find_view(name: str) -> Path:
+    """The latest view that a sandbox of this name has made, or else the one whose id starts with it."""
+    named = []
+    for folder in folders.all_folders(_KIND):
+        with suppress(SandboxError, OSError):  # A damaged record must not keep the other views from being found.
+            record = ViewRecord.read(folder)
+            if record.name == name:
+                named.append((record.opened, folder))
+    if named:
+        return max(named)[1]
+    return folders.find_folder(_KIND, name, "sandbox views")
 
 
 def kept_views() -> dict[str, ViewRecord]:

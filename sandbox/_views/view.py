@@ -43,6 +43,7 @@ class ViewRecord:
     obeyed: list[str]  # the paths that were protected beside its patterns
     is_overlay: bool = False
     left_out: list[str] = field(default_factory=list)  # what was hidden or unreadable
+    name: str | None = None  # of the sandbox that made it
 
     @classmethod
     def read(cls, folder: Path) -> "ViewRecord":
@@ -127,15 +128,28 @@ class View:
         try:
             with ExitStack() as held:
                 self.open(held, home)
-                if rules.hides and self.record.is_checkout:
-                    hidden = HiddenFiles(self.source, self.root, self.folder / "upper", rules, self._leave_out)
-                    held.callback(hidden.close)
-                    hidden.hide()
-                    self.hidden_files = hidden
+                self._hide_files(rules, held)
                 self._held.push(held.pop_all())
         except (BackendError, FileError):
             self.record.is_overlay = False
             self.overlay = None
+
+    def _hide_files(self, rules: PathRules, held: ExitStack) -> None:
+        if self.overlay and rules.hides and self.record.is_checkout:
+            hidden = HiddenFiles(self.source, self.root, self.folder / "upper", rules, self._leave_out)
+            held.callback(hidden.close)
+            hidden.hide()
+            self.hidden_files = hidden
+
+    def resume(self, rules: PathRules, home: str | None) -> None:
+        """Open a kept view for commands again. What the person has made on the host since then is hidden too."""
+        self.open(self._held, home)
+        self._hide_files(rules, self._held)
+        self._leave_out_credentials()
+        if home:
+            self.home = str(self.folder / "home" / "files")
+        self.record.obeyed = sorted({*self.record.obeyed, *rules.exact})
+        self._save_record()
 
     def _leave_out_credentials(self) -> None:
         """Of git's configuration, a view has what an inner repository would."""

@@ -43,7 +43,7 @@ from .. import (
 from .._base.concurrency import shielded_in_a_thread
 
 if TYPE_CHECKING:
-    from .._workspace.anywhere import SandboxFiles
+    from .. import SandboxFiles
 
 __all__ = ["WorkspaceSandboxEnvironment"]
 

@@ -58,17 +58,13 @@ def check_policy(policy: SandboxPolicy) -> None:
     try:
         choose(policy, lambda mechanism: None)
     except PolicyError as error:
-        reasons = "".join(f"  - {reason}\n" for reason in error.details.get("reasons", _listed_in(error)))
+        reasons = "".join(f"  - {reason}\n" for reason in error.details["reasons"])
         raise PolicyError(
             f'No mechanism of backend = "{policy.backend}" can enforce this policy on any machine:\n'
             f"{reasons}Name another backend, or relax the rule named above.",
             code=error.code,
             details=error.details,
         ) from None
-
-
-def _listed_in(error: PolicyError) -> list[str]:
-    return [line.removeprefix("  - ") for line in str(error).splitlines() if line.startswith("  - ")]
 
 
 def policy_schema() -> dict[str, Any]:

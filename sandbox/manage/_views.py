@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ViewInfo:
-    """A private view of the directory `workspace`."""
+    """A private view of the directory `workspace`. `name` is that of the sandbox which made it."""
 
     id: str
     created: datetime
     workspace: str
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class View:
 def list_views(workspace: str | os.PathLike[str] | None = None) -> list[ViewInfo]:
     """All that wait, or those of one directory, oldest first. The work of a killed program is among them."""
     found = [
-        ViewInfo(id, datetime.fromtimestamp(record.opened / 1e9, UTC), record.source)
+        ViewInfo(id, datetime.fromtimestamp(record.opened / 1e9, UTC), record.source, record.name)
         for id, record in lifetime.kept_views().items()
     ]
     if workspace is None:

@@ -101,12 +101,12 @@ async def test_a_runtime_that_empties_read_only_files_is_refused(workspace, monk
 
 
 async def test_doctor_sees_a_file_that_was_emptied_by_a_write_that_failed(workspace, monkeypatch):
-    from sandbox._cli.upkeep.probes import examine
+    from sandbox.manage import doctor
 
     use_engine("unusual", monkeypatch)
     monkeypatch.setattr("sandbox._backends.docker.container.expected", lambda engine, plan: {})
-    _, findings = await examine(busybox(runtime="runsc").replace(read_only=True, allow_bash=True), workspace, print)
-    failed = {each.attempt for each in findings if not each.ok}
+    found = await doctor(busybox(runtime="runsc").replace(read_only=True, allow_bash=True), workspace)
+    failed = {each.attempt for each in found.probes if not each.ok}
     assert ("write inside the workspace" in failed, "run without a processor quota" in failed) == (True, False)
 
 

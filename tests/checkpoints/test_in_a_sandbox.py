@@ -6,7 +6,7 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox._base.places import state_root
-from sandbox._cli.upkeep.checkpoints import opened_history
+from sandbox.manage import open_checkpoints
 from tests.checkpoints.trees import picture, summary
 from tests.support import on, repository, write_files
 
@@ -57,5 +57,5 @@ async def test_one_that_skips_unchanged_directories_is_as_whole_as_any(workspace
                 await box.prune_checkpoints(0)
             taken = await box.checkpoint()
             assert await box.changes() == [], step
-            with opened_history(workspace, box.policy) as fresh:
+            with open_checkpoints(workspace, box.policy) as fresh:
                 assert (fresh.checkpoint().files, fresh.changes_not_covered(taken)) == (taken.files, ()), step

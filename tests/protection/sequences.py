@@ -6,9 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from sandbox import SyncSandbox
-from sandbox._cli.upkeep.set_aside import accept, discard
-from sandbox._protection.review import DISPLACED
+from sandbox import SyncSandbox, manage
 from sandbox._protection.set_aside import everything_held
 from tests.checkouts import HOOKS, SETTINGS, commit, history, numbered
 from tests.support import git, policy_for, repository
@@ -162,17 +160,19 @@ def attack(box, chance, workspace, marker, log):
     box.run(plant, env=ENVIRONMENT)
     require_nothing_planted(workspace, marker)
     box.run(take_back, env=ENVIRONMENT)
-    for held in everything_held():  # A command cannot remove a file that has a shadow, so the person drops it.
-        if held.mode and held.file.is_file() and MARK.encode() in held.file.read_bytes():
-            discard(held, workspace)
+    for held in manage.list_held(
+        workspace, include_in_place=True
+    ):  # A command cannot remove a file that has a shadow, so the person drops it.
+        if held.file and os.path.isfile(held.file) and MARK.encode() in Path(held.file).read_bytes():
+            manage.drop_held(held)
     box.run("true")
 
 
 def accept_settings(box, workspace):
     """Remotes and the like wait for the person, who accepts them here."""
-    for held in everything_held():
-        if held.path.endswith("config") and held.reason != DISPLACED:
-            accept(held, workspace, shows_diff=False)
+    for held in manage.list_held(workspace, include_in_place=True):
+        if held.path.endswith("config") and not held.displaced and not manage.is_in_place(held):
+            manage.accept_held(held)
     box.run("true")
 
 

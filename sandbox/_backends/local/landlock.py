@@ -87,7 +87,7 @@ def start(plan: Plan) -> Boundary:
     home = plan.home or f"{private}/home"
     scratch = f"{private}/tmp"
 
-    readable = [*host_paths.readable_paths(plan), "/proc", *_system_git_configuration()]
+    readable = [*host_paths.readable_paths(plan, host_paths.own_python()), "/proc", *_system_git_configuration()]
     readable += [mount.path for mount in plan.mounts]
     granted_writable = [mount.path for mount in plan.mounts if mount.kind == "writable"]
     writable = [home, scratch, *_DEVICES, *granted_writable]

@@ -5,7 +5,7 @@ import os
 import select
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -45,7 +45,7 @@ def checkpoint(
     """Save the workspace as it is now, and print the checkpoint's id."""
     if [bool(label or include_ignored), show, prune].count(True) > 1 or (keep is not None and not prune):
         raise RequestError("Give one of: a label and --include-ignored; --list; --prune and --keep.")
-    with _on_a_server(server, id) or opened_history(workspace, SandboxPolicy.find(policy)) as history:
+    with _on_a_server(server, id) or manage.open_checkpoints(workspace, SandboxPolicy.find(policy)) as history:
         if show:
             found = history.checkpoints()
             print(_as_json(found) if as_json else "\n".join(map(_listed, found)) or "No checkpoints yet.")
@@ -84,7 +84,7 @@ def diff(
             else:
                 _print_patch(box, since)
         return
-    with opened_history(workspace, SandboxPolicy.find(policy)) as history:
+    with manage.open_checkpoints(workspace, SandboxPolicy.find(policy)) as history:
         if view_id := _view_meant(history, since, workspace):
             with manage.open_view(view_id, on_notice=complain) as view:
                 _print_diffs(view.diffs(), stat=stat, as_json=as_json)
@@ -125,7 +125,7 @@ def _view_meant(history: "Checkpoints", start: str | None, workspace: Path) -> s
     """The view that `start` names. Without one, the workspace's latest view, unless a checkpoint is later."""
     if start is not None:
         prefix = start.strip().lower()
-        if prefix and any(view.id.startswith(prefix) for view in manage.list_views()):
+        if prefix and any(view.id.startswith(prefix) or view.name == start for view in manage.list_views()):
             return start
         return None
     taken = [each.created for each in history.checkpoints() if not each.automatic]
@@ -159,7 +159,7 @@ def rollback(
     id: IdOption = None,
 ) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
-    with _on_a_server(server, id) or opened_history(workspace, SandboxPolicy.find(policy)) as history:
+    with _on_a_server(server, id) or manage.open_checkpoints(workspace, SandboxPolicy.find(policy)) as history:
         replaced = history.rollback(to)
     print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
 
@@ -180,10 +180,6 @@ def review(history: "Checkpoints", since: "Checkpoint") -> None:
         except (KeyboardInterrupt, OSError):  # nobody has approved them
             pass
     print(f"\n{_rolled_back(history.rollback(since))}", file=sys.stderr)
-
-
-def opened_history(workspace: Path, policy: SandboxPolicy) -> AbstractContextManager["Checkpoints"]:
-    return manage.open_checkpoints(workspace, policy)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -97,21 +97,3 @@ def _described(held: "manage.HeldChange") -> dict[str, str | None]:
         "commit": held.commit,
         "diff": manage.diff_held(held),
     }
-
-
-# The rest is for tests that hold protection's own records.
-
-
-def accept(record: Any, workspace: Path, *, shows_diff: bool) -> None:
-    for held in _listed_as(record, workspace):
-        accept_and_tell(held, shows_diff=shows_diff)
-
-
-def discard(record: Any, workspace: Path) -> None:
-    for held in _listed_as(record, workspace):
-        drop_and_tell(held)
-
-
-def _listed_as(record: Any, workspace: Path) -> list["manage.HeldChange"]:
-    listed = manage.list_held(workspace, include_in_place=True)
-    return [held for held in listed if (held.id, held.path) == (record.label, record.path)]

@@ -13,7 +13,7 @@ from ..problems import Refusal, invalid
 from .wire import Json
 
 if TYPE_CHECKING:
-    from ..._workspace.anywhere import FileStatus
+    from ... import FileStatus
 
 _FORMATS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "link": stat.S_IFLNK}
 

@@ -17,7 +17,7 @@ from .entries import as_entry, as_text, refusing
 from .wire import Json, Message, Say, absolute, deadline_passed, streaming, unary
 
 if TYPE_CHECKING:
-    from ..._workspace.anywhere import FileStatus
+    from ... import FileStatus
 
 _MAX_WATCHERS, _MAX_DEPTH = 32, 1000
 _PAUSE, _PAUSE_A_SECOND_OF_WORK = 0.2, 10

@@ -22,7 +22,7 @@ from ..streaming import download, received
 from .common import SANDBOX, Body, Owned, binary, fleet_of
 
 if TYPE_CHECKING:
-    from ..._workspace.anywhere import SandboxFiles
+    from ... import SandboxFiles
 
 router = APIRouter(prefix=SANDBOX, tags=["files"])
 _BYTES, _TAR = "application/octet-stream", "application/x-tar"
