@@ -83,6 +83,9 @@ class Journal:
         with self._lock:
             self.notices.append(shown)
             self._posted += 1
+        if isinstance(notice, Notice) and notice.code.endswith("_denied"):
+            # A denial is routine for a program that runs sandboxes, so only a front that asks for it hears of it.
+            log.getChild("denied").info("%s", shown)
 
     def alert(self, notice: str) -> None:
         """For the person, at once: something has been set aside."""
