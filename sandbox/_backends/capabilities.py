@@ -18,6 +18,7 @@ class Capabilities:
     scopes: bool = False  # It can apply the policy's limits through a systemd scope.
     limits_processes: bool = False  # It limits the number of processes by itself, for each sandbox.
     adds_capabilities: bool = False  # It can grant the Linux capabilities in `container.capabilities`.
+    filters: bool = False  # Commands run under our seccomp filter, which can show each exec to the host.
 
     @property
     def runs_commands(self) -> bool:

@@ -1,5 +1,6 @@
 """What a mechanism makes true of commands under a policy, in words."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 from typing import Literal
@@ -28,6 +29,10 @@ def describe(
     if can.runs_commands:
         gaps += backend_for(can.mechanism).gaps(policy)
         gaps += further_gaps
+        if watches_execs(policy):
+            obstacle = why_execs_are_unseen(policy, can)
+            claims["command rules and the audit log reach the programs that a command starts"] = obstacle is None
+            gaps += _exec_gaps(obstacle)
     if is_guarded:
         gaps += _protection_gaps(can, prevents=policy.filesystem.protection == "prevent")
     return Enforcement(
@@ -38,6 +43,32 @@ def describe(
         not_enforced=tuple(gaps),
         protection=_protection_level(can, commands_write_host),
     )
+
+
+def watches_execs(policy: SandboxPolicy) -> bool:
+    """Whether the policy has a use for the programs that commands go on to start."""
+    commands = policy.commands
+    return bool(commands.allow or commands.deny or commands.ask or policy.audit_log)
+
+
+def why_execs_are_unseen(policy: SandboxPolicy, can: Capabilities) -> str | None:
+    """As far as the policy tells. Only the supervisor finds out what its kernel refuses."""
+    if not can.filters:
+        return "nothing confines commands"
+    runtime = os.path.basename(policy.container.runtime or "")
+    if can.container and runtime.startswith(("runsc", "gvisor")):
+        return "gVisor has no seccomp notifications"
+    return None
+
+
+def _exec_gaps(obstacle: str | None) -> list[str]:
+    if obstacle:
+        return [f"command rules and the audit log do not reach the programs that a command starts: {obstacle}"]
+    return [
+        "a command can disguise a program from command rules and the audit log, as by copying it under another name",
+        "if the kernel does not show the programs that a command starts, they run unjudged and unrecorded, "
+        "with a notice",
+    ]
 
 
 def _is_workspace_private(policy: SandboxPolicy, plan: Plan | None) -> bool:

@@ -93,6 +93,12 @@ class Link:
             heartbeat.add(self._beat)
         return channel
 
+    def open_exec_channel(self) -> Channel:
+        """Call it before the supervisor gets its settings, since it may report at once."""
+        channel = Channel(self, frames.EXEC_CHANNEL)
+        self.channels[channel.number] = channel
+        return channel
+
     def _settle_suspension(self) -> None:
         """A suspension that has just ended postpones the deadlines of earlier commands, but not a new one's."""
         with self._send_lock:

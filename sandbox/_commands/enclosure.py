@@ -15,7 +15,8 @@ import anyio
 import anyio.abc
 import anyio.to_thread
 
-from .._backends import backend_for
+from .._backends import MECHANISMS, backend_for
+from .._backends.capabilities import NO_COMMANDS
 from .._backends.link import Link
 from .._backends.plan import Boundary, Plan
 from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
@@ -32,6 +33,7 @@ from .protection import Protection
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
     from .._workspace.mounts import Mount
+    from .execs import ExecWatch
 
 _START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
 _WATCH_SECONDS = 0.05
@@ -72,6 +74,8 @@ class Enclosure:
         self._is_checking = False  # A background check of protected paths is under way.
         self._check_has_failed = False  # It is not repeated before the next command.
         self.is_closed = False
+        self.can = MECHANISMS.get(mechanism, NO_COMMANDS)
+        self.execs: ExecWatch | None = None  # If it is set before a start, that supervisor reports execs.
         self.workdir = plan.inside(plan.workspace)
         self.image: str | None = None  # By a name that always means the same image, unlike a tag.
         self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
@@ -258,7 +262,7 @@ class Enclosure:
             raise
 
     def _connect(self, boundary: Boundary, plan: Plan, authority: "Authority | None") -> Link:
-        """Start carrying frames. The watch and the proxy run for as long as the link does."""
+        """Start carrying frames. The watches and the proxy run for as long as the link does."""
         link = Link(boundary.stream, multiplexed=boundary.multiplexed)
         self._running = _Running(boundary, link)
         if boundary.mounter:
@@ -266,6 +270,9 @@ class Enclosure:
         services = [partial(self._watch, link)]
         if isinstance(plan.policy.network, tuple):
             services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
+        if self.execs:
+            boundary.settings["execs"] = "decide" if self.execs.decides else "report"
+            services.append(partial(self.execs.serve, link.open_exec_channel()))
         self._tasks.start_soon(link.run, services)
         return link
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import anyio
 import anyio.to_thread
 
+from .._backends.enforcement import watches_execs, why_execs_are_unseen
 from .._backends.environment import encode_variables
 from .._backends.plan import DEFAULT_PROCESSES
 from .._base import stop_mark
@@ -60,8 +61,13 @@ class Runner:
         enclosure: Enclosure,
         journal: Journal,
         approve: Callable[[str, str], Awaitable[bool]],
+        *,
+        report_execs: bool = False,
     ) -> None:
-        """`directory` checks a `cwd`, and makes it relative to the workspace. `approve` asks the user."""
+        """`directory` checks a `cwd`, and makes it relative to the workspace. `approve` asks the user.
+
+        With `report_execs`, the journal hears of each exec even if the policy has no rules and no audit log.
+        """
         self._policy = policy
         self._resolve_directory = directory
         self._enclosure = enclosure
@@ -76,6 +82,18 @@ class Runner:
             from .._guardrails.rules import CommandRules
 
             self._rules = CommandRules(policy.commands)
+        self._notice_at_first_command: str | None = None
+        if report_execs or watches_execs(policy):
+            self._watch_execs()
+
+    def _watch_execs(self) -> None:
+        from .execs import ExecWatch, unseen_notice
+
+        obstacle = why_execs_are_unseen(self._policy, self._enclosure.can)
+        if obstacle is None:
+            self._enclosure.execs = ExecWatch(self._policy.commands, self._journal, self._approve)
+        elif watches_execs(self._policy):
+            self._notice_at_first_command = unseen_notice(obstacle)
 
     async def run(
         self, request: Request, stdin: Input, updates: Updates | None, on_output: OnOutput | None
@@ -178,10 +196,16 @@ class Runner:
         variables = self._variables_for(request)
         encoded_command, encoded_variables = _encode(request.command, variables)
         cwd = await self._directory_inside(request.cwd)
-        # These are the arguments of the supervisor's `starter.Request`.
-        spawn = (encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode())
+        approved: set[str] = set()
         if self._rules:
-            await self._authorise(["bash", "-i"] if request.command is None else request.command)
+            approved = await self._authorise(["bash", "-i"] if request.command is None else request.command)
+        # These are the arguments of the supervisor's `starter.Request`.
+        spawn = [encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode()]
+        if self._enclosure.execs:
+            spawn.append(self._enclosure.execs.tag_for(request.command, approved))
+        if self._notice_at_first_command:
+            self._journal.notify(self._notice_at_first_command)
+            self._notice_at_first_command = None
 
         async def start() -> Process:
             if self._enclosure.current_link is None:
@@ -210,8 +234,11 @@ class Runner:
         workdir = self._enclosure.workdir
         return os.fsencode(f"{workdir}/{relative}" if relative else workdir)
 
-    async def _authorise(self, command: Command) -> None:
-        """Apply the policy's command rules. The verdict is in the audit log before anything runs."""
+    async def _authorise(self, command: Command) -> set[str]:
+        """Apply the policy's command rules. The verdict is in the audit log before anything runs.
+
+        Returns the `ask` rules to which the person has said yes, so that no exec asks about them again.
+        """
         assert self._rules is not None
         if isinstance(command, str):
             shown = command
@@ -231,6 +258,9 @@ class Runner:
             raise DeniedError(redact(verdict.reason), code="command_denied")
         if verdict.action == "ask" and not answer["approved"]:
             raise DeniedError(f"{redact(verdict.reason)} Nobody approved it, so it was not run.", code="not_approved")
+        if verdict.action == "allow":
+            return set()
+        return await anyio.to_thread.run_sync(self._rules.rules_asking_about, command, limiter=self._one_parser)
 
 
 def _commands_at_once(policy: SandboxPolicy) -> int:

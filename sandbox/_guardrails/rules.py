@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     text: str
     words: Argv
 
@@ -45,9 +45,10 @@ _TOO_LONG = Verdict("deny", None, "The command is too long to check. Split it, o
 
 class CommandRules:
     def __init__(self, commands: Commands) -> None:
-        self._allow = _parse_rules(commands.allow)
-        self._deny = _parse_rules(commands.deny)
-        self._ask = _parse_rules(commands.ask)
+        self._commands = commands
+        self._allow = parse_rules(commands.allow)
+        self._deny = parse_rules(commands.deny)
+        self._ask = parse_rules(commands.ask)
 
     def judge_at_once(self, command: str | Sequence[str]) -> Verdict | None:
         """For the event loop. Returns None if it would take more than a moment."""
@@ -77,6 +78,17 @@ class CommandRules:
             return Verdict("allow", None, "No rule applies.")
         return strictest
 
+    def rules_asking_about(self, command: str | Sequence[str]) -> set[str]:
+        """Every `ask` rule that a part of `command` matches, where a verdict names only the first."""
+        whole = command if isinstance(command, str) else tuple(command)
+        deadline = time.thread_time() + _MAX_SECONDS
+        found = set()
+        for rule in self._ask:
+            alone = CommandRules(self._commands.model_copy(update={"ask": (rule.text,)}))
+            if any(verdict.action == "ask" for verdict in alone._verdicts(whole, _MAX_NESTING, deadline)):
+                found.add(rule.text)
+        return found
+
     def _verdicts(self, part: Argv | str | Unjudgeable, nesting_left: int, deadline: float) -> Iterator[Verdict]:
         if isinstance(part, Unjudgeable):
             if self._allow:
@@ -95,7 +107,7 @@ class CommandRules:
 
     def _judge_argv(self, argv: Argv) -> Verdict | None:
         """Judge one program and its arguments, apart from any command that it runs in turn."""
-        denying = _first_loose_match(self._deny, argv)
+        denying = first_loose_match(self._deny, argv)
         if denying is not None:
             reason = f"The policy denies {_shown(argv)} by the rule {denying!r}. Do without it."
             return Verdict("deny", denying, reason)
@@ -103,11 +115,11 @@ class CommandRules:
         if self._allow:
             if isinstance(argv[0], Computed):
                 return _cannot_judge(f"the program {_shown(argv[:1])} is computed at run time")
-            denying = _first_loose_match(self._deny, argv, assume_worst=True)
+            denying = first_loose_match(self._deny, argv, assume_worst=True)
             if denying is not None:
                 return _cannot_judge(f"a word of {_shown(argv)} is computed at run time, and {denying!r} is denied")
 
-        asking = _first_loose_match(self._ask, argv)
+        asking = first_loose_match(self._ask, argv)
         if asking is not None:
             return Verdict("ask", asking, f"{_shown(argv)} needs approval, by the rule {asking!r}.")
         if self._allow:
@@ -115,10 +127,10 @@ class CommandRules:
         return None
 
     def _judge_by_allow_rules(self, argv: Argv) -> Verdict:
-        allowing = _first_exact_match(self._allow, argv)
+        allowing = first_exact_match(self._allow, argv)
         if allowing is None:
             return Verdict("deny", None, self._why_not_allowed(argv))
-        asking = _first_loose_match(self._ask, argv, assume_worst=True)
+        asking = first_loose_match(self._ask, argv, assume_worst=True)
         if asking is not None:
             return Verdict("ask", asking, f"{_shown(argv)} needs approval, since it could match {asking!r}.")
         return Verdict("allow", allowing, f"The rule {allowing!r} allows {_shown(argv)}.")
@@ -135,8 +147,8 @@ class CommandRules:
         return f"{_shown(argv)} is not on the policy's allow-list. Use only: {allowed}."
 
 
-def _parse_rules(texts: Sequence[str]) -> list[_Rule]:
-    return [_Rule(text, tuple(shlex.split(text))) for text in texts]
+def parse_rules(texts: Sequence[str]) -> list[Rule]:
+    return [Rule(text, tuple(shlex.split(text))) for text in texts]
 
 
 def _size(command: str | Sequence[str]) -> int:
@@ -158,14 +170,14 @@ def _shown(argv: Argv) -> str:
     return f"`{shown}`"
 
 
-def _first_exact_match(rules: list[_Rule], argv: Argv) -> str | None:
+def first_exact_match(rules: list[Rule], argv: Argv) -> str | None:
     for text, words in rules:
         if argv[: len(words)] == words:
             return text
     return None
 
 
-def _first_loose_match(rules: list[_Rule], argv: Argv, *, assume_worst: bool = False) -> str | None:
+def first_loose_match(rules: list[Rule], argv: Argv, *, assume_worst: bool = False) -> str | None:
     """Looser than a prefix: `/usr/bin/git -C x push origin --force` is still `git push --force`.
 
     With `assume_worst`, a computed word is taken for whatever would complete a match.

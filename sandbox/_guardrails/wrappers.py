@@ -41,7 +41,7 @@ _WRAPPERS = {
     "xargs": _Wrapper("0rtxa:d:E:I:L:n:P:s:", "null no-run-if-empty verbose arg-file= delimiter= max-args= max-procs="),
 }
 _MAX_OPTION_WORDS = 200  # getopt takes quadratic time.
-_SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
+SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
 _SHELL_OPTIONS_WITH_A_FILE = ("--rcfile", "--init-file")
 _EVALUATORS = {"eval", "watch", "trap"}  # Their arguments are shell text.
 _DECLARATIONS = {"export", "declare", "local", "readonly", "typeset"}
@@ -54,7 +54,7 @@ def inner_commands(argv: Argv) -> Iterator[Argv | str | Unjudgeable]:
     arguments = argv[1:]
     if program in _WRAPPERS:
         yield from _run_by_wrapper(program, arguments)
-    elif program in _SHELLS:
+    elif program in SHELLS:
         yield from _run_by_shell(program, arguments)
     elif program == "find":
         yield from _run_by_find(arguments)

@@ -19,6 +19,8 @@ How it works
        and reports each exit.
     5. Under a network allow-list, `proxy_ports` accepts connections on the loopback and passes them to the
        host's proxy.
+    6. With command rules or an audit log, the filter suspends each exec. The `mediator`'s thread reads it
+       (`callers`) and passes it to the host (`execs`), with the number that the process has inherited (`tags`).
 
     Where no PID namespace ends with the supervisor, it first forks, and the parent stays as a `watchdog`
     that kills whatever is left. Under Landlock the watchdog also answers the system calls that Landlock does
@@ -29,7 +31,7 @@ Why
     implementation of deadlines and kills.
 
     The package uses only the standard library and runs as the top-level package `_supervisor`, so that `pack`
-    can copy it, with the interpreter, into an image that has no Python. It imports everything at its start,
+    can copy it, with the interpreter, into an image that has no Python. It imports all it needs at its start,
     since Landlock may put the interpreter's files out of reach afterwards. Each import delays every start,
     which is why it does without `typing`, `dataclasses` and `contextlib`.
 """

@@ -112,6 +112,17 @@ class Connection(Channel):
             self.send(frames.CLOSE)
 
 
+class ExecReports(Channel):
+    """Carries what `execs` and the host say to each other."""
+
+    def __init__(self, outbox: bytearray, mediator: socket.socket) -> None:
+        sink = os.dup(mediator.fileno())
+        super().__init__(frames.EXEC_CHANNEL, outbox, {mediator.detach(): frames.DATA}, sink)
+
+    def source_ended(self) -> None:
+        self.send(frames.END)
+
+
 class Dial:
     """A connection that the host has asked for and that is being made, to each address in turn. Nothing waits."""
 

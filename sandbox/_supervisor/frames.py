@@ -32,6 +32,20 @@ EXIT = 22  # With the exit code and flags.
 GONE = 23  # The last process that a command left behind has ended.
 ACCEPT = 24  # A connection is open.
 
+# The data of this channel is itself frames, of the kinds below. In place of a channel, each has the number
+# that the supervisor gave an exec. See `execs`.
+EXEC_CHANNEL = 0
+EXEC = 30  # With EXEC_HEADING, and then the directory, the program and its arguments, with NUL between them.
+EXEC_WITHDRAWN = 31  # The process that waited for this answer has gone.
+EXEC_UNAVAILABLE = 32  # With the reason why no exec will be reported.
+EXEC_ALLOWED = 33  # From the host, with the program's tag.
+EXEC_REFUSED = 34  # From the host, with a line for the process's standard error.
+EXEC_HEADING = struct.Struct("!IqB")  # The thread, its tag, and these flags.
+EXEC_CUT_SHORT = 1  # The arguments past MAX_EXEC_BYTES are missing.
+EXEC_UNREADABLE = 2
+MAX_EXEC_BYTES = 1 << 20  # The most that command rules judge.
+MAX_TAG = (1 << 62) - 1
+
 # The methods of the requests that `proxy_ports` makes to the proxy, for a program that knows of no proxy.
 DIRECT = b"DIRECT"  # The program's own data follows.
 LOOKUP = b"LOOKUP"  # No connection follows: the program looked up a name that is not on the allow-list.

@@ -10,7 +10,7 @@ LINUX = sys.platform == "linux"
 IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _PR_SET_PDEATHSIG = 1
-_PR_SET_DUMPABLE = 4
+PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
 _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,6 +21,7 @@ _SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
 _SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 32
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _BPF_INSTRUCTION_BYTES = 8
+_SETRESUID_AND_SETRESGID = {"x86_64": (117, 119), "aarch64": (147, 149)}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,7 +48,7 @@ def shield() -> None:
     A process that is not dumpable cannot be traced, nor its memory and descriptors opened through /proc.
     The new name and the ignored signals keep a careless `pkill` from ending it.
     """
-    _prctl(_PR_SET_DUMPABLE, 0)
+    _prctl(PR_SET_DUMPABLE, 0)
     _prctl(_PR_SET_NAME, b"sandbox")
     for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -75,12 +76,20 @@ def drop_capabilities() -> None:
     call("capset", header, empty_sets)
 
 
+def set_real_ids(uid: int, gid: int) -> None:
+    """For the calling thread. The C library's functions would change every thread."""
+    setresuid, setresgid = _SETRESUID_AND_SETRESGID[os.uname().machine]
+    unchanged = -1
+    call("syscall", setresgid, gid, unchanged, unchanged)
+    call("syscall", setresuid, uid, unchanged, unchanged)
+
+
 def use_files_as(uid: int, gid: int) -> None:
     """Have the calling thread access files as this user. The whole process leaves its supplementary groups."""
     os.setgroups([])
     call("setfsgid", gid)
     call("setfsuid", uid)
-    _prctl(_PR_SET_DUMPABLE, 0)  # A change of user resets it.
+    _prctl(PR_SET_DUMPABLE, 0)  # A change of user resets it.
 
 
 def is_at_least(major: int, minor: int) -> bool:

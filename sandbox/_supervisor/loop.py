@@ -7,7 +7,7 @@ import socket
 import time
 
 from . import frames
-from .channels import Channel, Command, Connection, Dial
+from .channels import Channel, Command, Connection, Dial, ExecReports
 from .proxy_ports import ProxyPorts
 from .running import RunningCommands
 from .starter import Request, Starter
@@ -39,6 +39,13 @@ class Supervisor:
         self.proxy_ports: ProxyPorts | None = None
         self.starter = Starter(environment, watchdog, self._outbox, self._descriptors)
         self.commands = RunningCommands(self.starter, self._channels, self._outbox, self._input)
+
+    def carry_exec_reports(self, mediator: socket.socket) -> None:
+        self._channels[frames.EXEC_CHANNEL] = ExecReports(self._outbox, mediator)
+        self.starter.watches_execs = True
+
+    def report_execs_unavailable(self, reason: str) -> None:
+        self._send(frames.DATA, frames.EXEC_CHANNEL, frames.encode(frames.EXEC_UNAVAILABLE, 0, reason.encode()))
 
     def run(self, ready_payload: bytes) -> None:
         """Tell the host that the supervisor is ready, and serve it until it has gone."""
@@ -110,6 +117,8 @@ class Supervisor:
             poller.register(self._output, select.POLLOUT)
         # At the limit, further connections wait in the kernel's backlog.
         connections = len(self._channels) - len(self.commands.by_reaper)
+        if frames.EXEC_CHANNEL in self._channels:
+            connections -= 1
         if self.proxy_ports and connections < frames.MAX_CONNECTIONS:
             for listener in self.proxy_ports.sockets():
                 poller.register(listener, select.POLLIN)

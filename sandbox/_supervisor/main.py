@@ -3,6 +3,7 @@
 import marshal
 import os
 import resource
+import socket
 
 from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, watchdog
 from .loop import Supervisor
@@ -14,7 +15,9 @@ _OPEN_FILES = 8192  # Each command and each connection takes several descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import TypedDict
+    from typing import Literal, TypedDict
+
+    from .execs import Execs
 
     class Settings(TypedDict, total=False):
         """The payload of the START frame. It comes from the host, and is trusted."""
@@ -57,6 +60,36 @@ if TYPE_CHECKING:
         connectable: list[str]  # The only paths in which the host's Unix sockets may be used.
         close_abstract_sockets: bool
         user: tuple[int, int]  # The user and group to become, under Landlock.
+        execs: Literal["report", "decide"]  # Tell the host of each exec, or also wait for its answer.
+
+
+class _ExecWatch:
+    """Sets up `execs`, if the host has asked for it. Where that cannot be, the host is told why."""
+
+    def __init__(self, settings: "Settings") -> None:
+        self.execs: Execs | None = None
+        self._obstacle: str | None = None
+        if "execs" not in settings:
+            return
+        from . import execs  # Most sandboxes do without it, and nothing is out of reach yet.
+
+        self._obstacle = execs.obstacle()
+        if self._obstacle is None:
+            self._loops_end, mediators_end = socket.socketpair()
+            self.execs = execs.Execs(mediators_end, host_decides=settings["execs"] == "decide")
+
+    def leave_to_watchdog(self) -> None:
+        """Close this process's copy of the mediator's socket, so that the loop sees when the mediator ends."""
+        if self.execs:
+            self.execs.host.close()
+
+    def connect(self, supervisor: Supervisor, *, has_listener: bool) -> None:
+        if self._obstacle:
+            supervisor.report_execs_unavailable(self._obstacle)
+        elif self.execs and has_listener:
+            supervisor.carry_exec_reports(self._loops_end)
+        elif self.execs:
+            supervisor.report_execs_unavailable("the kernel gives no seccomp listener, as inside another sandbox")
 
 
 def main() -> None:
@@ -73,10 +106,12 @@ def main() -> None:
     private_directory = settings.get("private_directory")
     if private_directory:
         os.mkdir(private_directory, 0o700)
-    mediator = _mediator(settings)
+    exec_watch = _ExecWatch(settings)
+    mediator = _mediator(settings, exec_watch.execs)
     watchdog_socket = None
     if settings.get("watchdog"):
         watchdog_socket = watchdog.fork_supervisor(stream[0], private_directory, mediator)
+        exec_watch.leave_to_watchdog()
     try:
         problem = checks.first_problem(settings.get("expected", {}))
         if problem:
@@ -86,9 +121,13 @@ def main() -> None:
         if "doors" in settings:
             supervisor.proxy_ports = ProxyPorts(*settings["doors"])
         _set_limits(settings, supervisor)
-        listener = _confine(settings, is_mediated=mediator is not None)
-        if watchdog_socket and listener is not None:
-            watchdog.hand_over_listener(watchdog_socket, listener)
+        listener = _confine(settings, watches_execs=exec_watch.execs is not None)
+        if mediator and listener is not None:
+            if watchdog_socket:
+                watchdog.hand_over_listener(watchdog_socket, listener)
+            else:
+                mediator.start(listener, is_confined=True)
+        exec_watch.connect(supervisor, has_listener=listener is not None)
         if settings.get("bashrc"):
             supervisor.starter.load_bashrc()
         if settings.get("waiting_shell"):
@@ -205,17 +244,24 @@ def _set_limits(settings: "Settings", supervisor: Supervisor) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _mediator(settings: "Settings") -> Mediator | None:
-    """One is needed only where Landlock, and no mount, keeps commands from writing."""
+def _paths_to_mediate(settings: "Settings") -> list[str] | None:
+    """The writable paths, if it is Landlock, and no mount, that keeps commands from writing elsewhere."""
     if "landlock" not in settings:
         return None
     _, _, writable = settings["landlock"]
     if "/" in writable:
         return None
-    return Mediator(writable, settings.get("user"))
+    return writable
 
 
-def _confine(settings: "Settings", *, is_mediated: bool) -> int | None:
+def _mediator(settings: "Settings", execs: "Execs | None") -> Mediator | None:
+    writable = _paths_to_mediate(settings)
+    if writable is None and execs is None:
+        return None
+    return Mediator(writable or [], settings.get("user"), execs)
+
+
+def _confine(settings: "Settings", *, watches_execs: bool) -> int | None:
     """Restrict this process, and so all that it starts. Returns the seccomp listener, if there is one."""
     if settings.get("die_with_parent"):
         kernel.die_with_parent()
@@ -234,7 +280,8 @@ def _confine(settings: "Settings", *, is_mediated: bool) -> int | None:
     if settings.get("close_abstract_sockets"):
         landlock.close_abstract_sockets()
     # The filter comes last, since it refuses some of the calls above.
-    return seccomp.install(abi, settings.get("network", False), is_mediated)
+    is_mediated = _paths_to_mediate(settings) is not None
+    return seccomp.install(abi, settings.get("network", False), is_mediated, watches_execs)
 
 
 def _become_user(settings: "Settings") -> None:

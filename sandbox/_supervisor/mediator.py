@@ -1,88 +1,113 @@
-"""Answers the system calls that Landlock does not govern, and that a seccomp filter cannot judge alone.
+"""Answers the system calls that a seccomp filter cannot judge alone.
 
-The filter suspends each such call and notifies a thread of the watchdog; see seccomp_unotify(2). That thread
-has the commands' user and no capabilities, so it can do nothing that they could not do unconfined.
-`metadata` and `scheduling` decide. If the watchdog has gone, the kernel fails these calls.
+The filter suspends each such call, and notifies a thread that does nothing else. So a caller that is slow to
+read can hold up other such calls, but never a deadline or a kill. If the thread has gone, the kernel fails
+these calls.
+
+Under Landlock, `metadata` and `scheduling` decide on what Landlock does not govern. The thread is then the
+watchdog's. It has the commands' user and no capabilities, so it can do nothing that they could not do
+unconfined. With command rules or an audit log, `execs` passes each exec to the host. Where there is no
+watchdog the thread is the supervisor's, since Yama lets only an ancestor read a process's memory.
 """
 
 import _thread
 import errno
-import fcntl
 import os
 import select
-import struct
 
 from . import kernel, metadata, scheduling, seccomp
+from .listener import Notification, wake_on_this_processor
 
-_IOCTL_NOTIF_RECV = 0xC0502100
-_IOCTL_NOTIF_SEND = 0xC0182101
-_IOCTL_NOTIF_ID_VALID = 0x40082102
-_IOCTL_NOTIF_SET_FLAGS = 0x40082104
-_FD_SYNC_WAKE_UP = 1  # Wake the other side on this processor, which is faster.
-_FLAG_CONTINUE = 1  # The kernel goes on with the caller's own call.
-# An identifier, the thread, flags, the call's number, the architecture, an address, and six arguments.
-_NOTIFICATION = struct.Struct("=QIIiIQ6Q")
-# The identifier, the result, minus the errno, and flags.
-_RESPONSE = struct.Struct("=QqiI")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .execs import Execs
 
 
 class Mediator:
-    def __init__(self, writable: list[str], user: tuple[int, int] | None) -> None:
+    def __init__(self, writable: list[str], user: tuple[int, int] | None, execs: "Execs | None") -> None:
         """`user` is the commands' user and group, if those are not this process's."""
         self._writable = writable
         self._user = user
+        self._execs = execs
         self._writable_fds: list[int] = []
-        self._call_names = {seccomp.number_of(call): call for call in (*metadata.CALLS, *scheduling.CALLS)}
+        calls = (*metadata.CALLS, *scheduling.CALLS, *seccomp.EXEC_CALLS, "prctl")
+        self._call_names = {seccomp.number_of(call): call for call in calls}
 
-    def start(self, listener: int) -> None:
-        """Call it before any command runs, so that none can have swapped a writable path for a link."""
+    def start(self, listener: int, *, is_confined: bool) -> None:
+        """Call it before any command runs, so that none can have swapped a writable path for a link.
+
+        `is_confined` says that this process has just the rights that commands have.
+        """
         self._writable_fds = [os.open(path, os.O_PATH) for path in self._writable if os.path.exists(path)]
-        try:  # noqa: SIM105 - importing contextlib would slow every start
-            fcntl.ioctl(listener, _IOCTL_NOTIF_SET_FLAGS, _FD_SYNC_WAKE_UP)
-        except OSError:
-            pass  # Linux has this from 6.6. Without it, an answer only takes longer.
-        _thread.start_new_thread(self._serve, (listener,))
+        wake_on_this_processor(listener)
+        _thread.start_new_thread(self._serve, (listener, is_confined))
 
-    def _serve(self, listener: int) -> None:
+    def _serve(self, listener: int, is_confined: bool) -> None:
         try:
-            if self._user:
-                kernel.use_files_as(*self._user)
-            kernel.drop_capabilities()
+            if not is_confined:
+                self._give_up_rights()
             poller = select.poll()
             poller.register(listener, select.POLLIN)
-            # The listener hangs up when the last filtered process has ended.
-            while poller.poll() == [(listener, select.POLLIN)]:
-                try:
-                    self._answer(listener)
-                except (FileNotFoundError, InterruptedError):
-                    continue  # The caller was interrupted or killed meanwhile.
+            if self._execs:
+                poller.register(self._execs.host, select.POLLIN)
+            while self._run_once(poller, listener, is_confined):
+                pass
+        except ConnectionError:
+            pass  # The supervisor has gone.
         finally:
             os.close(listener)  # Callers then get an error, instead of waiting for ever.
+            if self._execs:
+                self._execs.host.close()  # On this, the host ends the sandbox.
 
-    def _answer(self, listener: int) -> None:
-        notification = bytearray(_NOTIFICATION.size)
-        fcntl.ioctl(listener, _IOCTL_NOTIF_RECV, notification)
-        identifier, thread, _, number, _, _, *registers = _NOTIFICATION.unpack(notification)
-        call = self._call_names[number]
-        error_number = 0
-        flags = 0
+    def _give_up_rights(self) -> None:
+        if self._user:
+            if self._execs:
+                kernel.set_real_ids(*self._user)  # The kernel asks for these before it shows a process's tag.
+            kernel.use_files_as(*self._user)
+        kernel.drop_capabilities()
+
+    def _run_once(self, poller: "select.poll", listener: int, is_confined: bool) -> bool:
+        """Returns False when the last filtered process has ended."""
+        execs = self._execs
+        for fd, events in poller.poll(execs.milliseconds_to_wait() if execs else None):
+            if execs and fd != listener:
+                execs.read_answers(is_confined)
+            elif events == select.POLLIN:
+                self._answer_next(listener)
+            else:
+                return False
+        if execs:
+            execs.withdraw_abandoned()
+        return True
+
+    def _answer_next(self, listener: int) -> None:
+        try:
+            notification = Notification(listener)
+        except (FileNotFoundError, InterruptedError):
+            return  # The caller was interrupted or killed meanwhile.
+        call = self._call_names[notification.number]
         try:
             if call in metadata.CALLS:
-                self._change_metadata(listener, identifier, thread, call, registers)
-            elif scheduling.targets_sandbox(call, registers):
-                flags = _FLAG_CONTINUE
+                self._change_metadata(notification, call)
+            elif call in scheduling.CALLS:
+                _judge_scheduling(notification, call)
             else:
-                error_number = errno.EPERM
+                assert self._execs is not None
+                self._execs.handle(notification, call)
         except OSError as error:
-            error_number = error.errno or errno.EPERM
-        fcntl.ioctl(listener, _IOCTL_NOTIF_SEND, _RESPONSE.pack(identifier, 0, -error_number, flags))
+            notification.finish(error.errno or errno.EPERM)
 
-    def _change_metadata(self, listener: int, identifier: int, thread: int, call: str, registers: list[int]) -> None:
-        proc_directory = os.open(f"/proc/{thread}", os.O_PATH)
+    def _change_metadata(self, notification: Notification, call: str) -> None:
+        proc_directory = notification.open_proc_directory()
         try:
-            # If the caller has died, its ID may be a process of the host's by now. While the notification
-            # is still valid, the directory that was just opened is the caller's.
-            fcntl.ioctl(listener, _IOCTL_NOTIF_ID_VALID, struct.pack("=Q", identifier))
-            metadata.carry_out(call, registers, proc_directory, self._writable_fds)
+            metadata.carry_out(call, notification.registers, proc_directory, self._writable_fds)
         finally:
             os.close(proc_directory)
+        notification.finish()
+
+
+def _judge_scheduling(notification: Notification, call: str) -> None:
+    if scheduling.targets_sandbox(call, notification.registers):
+        notification.proceed()
+    else:
+        notification.finish(errno.EPERM)

@@ -17,7 +17,14 @@ _INSIDE_MODULES = """
     bz2 lzma ssl sqlite3 uuid decimal csv pyexpat
 """
 # From 3.13, `python -c` imports linecache.
-_SUPERVISOR_MODULES = ("_supervisor.main", "linecache", "encodings.ascii", "encodings.latin_1", "encodings.utf_8")
+_SUPERVISOR_MODULES = (
+    "_supervisor.main",
+    "_supervisor.execs",
+    "linecache",
+    "encodings.ascii",
+    "encodings.latin_1",
+    "encodings.utf_8",
+)
 _LEFT_OUT_OF_STANDARD_LIBRARY = (
     "__pycache__",
     "*.a",

@@ -87,6 +87,14 @@ def stat_fields(pid: int | str) -> list[bytes]:
         return file.read(2048).rpartition(b")")[2].split()
 
 
+def process_of(thread: int) -> int:
+    with open(f"/proc/{thread}/status", "rb") as file:
+        _, _, rest = file.read().partition(b"\nTgid:")
+    if not rest:
+        raise ProcessLookupError
+    return int(rest.split()[0])
+
+
 def process_table() -> Table:
     """Empty where there is no /proc. It is no snapshot: processes fork and exit while it is read."""
     table: Table = {}

@@ -15,7 +15,7 @@ import signal
 import socket
 import termios
 
-from . import frames, job_control, kernel, processes
+from . import frames, job_control, kernel, processes, tags
 
 # What a reaper reports. Each event comes with one number.
 EXITED = 0  # With the exit code, or minus the signal. No process is left.
@@ -48,6 +48,7 @@ class Program:
         has_terminal: bool,
         report_pid: bool,
         stop_mark: bytes,
+        tag: int | None = None,
     ) -> None:
         self.argv = argv
         self.cwd = cwd
@@ -55,22 +56,29 @@ class Program:
         self.has_terminal = has_terminal
         self.report_pid = report_pid
         self.stop_mark = stop_mark
+        self.tag = tag  # See `tags`. It is None where execs are not watched.
 
     def encode(self) -> bytes:
-        fields = (self.argv, self.cwd, self.variables, self.has_terminal, self.report_pid, self.stop_mark)
+        fields = (self.argv, self.cwd, self.variables, self.has_terminal, self.report_pid, self.stop_mark, self.tag)
         return marshal.dumps(fields)
 
 
 class Reaper:
     """The supervisor's handle on a reaper. Creating it forks the process."""
 
-    def __init__(self, environment: dict[bytes, bytes], inherited: list[int]) -> None:
-        """`inherited` are the supervisor's descriptors, which the child closes."""
+    def __init__(self, environment: dict[bytes, bytes], inherited: list[int] | None) -> None:
+        """`inherited` are the supervisor's descriptors, which the child closes.
+
+        It is None if another thread may open more at any moment. The child then looks for them itself.
+        """
         self.control, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                for fd in (*inherited, self.control.detach()):
+                os.close(self.control.detach())
+                if inherited is None:
+                    _close_all_but(theirs.fileno())
+                for fd in inherited or ():
                     os.close(fd)
                 _serve(theirs, environment)
             except Exception as error:
@@ -143,6 +151,13 @@ def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
 # All that follows runs in the reaper's own process.
 
 
+def _close_all_but(kept: int) -> None:
+    """The three standard descriptors stay too."""
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    os.closerange(3, kept)
+    os.closerange(kept + 1, highest + 1)
+
+
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     os.setsid()
     processes.claim_orphans()
@@ -180,6 +195,8 @@ def _start(program: Program, base_environment: dict[bytes, bytes], fds: list[int
         environment = _VARIABLES_WITHOUT_TERMINAL | environment
     subject = program.cwd  # What an error message names.
     try:
+        if program.tag is not None:
+            tags.give_to_children(program.tag)
         os.chdir(program.cwd)
         subject = program.argv[0]
         return STARTED, _spawn(program, environment, fds)

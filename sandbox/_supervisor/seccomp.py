@@ -24,6 +24,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "socket": (41, 198),
     "socketpair": (53, 199),
     "clone": (56, 220),
+    "execve": (59, 221),
     "semget": (64, 190),
     "semop": (65, 193),
     "semctl": (66, 191),
@@ -44,6 +45,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "setpriority": (141, 140),
     "sched_setparam": (142, 118),
     "sched_setscheduler": (144, 119),
+    "prctl": (157, 167),
     "setxattr": (188, 5),
     "lsetxattr": (189, 6),
     "fsetxattr": (190, 7),
@@ -71,6 +73,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "sched_setattr": (314, 274),
     "seccomp": (317, 277),
     "bpf": (321, 280),
+    "execveat": (322, 281),
     "io_uring_setup": (425, 425),
     "clone3": (435, 435),
     "openat2": (437, 437),
@@ -80,6 +83,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "file_setattr": (469, 469),
 }
 
+EXEC_CALLS = ("execve", "execveat")
 # These reach state that the whole machine shares, or large parts of the kernel that commands do not need.
 _KERNEL_SERVICES = ("add_key", "request_key", "keyctl", "bpf", "perf_event_open", "syslog")
 _IPC_CALLS = [name for name in NUMBERS if name.startswith(("shm", "sem", "msg", "mq_"))]
@@ -318,18 +322,28 @@ def assemble(chosen: list[Rule]) -> bytes:
     return b"".join(struct.pack("=HBBI", *instruction) for instruction in program)
 
 
-def install(landlock_abi: int, network: bool, is_mediated: bool) -> int | None:
+def exec_rules() -> list[Rule]:
+    """What `execs` must see: each exec, and each process that would make its memory unreadable."""
+    found = [Rule(call, error=NOTIFY) for call in EXEC_CALLS]
+    found.append(Rule("prctl", _is(0, kernel.PR_SET_DUMPABLE), _is(1, 0), error=NOTIFY))
+    return found
+
+
+def install(landlock_abi: int, network: bool, is_mediated: bool, watches_execs: bool) -> int | None:
     """Returns the descriptor on which the filter's notifications arrive, if there is one."""
-    program = assemble(rules(landlock_abi, network, is_mediated))
-    if is_mediated:
+    chosen = rules(landlock_abi, network, is_mediated)
+    if is_mediated or watches_execs:
         seccomp_call = number_of("seccomp")
         assert seccomp_call is not None
+        program = assemble(chosen + exec_rules() if watches_execs else chosen)
         try:
             return kernel.install_filter_with_listener(program, seccomp_call)
         except OSError as error:
-            # A process can have only one listener, and EBUSY means that an outer sandbox has it. The
-            # filter is then installed with none, and the kernel fails each call that it would notify of.
-            if error.errno != errno.EBUSY:
+            # A process can have only one listener, and EBUSY means that an outer sandbox has it. gVisor
+            # has no listeners at all. The filter is then installed with none, and with no rule for execs.
+            # The kernel fails each other call that it would notify of.
+            has_no_listeners = error.errno == errno.EINVAL and not is_mediated
+            if error.errno != errno.EBUSY and not has_no_listeners:
                 raise
-    kernel.install_filter(program)
+    kernel.install_filter(assemble(chosen))
     return None

@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 
-from . import exports, frames, kernel, processes, reaper, waiting, watchdog
+from . import exports, frames, kernel, processes, reaper, tags, waiting, watchdog
 from .channels import Command, resize_terminal
 from .reaper import Program, Reaper
 from .waiting import WaitingShell
@@ -36,6 +36,7 @@ class Request:
         has_input: bool,
         terminal_size: tuple[int, int] | None,
         stop_mark: bytes = b"",
+        tag: int = tags.NONE,
     ) -> None:
         self.command = command  # A script, a list of arguments, or None for an interactive shell.
         self.cwd = cwd
@@ -44,6 +45,7 @@ class Request:
         self.has_input = has_input
         self.terminal_size = terminal_size
         self.stop_mark = stop_mark  # See `job_control`.
+        self.tag = tag  # See `tags`.
 
     def script_for_waiting_shell(self) -> bytes | None:
         """A waiting shell has pipes, so it suits only a script that needs no terminal."""
@@ -75,6 +77,7 @@ class Starter:
         self._loop_descriptors = loop_descriptors
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._idle: list[Reaper] = []
+        self.watches_execs = False
 
         self._bash = reaper.find_program(b"bash", _SYSTEM_PATH)
         self._shell = [self._bash, b"--norc"] if self._bash else [b"/bin/sh"]
@@ -95,6 +98,9 @@ class Starter:
         self._environment |= exports.of_interactive(self._bash, self._environment)
 
     def enable_waiting_shell(self) -> None:
+        """Not while execs are watched: the loop would wait for the shell's, and that may wait for the loop."""
+        if self.watches_execs:
+            return
         if kernel.LINUX and self._bash and waiting.can_wait_with(self._environment):
             self._waiting_is_enabled = True
 
@@ -155,6 +161,7 @@ class Starter:
             # The process ID costs a wake-up. It is needed to signal a job, and to kill without /proc.
             report_pid=request.has_input or not kernel.LINUX,
             stop_mark=request.stop_mark,
+            tag=request.tag if self.watches_execs else None,
         )
         self._ensure_idle_reaper()
         if request.terminal_size:
@@ -187,6 +194,9 @@ class Starter:
         if self._idle:
             return
         assert self._waiting is None  # The new reaper would keep that shell's pipes open.
+        if self.watches_execs and not self._watchdog:  # The mediator is a thread of this process.
+            self._idle.append(Reaper(self._environment, None))
+            return
         inherited = self._loop_descriptors()
         if self._watchdog:
             inherited.append(self._watchdog.fileno())

@@ -49,7 +49,7 @@ def _serve(stream: int, requests: socket.socket, supervisor: int, mediator: Medi
             if not request:
                 return
             if listeners and mediator:
-                mediator.start(listeners[0])
+                mediator.start(listeners[0], is_confined=False)
                 requests.sendall(_MESSAGE)
             else:
                 _send_new_terminal(requests)

@@ -35,4 +35,5 @@ DOCKER = Capabilities(
     container=True,
     limits_processes=True,
     adds_capabilities=True,
+    filters=True,
 )

@@ -33,4 +33,5 @@ KUBERNETES = Capabilities(
     mounts=True,
     host_paths=False,
     container=True,
+    filters=True,
 )

@@ -34,5 +34,6 @@ BUBBLEWRAP = Capabilities(
     shadows=True,
     overlays=True,
     scopes=True,
+    filters=True,
 )
-LANDLOCK = Capabilities("landlock", "local", "local.landlock", confines=True)
+LANDLOCK = Capabilities("landlock", "local", "local.landlock", confines=True, filters=True)
