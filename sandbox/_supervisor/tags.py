@@ -9,7 +9,7 @@ resource limit that is inherited and has no effect (RLIMIT_LOCKS).
     the tag      none         is a reaper's child, about to run the first program of a command
     the tag      MAX_TAG      belongs to a command
 
-A command can change its tag, as it can rename a program. It cannot raise the hard limit, and so stays watched.
+A hostile command can change a tag, as it can rename a program. Rules are a guardrail, and no boundary.
 """
 
 import resource
