@@ -1,5 +1,6 @@
 """Command rules and the audit log, on the programs that a command goes on to start."""
 
+import contextvars
 import fcntl
 import json
 import os
@@ -144,6 +145,18 @@ async def test_an_approval_covers_what_it_causes_and_nothing_else(sandbox, works
         for command in ("touch a && mkdir b", "./work", "touch e; ./other"):
             assert (await box.run(command)).exit_code == 0
     assert asked == ["touch a && mkdir b", "shim/touch c", "touch d", "touch e; ./other", "mkdir f"]
+
+
+@on("bubblewrap")
+async def test_a_question_is_asked_in_the_context_of_the_call(sandbox, workspace):
+    """That is how it reaches the right one of several MCP clients."""
+    caller, heard = contextvars.ContextVar("caller"), []
+    script(workspace, "work", "touch no")
+    async with sandbox(lambda *_: heard.append(caller.get()), commands={"ask": ["touch"]}) as box:
+        for name in ("first", "second"):
+            caller.set(name)
+            await box.run("./work")
+    assert heard == ["first", "second"]
 
 
 @on("bubblewrap")
