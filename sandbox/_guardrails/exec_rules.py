@@ -21,7 +21,7 @@ from .wrappers import SHELLS, inner_commands
 AGENTS = ("aider", "claude", "codex", "gemini", "opencode")
 _INTERPRETER = re.compile(r"node|nodejs|bun|python[0-9.]*")
 # Agents and login shells ask these about their surroundings. They change nothing.
-_START_UP_HELPERS = {"env", "id", "uname"}
+_START_UP_HELPERS = {"getconf", "id", "lsb_release", "uname"}
 _OWN_PROGRAM = "/proc/self/exe"  # An agent that is one file starts its built-in tools so.
 # An agent often names a program by the path at which it has found it.
 _SYSTEM_DIRECTORIES = {"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"}
@@ -71,6 +71,8 @@ class ExecRules:
         if caller.speaks_for_agent and self._allow and not is_agent:
             if allowing or asking:
                 speaks_for_agent = _runs_another_command(by_file)
+            elif _is_start_up_helper(program):
+                speaks_for_agent = False
             elif _needs_no_rule(program):
                 speaks_for_agent = True
             else:
@@ -105,7 +107,12 @@ def _removes_nothing(argv: Argv) -> bool:
     return os.path.basename(argv[0]) == "rm" and argv[1:] == ("-f",)
 
 
+def _is_start_up_helper(program: str) -> bool:
+    directory, name = os.path.split(program)
+    return directory in _SYSTEM_DIRECTORIES and name in _START_UP_HELPERS
+
+
 def _needs_no_rule(program: str) -> bool:
     """An agent could do nothing without these. What they start is judged in turn."""
     name = os.path.basename(program)
-    return program == _OWN_PROGRAM or name in SHELLS or name in _START_UP_HELPERS
+    return program == _OWN_PROGRAM or name in SHELLS or name == "env"

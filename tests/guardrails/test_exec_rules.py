@@ -30,6 +30,8 @@ RULES = ExecRules(Commands(allow=["git", "make", "xargs", "bash build.sh"], deny
         ("/usr/bin/python3", "python3 claude.py", "deny", True),
         ("/home/sandbox/guard/rm", "/home/sandbox/guard/rm -f", "allow", True),
         ("/home/sandbox/guard/rm", "rm -f main.py", "deny", True),
+        ("/usr/bin/lsb_release", "lsb_release -a", "allow", False),
+        ("./id", "id", "deny", True),
         ("/usr/bin/curl", "", "deny", True),
     ],
 )

@@ -233,7 +233,11 @@ async def test_the_log_has_each_program_once_and_no_secret(sandbox, workspace, l
 @on("bubblewrap")
 async def test_execs_run_ahead_of_a_locked_log_but_not_far(sandbox, workspace, log, monkeypatch):
     monkeypatch.setattr(audit, "LOCK_SECONDS", 120)
-    script(workspace, "work", 'until [ -e go ]; do :; done; w=$(printf %060000d 0); for i in $(seq 100); do env "W=$w" touch $i; done')
+    script(
+        workspace,
+        "work",
+        'until [ -e go ]; do :; done; w=$(printf %060000d 0); for i in $(seq 100); do env "W=$w" touch $i; done',
+    )
     async with sandbox() as box:
         job = await box.start(["./work"])
         with log.open() as other_writer:
