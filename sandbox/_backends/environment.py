@@ -8,7 +8,7 @@ from .._base.places import is_within
 from .._git import config
 from .._git.config import Setting
 from .._git.disk import Disk
-from .._git.layout import Layout
+from .._git.layout import Configuration, Layout
 from .._git.program import Git, GitError, find_git
 from .._policy.model import SandboxPolicy
 from .plan import Plan
@@ -96,16 +96,22 @@ def git_system_file() -> bytes:
     return config.render([*_GIT_DEFAULTS, Setting("include", None, "path", "/etc/gitconfig")])
 
 
-def git_files(plan: Plan) -> dict[str, str]:
-    """git's files for the sandbox's home, by name. It blocks.
-
-    They are git's global level, so that a repository's or the environment's identity wins.
-    """
+def users_git_configuration(plan: Plan) -> Configuration:
+    """The system's and the user's settings, as they apply in the workspace. It blocks."""
     layout = Layout()
     repository = layout.around(plan.workspace)
     users = layout.configuration(git_directory=repository.git_directory if repository else "")
     if repository and any(each.section == "includeif" for each in users.possible):
         users.settings = _as_git_reads_them(repository.git_directory, plan) or users.settings
+    return users
+
+
+def git_files(plan: Plan, users: Configuration) -> dict[str, str]:
+    """git's files for the sandbox's home, by name. It blocks.
+
+    They are git's global level, so that a repository's or the environment's identity wins.
+    """
+    layout = Layout()
 
     def read_users_file(name: str) -> str:
         path = layout.user_file(users, name)

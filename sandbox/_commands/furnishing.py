@@ -14,6 +14,7 @@ from .._backends.environment import (
     granted_links,
     host_zone,
     hosts_locale,
+    users_git_configuration,
 )
 from .._backends.plan import Boundary, Plan
 from .._backends.runtime import host_umask
@@ -73,7 +74,9 @@ def _furnish_home(
     boundary: Boundary, home: str, plan: Plan, secrets: Mapping[str, str], notify: Callable[[str], None]
 ) -> dict[str, str]:
     """Returns the variables that go with the files."""
-    files, variables = git_files(plan), {}
+    users_git = users_git_configuration(plan)
+    files = git_files(plan, users_git)
+    variables = {}
     if plan.policy.inherit_settings:
         from .._backends.registries import users_registries
 
@@ -93,7 +96,7 @@ def _furnish_home(
     if not plan.policy.filesystem.setup.is_empty:
         from .._backends.setup.gathering import gather
 
-        setup = gather(plan, home, secrets.values(), taken=entries.keys())
+        setup = gather(plan, home, secrets.values(), users_git.settings, taken=entries.keys())
         entries |= setup.links
     if plan.home:  # by the resolver, since an earlier command may have left links there
         from .._backends import homes

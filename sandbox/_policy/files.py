@@ -35,7 +35,8 @@ _MAX_FILE_BYTES = 1 << 20
 _MAX_LAYERS = 16
 _ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "redact"}
 # These lists of `filesystem.setup` are long, and a policy that adds one entry should not have to repeat a preset's.
-_ACCUMULATING |= {"copied", "caches", "omitted", "plain_keys", "screened_keys", "reference_keys", "file_keys"}
+_ACCUMULATING |= {"copied", "caches", "local_caches", "git_keys", "omitted"}
+_ACCUMULATING |= {"plain_keys", "screened_keys", "reference_keys", "file_keys"}
 
 
 class Layer(NamedTuple):

@@ -170,14 +170,22 @@ class Setup(Section):
     caches: tuple[HomePath, ...] = Field(
         default=(), description="Globs: a folder is shown read-only, and a file is copied whenever yours changes"
     )
+    local_caches: tuple[HomePath, ...] = Field(
+        default=(), description="As caches, but not for a container, which lacks the programs that they were built with"
+    )
+    git_keys: KeyPaths = Field(default=(), description="Your git settings that pass, such as 'alias.*'")
     omitted: Patterns = Field(default=(), description="gitignore patterns, from the home, of what never passes")
     locations: dict[HomePath, Text] = Field(
         default={}, description="Where a path lies on the host if a variable is set, such as '$XDG_CONFIG_HOME'"
     )
 
     @property
+    def all_caches(self) -> tuple[str, ...]:
+        return (*self.caches, *self.local_caches)
+
+    @property
     def is_empty(self) -> bool:
-        return not (self.instructions or self.settings or self.copied or self.caches)
+        return not (self.instructions or self.settings or self.copied or self.all_caches or self.git_keys)
 
 
 class Filesystem(Section):

@@ -214,6 +214,19 @@ def test_a_huge_skill_is_left_out_and_an_unchanged_one_is_not_read_again(run, ho
     assert run("ls .claude/skills") == "small\n"
 
 
+@on("bubblewrap", "docker")
+def test_gits_aliases_and_push_settings_follow_the_host(run, home):
+    log = "log --graph --pretty=format:'%Cred%h%Creset -%C(yellow)%d %s %C(bold blue)<%an>'"
+    aliases = f"[alias]\nlg = {log}\nup = !curl -u me:{TOKEN} example.com\n"
+    write_files(home, {".gitconfig": f"{aliases}[push]\nautoSetupRemote\npushOption = {TOKEN}\n"})
+    look = "git config --get-regexp '^(alias|push)'"
+    edits = "git config --global own.key 1; git config -f .config/git/config alias.lg status"
+    assert run(f"{look}; {edits}") == f"alias.lg {log}\npush.autosetupremote\n"
+    assert "alias.up" in str(run.notices)
+    write_files(home, {".gitconfig": "[alias]\ns = status\n"})
+    assert run(f"{look}; git config own.key") == "alias.s status\n1\n"
+
+
 @on("bubblewrap")
 def test_the_agent_is_told_of_the_actual_policy(run):
     told = run("cat .claude/CLAUDE.md", network=["api.example.com"], commands={"deny": ["git push"]})

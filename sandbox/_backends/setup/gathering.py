@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..._base.places import is_within
+from ..._git import config
+from ..._git.config import Setting
 from ..._git.disk import Disk
 from ..._policy.sections import SettingsFile
 from ..._trees.entry import Entry
@@ -18,7 +20,7 @@ from ..addresses import WITHHELD
 from ..plan import Plan
 from . import settings
 from .briefing import briefing
-from .caches import cached, is_mounted
+from .caches import shown_caches
 from .host import Host, Source
 from .instructions import own_instructions
 from .screening import is_reference, screened
@@ -28,6 +30,8 @@ FILE = stat.S_IFREG | 0o644
 _PROGRAM = stat.S_IFREG | 0o755
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----\s+[A-Za-z0-9+/]{40}")
 _WORKSPACE = "{workspace}"
+# git reads this as well as ~/.gitconfig, which is left to commands once `git config --global` has changed it.
+_GIT_SETTINGS = ".config/git/config"
 _MAX_NOTICES = 8
 
 
@@ -48,7 +52,7 @@ class Gathered:
         """Whether this policy would bring the path, if the host had it."""
         setup = self.plan.policy.filesystem.setup
         is_copied = any(is_within(path, top) for top in setup.copied)
-        return is_copied or any(fnmatchcase(path, pattern) for pattern in (*setup.settings, *setup.caches))
+        return is_copied or any(fnmatchcase(path, pattern) for pattern in (*setup.settings, *setup.all_caches))
 
     def read_copy(self, path: str) -> Entry | None:
         source = self.copies[path]
@@ -85,18 +89,20 @@ class Gathered:
             notify(f"{len(notices) - _MAX_NOTICES} more parts of your set-up stay outside the sandbox.")
 
 
-def gather(plan: Plan, home: str, secrets: Iterable[str], taken: Collection[str]) -> Gathered:
+def gather(
+    plan: Plan, home: str, secrets: Iterable[str], git_settings: Iterable[Setting], taken: Collection[str]
+) -> Gathered:
     """`home` is its path inside. `taken` are the paths there that the policy fills in another way, which wins."""
     setup = plan.policy.filesystem.setup
     host = Host(plan)
     found = Gathered(plan, host, [os.fsencode(secret) for secret in secrets if secret])
     for top in setup.copied:
         found.copies |= host.files(top)
-    for path, source in cached(host, plan):
+    for path, source in shown_caches(host, plan).items():
         if stat.S_ISREG(source.status.st_mode):
             found.copies[path] = source
             found.cache_files.add(path)
-        elif is_mounted(plan, source.path):
+        else:
             found.links[path] = Entry.of(stat.S_IFLNK, os.fsencode(source.path))
     for pattern, rules in setup.settings.items():
         for path in host.matches(pattern):
@@ -105,6 +111,8 @@ def gather(plan: Plan, home: str, secrets: Iterable[str], taken: Collection[str]
     for path, instructions in setup.instructions.items():
         text = own_instructions(host, path, instructions).rstrip() + "\n\n" + briefing(plan)
         found.texts[path] = found.without_secrets(os.fsencode(text.lstrip()))
+    if setup.git_keys:
+        found.texts[_GIT_SETTINGS] = found.without_secrets(config.render(list(_listed_for_git(found, git_settings))))
 
     # A file that passes by its keys must not also pass whole, in a copied folder.
     for path in (*found.settings, *found.texts):
@@ -116,6 +124,20 @@ def gather(plan: Plan, home: str, secrets: Iterable[str], taken: Collection[str]
     for folder in {folder for path in taken for folder in ancestors(path)}:
         found.links.pop(folder, None)
     return found
+
+
+def _listed_for_git(found: Gathered, git_settings: Iterable[Setting]) -> Iterator[Setting]:
+    setup = found.plan.policy.filesystem.setup
+    if not setup.from_host:
+        return
+    for setting in git_settings:
+        if not any(fnmatchcase(setting.kind, key.lower()) for key in setup.git_keys):
+            continue
+        # With a word missing, an alias would do something else than the person meant.
+        if screened(setting.value) == setting.value:
+            yield setting
+        else:
+            found.host.leave_out(f"git's setting {setting.key}", "it may hold a credential")
 
 
 class _Picker:

@@ -104,6 +104,9 @@ class Host:
         source = self.find(top)
         if source is None:
             return {}
+        if is_within(os.path.realpath(self.home), source.path):
+            self.leave_out(self.locate(top), "it leads to all of your home")
+            return {}
         is_folder = stat.S_ISDIR(source.status.st_mode)
         parts = self._children(top, source, top, [source.path]) if is_folder else [(top, source)]
         found: dict[str, Source] = {}
