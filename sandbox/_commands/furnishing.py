@@ -3,9 +3,10 @@
 import os
 import stat
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .._backends import terminfo
+from .._backends import MECHANISMS, terminfo
 from .._backends.environment import (
     command_environment,
     git_files,
@@ -26,6 +27,14 @@ if TYPE_CHECKING:
     from .._guardrails.authority import Authority
 
 _PROXY_PORT = 38128  # on the sandbox's own loopback
+
+
+def with_caches(plan: Plan, mechanism: str) -> Plan:
+    """The plan for one start, with mounts for the person's caches as they are now."""
+    from .._backends.setup.caches import cache_mounts
+
+    mounts = cache_mounts(plan, in_container=MECHANISMS[mechanism].container)
+    return replace(plan, mounts=sorted([*plan.mounts, *mounts]))
 
 
 def furnish(

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..._base.places import is_within, state_root
 from ..._base.text import printable, unix_lines, utf8_text
 from ..._git.disk import Disk
-from ..._workspace.paths import ancestors
-from ..._workspace.rules import PathRules
+from ..._workspace.patterns import Patterns
 from ..plan import Plan
 
 # Every start asks for the status of each file on both sides, so these bound a delay as well as the room taken.
@@ -40,7 +39,7 @@ class Host:
         filesystem = plan.policy.filesystem
         self._plan = plan
         self._setup = filesystem.setup
-        self._rules = PathRules(filesystem.model_copy(update={"hidden": self._setup.omitted}))
+        self._omitted = Patterns([*filesystem.hidden_if_untracked, *self._setup.omitted], fold=True)
         self._changeable = [*plan.changeable, str(state_root())]
         self._entries_left = _MAX_ENTRIES
         self._bytes_left = _MAX_BYTES
@@ -151,7 +150,7 @@ class Host:
                 child = self._follow_inner_link(child.path, child_path, top, above)
             if child is None or child.path in self._changeable:
                 continue
-            if not self._rules.is_hidden(child_path, stat.S_ISDIR(child.status.st_mode)):
+            if not self._omitted.verdict(child_path, stat.S_ISDIR(child.status.st_mode)):
                 yield child_path, child
 
     def _follow_inner_link(self, link: str, path: str, top: str, above: list[str]) -> Source | None:
@@ -184,8 +183,7 @@ class Host:
         return source
 
     def _is_omitted(self, path: str) -> bool:
-        is_in_omitted = any(self._rules.is_hidden(folder, True) for folder in ancestors(path))
-        return is_in_omitted or self._rules.is_hidden(path, os.path.isdir(self.locate(path)))
+        return self._omitted.covers(path, os.path.isdir(self.locate(path)))
 
     def _from_home(self, real: str) -> str:
         return real.removeprefix(os.path.realpath(self.home) + "/").lstrip("/")
@@ -200,7 +198,7 @@ def _source(path: str) -> Source | None:
 
 def _with_variables(template: str) -> str:
     """Empty unless all the variables that it names are set."""
-    try:
-        return string.Template(template).substitute({name: value for name, value in os.environ.items() if value})
-    except (KeyError, ValueError):
-        return ""
+    parsed = string.Template(template)
+    if parsed.is_valid() and all(os.environ.get(name) for name in parsed.get_identifiers()):
+        return parsed.substitute(os.environ)
+    return ""
