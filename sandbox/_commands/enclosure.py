@@ -24,7 +24,7 @@ from .._base.text import printable
 from .._supervisor import frames
 from .descriptors import is_shortage
 from .egress import authority_for, serve_proxy
-from .furnishing import furnish
+from .furnishing import furnish, with_caches
 from .greeting import handshake
 from .journal import Journal
 from .limits import limit_notices
@@ -221,6 +221,8 @@ class Enclosure:
         mounts = await self._protection.arm()
         plan = replace(self._plan, mounts=sorted([*self._plan.mounts, *mounts]))
         try:
+            if plan.policy.filesystem.setup.all_caches:
+                plan = await anyio.to_thread.run_sync(with_caches, plan, self._mechanism)
             boundary, authority = await self._start_backend(plan)
         except BaseException as error:
             await self._protection.disarm()
