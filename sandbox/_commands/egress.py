@@ -17,6 +17,7 @@ from .._backends.plan import Plan
 from .._base.errors import BackendError
 from .._policy.allow_list import Follower
 from .._policy.model import SandboxPolicy
+from .._supervisor import frames
 from .journal import Journal
 
 if TYPE_CHECKING:
@@ -77,10 +78,8 @@ async def serve_proxy(
 
 async def _announce_destinations(link: Link, proxy: "Proxy") -> None:
     """Have the supervisor listen for what is allowed now, for programs that know of no proxy."""
-    from .._supervisor.proxy_ports import SET_ALLOWED
-
     with suppress(BackendError):  # If the link has failed, the next supervisor is told.
-        channel = link.open(SET_ALLOWED, proxy.direct_destinations())
+        channel = link.open(frames.SET_ALLOWED, proxy.direct_destinations())
         try:
             with anyio.move_on_after(_ANNOUNCE_SECONDS):
                 await channel.receive()

@@ -16,6 +16,7 @@ CLOSE = 4  # A connection, or a pause, is over.
 BEAT = 5
 
 # Sent by the host.
+SET_ALLOWED = 9  # With the argument of `ProxyPorts.set_allowed`. END is the answer.
 START = 10  # With `main.Settings`.
 SPAWN = 11  # With the arguments of `starter.Request`.
 CONNECT = 12  # With the arguments of `channels.Dial`.

@@ -195,6 +195,9 @@ class Supervisor:
             self._send(frames.END, number)
         elif kind == frames.CLOSE and number in self.commands.pauses:
             self.commands.pauses.remove(number)
+        elif kind == frames.SET_ALLOWED and self.proxy_ports:
+            self.proxy_ports.set_allowed(marshal.loads(payload))
+            self._send(frames.END, number)
         elif kind == frames.CONNECT:
             self._dials[number] = Dial(*marshal.loads(payload))
         elif kind == frames.CLOSE and number in self._dials:

@@ -14,8 +14,6 @@ from . import frames
 
 Allowed = list[tuple[str, tuple[int, ...]]]  # Each is a name, `*.suffix` or `*`, with its ports.
 
-SET_ALLOWED = 9  # The host's frame with the argument of `set_allowed`. END is the answer.
-
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORTS = (22, 80, 443)  # These are opened for every allowed name, so that a denial can name the port.
 _MAX_NAMES = 200  # A command can invent names without end, and each costs descriptors or a notice.

@@ -189,3 +189,21 @@ def test_the_supervisors_ports_follow_the_list(monkeypatch):
     finally:
         for listener in ports.sockets():
             listener.close()
+
+
+async def test_programs_that_know_of_no_proxy_follow_the_list(confined, workspace, plain):
+    port = plain.server_port
+    fetch = f"curl -s --noproxy '*' new.test:{port}/hello.txt localhost:{port}/hello.txt"
+    async with Sandbox(workspace, confined.replace(network=[])) as box:
+        assert (await box.run(fetch)).stdout == ""
+        await allow_list_of(box).replace([f"new.test:{port}", f"localhost:{port}", LOOPBACK])
+        assert (await box.run(fetch)).stdout == "hello\n" * 2
+        link = box._engine.enclosure.current_link
+        link.fail(BackendError("The test ended it."))
+        await box._engine.enclosure.settle(link)
+        assert (await box.run(fetch)).stdout == "hello\n" * 2
+        await allow_list_of(box).replace([])
+        denied = await box.run(fetch)
+        assert denied.stdout == "" and "`sandbox allow new.test`" in " ".join(denied.notices)
+        own_server = f"import socket; socket.create_server(('127.0.0.1', {port}))"
+        assert (await box.run(["python3", "-c", own_server])).exit_code == 0

@@ -42,8 +42,8 @@ def options(
         yield from ("--tmpfs", path)
     yield from _host_programs(plan, pnpm_store)
     yield from ("--file", pass_content(_passwd_file()), "/etc/passwd")
-    if isinstance(plan.policy.network, tuple):
-        yield from ("--ro-bind-data", pass_content(hosts_file(plan.policy.network)), "/etc/hosts")
+    if plan.allow_list is not None:
+        yield from ("--ro-bind-data", pass_content(hosts_file(plan.allow_list.entries)), "/etc/hosts")
 
     # The plan's mounts come after the host's programs, so that nothing uncovers what they protect or hide.
     yield from _mounts_of_every_sandbox(plan)
