@@ -247,3 +247,13 @@ def test_the_agent_is_told_of_the_actual_policy(run):
 def test_a_mistake_in_the_policy_is_explained(setup, words):
     with pytest.raises(PolicyError, match=words):
         SandboxPolicy().replace(filesystem={"setup": setup})
+
+
+@on("bubblewrap")
+def test_what_was_written_inside_before_the_set_up_came_is_kept(run, home):
+    run("mkdir -p .claude/commands; echo notes >.claude/CLAUDE.md; echo own >.claude/commands/go.md", preset="dev")
+    write_files(home, {".claude/commands/go.md": "the host's\n"})
+    look = "cd .claude; cat CLAUDE.md.kept-* commands/go.md.kept-* commands/go.md"
+    assert run(look) == "notes\nown\nthe host's\n"
+    assert sum("That version is in" in notice for notice in run.notices) == 2
+    assert (run(look), run.notices) == ("notes\nown\nthe host's\n", [])

@@ -13,7 +13,7 @@ from ..._trees.entry import Entry
 from ..._trees.read import load, opened_directory, status_at, unless_absent
 from ..._trees.write import remove_entry, write_path
 from ..._workspace.operations import remove_tree
-from ..._workspace.paths import ancestors
+from ..._workspace.paths import ancestors, name_of
 from ..._workspace.resolver import Root
 from .gathering import FILE, Gathered
 
@@ -36,11 +36,15 @@ class Passed:
 
 def follow(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], None]) -> Passed:
     """What commands have added of their own stays. So does another agent's set-up, since presets share the home."""
-    files = _follow_copies(root, setup, before)
+    files = _follow_copies(root, setup, before, notify)
     for path, text in setup.texts.items():
-        _write(root, path, Entry.of(FILE, text))
+        entry = Entry.of(FILE, text)
+        if path not in before.files:
+            _keep_what_was_there(root, path, entry, notify)
+        _write(root, path, entry)
+        files[path] = []
     keys = _follow_settings(root, setup, before)
-    no_longer_wanted = {*before.files, *before.keys} - {*files, *keys, *setup.texts}
+    no_longer_wanted = {*before.files, *before.keys} - {*files, *keys}
     gone = {path for path in no_longer_wanted if setup.governs(path)}
     for path in gone:
         _remove(root, path)
@@ -52,7 +56,7 @@ def follow(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], 
     )
 
 
-def _follow_copies(root: Root, setup: Gathered, before: Passed) -> dict[str, list[str]]:
+def _follow_copies(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], None]) -> dict[str, list[str]]:
     present = _stamps(root, setup.copies)
     stamps = {}
     for path, source in setup.copies.items():
@@ -63,10 +67,23 @@ def _follow_copies(root: Root, setup: Gathered, before: Passed) -> dict[str, lis
         if is_untouched or may_differ:
             stamps[path] = earlier
         elif entry := setup.read_copy(path):
+            if path in present and path not in before.files and path not in setup.cache_files:
+                _keep_what_was_there(root, path, entry, notify)
             _write(root, path, entry)
             status = status_at(root, path)
             stamps[path] = [source_stamp, _stamp(status) if status else ""]
     return stamps
+
+
+def _keep_what_was_there(root: Root, path: str, coming: Entry, notify: Callable[[str], None]) -> None:
+    """A file that no start has put there was written inside, perhaps by the person, and exists nowhere else."""
+    present = load(root, path)
+    if present is None or not present.is_file or present.digest == coming.digest:
+        return
+    kept = f"{path}.kept-{os.urandom(3).hex()}"
+    with root.reached(path) as location:
+        os.rename(location.name, name_of(kept), src_dir_fd=location.parent, dst_dir_fd=location.parent)
+    notify(f"The sandbox's home had its own ~/{path}, which now follows yours. That version is in ~/{kept} there.")
 
 
 def _follow_settings(root: Root, setup: Gathered, before: Passed) -> dict[str, list[list[str]]]:
