@@ -20,6 +20,7 @@ from .._base.errors import PolicyError, RequestError
 from .._base.units import Duration, Size, parse_duration
 from . import files
 from .destinations import parse_destination
+from .grants import Gpus, KeyName
 from .kubernetes import Kubernetes
 from .network import Destinations, ProxyAddress, Secret
 from .sections import (
@@ -86,6 +87,10 @@ class SandboxPolicy(Section):
     upstream_proxy: ProxyAddress | None = Field(
         default=None, description="An HTTP proxy that allowed connections go on through"
     )
+    ssh_agent: tuple[KeyName, ...] = Field(
+        default=(), description="Keys of your ssh agent to lend, each by its fingerprint, .pub file or comment"
+    )
+    gpus: Gpus = Field(default=(), description="'all', or the indexes of the GPUs that commands may use")
     redact: tuple[Annotated[str, AfterValidator(_redaction_pattern)], ...] = Field(
         default=(), description="RE2 patterns to redact, beside the secrets"
     )

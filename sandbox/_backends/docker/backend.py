@@ -19,7 +19,7 @@ from ..bridge import bridge
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter
 from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
-from . import container
+from . import container, gpus
 from .engine import ENGINE_ERRORS, DockerEngine, connect, engine_errors, remove_container, require_answer
 from .images import Image, User, base_image, prepared_image
 from .owners import owner_labels
@@ -81,9 +81,13 @@ def start(plan: Plan) -> Boundary:
     config = _configuration(engine, plan, image, user)
     pnpm_store = _pnpm_store(plan, user)
     container.add_pnpm_store(engine, config, pnpm_store)
-    with engine_errors("create the container"):
-        container_id = _create(engine, config)
-    stream = _attach_and_start(engine, container_id)
+    try:
+        with engine_errors("create the container"):
+            container_id = _create(engine, config)
+        stream = _attach_and_start(engine, container_id)
+    except BackendError as error:
+        gpus.raise_if_refused(plan.policy, str(error))
+        raise
 
     # A runtime with its own kernel may keep changes where the engine does not see them.
     commit_container = None

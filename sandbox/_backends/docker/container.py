@@ -10,6 +10,7 @@ from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
 from .. import kit, pnpm, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
+from . import gpus
 from .engine import DockerEngine
 from .images import Image, User
 from .volumes import Volume
@@ -128,6 +129,7 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
         "Runtime": policy.container.runtime or "",
         "ShmSize": _memory_limit(policy) // 16,
         **_limits(engine, policy),
+        **gpus.host_config(policy, is_podman=engine.is_podman),
     }
 
 

@@ -4,6 +4,7 @@ import math
 import platform
 from typing import NamedTuple
 
+from ..._base.errors import PolicyError
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS, pack
 from .. import runtime
@@ -83,7 +84,7 @@ def _main_container(policy: SandboxPolicy, claim_mounts: list[Object], programs:
         "command": _first_process_command(programs),
         "workingDir": "/",
         "resources": {
-            "limits": _resources(policy, share=1),
+            "limits": _resources(policy, share=1) | _gpu_limit(policy),
             "requests": _resources(policy, share=policy.kubernetes.reserved_share),
         },
         "volumeMounts": [*scratch_mounts, *claim_mounts],
@@ -101,6 +102,19 @@ def _resources(policy: SandboxPolicy, share: float) -> Object:
     cpus = policy.limits.cpus or DEFAULT_CPUS
     millicores = math.ceil(cpus * share * 1000)
     return {"memory": str(math.ceil(memory * share)), "cpu": f"{millicores}m"}
+
+
+def _gpu_limit(policy: SandboxPolicy) -> Object:
+    """A pod asks for a number of GPUs. The cluster picks them, and inside they count from 0."""
+    if not policy.gpus:
+        return {}
+    if policy.gpus == "all" or max(policy.gpus) >= len(policy.gpus):
+        raise PolicyError(
+            "gpus: a pod can ask only for a number of GPUs, which the cluster picks. "
+            "Write gpus = [0] for one, gpus = [0, 1] for two, and so on.",
+            code="unenforceable_policy",
+        )
+    return {"nvidia.com/gpu": str(len(policy.gpus))}
 
 
 def _volumes(policy: SandboxPolicy) -> list[Object]:

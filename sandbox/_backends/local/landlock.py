@@ -14,13 +14,17 @@ from ..._policy.model import SandboxPolicy
 from ..._supervisor import landlock, seccomp
 from ..environment import encode_variables
 from ..plan import MEMORY_SHARE, Boundary, Plan, must_act_as_owner
-from . import host_paths
+from . import gpus, host_paths
 from .process import UNLIMITED, launch
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
 
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
+# Landlock cannot grant a part of /proc to each process, nor a listing of /dev/dri without the display's nodes in it.
+_WHAT_GPUS_LACK = (
+    "GPU libraries that name their threads in /proc (CUDA, from driver 570) or list /dev/dri fail; use bubblewrap"
+)
 _MAY_HOLD_A_TOKEN = rb"(?i)://\S*@|extraheader|password|token"
 
 
@@ -51,6 +55,8 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append(f"(not a gap in safety) {_what_fails(policy)}")
     if not policy.filesystem.confine:
         found.append("commands can read and change all files that you can, and your processes' priority and limits")
+    if policy.gpus and policy.filesystem.confine:
+        found.append(f"(not a gap in safety) {_WHAT_GPUS_LACK}")
     if abi() < landlock.ABI_SCOPES:
         found.append("commands can signal your other processes, and outlive the sandbox by killing its watchdog")
     if abi() < landlock.ABI_RENAME:
@@ -87,10 +93,13 @@ def start(plan: Plan) -> Boundary:
     home = plan.home or f"{private}/home"
     scratch = f"{private}/tmp"
 
+    gpu_grant = gpus.grant_for(policy)
     readable = [*host_paths.readable_paths(plan, host_paths.own_python()), "/proc", *_system_git_configuration()]
+    readable += gpu_grant.readable
     readable += [mount.path for mount in plan.mounts]
     granted_writable = [mount.path for mount in plan.mounts if mount.kind == "writable"]
     writable = [home, scratch, *_DEVICES, *granted_writable]
+    writable += [f"{gpus.DEV}/{name}" for name in gpu_grant.devices]
     if policy.read_only:
         _require_workspace_outside(plan.workspace, writable)
     if not policy.filesystem.confine:

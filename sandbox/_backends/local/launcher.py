@@ -39,13 +39,14 @@ _OPTIONS = {
     "--dev": 1,
     "--remount-ro": 1,
     "--bind": 2,
+    "--dev-bind": 2,
     "--ro-bind": 2,
     "--ro-bind-try": 2,
     "--ro-bind-data": 2,
     "--file": 2,
     "--symlink": 2,
 }
-_BINDS = ("--bind", "--ro-bind", "--ro-bind-try")
+_BINDS = ("--bind", "--dev-bind", "--ro-bind", "--ro-bind-try")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 # User 0 could change the whole machine through these, even with no capabilities.
 _MACHINE_WIDE = ("sys", "sysrq-trigger", "irq", "bus")
@@ -237,6 +238,8 @@ def _take_step(step: Step, host_root: int, sources: dict[str, str], size: str | 
     target = step[-1]
     if option == "--bind":
         _bind(host_root, sources[step[1]], target, _NODEV)
+    elif option == "--dev-bind":
+        _bind(host_root, sources[step[1]], target, 0)
     elif option == "--ro-bind":
         _bind(host_root, sources[step[1]], target, _NODEV | _RDONLY)
     elif option == "--ro-bind-try":

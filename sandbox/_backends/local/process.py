@@ -14,7 +14,7 @@ from ..._base.places import PACKAGE
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS
 from ..plan import Boundary, Ending, Plan
-from . import scope
+from . import gpus, scope
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
@@ -40,6 +40,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
 
 
 def start(plan: Plan) -> Boundary:
+    gpus.grant_for(plan.policy)  # Commands have every device anyway, but a missing GPU is still refused.
     return launch({"environment": {}, "watchdog": True}, home=None)
 
 

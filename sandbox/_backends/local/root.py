@@ -14,7 +14,7 @@ from ..._git.disk import Disk
 from ..._workspace.mounts import Mount
 from .. import pnpm
 from ..plan import PRIVATE_HOME, Plan
-from . import host_paths
+from . import gpus, host_paths
 from .etc import shipped_etc
 from .hosts import hosts_file
 
@@ -31,6 +31,7 @@ def options(
 ) -> Iterator[str]:
     if not plan.policy.filesystem.confine:
         yield from ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
+        yield from _gpus(plan)
         yield from _mounts_of_every_sandbox(plan)
         return
 
@@ -40,6 +41,7 @@ def options(
     parents = _parents_in_scratch_space(plan)
     for path in parents:
         yield from ("--tmpfs", path)
+    yield from _gpus(plan)
     yield from _host_programs(plan, pnpm_store)
     yield from ("--file", pass_content(_passwd_file()), "/etc/passwd")
     if plan.allow_list is not None:
@@ -73,6 +75,14 @@ def _mounts_of_every_sandbox(plan: Plan) -> Iterator[str]:
     yield from ("--ro-bind", str(PACKAGE / "_supervisor"), f"{PACKAGE_INSIDE}/_supervisor")
     for mount in plan.mounts:
         yield from _mount_options(mount)
+
+
+def _gpus(plan: Plan) -> Iterator[str]:
+    grant = gpus.grant_for(plan.policy)
+    for name in grant.devices:
+        yield from ("--dev-bind", f"{gpus.DEV}/{name}", f"/dev/{name}")
+    for path in grant.readable:
+        yield from ("--ro-bind-try", path, path)
 
 
 def _mount_options(mount: Mount) -> tuple[str, ...]:
@@ -144,7 +154,7 @@ def _host_programs(plan: Plan, pnpm_store: pnpm.Store | None) -> Iterator[str]:
     readable = [path for path in host_paths.readable_paths(plan, host_paths.own_python()) if path not in withheld]
     mounted = [mount.path for mount in plan.mounts]
 
-    yield from _shipped_etc([*readable, *withheld, *mounted])
+    yield from _shipped_etc([*readable, *withheld, *mounted, *gpus.grant_for(plan.policy).readable])
     for path in readable:
         if not any(is_within(path, other) for other in mounted):
             yield from ("--ro-bind-try", path, path)

@@ -146,6 +146,14 @@ class HostRepository:
             answer.read(1)  # A line break follows each object.
         return found
 
+    def are_signed(self, commits: Iterable[str]) -> bool:
+        """Whether each has a signature. It is not verified, since that would run a program that the settings name."""
+        for content in self.contents(commits).values():
+            headers, _, _ = content.partition(b"\n\n")
+            if b"\ngpgsig" not in headers:
+                return False
+        return True
+
     def stash(self, references: References) -> list[Stashed]:
         """Oldest first."""
         if not self.has_reftable:

@@ -375,9 +375,10 @@ class Exchange:
         verdict = received.verdict
         if verdict.reverted_paths:
             self._warn(f"has a commit that brings back an earlier version of {some(verdict.reverted_paths)}", look)
-        has_sent_commits = not verdict.parents.keys().isdisjoint(self._references.moved.values())
-        if has_sent_commits and self.host.configuration.last("commit.gpgsign") in ("true", "1", "yes", "on"):
-            reason = "since no key enters the sandbox"
+        sent_tips = verdict.parents.keys() & self._references.moved.values()
+        should_be_signed = self.host.configuration.last("commit.gpgsign") in ("true", "1", "yes", "on")
+        if sent_tips and should_be_signed and not self.host.are_signed(sent_tips):
+            reason = "since no key enters the sandbox (`ssh_agent` lends one for signing)"
             self._warn(f"is set to sign commits, but those that commands make are unsigned, {reason}", look)
 
     def _warn(self, message: str, look: Look) -> None:
