@@ -1,12 +1,14 @@
 """Tells the host of each program that a command goes on to start and, under command rules, lets it decide.
 
 All of this runs in the `mediator`'s thread. It speaks to the host over a socket that the loop carries as a
-channel like any other. When the host falls behind, that socket fills and execs wait, so nothing queues
-without bound and no record is lost.
+channel like any other. When the host falls behind, that socket fills and execs are held, so nothing queues
+without bound and no record is lost. The thread itself never waits for the socket, since the loop may be waiting
+for the thread, as when it starts a shell in advance.
 """
 
 import _thread
 import errno
+import select
 import socket
 import time
 
@@ -47,7 +49,10 @@ class _Waiting:
 
 class Execs:
     def __init__(self, host: socket.socket, *, host_decides: bool) -> None:
+        host.setblocking(False)
         self.host = host
+        self._unsent = bytearray()
+        self._held: list[tuple[Notification, str, int]] = []  # Until all is sent. Each has its call and its tag.
         self._host_decides = host_decides
         self._decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
         self._last_number = 0
@@ -71,10 +76,21 @@ class Execs:
         elif call == "prctl":
             # Some agents make themselves undumpable, which would hide the arguments of all their commands.
             notification.finish()
+        elif not self._unsent:
+            self._pass_on(notification, call, tag)
+        elif len(self._held) < _MAX_WAITING:
+            self._held.append((notification, call, tag))
         else:
-            self._pass_on(notification, tag, _read(notification, call))
+            notification.finish(errno.EAGAIN)
 
-    def _pass_on(self, notification: Notification, tag: int, attempt: Exec) -> None:
+    def _pass_on(self, notification: Notification, call: str, tag: int) -> None:
+        try:
+            attempt = callers.read_exec(notification, call)
+        except PermissionError:
+            attempt = Exec(b"", b"", [], frames.EXEC_UNREADABLE)
+        except OSError as error:
+            notification.finish(error.errno or errno.EPERM)
+            return
         heading = frames.EXEC_HEADING.pack(notification.thread, tag, attempt.flags)
         payload = heading + b"\0".join([attempt.cwd, attempt.program, *attempt.argv])
         if not self._host_decides:
@@ -93,10 +109,29 @@ class Execs:
             self._waiting[self._last_number] = _Waiting(notification, tag, fingerprint)
 
     def _send(self, kind: int, number: int, payload: bytes = b"") -> None:
-        self.host.sendall(frames.encode(kind, number, payload))
+        self._unsent += frames.encode(kind, number, payload)
+        self._send_some()
 
-    def read_answers(self, is_confined: bool) -> None:
+    def _send_some(self) -> None:
+        try:
+            sent = self.host.send(self._unsent)
+        except BlockingIOError:
+            return
+        del self._unsent[:sent]
+
+    def events_to_wait_for(self) -> int:
+        if self._unsent:
+            return select.POLLIN | select.POLLOUT
+        return select.POLLIN
+
+    def serve_host(self, events: int, is_confined: bool) -> None:
         """Raises ConnectionError once the supervisor has gone."""
+        if events & select.POLLOUT:
+            self._send_some()
+        if events & ~select.POLLOUT:
+            self._read_answers(is_confined)
+
+    def _read_answers(self, is_confined: bool) -> None:
         data = self.host.recv(frames.CHUNK // 2)
         if not data:
             raise ConnectionResetError
@@ -138,7 +173,12 @@ class Execs:
     def milliseconds_to_wait(self) -> float | None:
         return _CHECK_SECONDS * 1000 if self._waiting else None
 
-    def withdraw_abandoned(self) -> None:
+    def end_round(self) -> None:
+        self._withdraw_abandoned()
+        while self._held and not self._unsent:
+            self._pass_on(*self._held.pop(0))
+
+    def _withdraw_abandoned(self) -> None:
         """Nobody should be asked about a process that has been killed."""
         if not self._waiting or time.monotonic() < self._next_check:
             return
@@ -147,13 +187,6 @@ class Execs:
             if not waiting.notification.is_waiting():
                 del self._waiting[number]
                 self._send(frames.EXEC_WITHDRAWN, number)
-
-
-def _read(notification: Notification, call: str) -> Exec:
-    try:
-        return callers.read_exec(notification, call)
-    except PermissionError:
-        return Exec(b"", b"", [], frames.EXEC_UNREADABLE)
 
 
 def _set_tag(notification: Notification, tag: int) -> None:

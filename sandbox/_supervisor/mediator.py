@@ -48,8 +48,6 @@ class Mediator:
                 self._give_up_rights()
             poller = select.poll()
             poller.register(listener, select.POLLIN)
-            if self._execs:
-                poller.register(self._execs.host, select.POLLIN)
             while self._run_once(poller, listener, is_confined):
                 pass
         except ConnectionError:
@@ -69,15 +67,19 @@ class Mediator:
     def _run_once(self, poller: "select.poll", listener: int, is_confined: bool) -> bool:
         """Returns False when the last filtered process has ended."""
         execs = self._execs
-        for fd, events in poller.poll(execs.milliseconds_to_wait() if execs else None):
+        timeout = None
+        if execs:
+            poller.register(execs.host, execs.events_to_wait_for())
+            timeout = execs.milliseconds_to_wait()
+        for fd, events in poller.poll(timeout):
             if execs and fd != listener:
-                execs.read_answers(is_confined)
+                execs.serve_host(events, is_confined)
             elif events == select.POLLIN:
                 self._answer_next(listener)
             else:
                 return False
         if execs:
-            execs.withdraw_abandoned()
+            execs.end_round()
         return True
 
     def _answer_next(self, listener: int) -> None:

@@ -98,9 +98,6 @@ class Starter:
         self._environment |= exports.of_interactive(self._bash, self._environment)
 
     def enable_waiting_shell(self) -> None:
-        """Not while execs are watched: the loop would wait for the shell's, and that may wait for the loop."""
-        if self.watches_execs:
-            return
         if kernel.LINUX and self._bash and waiting.can_wait_with(self._environment):
             self._waiting_is_enabled = True
 
@@ -111,7 +108,7 @@ class Starter:
         script = request.script_for_waiting_shell()
         context = (request.cwd, request.variables, request.has_input)
         shell = self._waiting
-        if shell and script is not None and shell.context == context and shell.run(script):
+        if shell and script is not None and shell.context == context and self._run_in(shell, script, request.tag):
             self._waiting = None
             command = Command(number, self._outbox, shell.sources, shell.sink, shell.reaper)
             command.pid = shell.pid
@@ -125,6 +122,15 @@ class Starter:
         if script is not None and self._waiting_is_enabled:
             self._next_context = context
         return command
+
+    def _run_in(self, shell: WaitingShell, script: bytes, tag: int) -> bool:
+        """As `WaitingShell.run`. The shell was started before its command's tag was known."""
+        if self.watches_execs:
+            try:
+                tags.seal(shell.pid, tag)
+            except (OSError, ValueError):
+                return False
+        return shell.run(script)
 
     def take_back(self, finished: Reaper, commands_running: int) -> None:
         """Keep the reaper of a command that has no process left, for a later one."""
@@ -285,6 +291,7 @@ class Starter:
             has_terminal=False,
             report_pid=True,
             stop_mark=b"",
+            tag=0 if self.watches_execs else None,
         )
         try:
             their_end, our_end = waiting.new_start_up_pipe()

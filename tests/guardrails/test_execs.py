@@ -76,6 +76,17 @@ async def test_busybox_is_judged_where_its_shell_really_starts_a_program(sandbox
     assert not made(workspace, "no")
 
 
+@everywhere
+async def test_a_shell_that_was_started_in_advance_has_only_its_own_commands_approval(sandbox, workspace):
+    asked = []
+    script(workspace, "work", "touch inner")
+    async with sandbox(lambda command, _: asked.append(command) is None, commands={"ask": ["touch"]}) as box:
+        for command in ["touch outer", "./work"] * 3:
+            await anyio.sleep(0.1)  # The next shell starts meanwhile.
+            assert (await box.run(command)).exit_code == 0
+    assert asked == ["touch outer", "touch inner"] * 3
+
+
 WAYS = {
     "no shell": "subprocess.run(['touch', 'no'])",
     "a path": "os.execv('/usr/bin/touch', ['/usr/bin/touch', 'no'])",
