@@ -32,7 +32,7 @@ def describe(
         if watches_execs(policy):
             obstacle = why_execs_are_unseen(policy, can)
             claims["command rules and the audit log reach the programs that a command starts"] = obstacle is None
-            gaps += _exec_gaps(obstacle)
+            gaps += _exec_gaps(policy, obstacle)
     if is_guarded:
         gaps += _protection_gaps(can, prevents=policy.filesystem.protection == "prevent")
     return Enforcement(
@@ -61,14 +61,17 @@ def why_execs_are_unseen(policy: SandboxPolicy, can: Capabilities) -> str | None
     return None
 
 
-def _exec_gaps(obstacle: str | None) -> list[str]:
+def _exec_gaps(policy: SandboxPolicy, obstacle: str | None) -> list[str]:
     if obstacle:
         return [f"command rules and the audit log do not reach the programs that a command starts: {obstacle}"]
-    return [
+    gaps = [
         "a command can disguise a program from command rules and the audit log, as by copying it under another name",
         "if the kernel does not show the programs that a command starts, they run unjudged and unrecorded, "
         "with a notice",
     ]
+    if "SETUID" in policy.container.capabilities:
+        gaps.append("command rules do not judge what a process starts once it has become another user")
+    return gaps
 
 
 def _is_workspace_private(policy: SandboxPolicy, plan: Plan | None) -> bool:

@@ -14,6 +14,7 @@ class Notice(str):
     | Code | Details |
     |---|---|
     | `host_denied` | `destination`: the entry of the allow-list that would let it through |
+    | `command_denied`, `not_approved`, `audit_failed` | |
     | `held` | |
     | `process_limit` | |
     """

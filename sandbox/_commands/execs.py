@@ -20,7 +20,7 @@ from .._backends.channel import Channel
 from .._base.errors import BackendError, SandboxError
 from .._base.results import Notice
 from .._base.text import printable
-from .._policy.sections import Commands
+from .._policy.model import SandboxPolicy
 from .._supervisor import frames
 from .journal import Journal
 
@@ -57,8 +57,9 @@ def unseen_notice(reason: str) -> str:
 class ExecWatch:
     """One for each sandbox. It outlives a supervisor that is replaced."""
 
-    def __init__(self, commands: Commands, journal: Journal, approve: Callable[[str, str], Awaitable[bool]]) -> None:
-        self._commands = commands
+    def __init__(self, policy: SandboxPolicy, journal: Journal, approve: Callable[[str, str], Awaitable[bool]]) -> None:
+        self._commands = commands = policy.commands
+        self._may_change_user = "SETUID" in policy.container.capabilities
         self._journal = journal
         self._approve = approve
         self._rules: ExecRules | None = None
@@ -145,6 +146,9 @@ class ExecWatch:
         number = attempt.tag % _MAX_LINEAGES
         # A process that has changed its tag to one that we never gave is held to the most.
         caller = self._lineages[number] if number < len(self._lineages) else Lineage(speaks_for_agent=True)
+        # Another user's memory is closed to the supervisor. The operator has granted that change, as apt needs it.
+        if attempt.flags == frames.EXEC_UNREADABLE and self._may_change_user:
+            return ExecVerdict("allow", None, caller)
         if attempt.flags:  # A denied word could be among those that we have not got.
             return ExecVerdict("deny", None, caller)
         return rules.judge(attempt.program, attempt.argv, caller)

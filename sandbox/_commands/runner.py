@@ -91,7 +91,7 @@ class Runner:
 
         obstacle = why_execs_are_unseen(self._policy, self._enclosure.can)
         if obstacle is None:
-            self._enclosure.execs = ExecWatch(self._policy.commands, self._journal, self._approve)
+            self._enclosure.execs = ExecWatch(self._policy, self._journal, self._approve)
         elif watches_execs(self._policy):
             self._notice_at_first_command = unseen_notice(obstacle)
 

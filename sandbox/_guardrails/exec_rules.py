@@ -18,7 +18,6 @@ from .rules import Rule, first_exact_match, first_loose_match, parse_rules
 from .shell_syntax import Argv
 from .wrappers import SHELLS, inner_commands
 
-AGENTS = ("aider", "claude", "codex", "gemini", "opencode")
 _INTERPRETER = re.compile(r"node|nodejs|bun|python[0-9.]*")
 # Agents and login shells ask these about their surroundings. They change nothing.
 _START_UP_HELPERS = {"getconf", "id", "lsb_release", "uname"}
@@ -41,11 +40,11 @@ class ExecVerdict(NamedTuple):
 
 
 class ExecRules:
-    def __init__(self, commands: Commands, agents: Sequence[str] = AGENTS) -> None:
+    def __init__(self, commands: Commands) -> None:
         self._allow = parse_rules(commands.allow)
         self._deny = parse_rules(commands.deny)
         self._ask = parse_rules(commands.ask)
-        self._agents = set(agents)
+        self._agents = set(commands.agents)
 
     def is_agent(self, argv: Argv) -> bool:
         """Whether this starts an agent, by its name or as in `node /usr/bin/codex` and `python -m aider`."""

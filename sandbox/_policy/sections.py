@@ -267,3 +267,7 @@ class Commands(Section):
     allow: Prefixes = Field(default=(), description="If any is given, only commands that start with one of these run")
     deny: Prefixes = Field(default=(), description="Commands that never run")
     ask: Prefixes = Field(default=(), description="Commands that run once a person approves")
+    agents: tuple[str, ...] = Field(
+        default=("aider", "claude", "codex", "gemini", "opencode"),
+        description="Names of programs whose own commands must be on the `allow` list too",
+    )

@@ -17,7 +17,7 @@ from tests import support
 from tests.support import eventually, on
 
 pytestmark = pytest.mark.anyio
-everywhere = on("bubblewrap", "landlock", "docker")
+everywhere = on(*support.ALL) if support.CLAIM else on("bubblewrap", "landlock", "docker")
 locally = on("bubblewrap", "landlock")
 RLIMIT_LOCKS = 10
 DENIED = "sandbox: The policy denies `touch no` by the rule 'touch no'. Do without it.\n"
@@ -346,3 +346,14 @@ async def test_nothing_is_watched_without_rules_or_a_log(sandbox):
         assert (await box.run("ulimit -Hx")).stdout == "unlimited\n"
     async with sandbox() as box:
         assert (await box.run("ulimit -Hx")).stdout != "unlimited\n"
+
+
+@on("docker")
+async def test_a_helper_that_may_change_user_still_starts_programs(sandbox, log):
+    container = {"user": "root", "capabilities": ["SETUID", "SETGID", "KILL"]}
+    async with sandbox(commands={"deny": ["touch no"]}, container=container) as box:
+        done = await box.run("""python3 -c 'import os; os.setuid(1); os.execv("/bin/echo", ["echo", "ran"])'""")
+        assert (done.stdout, done.stderr) == ("ran\n", "")
+        assert (await box.run("echo 'touch no' | sh")).stderr.startswith(DENIED)
+        assert any("another user" in gap for gap in box.enforcement.not_enforced)
+    assert any(record.get("incomplete") for record in records(log))
