@@ -3,12 +3,12 @@
 import os
 import socket
 import stat
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .._base.errors import PolicyError
-from .._base.places import is_within
+from .._base.places import is_within, state_root
 from .._policy.allow_list import AllowList
 from .._policy.model import SandboxPolicy
 from .._workspace.mounts import Mount, Mounter
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .._views.overlay import Overlay
     from .link import Link
     from .pnpm import Store
+    from .secret_sources import SecretSource
 
 OTHER_FILESYSTEM = "other_filesystem"  # The code of an error: the engine does not see what it was to mount.
 PRIVATE_HOME = "/home/sandbox"
@@ -49,10 +50,34 @@ class Plan:
     lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
     # What is allowed now, if `policy.network` is a list. Every copy of a plan has the same one.
     allow_list: AllowList | None = None
+    # The secrets that come from a file or a command. Every copy of a plan has the same ones.
+    secret_sources: "Mapping[str, SecretSource]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        """It blocks if there are sources of secrets to open, and so never for a copy."""
         if self.allow_list is None and isinstance(self.policy.network, tuple):
             object.__setattr__(self, "allow_list", AllowList(self.policy.network))
+        if not self.secret_sources and any(secret.has_source for secret in self.policy.secrets.values()):
+            self._open_secret_sources()
+
+    def _open_secret_sources(self) -> None:
+        """Only the plan knows which paths commands reach. Its policy then has the secrets that there are."""
+        from .host_command import Exposure
+        from .secret_sources import as_opened, open_sources
+
+        filesystem = self.policy.filesystem
+        # The state directory has the persistent homes and the views.
+        writable = [*self.changeable, *map(resolve_user_path, filesystem.writable), str(state_root())]
+        if not filesystem.confine:
+            writable.append("/")
+        readable = [*writable, *map(resolve_user_path, filesystem.readable)]
+        exposure = Exposure(
+            to_reading=lambda path: _place_leading_to(path, readable, writable),
+            to_writing=lambda path: _place_leading_to(path, writable, writable),
+        )
+        sources = open_sources(self.policy, exposure, os.environ)
+        object.__setattr__(self, "secret_sources", sources)
+        object.__setattr__(self, "policy", as_opened(self.policy, sources))
 
     def inside(self, path: str) -> str:
         """Where commands see a path of `mounts`."""
@@ -188,6 +213,18 @@ def _checked_grant(key: str, path: str, changeable: list[str]) -> str:
             "command sends. Pass it to --writable, or list it in filesystem.writable, if that is what you mean."
         )
     return real
+
+
+def _place_leading_to(path: str, places: list[str], writable: list[str]) -> str | None:
+    """One of `places` that holds the path, or one of `writable` with a link on the way to it."""
+    real = os.path.realpath(path)
+    for place in places:
+        if is_within(real, place):
+            return place
+    for place in writable:
+        if crosses_link_in(path, [place]):
+            return place
+    return None
 
 
 def resolve_user_path(path: str) -> str:

@@ -51,6 +51,7 @@ async def serve_proxy(
         plan.policy,
         secrets,
         partial(_record_decision, journal),
+        sources=plan.secret_sources,
         authority=authority,
         dial_inside=partial(_dial_inside, link),
         further_authorities=partial(named_authorities, plan.is_users_own),

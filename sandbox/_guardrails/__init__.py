@@ -30,9 +30,12 @@ host process, where `_commands/egress.py` hands it to `proxy.Proxy`. Then:
 5. `responses.py` takes the value out of whatever comes back, with `body_filters.py` and
    `websocket.py`.
 
-Any step may raise `targets.Refusal`, which becomes a notice, a record and an HTTP error.
+Any step may raise `targets.Refusal`, which becomes a notice, a record and an HTTP error. When the
+allow-list is replaced, each open connection is judged again by its `dialer.Permit`.
 
-`secrets.py` reads the values from the host's environment. `redaction.py` finds them in output.
+`secrets.py` reads the values from the host's environment. `renewal.py` follows those that come from
+a file or a command, which the plan opens with `_backends/secret_sources.py`. `redaction.py` finds
+each value, old or new, in output.
 
 `rules.py` judges each simple command that `shell_syntax.py` finds in shell text, and each that
 `wrappers.py` finds behind the likes of `env` and `sh -c`. Where the parser and bash may disagree,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from .._policy.network import Secret
+from .responses import ResponseRedactor
 from .secrets import placeholder
 from .targets import Headers
 
@@ -27,32 +28,40 @@ def basic_authorization(user_and_password: str) -> bytes:
 
 
 class Credentials:
-    """The secrets of one host. `values` may have others too, which are not kept."""
+    """The secrets of one host. `values` may have others too, and may change. A secret without a value is not sent."""
 
     def __init__(self, secrets: Mapping[str, Secret], values: Mapping[str, str]) -> None:
         self._secrets = secrets
-        self.values = {name: values[name] for name in secrets}
+        self._all_values = values
+
+    def current_values(self) -> dict[str, str]:
+        return {name: self._all_values[name] for name in self._secrets if name in self._all_values}
+
+    def new_response_redactor(self) -> ResponseRedactor:
+        return ResponseRedactor(self._all_values, self._secrets.keys())
 
     def headers(self) -> dict[bytes, bytes]:
         """The headers that carry the secrets, by lower-case name. Of two with one name, the first wins."""
         headers: dict[bytes, bytes] = {}
-        for name, secret in self._secrets.items():
+        for name, secret_value in self.current_values().items():
+            secret = self._secrets[name]
             if secret.header is None:
                 header = "authorization"
-                value = basic_authorization(f"{secret.basic_user}:{self.values[name]}")
+                value = basic_authorization(f"{secret.basic_user}:{secret_value}")
             else:
                 header, _, template = secret.header.partition(":")
-                value = template.strip().replace("{value}", self.values[name]).encode()
+                value = template.strip().replace("{value}", secret_value).encode()
             headers.setdefault(header.lower().encode(), value)
         return headers
 
     def fill_in(self, path: bytes, headers: Headers) -> FilledRequest:
         """Replace each placeholder that stands in one of its secret's places."""
         notices = []
-        for name, secret in self._secrets.items():
+        for name, value in self.current_values().items():
+            secret = self._secrets[name]
             if not secret.https:
                 continue  # Commands have no placeholder for it.
-            substitution = _Substitution(name, secret, self.values[name])
+            substitution = _Substitution(name, secret, value)
             path = substitution.in_path_and_query(path)
             headers = substitution.in_headers(headers)
             notice = substitution.notice()

@@ -115,11 +115,15 @@ class Http2Relay:
         self._transfer.stop()
 
     async def _read_until_gone(self, peer: Http2Peer, tasks: TaskGroup) -> None:
-        """Returns when the peer has closed, or has broken the protocol."""
-        with suppress(H2Error, *PEER_FAULTS):
+        """Returns when the peer has closed, or has broken the protocol, or a notice cannot be recorded."""
+        with suppress(H2Error, Refusal, *PEER_FAULTS):
             while True:
                 data = await peer.stream.receive(CHUNK_BYTES)
-                for event in peer.http.receive_data(data):
+                received = peer.http.receive_data(data)
+                # Opening a stream must not wait, so its secrets are brought up to date before.
+                if any(isinstance(event, events.RequestReceived) for event in received):
+                    await self._interception.renew_secrets()
+                for event in received:
                     self._handle_event(peer, event, tasks)
                 peer.flush()
                 self._transfer.note_activity()
@@ -239,7 +243,7 @@ class Http2Relay:
                     return
                 async with anyio.create_task_group() as directions:
                     directions.start_soon(self._upload, stream, request, request_has_body)
-                    await self._download(stream)
+                    await self._download(stream, request)
                     directions.cancel_scope.cancel()
         finally:
             self._close_stream(stream)
@@ -270,9 +274,9 @@ class Http2Relay:
         except (Refusal, H2Error):
             stream.scope.cancel()
 
-    async def _download(self, stream: _Stream) -> None:
+    async def _download(self, stream: _Stream, request: OutgoingRequest) -> None:
         try:
-            await self._pass_on_response(stream)
+            await self._pass_on_response(stream, request)
         except Refusal as refusal:
             await self._refuse(stream, refusal)
         except H2Error:
@@ -280,7 +284,7 @@ class Http2Relay:
             # whichever side is still open.
             pass
 
-    async def _pass_on_response(self, stream: _Stream) -> None:
+    async def _pass_on_response(self, stream: _Stream, request: OutgoingRequest) -> None:
         redactor = self._interception.redactor
         response = stream.response
         head = await response.next_head()
@@ -289,6 +293,7 @@ class Http2Relay:
             head = await response.next_head()
 
         status = _status(head)
+        await self._interception.note_response(request, status)
         if response.has_only_headers or not has_body(stream.method, status):
             self._client.send_headers(stream.id, redactor.headers(head), end_stream=True)
         else:

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from .credentials import Credentials
 from .host_check import require_same_host
-from .responses import ResponseRedactor, offering_only_searchable_codings
+from .renewal import Renewal
+from .responses import offering_only_searchable_codings
 from .targets import Headers, Refusal, Target
 
 _ECHOING_METHODS = {b"TRACE", b"TRACK"}
@@ -34,11 +35,24 @@ def _without_other_upgrades(headers: Headers) -> Headers:
 class Interception:
     """One connection to a secret's host."""
 
-    def __init__(self, target: Target, credentials: Credentials, notify: Notify) -> None:
+    def __init__(
+        self, target: Target, credentials: Credentials, notify: Notify, renewal: Renewal | None = None
+    ) -> None:
         self._target = target
         self._credentials = credentials
         self._notify = notify
-        self.redactor = ResponseRedactor(credentials.values)
+        self._renewal = renewal
+        self.redactor = credentials.new_response_redactor()
+
+    async def renew_secrets(self) -> None:
+        """Call it before `prepare`. Raises `Refusal`."""
+        if self._renewal is not None:
+            for notice in await self._renewal.before_request():
+                await self._notify(notice)
+
+    async def note_response(self, request: "OutgoingRequest", status: int) -> None:
+        if self._renewal is not None:
+            await self._renewal.after_response(status, request.sent)
 
     def prepare(self, method: bytes, path: bytes, headers: Headers) -> "OutgoingRequest":
         """Check a request and put its secrets in. Raises `Refusal`."""
@@ -68,6 +82,7 @@ class OutgoingRequest:
         # agent's conversation does. That needs no notice.
         got_a_secret = filled.path != path or filled.headers != headers
         self._searches_body = not got_a_secret
+        self.sent = credentials.current_values() if got_a_secret else {}
         self._overlap = b""
 
     async def report_head(self) -> None:

@@ -17,6 +17,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,8 +35,9 @@ from .host_check import TLS_HANDSHAKE, offered_protocols, require_same_host
 from .interception import Interception, require_safe_request
 from .reach import Reach
 from .relay import PEER_FAULTS, HttpPeer, forward, onward_headers, relay_http1, tunnel
+from .renewal import Renewal, Renewer, Source
 from .reporting import OnDecision, Reporter
-from .responses import ResponseRedactor, offering_only_searchable_codings
+from .responses import offering_only_searchable_codings
 from .targets import HTTP_PORT, HTTPS_PORT, LOOPBACK, Refusal, Target, parse_target
 from .trust import HTTP1, HTTP2
 
@@ -69,6 +71,7 @@ class _Shared:
     dialer: Dialer
     secrets: Mapping[str, Secret]
     secret_values: Mapping[str, str]
+    renewer: Renewer
     authority: "Authority | None"
     dial_inside: DialInside | None
     http2_slots: anyio.Semaphore
@@ -84,13 +87,17 @@ class Proxy:
         secrets: Mapping[str, str],
         on_connection: OnDecision,
         *,
+        sources: Mapping[str, Source] | None = None,
         resolver: Resolver | None = None,
         tls_context: ssl.SSLContext | None = None,
         authority: "Authority | None" = None,
         dial_inside: DialInside | None = None,
         further_authorities: Callable[[], list[bytes]] = list,
     ) -> None:
-        """If `on_connection` raises, the connection is refused. `further_authorities` may block."""
+        """If `on_connection` raises, the connection is refused. `further_authorities` may block.
+
+        `sources` keep `secrets` up to date, which must then be `ChangingSecrets`.
+        """
         reach = Reach(policy)
         dialer = Dialer(reach, resolver or resolve, policy.upstream_proxy, tls_context, further_authorities)
         self._on_connection = on_connection
@@ -99,6 +106,7 @@ class Proxy:
             dialer=dialer,
             secrets=policy.secrets,
             secret_values=secrets,
+            renewer=Renewer(secrets, sources or {}),
             authority=authority,
             dial_inside=dial_inside,
             http2_slots=anyio.Semaphore(_MAX_HTTP2_STREAMS),
@@ -352,8 +360,9 @@ class _Handler:
             raise Refusal(f"the program refused the sandbox's own certificate. {remedy}", 502) from None
 
     async def _intercept(self, client: ByteStream, server: ByteStream, target: Target, protocol: str) -> None:
-        credentials = self._credentials(self._reach.https_secrets_for(target))
-        interception = Interception(target, credentials, self._reporter.report_notice)
+        names = self._reach.https_secrets_for(target)
+        renewal = Renewal(self._shared.renewer, names, self._reporter.report_notice)
+        interception = Interception(target, self._credentials(names), self._reporter.report_notice, renewal)
         if protocol == HTTP2:
             from .http2 import Http2Relay  # h2 is slow to load, and few sandboxes need it.
 
@@ -396,21 +405,26 @@ class _Handler:
             route = _route_for(self._reach, asked, https=https)
         self._reporter.set_target(route.target)
 
+        self._reporter.set_secrets(route.secrets)
+        if route.secrets:
+            self._reach.require(route.target)  # A request that is denied must not run a command on the host.
+        renewal = Renewal(self._shared.renewer, route.secrets, self._reporter.report_notice)
+        renewal_notices = await renewal.before_request()
         credentials = self._credentials(route.secrets)
         onward, notices = self._onward_request(request, path, route, credentials)
-        self._reporter.set_secrets(route.secrets)
+        on_status = partial(renewal.after_response, sent=credentials.current_values())
         if server is None:
             server = await self._dialer.connect(
                 route.target,
                 self._reporter,
                 self._permit,
-                notice=" ".join(notices) or None,
+                notice=" ".join(renewal_notices + notices) or None,
                 tls=route.tls,
                 tunnelled=route.tls,
             )
         try:
-            redactor = ResponseRedactor(credentials.values)
-            await forward(self._client, HttpPeer(server, h11.CLIENT), onward, redactor)
+            redactor = credentials.new_response_redactor()
+            await forward(self._client, HttpPeer(server, h11.CLIENT), onward, redactor, on_status)
         except PEER_FAULTS:
             if self._client.http.our_state is not h11.SEND_RESPONSE:
                 raise  # The response has begun, and it is too late for another.

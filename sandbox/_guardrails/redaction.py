@@ -27,6 +27,9 @@ _LONGEST_SURE_MATCH = 4096
 _MAX_HELD_MATCH = 2 * _LONGEST_SURE_MATCH
 _MAX_HELD_LINE = 3 * _LONGEST_SURE_MATCH
 
+# Each earlier value slows the search. One that this many have replaced has long expired.
+_MAX_REMEMBERED_VALUES = 256
+
 _Span = tuple[int, int, bytes]  # A start, an end, and what replaces the bytes between them.
 
 
@@ -114,11 +117,74 @@ def _named_placeholder(name: str, found: bytes) -> bytes:
     return f"{PLACEHOLDER_PREFIX}{name}]".encode()
 
 
+class ChangingSecrets(Mapping[str, str]):
+    """The current values of secrets. A `Redactor` that is given these also finds later and earlier ones.
+
+    Other threads read them, so each change makes new objects.
+    """
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = dict(values)
+        self.history = tuple(values.items())  # Each name with each value that it has had.
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def set(self, name: str, value: str | None) -> None:
+        """None withdraws the secret."""
+        if self._values.get(name) == value:
+            return
+        values = {other: text for other, text in self._values.items() if other != name}
+        if value is not None:
+            values[name] = value
+        current = tuple(values.items())
+        earlier = [pair for pair in self.history if pair not in current]
+        # The history comes first, so that no value is in use before it is redacted.
+        self.history = (*earlier[-_MAX_REMEMBERED_VALUES:], *current)
+        self._values = values
+
+
+class _Literals:
+    """The spellings of some secrets, and what replaces each. It never changes."""
+
+    def __init__(self, secrets: Iterable[tuple[str, str]], replacement: Callable[[str, bytes], bytes]) -> None:
+        by_spelling = {}
+        for name, secret in secrets:
+            for spelling in _spellings(secret):
+                if spelling:
+                    by_spelling[spelling] = replacement(name, spelling)
+        self._placeholders = [*dict.fromkeys(by_spelling.values()), _PATTERN_PLACEHOLDER]
+
+        # Text may be redacted twice. A placeholder that happens to contain a secret is therefore
+        # replaced by itself, so that the second time leaves it whole.
+        self.replacements: dict[bytes, bytes] = {}
+        for placeholder in self._placeholders:
+            if any(spelling in placeholder for spelling in by_spelling):
+                self.replacements[placeholder] = placeholder
+        self.replacements.update(by_spelling)
+        self.shortest = min((len(spelling.decode()) for spelling in by_spelling), default=0)
+
+    @cached_property
+    def any_literal(self) -> re.Pattern[bytes]:
+        return _any_of(self.replacements)
+
+    @cached_property
+    def any_placeholder(self) -> re.Pattern[bytes]:
+        return _any_of(self._placeholders)
+
+
 class Redactor:
     """Replaces each secret with `[REDACTED:NAME]`, and each match of a pattern with `[REDACTED:pattern]`.
 
     Patterns are RE2's. `replacement` can choose other text for a secret. It gets the secret's name
-    and the spelling that was found. A redactor with nothing to look for is false.
+    and the spelling that was found. `looks_for` can leave out a secret, by its name and value.
+    A redactor that will never have anything to look for is false.
     """
 
     def __init__(
@@ -127,34 +193,27 @@ class Redactor:
         patterns: Sequence[str] = (),
         *,
         replacement: Callable[[str, bytes], bytes] = _named_placeholder,
+        looks_for: Callable[[str, str], bool] = lambda name, value: True,
     ) -> None:
-        by_spelling = {}
-        for name, secret in secrets.items():
-            for spelling in _spellings(secret):
-                if spelling:
-                    by_spelling[spelling] = replacement(name, spelling)
-        self._placeholders = [*dict.fromkeys(by_spelling.values()), _PATTERN_PLACEHOLDER]
+        self._replacement = replacement
+        self._looks_for = looks_for
         self._patterns = _compile_patterns(patterns)
-
-        # Text may be redacted twice. A placeholder that happens to contain a secret is therefore
-        # replaced by itself, so that the second time leaves it whole.
-        self._literals: dict[bytes, bytes] = {}
-        for placeholder in self._placeholders:
-            if any(spelling in placeholder for spelling in by_spelling):
-                self._literals[placeholder] = placeholder
-        self._literals.update(by_spelling)
-
-        if patterns:
-            self._shortest_match = 1
-        else:
-            self._shortest_match = min((len(spelling.decode()) for spelling in by_spelling), default=0)
+        self._changing: ChangingSecrets | None = None
+        history = tuple(secrets.items())
+        if isinstance(secrets, ChangingSecrets):
+            self._changing = secrets
+            history = secrets.history
+        # These are one attribute, so that a thread never sees the one without the other.
+        self._known = (history, self._literals_of(history))
 
     def __bool__(self) -> bool:
-        return bool(self._literals or self._patterns)
+        return self._changing is not None or bool(self._patterns or self._literals().replacements)
 
     def text(self, text: str) -> str:
-        if len(text) < self._shortest_match or not self:
-            return text
+        if not self._patterns:
+            literals = self._literals()
+            if len(text) < literals.shortest or not literals.replacements:
+                return text
         data = text.encode(errors="surrogatepass")
         redacted = self.data(data)
         if redacted is data:
@@ -181,20 +240,25 @@ class Redactor:
         """`interactive` is for terminals, where a prompt cannot wait for its line to end."""
         return RedactingStream(self, holds_lines=bool(self._patterns) and not interactive)
 
-    @cached_property
-    def _any_literal(self) -> re.Pattern[bytes]:
-        return _any_of(self._literals)
+    def _literals(self) -> _Literals:
+        history, literals = self._known
+        if self._changing is not None and self._changing.history is not history:
+            history = self._changing.history
+            literals = self._literals_of(history)
+            self._known = (history, literals)
+        return literals
 
-    @cached_property
-    def _any_placeholder(self) -> re.Pattern[bytes]:
-        return _any_of(self._placeholders)
+    def _literals_of(self, secrets: Iterable[tuple[str, str]]) -> _Literals:
+        wanted = [(name, value) for name, value in secrets if self._looks_for(name, value)]
+        return _Literals(wanted, self._replacement)
 
     def _find_literals(self, data: bytes) -> list[_Span]:
         # Nearly all output is clean, and a substring search says so many times faster than the
         # regular expression does.
-        if not any(map(data.__contains__, self._literals)):
+        literals = self._literals()
+        if not any(map(data.__contains__, literals.replacements)):
             return []
-        return [(*found.span(), self._literals[found[0]]) for found in self._any_literal.finditer(data)]
+        return [(*found.span(), literals.replacements[found[0]]) for found in literals.any_literal.finditer(data)]
 
     def _start_of_partial_literal(self, data: bytes, start: int) -> int:
         """The first position from `start` on where the rest of `data` could grow into a literal.
@@ -203,7 +267,7 @@ class Redactor:
         """
         size = len(data)
         earliest = size
-        for literal in self._literals:
+        for literal in self._literals().replacements:
             first_byte = literal[0]
             # From any earlier position, the rest would be as long as the whole literal.
             position = data.find(first_byte, max(start, size - len(literal) + 1), earliest)
@@ -215,7 +279,7 @@ class Redactor:
 
     def _find_pattern(self, data: bytes, pattern: Any) -> Iterator[_Span]:
         """The pattern's matches between placeholders. Each placeholder is a span that stays as it is."""
-        placeholders = [found.span() for found in self._any_placeholder.finditer(data)]
+        placeholders = [found.span() for found in self._literals().any_placeholder.finditer(data)]
         end_of_data = (len(data), len(data))
         position = 0
         for placeholder_start, placeholder_end in (*placeholders, end_of_data):

@@ -237,7 +237,13 @@ async def _send_if_listening(server: HttpPeer, event: h11.Event) -> None:
         await server.send_events(event)
 
 
-async def forward(client: HttpPeer, server: HttpPeer, request: h11.Request, redactor: ResponseRedactor) -> None:
+async def forward(
+    client: HttpPeer,
+    server: HttpPeer,
+    request: h11.Request,
+    redactor: ResponseRedactor,
+    on_status: Callable[[int], Awaitable[None]],
+) -> None:
     """Carry one request and its response at once, since a server may respond before the body ends."""
     transfer = Transfer()
 
@@ -256,6 +262,7 @@ async def forward(client: HttpPeer, server: HttpPeer, request: h11.Request, reda
             event = await server.next_event()
         if not isinstance(event, h11.Response):
             raise anyio.EndOfStream
+        await on_status(event.status_code)
         relay = _ResponseRelay(client, server, redactor, transfer)
         await relay.run(request.method, event, onward_headers(event))
         transfer.stop()
@@ -299,6 +306,7 @@ class _RequestCycle:
         self._redactor = interception.redactor
         self._transfer = Transfer()
         self._method = b""
+        self._outgoing: OutgoingRequest | None = None
         self.switched_to_websocket = False
 
     async def run(self) -> None:
@@ -311,7 +319,9 @@ class _RequestCycle:
             return
         self._transfer.note_activity()
         self._method = request.method
+        await self._interception.renew_secrets()
         outgoing = self._interception.prepare(request.method, request.target, request.headers.raw_items())
+        self._outgoing = outgoing
         await outgoing.report_head()
         filled = h11.Request(method=request.method, target=outgoing.path, headers=outgoing.headers)
         await _send_request(self._client, self._server, filled, self._transfer, outgoing)
@@ -328,6 +338,8 @@ class _RequestCycle:
             self._transfer.stop()  # The server has closed.
             return
 
+        if self._outgoing is not None:
+            await self._interception.note_response(self._outgoing, event.status_code)
         headers = event.headers.raw_items()
         if event.http_version != b"1.1":
             # Such a server closes after each response without saying so. The client must be told.

@@ -13,7 +13,7 @@ announced. So there are four cases:
 What cannot be searched does not pass. Requests are therefore made to ask only for what can be.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Protocol
@@ -90,10 +90,16 @@ class ResponseRedactor:
     it replaces.
     """
 
-    def __init__(self, values: Mapping[str, str]) -> None:
-        secrets = {name: value for name, value in values.items() if len(value) >= SHORTEST_SECRET}
-        self.any_length = Redactor(secrets, replacement=_whole_placeholder)
-        self.same_length = Redactor(secrets, replacement=_same_length_placeholder)
+    def __init__(self, values: Mapping[str, str], names: Collection[str] | None = None) -> None:
+        """`names` are those of `values` that go to this host. By default all do."""
+
+        def looks_for(name: str, value: str) -> bool:
+            return (names is None or name in names) and len(value) >= SHORTEST_SECRET
+
+        if names is not None and not names:
+            values = {}  # Otherwise changing secrets would have the responses of every host searched.
+        self.any_length = Redactor(values, replacement=_whole_placeholder, looks_for=looks_for)
+        self.same_length = Redactor(values, replacement=_same_length_placeholder, looks_for=looks_for)
 
     def headers(self, headers: Headers) -> Headers:
         redact = self.any_length.data

@@ -1,4 +1,7 @@
-"""The values of a policy's secrets, read from the host's environment. No error quotes a value."""
+"""The values of a policy's secrets, read from the host's environment. No error quotes a value.
+
+Those from a file or a command are added later, by `renewal.py`. Nothing here blocks.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,8 +10,8 @@ from typing import NamedTuple
 from .._base.errors import PolicyError
 from .._policy.destinations import DEFAULT_PORTS, parse_destination
 from .._policy.model import SandboxPolicy
-
-MAX_SECRET_CHARACTERS = 64 << 10  # A private key with its certificates is a tenth of this.
+from .._policy.network import Secret, why_unusable
+from .redaction import ChangingSecrets
 
 
 def placeholder(name: str) -> str:
@@ -23,24 +26,39 @@ def settled(policy: SandboxPolicy, environ: Mapping[str, str]) -> SandboxPolicy:
     """The policy as the host's environment completes it.
 
     Optional secrets that are unset are dropped. The address in a `url_from_env` variable is
-    allowed, is passed to commands, and becomes the secret's only host.
+    allowed, is passed to commands, and becomes the secret's only host. A secret keeps its file or
+    its command only if no variable beats it.
     """
     secrets = {}
     env = dict(policy.env)
     network = policy.network
     for name, secret in policy.secrets.items():
-        has_value = bool(environ.get(secret.from_env, "").strip())
+        has_value = _is_set(secret.from_env, environ)
+        if has_value or any(_is_set(variable, environ) for variable in secret.unless_env):
+            secret = _without_source(secret)
         url_variable = secret.url_from_env
         if url_variable is not None:
             url = environ.get(url_variable, "").strip()
             if url:
-                entry = _entry_for_url(url_variable, url, needs_tls=has_value)
+                entry = _entry_for_url(url_variable, url, needs_tls=has_value or not secret.optional)
                 env.setdefault(url_variable, url)
                 network = tuple(dict.fromkeys((*network, entry)))  # This drops repeated entries.
                 secret = secret.model_copy(update={"hosts": (entry,)})
-        if has_value or not secret.optional:
+                if not url.startswith("https://") and plain_gateway(url) is None:
+                    secret = _without_source(secret)  # Its value would cross the network in the clear.
+        if has_value or secret.has_source or not secret.optional:
             secrets[name] = secret
     return policy.model_copy(update={"secrets": secrets, "env": env, "network": network})
+
+
+def _is_set(variable: str | None, environ: Mapping[str, str]) -> bool:
+    return variable is not None and bool(environ.get(variable, "").strip())
+
+
+def _without_source(secret: Secret) -> Secret:
+    if not secret.has_source:
+        return secret
+    return secret.model_copy(update={"from_file": "", "from_command": (), "lifetime": None})
 
 
 class _Origin(NamedTuple):
@@ -90,18 +108,22 @@ def plain_gateway(url: str) -> str | None:
     return origin.authority
 
 
-def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> dict[str, str]:
-    """Each secret's value, by its name."""
+def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> Mapping[str, str]:
+    """Each secret's value, by its name. If any has a file or a command, these are `ChangingSecrets`."""
     values = {}
     for name, secret in policy.secrets.items():
+        if secret.has_source or secret.from_env is None:
+            continue
         value = environ.get(secret.from_env, "")
         goes_in_header = bool(secret.hosts)
         if goes_in_header:
             value = value.strip()  # A token that was read from a file brings its line ending along.
-        fault = _why_unusable(value, goes_in_header=goes_in_header)
+        fault = why_unusable(value, goes_in_header=goes_in_header)
         if fault is not None:
             raise PolicyError(f"secrets.{name} comes from the variable {secret.from_env}, which {fault}.")
         values[name] = value
+    if any(secret.has_source for secret in policy.secrets.values()):
+        return ChangingSecrets(values)
     return values
 
 
@@ -112,16 +134,3 @@ def held_by_commands(policy: SandboxPolicy, values: Mapping[str, str]) -> dict[s
         if not secret.hosts and not secret.tools_only:
             variables[name] = values[name]
     return variables
-
-
-def _why_unusable(value: str, *, goes_in_header: bool) -> str | None:
-    if not value.strip():
-        return "is unset or empty; export it, or remove the secret from the policy"
-    if len(value) > MAX_SECRET_CHARACTERS:
-        return f"is longer than {MAX_SECRET_CHARACTERS:,} characters; check that it holds only the secret"
-    # Python reads a variable's bytes that are not UTF-8 as surrogates.
-    if re.search("[\0\ud800-\udfff]", value):
-        return "is not UTF-8 text; store it in base64"
-    if goes_in_header and not (value.isascii() and value.isprintable()):
-        return "cannot go in an HTTP header; set it to one line of printable ASCII"
-    return None

@@ -6,9 +6,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
+from .._base.units import Duration
 from .destinations import parse_destination
-from .sections import Section, VariableName
+from .sections import HomePath, Section, Text, VariableName
 
+MAX_SECRET_CHARACTERS = 64 << 10  # A private key with its certificates is a tenth of this.
+# As in a shell. A program's files often move with a variable of its own.
+LEADING_VARIABLE = re.compile(r"\$\{(?P<variable>\w+):-(?P<default>[~/][^}]*)\}", re.ASCII)
 _PROXY_URL = re.compile(r"http://(?:[^/?#\[\]\s]*@)?(?P<authority>[^/?#@*\s]+)/?")
 _PLACE_IN_REQUEST = re.compile(r"path|query:[\w.~-]+|header:[\w-]+", re.ASCII)
 # Only printable ASCII may stand around the value, since a line break would start another header.
@@ -49,12 +53,65 @@ def _check_place(place: str) -> str:
     return place
 
 
+def _check_source_file(path: str) -> str:
+    # A relative path would usually lie in the workspace.
+    if path and not (path.startswith(("/", "~")) or LEADING_VARIABLE.match(path)):
+        raise ValueError(f"{path!r} is no whole path; start it with '/', '~/' or '${{VARIABLE:-~/default}}'")
+    return path
+
+
+def _check_source_command(argv: tuple[str, ...]) -> tuple[str, ...]:
+    if not argv:
+        return argv
+    program = argv[0]
+    is_relative_path = "/" in program and not program.startswith(("/", "~"))
+    if not program or is_relative_path:
+        raise ValueError(f"{program!r} is no program; give a name on PATH or a whole path, and then each argument")
+    return argv
+
+
+def why_unusable(value: str, *, goes_in_header: bool) -> str | None:
+    """Completes a sentence about the value, which it never quotes."""
+    if not value.strip():
+        return "is unset or empty; export it, or remove the secret from the policy"
+    if len(value) > MAX_SECRET_CHARACTERS:
+        return f"is longer than {MAX_SECRET_CHARACTERS:,} characters; check that it holds only the secret"
+    # Python reads a variable's bytes that are not UTF-8 as surrogates.
+    if re.search("[\0\ud800-\udfff]", value):
+        return "is not UTF-8 text; store it in base64"
+    if goes_in_header and not (value.isascii() and value.isprintable()):
+        return "cannot go in an HTTP header; set it to one line of printable ASCII"
+    return None
+
+
 Destinations = tuple[Annotated[str, AfterValidator(_check_destination)], ...]
 ProxyAddress = Annotated[str, AfterValidator(_check_proxy_address)]
 
 
 class Secret(Section):
-    from_env: VariableName = Field(description="The host's environment variable that holds the value")
+    from_env: VariableName | None = Field(
+        default=None, description="The host's environment variable that holds the value; if set, it beats other sources"
+    )
+    from_file: Annotated[Text, AfterValidator(_check_source_file)] | None = Field(
+        default=None, description="The host's file that holds the value; it may start with '${VARIABLE:-~/default}'"
+    )
+    from_command: Annotated[tuple[Text, ...], AfterValidator(_check_source_command)] = Field(
+        default=(), description="A program and its arguments, which run on the host and print the value"
+    )
+    json_field: Text | None = Field(
+        default=None, description="The file or the output is JSON, with the value at this key, such as 'tokens.access'"
+    )
+    expiry_field: Text | None = Field(default=None, description="The key of that JSON at which the time of expiry is")
+    lifetime: Duration | None = Field(default=None, description="The command runs again once its value is this old")
+    unless_env: tuple[VariableName, ...] = Field(
+        default=(), description="If one of these host variables is set, the file or the command is not used"
+    )
+    remedy: Text | None = Field(
+        default=None, description="What a notice advises if the file or the command gives no value that works"
+    )
+    home_files: dict[HomePath, Text] = Field(
+        default={}, description="Files to put in the home, such as a placeholder login, if the file or command is used"
+    )
     hosts: Destinations = Field(
         default=(), description="Hosts whose requests get the secret; without any it is a variable"
     )
@@ -65,10 +122,43 @@ class Secret(Section):
     also_in: tuple[Annotated[str, AfterValidator(_check_place)], ...] = Field(
         default=(), description="Further places where the placeholder is filled in: 'query:NAME', 'header:NAME', 'path'"
     )
-    optional: bool = Field(default=False, description="If `from_env` is unset or empty, do without the secret")
+    optional: bool = Field(default=False, description="If there is no value at the start, do without the secret")
     url_from_env: VariableName | None = Field(
         default=None, description="A host variable whose URL, if it is set, is allowed and takes the place of `hosts`"
     )
+
+    @property
+    def has_source(self) -> bool:
+        """Whether it comes from a file or a command, and so can change."""
+        return bool(self.from_file or self.from_command)
+
+    def __hash__(self) -> int:
+        return hash((self.from_env, self.from_file, self.from_command, self.hosts))
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.from_file and self.from_command:
+            raise ValueError("give only one of `from_file` and `from_command`")
+        if self.has_source and not self.hosts:
+            raise ValueError(
+                "`from_file` and `from_command` need `hosts`, since a command's variable cannot be renewed; "
+                "for a variable, export the value and use `from_env`"
+            )
+        # An empty `from_file` is how a policy switches off the file that it inherits.
+        names_a_source = self.from_file is not None or bool(self.from_command)
+        can_do_without = self.optional and names_a_source
+        if not (self.from_env or self.has_source or can_do_without):
+            raise ValueError("say where the value comes from, with `from_env`, `from_file` or `from_command`")
+        for key in ("json_field", "unless_env", "remedy", "home_files"):
+            if getattr(self, key) and not names_a_source:
+                raise ValueError(f"`{key}` needs `from_file` or `from_command`")
+        if self.expiry_field is not None and self.json_field is None:
+            raise ValueError("`expiry_field` needs `json_field`")
+        if self.lifetime is not None and not self.from_command:
+            raise ValueError("`lifetime` needs `from_command`; a file is read for each request")
+        if self.unless_env and not self.optional:
+            raise ValueError("`unless_env` needs `optional = true`")
+        return self
 
     @model_validator(mode="after")
     def _check_delivery(self) -> Self:
