@@ -47,6 +47,13 @@ def _confinement_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_
         yield 'network = "none"', can.confines
     elif policy.network != "open":
         yield "a network allow-list", can.mounts
+    if policy.ssh_agent:
+        yield "ssh_agent", can.carries_ssh
+        if can.carries_ssh and not policy.filesystem.confine:
+            # Commands that see all of the host's files could ask the person's agent for any of its keys.
+            yield "ssh_agent without filesystem.confine", can.container
+    if policy.gpus and policy.gpus != "all":
+        yield "a list of gpus", can.confines
 
 
 def _filesystem_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:

@@ -28,6 +28,7 @@ def describe(
     gaps = []
     if can.runs_commands:
         gaps += backend_for(can.mechanism).gaps(policy)
+        gaps += _lending_gaps(policy)
         gaps += further_gaps
         if watches_execs(policy):
             obstacle = why_execs_are_unseen(policy, can)
@@ -110,6 +111,7 @@ def _confinement_claims(
         "the workspace is read-only": policy.read_only,
         "there is no network": can.confines and policy.network == "none",
         "only the allowed destinations are reachable": can.confines and isinstance(policy.network, tuple),
+        "lent ssh keys only sign for git, and log in to allowed hosts": can.carries_ssh and bool(policy.ssh_agent),
         "commands cannot read hidden paths": can.confines and has_hidden_paths,
     }
 
@@ -125,6 +127,16 @@ def _limit_claims(policy: SandboxPolicy, can: Capabilities) -> dict[str, bool]:
         "processor time is limited": can.scopes and bool(limits.cpus),
         "the number of processes is limited": limits_processes,
     }
+
+
+def _lending_gaps(policy: SandboxPolicy) -> list[str]:
+    gaps = []
+    if policy.ssh_agent:
+        gaps.append("commands can sign any commit with a lent ssh key, and have all its rights on the allowed hosts")
+    if policy.gpus:
+        gaps.append("commands can call the GPU's kernel driver, which widens the attack surface of the host's kernel")
+        gaps.append("a GPU's memory and time are not limited, and are shared with its other users")
+    return gaps
 
 
 def _protection_gaps(can: Capabilities, *, prevents: bool) -> list[str]:

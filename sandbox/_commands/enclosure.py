@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .._guardrails.authority import Authority
     from .._workspace.mounts import Mount
     from .execs import ExecWatch
+    from .ssh_agent import LentKeys
 
 _START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
 _WATCH_SECONDS = 0.05
@@ -71,6 +72,7 @@ class Enclosure:
         self._tasks = tasks
         self._lock = anyio.Lock(fast_acquire=True)
         self._running: _Running | None = None
+        self._lent_keys: LentKeys | None = None
         self._is_checking = False  # A background check of protected paths is under way.
         self._check_has_failed = False  # It is not repeated before the next command.
         self.is_closed = False
@@ -223,6 +225,7 @@ class Enclosure:
         try:
             if plan.policy.filesystem.setup.all_caches:
                 plan = await anyio.to_thread.run_sync(with_caches, plan, self._mechanism)
+            await self._find_lent_keys(plan)
             boundary, authority = await self._start_backend(plan)
         except BaseException as error:
             await self._protection.disarm()
@@ -244,6 +247,13 @@ class Enclosure:
                 link.raise_if_failed()  # By now its failure has the backend's explanation.
             raise
         return link
+
+    async def _find_lent_keys(self, plan: Plan) -> None:
+        """`plan` must have all its mounts, since they say which files commands can change."""
+        if plan.policy.ssh_agent and self._lent_keys is None:
+            from .ssh_agent import LentKeys
+
+            self._lent_keys = await LentKeys.find(plan, self._journal)
 
     async def _start_backend(self, plan: Plan) -> "tuple[Boundary, Authority | None]":
         """Pulling an image can take minutes, so a cancellation leaves the thread behind to clear up after itself."""
@@ -275,12 +285,16 @@ class Enclosure:
         if self.execs:
             boundary.settings["execs"] = "decide" if self.execs.decides else "report"
             services.append(partial(self.execs.serve, link.open_exec_channel()))
+        if self._lent_keys:
+            services.append(partial(self._lent_keys.serve, link))
         self._tasks.start_soon(link.run, services)
         return link
 
     async def _set_up(self, boundary: Boundary, link: Link, plan: Plan, authority: "Authority | None") -> None:
         """Complete the supervisor's settings, send them, and wait until it is ready."""
         await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
+        if self._lent_keys:
+            await anyio.to_thread.run_sync(self._lent_keys.furnish, boundary)
         await handshake(boundary, link, plan)
         self.workdir = boundary.settings.get("workdir", self.workdir)
         self.image = boundary.image

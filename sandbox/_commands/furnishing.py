@@ -100,6 +100,10 @@ def _furnish_home(
     files |= plan.policy.filesystem.home_files
     entries = {path: Entry.of(stat.S_IFREG | 0o644, os.fsencode(text)) for path, text in files.items()}
     entries |= {path: Entry.of(stat.S_IFLNK, os.fsencode(target)) for path, target in granted_links(plan).items()}
+    if plan.policy.ssh_agent:
+        from .ssh_setup import home_links
+
+        entries |= {path: Entry.of(stat.S_IFLNK, os.fsencode(target)) for path, target in home_links(boundary).items()}
     entries = {path: each for path, each in entries.items() if entries.keys().isdisjoint(ancestors(path))}
     setup = None
     if not plan.policy.filesystem.setup.is_empty:

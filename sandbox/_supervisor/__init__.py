@@ -18,7 +18,7 @@ How it works
     4. `running` enforces deadlines and `limits`, stops commands while the host is suspended (`freezer`),
        and reports each exit.
     5. Under a network allow-list, `proxy_ports` accepts connections on the loopback and passes them to the
-       host's proxy.
+       host's proxy. With lent ssh keys, `agent_socket` does the same for the host's filtering agent.
     6. With command rules or an audit log, the filter suspends each exec. The `mediator`'s thread reads it
        (`callers`) and passes it to the host (`execs`), with the number that the process has inherited (`tags`).
 

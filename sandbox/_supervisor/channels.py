@@ -87,10 +87,11 @@ class Channel:
 
 
 class Connection(Channel):
-    """A TCP connection. Source and sink are two descriptors of one socket, so each direction ends by itself."""
+    """A connection. Source and sink are two descriptors of one socket, so each direction ends by itself."""
 
     def __init__(self, number: int, outbox: bytearray, peer: socket.socket) -> None:
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if peer.family != socket.AF_UNIX:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # This comes before `detach`, so that `peer` is still the caller's to close if it fails.
         sink = os.dup(peer.fileno())
         super().__init__(number, outbox, {peer.detach(): frames.DATA}, sink)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         read_only: list[str]
         empty: list[str]  # The paths that a mount should hide.
         offline: bool
+        gpu: bool
         limits: list[str]  # Keys of `_LIMIT_FILES`.
         canary: str  # An empty file that anyone may write, in a read-only directory.
 
@@ -20,6 +21,7 @@ _LIMIT_FILES = {
     "cpus": ("cpu.max", "cpu/cpu.cfs_quota_us"),
     "processes": ("pids.max", "pids/pids.max"),
 }
+_GPU_PATHS = ("/dev/nvidiactl", "/dev/dri", "/dev/dxg")  # The last is that of WSL.
 _NO_LIMIT = 1 << 62  # For no limit, cgroup v1 shows a number above this.
 
 
@@ -37,6 +39,8 @@ def first_problem(expected: "Expected") -> str | None:
     for name in expected.get("limits", ()):
         if not _is_limited(name):
             return f"the engine ignored limits.{name}. Delegate that cgroup controller to it, or remove the limit"
+    if expected.get("gpu") and not any(map(os.path.exists, _GPU_PATHS)):
+        return "the engine ignored `gpus`. Use Docker with the NVIDIA Container Toolkit, or a newer Podman"
     if "canary" in expected and _can_be_emptied(expected["canary"]):
         return "this runtime lets commands empty read-only files. Use another release of it, or unset container.runtime"
     return None

@@ -16,6 +16,8 @@ CLOSE = 4  # A connection, or a pause, is over.
 BEAT = 5
 
 # Sent by the host.
+ACCEPT_AGENT = 7  # Carry the next connection to the ssh agent's socket on this channel. ACCEPT is the answer.
+SET_KNOWN_HOSTS = 8  # With the file's content. END is the answer.
 SET_ALLOWED = 9  # With the argument of `ProxyPorts.set_allowed`. END is the answer.
 START = 10  # With `main.Settings`.
 SPAWN = 11  # With the arguments of `starter.Request`.

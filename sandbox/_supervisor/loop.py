@@ -7,6 +7,7 @@ import socket
 import time
 
 from . import frames
+from .agent_socket import AgentSocket
 from .channels import Channel, Command, Connection, Dial, ExecReports
 from .proxy_ports import ProxyPorts
 from .running import RunningCommands
@@ -37,6 +38,7 @@ class Supervisor:
         self._last_inbound = frames.FIRST_INBOUND_CHANNEL
         self._next_read: float | None = None  # When output that is being held back may be read.
         self.proxy_ports: ProxyPorts | None = None
+        self.agent_socket: AgentSocket | None = None
         self.starter = Starter(environment, watchdog, self._outbox, self._descriptors)
         self.commands = RunningCommands(self.starter, self._channels, self._outbox, self._input)
 
@@ -94,6 +96,8 @@ class Supervisor:
             if fd == self._input:
                 if not self._read_frames():
                     return False
+            elif self.agent_socket and fd == self.agent_socket.listener.fileno():
+                self._accept_for_agent(self.agent_socket)
             elif self.proxy_ports:
                 self._serve_proxy_port(self.proxy_ports, fd)
         self.commands.enforce()
@@ -122,6 +126,8 @@ class Supervisor:
         if self.proxy_ports and connections < frames.MAX_CONNECTIONS:
             for listener in self.proxy_ports.sockets():
                 poller.register(listener, select.POLLIN)
+        if self.agent_socket and self.agent_socket.next_channel is not None:
+            poller.register(self.agent_socket.listener, select.POLLIN)
         for dial in self._dials.values():
             if dial.peer:
                 poller.register(dial.peer, select.POLLOUT)
@@ -198,6 +204,11 @@ class Supervisor:
         elif kind == frames.SET_ALLOWED and self.proxy_ports:
             self.proxy_ports.set_allowed(marshal.loads(payload))
             self._send(frames.END, number)
+        elif kind == frames.ACCEPT_AGENT and self.agent_socket:
+            self.agent_socket.next_channel = number
+        elif kind == frames.SET_KNOWN_HOSTS and self.agent_socket:
+            self.agent_socket.set_known_hosts(marshal.loads(payload))
+            self._send(frames.END, number)
         elif kind == frames.CONNECT:
             self._dials[number] = Dial(*marshal.loads(payload))
         elif kind == frames.CLOSE and number in self._dials:
@@ -270,6 +281,16 @@ class Supervisor:
             connection.credit -= len(proxy_request)
             connection.send(frames.DATA, proxy_request)
 
+    def _accept_for_agent(self, agent: AgentSocket) -> None:
+        assert agent.next_channel is not None
+        try:
+            peer, _ = agent.listener.accept()
+            with peer:
+                self._channels[agent.next_channel] = Connection(agent.next_channel, self._outbox, peer)
+        except OSError:
+            return  # The client has given up, or descriptors are short.
+        agent.next_channel = None
+
     def _advance_dials(self, ready: set[int]) -> None:
         now = time.monotonic()
         # This is decided for all dials first, since a next attempt may reuse a descriptor in `ready`.
@@ -298,4 +319,6 @@ class Supervisor:
                 descriptors.append(dial.peer.fileno())
         if self.proxy_ports:
             descriptors += [listener.fileno() for listener in self.proxy_ports.sockets()]
+        if self.agent_socket:
+            descriptors.append(self.agent_socket.listener.fileno())
         return descriptors

@@ -6,6 +6,7 @@ import resource
 import socket
 
 from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, watchdog
+from .agent_socket import AgentSocket
 from .loop import Supervisor
 from .mediator import Mediator
 from .proxy_ports import Allowed, ProxyPorts
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         appendices: dict[str, list[str]]  # For some of `files`, paths of which the first readable is added.
         links: dict[str, str]
         doors: tuple[int, Allowed]  # The arguments of `ProxyPorts`: the proxy's port, and the allow-list.
+        ssh_agent: tuple[str, str]  # The arguments of `AgentSocket`.
 
         # Limits.
         cgroup: bool  # Watch the cgroup's counts of limits hit.
@@ -128,6 +130,8 @@ def main() -> None:
             else:
                 mediator.start(listener, is_confined=True)
         exec_watch.connect(supervisor, has_listener=listener is not None)
+        if "ssh_agent" in settings:  # Landlock would close a socket that was made before the confinement.
+            supervisor.agent_socket = AgentSocket(*settings["ssh_agent"])
         if settings.get("bashrc"):
             supervisor.starter.load_bashrc()
         if settings.get("waiting_shell"):

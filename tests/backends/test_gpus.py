@@ -6,7 +6,8 @@ import stat
 import pytest
 from pydantic import ValidationError
 
-from sandbox import PolicyError, SandboxPolicy, SyncSandbox
+from sandbox import BackendError, PolicyError, SandboxPolicy, SyncSandbox
+from sandbox._backends.choice import choose
 from sandbox._backends.docker import gpus as engine_gpus
 from sandbox._backends.kubernetes.manifest import pod_manifest
 from sandbox._backends.local import bubblewrap, gpus
@@ -65,6 +66,7 @@ def test_commands_get_the_nodes_that_are_asked_for(local, machine, workspace, wa
     add_nodes(machine, NVIDIA + OTHERS + NEVER)
     with SyncSandbox(workspace, local.replace(gpus=wanted)) as box:
         assert usable(box, machine) == set(granted)
+        assert any("attack surface" in gap for gap in box.enforcement.not_enforced) == bool(wanted)
         state = f"{machine}/sys/module/nvidia/initstate"
         assert box.run(f"cat {state}").stdout == ("live" if wanted else "")
         assert box.run(f"echo x >{state}").exit_code != 0
@@ -140,6 +142,20 @@ def test_an_engine_without_one_refuses(rig, understood, workspace, monkeypatch):
     with pytest.raises(PolicyError, match=f"cannot give .*{understood}"), SyncSandbox(workspace, policy) as box:
         box.run("touch ran")
     assert not (workspace / "ran").exists()
+
+
+def test_an_engine_that_ignores_the_request_is_refused(workspace, monkeypatch):
+    policy = support.policy_for("busybox", gpus="all")
+    monkeypatch.setattr(engine_gpus, "host_config", lambda policy, is_podman: {})
+    with pytest.raises(BackendError, match="the engine ignored `gpus`"), SyncSandbox(workspace, policy) as box:
+        box.run("touch ran")
+    assert not (workspace / "ran").exists()
+
+
+def test_a_plain_process_cannot_be_kept_to_some(workspace):
+    policy = support.policy_for("trusted", gpus=[0])
+    assert choose(policy.replace(gpus="all"), lambda mechanism: None).mechanism == "process"
+    assert "process cannot enforce a list of gpus" in choose(policy, lambda mechanism: None).reason
 
 
 def pod_limits(wanted):

@@ -12,7 +12,7 @@ How they work
     `bubblewrap` starts the supervisor as process 1 of new namespaces, on an empty root that is filled by a
     list of mount steps (`root`). If bwrap is not installed, `launcher` takes the same steps. `etc` and
     `hosts` supply /etc, `scope` adds a cgroup for limits, and `low_ports` lets the supervisor listen on the
-    ports of an allow-list.
+    ports of an allow-list. `gpus` finds the device nodes, for both confining mechanisms.
 
     `landlock` has no namespaces and no mounts. It lists paths, and the supervisor restricts itself to those.
 
@@ -34,6 +34,7 @@ BUBBLEWRAP = Capabilities(
     shadows=True,
     overlays=True,
     scopes=True,
+    carries_ssh=True,
     filters=True,
 )
 LANDLOCK = Capabilities("landlock", "local", "local.landlock", confines=True, filters=True)
