@@ -79,6 +79,17 @@ class Plan:
         object.__setattr__(self, "secret_sources", sources)
         object.__setattr__(self, "policy", as_opened(self.policy, sources))
 
+    def require_secret_files_outside(self, shown: list[str]) -> None:
+        """For what a backend shows of the host by itself, such as the directories on PATH. It blocks."""
+        if not self.secret_sources:
+            return
+        from .secret_sources import FileSource, require_unreadable
+
+        places = [os.path.realpath(path) for path in shown]
+        for name, source in self.secret_sources.items():
+            if isinstance(source, FileSource):
+                require_unreadable(name, source.path, lambda path: _place_leading_to(path, places, []))
+
     def inside(self, path: str) -> str:
         """Where commands see a path of `mounts`."""
         workdir = self.policy.container.workdir

@@ -29,7 +29,7 @@ from .._commands.journal import Journal
 from .._commands.output import OnUpdate
 from .._commands.process import OnOutput
 from .._commands.runner import Input, Request, Runner
-from .._guardrails.redaction import Redactor
+from .._guardrails.redaction import ChangingSecrets, Redactor
 from .._guardrails.secrets import held_by_commands, load_secrets, settled
 from .._policy.model import without_credentials
 from .._tools.builtin import FILE_TOOLS
@@ -75,6 +75,9 @@ class LocalEngine(Tooling):
         needs = self._admission
         placing = policy.model_copy(update={"allow_bash": True}) if needs and needs.needs_commands else policy
         self._place = place = await entered_in_a_thread(stack, placed(setup, placing, journal))
+        if isinstance(secrets, ChangingSecrets):
+            for name, source in place.plan.secret_sources.items():
+                secrets.set(name, source.value)
         if needs and needs.needs_python:
             self._place = place = replace(place, plan=replace(place.plan, lends_python=True))
         self._can, self.enforcement = (

@@ -121,8 +121,8 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)
     view.root.go_by(path, workdir or alias or origin)
     mount = Mount(path, "read_only" if policy.read_only else "writable", view.directory)
-    plan = Plan(policy, path, view.root.owner, [mount], setup.on_progress, None if workdir else alias)
-    plan = replace(plan, origin=origin, overlay=view.overlay, home=view.home)
+    plan = Plan(policy, path, view.root.owner, [mount], setup.on_progress, None if workdir else alias, origin=origin)
+    plan = replace(plan, overlay=view.overlay, home=view.home)
     inner = PathRules(unprotected(policy.filesystem))
     inner.tracked, inner.hidden_aliases = rules.tracked, rules.hidden_aliases
     return Place(choice, protection, plan, Access(view.root, inner, read_only=policy.read_only), view)

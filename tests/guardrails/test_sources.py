@@ -174,6 +174,20 @@ def test_a_sandbox_does_not_open_on_its_secret(open_keyed, workspace):
         pass
 
 
+def test_a_value_is_redacted_before_any_command_has_run(open_keyed, outside):
+    with open_keyed(443, from_env=None, from_file=str(outside / "token")) as box:
+        assert box.redact(FIRST) == "[REDACTED:KEY]"
+
+
+def test_no_command_runs_if_the_file_lies_among_the_hosts_programs(open_keyed, outside, monkeypatch):
+    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
+    with (
+        pytest.raises(PolicyError, match=f"by way of {outside}"),
+        open_keyed(443, from_env=None, from_file=str(outside / "token")) as box,
+    ):
+        box.run("true")
+
+
 # The policy
 
 

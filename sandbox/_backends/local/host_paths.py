@@ -83,6 +83,7 @@ def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
             continue
         if os.path.exists(path) and _is_safe_to_grant(path, plan, home):
             granted.append(path)
+    plan.require_secret_files_outside(granted)
     return granted
 
 
