@@ -48,6 +48,8 @@ class Telling(logging.Handler):
 
     def _admits_denial(self, message: str) -> bool:
         """A program that tries again is told of once a minute. What is left out here still comes at the end."""
+        if not (self._is_screen_lent or os.isatty(2)):  # Nobody is watching.
+            return False
         now = time.monotonic()
         recent = [text for when, text in self._denials if now - when < 60]
         if message in recent or len(recent) == _MAX_A_MINUTE:

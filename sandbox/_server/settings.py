@@ -86,7 +86,7 @@ def load_settings(
         name, source = entry.split("=", 1) if "=" in entry else (Path(entry).stem, entry)
         if name in offered or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
             raise PolicyError(f"--policy {entry}: give each a name of its own, as in --policy NAME=FILE_OR_PRESET.")
-        policy = SandboxPolicy.find(source)
+        policy = _without_personal_things(SandboxPolicy.find(source))
         if image and policy.container.image is None and policy.backend != "local":
             policy = policy.replace(container={"image": image})
         if policy.kubernetes.own_claim:
@@ -117,6 +117,18 @@ def _origin(given: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
         raise PolicyError(f"--allow-origin {given}: write a scheme and a host, as in https://app.example.com.")
     return origin
+
+
+def _without_personal_things(policy: SandboxPolicy) -> SandboxPolicy:
+    """An agent's preset takes the login and the set-up that it finds. The operator's own must not go to tenants."""
+    if "setup" in policy.filesystem.model_dump(exclude_defaults=True):
+        policy = policy.replace(filesystem={"setup": {"from_host": False}})
+    no_source = {"from_file": "", "from_command": (), "lifetime": None}
+    secrets = {
+        name: secret.model_copy(update=no_source) if secret.optional and secret.has_source else secret
+        for name, secret in policy.secrets.items()
+    }
+    return policy.model_copy(update={"secrets": secrets})
 
 
 def _contained(name: str, policy: SandboxPolicy, workspaces: Path, key_file: Path | None) -> SandboxPolicy:

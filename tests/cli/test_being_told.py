@@ -4,7 +4,6 @@ import re
 import sys
 
 from tests.cli.terminals import host_shell
-from tests.support import cli
 
 FETCH = "curl -s http://denied.test >/dev/null"
 
@@ -21,7 +20,9 @@ def test_a_full_screen_program_is_not_drawn_over(workspace):
         terminal.expect("was denied")
 
 
-def test_without_a_terminal_it_is_printed_once_and_at_once(workspace):
-    done = cli("run", "--allow-host", "allowed.test", f"{FETCH}; {FETCH}; echo later >&2", cwd=workspace)
-    assert done.stderr.count("was denied") == 1
-    assert done.stderr.index("was denied") < done.stderr.index("later")
+def test_beside_plain_output_it_is_printed_once_and_at_once(workspace):
+    with host_shell(workspace) as terminal:
+        script = f"{FETCH}; {FETCH}; echo fetched-$((1+1))"
+        shown = terminal.run(f"{sys.executable} -P -m sandbox run --allow-host allowed.test -- '{script}'")
+    assert shown.count(b"was denied") == 1
+    assert shown.index(b"was denied") < shown.index(b"fetched-2")
