@@ -345,7 +345,7 @@ class Exchange:
         self._blocked |= {short_name(name): why for name, why in blocked.items() if why}
         if not self._blocked and not self._references.is_overruling:
             self._receiver.clean_up()
-        self._report(moves, received, look)
+        self._report(moves, received, look, is_quiet=is_quiet)
 
     def _receive(self, moves: list[Move], stashed: list[Stashed]) -> _Received:
         """Bring the objects of all that is outgoing to the host in one pack, and put its commits to the gate."""
@@ -367,9 +367,10 @@ class Exchange:
         commits |= self.host.resolve(tips - commits.keys(), "^{commit}")
         return _Received(arrived, wanted - arrived, commits, verdict)
 
-    def _report(self, moves: list[Move], received: _Received, look: Look) -> None:
+    def _report(self, moves: list[Move], received: _Received, look: Look, *, is_quiet: bool) -> None:
         for move in moves:
-            if look.is_boundary and holds_work(move.name) and move.new in received.rejected:
+            # A quiet round may be the last, also while a command still runs.
+            if is_quiet and holds_work(move.name) and move.new in received.rejected:
                 message = f"stays inside, since git on the host refuses its objects ({self._receiver.refusal})"
                 self.held.report_once(Finding(short_name(move.name), "held", message), look)
         verdict = received.verdict
