@@ -94,10 +94,15 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
             f"A part of the registry's address may be a token, so {WITHHELD!r} stands in its place. The operator can "
             "give the whole address in `env` or filesystem.home_files, or keep the token outside with `secrets`."
         )
-    if _NOT_SIGNED.search(output):
+    if policy.ssh_agent and "Host key verification failed" in output and not result.notices:
+        found.append(
+            "The person's known_hosts has no such key for this host. They can connect to it once outside. "
+            "If their file is hashed, the allow-list must name the host in full."
+        )
+    if _NOT_SIGNED.search(output) and not policy.ssh_agent:
         found.append(
             "git wants to sign, and no key enters the sandbox. "
-            "Use `git -c commit.gpgsign=false commit`, and have the person sign later."
+            "Use `git -c commit.gpgsign=false commit`, and have the person sign later, or lend a key with `ssh_agent`."
         )
     if result.exit_code in (126, 127) and not can.container and (missing := _NOT_FOUND.search(output)):
         found += _outside(missing[1])

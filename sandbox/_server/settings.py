@@ -89,6 +89,8 @@ def load_settings(
         policy = _without_personal_things(SandboxPolicy.find(source))
         if image and policy.container.image is None and policy.backend != "local":
             policy = policy.replace(container={"image": image})
+        if policy.ssh_agent:  # No flag lifts this.
+            raise PolicyError(f"The policy {name!r} would lend your ssh keys to every tenant. Remove ssh_agent.")
         if policy.kubernetes.own_claim:
             raise PolicyError(f"The policy {name!r} names one claim for all. Set kubernetes.own_claim_size instead.")
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory, key_file)

@@ -128,6 +128,12 @@ def test_a_policy_that_leaves_the_container_needs_the_operators_word(tmp_path, p
     assert list(_settings(tmp_path, policy, allow_uncontained=True).policies) == ["own"]
 
 
+@pytest.mark.parametrize("allow_uncontained", [False, True])
+def test_no_tenant_is_lent_an_ssh_key(tmp_path, allow_uncontained):
+    with pytest.raises(PolicyError, match="Remove ssh_agent"):
+        _settings(tmp_path, 'ssh_agent = ["me@example.com"]', allow_uncontained=allow_uncontained)
+
+
 @pytest.mark.parametrize(("named", "used"), [("auto", "docker"), ("kubernetes", "kubernetes")])
 def test_a_policy_runs_in_a_container(tmp_path, named, used):
     assert _settings(tmp_path, f'backend = "{named}"').policies["own"].backend == used
