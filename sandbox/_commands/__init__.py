@@ -14,6 +14,7 @@ How it works
        process runs, it has `protection` check what has changed.
     3. `process` follows one command on its channel. It redacts the output, and kills the command if the
        caller goes away. `output` cuts the output to size.
+    4. With command rules or an audit log, `execs` judges and records each program that a command goes on to start.
 
     `jobs` keeps commands that run in the background, and `service` long-lived programs of our own. `egress`
     and `forward` carry connections out of the sandbox and into it. `journal` collects notices for the caller

@@ -39,7 +39,10 @@ each value, old or new, in output.
 
 `rules.py` judges each simple command that `shell_syntax.py` finds in shell text, and each that
 `wrappers.py` finds behind the likes of `env` and `sh -c`. Where the parser and bash may disagree,
-`parser_gaps.py` says so, and a policy with `allow` rules refuses the command.
+`parser_gaps.py` says so, and a policy with `allow` rules refuses the command. `exec_rules.py`
+judges a program that a running command is about to start.
+
+`ssh` is the agent that lends keys, and has its own account.
 
 `audit.py` appends records, which `audit_chain.py` links by their hashes and verifies.
 
