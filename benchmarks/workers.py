@@ -35,7 +35,7 @@ _PEER_CLASSES = {
 }
 OURS, DOCKER_PEERS = tuple(_POLICIES), tuple(_PEER_CLASSES)
 EVERYONE = (BARE, *OURS, *DOCKER_PEERS, RUNTIME)
-_PATIENCE = 120
+_MAX_OVERDUE_ROUNDS = 120
 
 
 class Reply(NamedTuple):
@@ -76,8 +76,8 @@ class Worker:
     def receive(self) -> Reply:
         line = b""
         while not line.endswith(b"\n"):
-            if not select.select([self.process.stdout], [], [], _PATIENCE)[0]:
-                raise Unavailable(f"no answer in {_PATIENCE} s")
+            if not select.select([self.process.stdout], [], [], _MAX_OVERDUE_ROUNDS)[0]:
+                raise Unavailable(f"no answer in {_MAX_OVERDUE_ROUNDS} s")
             if not (more := self.process.stdout.read(1 << 16)):
                 raise Unavailable(f"it exited: {self._log.read_text()[-300:]}")
             line += more
@@ -105,7 +105,9 @@ class Worker:
 
     def remove_container(self) -> None:
         if self.container:
-            subprocess.run(["docker", "rm", "--force", self.container], capture_output=True, timeout=_PATIENCE)
+            subprocess.run(
+                ["docker", "rm", "--force", self.container], capture_output=True, timeout=_MAX_OVERDUE_ROUNDS
+            )
             self.container = ""
 
     def end(self) -> None:

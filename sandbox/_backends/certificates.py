@@ -22,7 +22,7 @@ SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-b
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
-def hosts_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
+def host_authorities(is_trusted: Callable[[str], bool]) -> list[bytes]:
     """The system's certificates, and those in the files that the user's variables name."""
     return _certificates_in([_system_bundle(), *_named_files()], is_trusted)
 
@@ -53,7 +53,7 @@ def _certificates_in(paths: list[str], is_trusted: Callable[[str], bool]) -> lis
     return list(dict.fromkeys(certificates))
 
 
-def host_names_authorities() -> bool:
+def has_named_authorities() -> bool:
     return any(_named_files())
 
 

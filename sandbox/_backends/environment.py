@@ -116,7 +116,7 @@ def git_files(plan: Plan, users: Configuration) -> dict[str, str]:
     def read_users_file(name: str) -> str:
         path = layout.user_file(users, name)
         # If a command could have made this a link, it could have any file of the host copied in.
-        if not plan.is_users_own(path):
+        if not plan.is_trusted_path(path):
             return ""
         content = layout.disk.read(path, _MAX_USERS_FILE)
         return os.fsdecode(content) + "\n" if content else ""

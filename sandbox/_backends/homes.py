@@ -112,13 +112,13 @@ def kept_home(workspace: str) -> Iterator[str]:
 
 
 def copy_record(home: str, private_home: str) -> None:
-    """Let `furnish` tell, in a private view of a home as in the home itself, which files a command has changed."""
+    """Let `provision` tell, in a private view of a home as in the home itself, which files a command has changed."""
     _write_record(Path(private_home).parent, _HomeRecord(furnished=_read_record(Path(home).parent).furnished))
     if fields := HOME.read_if_whole(Path(home).with_name(_SETUP_RECORD)):
         HOME.write(Path(private_home).with_name(_SETUP_RECORD), fields)
 
 
-def furnish(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> None:
+def provision(home: str, entries: Mapping[str, Entry], fd: int | None = None) -> None:
     """Bring the files and links that the sandbox provides up to date. One that a command has changed is left to it.
 
     `fd` is the home's own, if it is an overlay that no path of this process leads to.

@@ -116,7 +116,7 @@ class Plan:
     def can_write(self, path: str) -> bool:
         return any(is_within(path, directory) for directory in self.changeable)
 
-    def is_users_own(self, path: str) -> bool:
+    def is_trusted_path(self, path: str) -> bool:
         """Whether this lies outside the workspace, and no command could have made a link on the way. It blocks."""
         if not os.path.isabs(path) or is_within(path, self.origin or self.workspace):
             return False

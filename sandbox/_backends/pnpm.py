@@ -98,7 +98,7 @@ def _configured_store(plan: Plan) -> str | None:
             return os.path.expanduser(value)
     settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     for path in (f"{settings}/pnpm/config.yaml", os.path.expanduser("~/.npmrc"), f"{settings}/pnpm/rc"):
-        if (found := _SETTING.search(os.fsdecode(Disk().read(path) or b""))) and plan.is_users_own(path):
+        if (found := _SETTING.search(os.fsdecode(Disk().read(path) or b""))) and plan.is_trusted_path(path):
             return os.path.expanduser(found[1])
     return None
 

@@ -23,7 +23,7 @@ def has_read_only_grants(plan: Plan) -> bool:
     return bool(_read_only_grants(plan))
 
 
-def with_channels_masked(plan: Plan) -> Plan:
+def with_sockets_masked(plan: Plan) -> Plan:
     """The plan, with a mask over each socket and FIFO in a read-only grant."""
     grants = _read_only_grants(plan)
     if not grants:

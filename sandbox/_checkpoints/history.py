@@ -207,7 +207,7 @@ def _obstacles(root: Root, differences: list[Difference]) -> list[str]:
         if old is None or new is not None or path in added:
             continue
         try:
-            with root.reached(path) as location:
+            with root.locate_listed(path) as location:
                 status = location.status()
         except FileError as error:
             if error.errno in NO_DESCRIPTORS:

@@ -9,8 +9,8 @@ What it promises
 
 How it works
     1. `runner` validates a request, and applies the command rules.
-    2. `enclosure` owns the supervisor. At first use it has a backend start one, completes its settings
-       (`furnishing`) and sends them (`greeting`). Around each command, and in the background while any
+    2. `lifecycle` owns the supervisor. At first use it has a backend start one, completes its settings
+       (`provisioning`) and sends them (`greeting`). Around each command, and in the background while any
        process runs, it has `protection` check what has changed.
     3. `process` follows one command on its channel. It redacts the output, and kills the command if the
        caller goes away. `output` cuts the output to size.

@@ -54,7 +54,7 @@ async def serve_proxy(
         sources=plan.secret_sources,
         authority=authority,
         dial_inside=partial(_dial_inside, link),
-        further_authorities=partial(named_authorities, plan.is_users_own),
+        further_authorities=partial(named_authorities, plan.is_trusted_path),
     )
     allow_list = plan.allow_list
     assert allow_list is not None

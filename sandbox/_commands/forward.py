@@ -11,8 +11,8 @@ import anyio.abc
 from .._backends.link import Tunnel
 from .._base.errors import RequestError, SandboxError
 from .._supervisor import frames
-from .enclosure import Enclosure
 from .journal import log
+from .lifecycle import Lifecycle
 from .socket_owners import owner_of
 
 _CONNECT_SECONDS = 120  # for a server whose queue is full, about as long as Linux itself tries
@@ -28,8 +28,8 @@ class Forward:
 
     host = "127.0.0.1"
 
-    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, enclosure: Dialler) -> None:
-        self._listener, self._inner_port, self._enclosure = listener, inner_port, enclosure
+    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, lifecycle: Dialler) -> None:
+        self._listener, self._inner_port, self._lifecycle = listener, inner_port, lifecycle
         self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
@@ -85,7 +85,7 @@ class Forward:
                 async with client:
                     if not await self._admits(client):
                         return
-                    tunnel = await self._enclosure.dial(self._inner_port)
+                    tunnel = await self._lifecycle.dial(self._inner_port)
                     async with tunnel, anyio.create_task_group() as both:
                         both.start_soon(copy, client, tunnel)
                         both.start_soon(copy, tunnel, client)
@@ -93,10 +93,10 @@ class Forward:
             slots.release()
 
 
-async def connect_inside(enclosure: Enclosure, port: int) -> anyio.abc.ByteStream:
+async def connect_inside(lifecycle: Lifecycle, port: int) -> anyio.abc.ByteStream:
     if not (isinstance(port, int) and 0 < port < 65536):
         raise RequestError(f"Cannot connect to port {port!r}. A port is a number from 1 to 65535.")
-    link = enclosure.current_link
+    link = lifecycle.current_link
     if tunnel := link and await Tunnel.connect(link, ["127.0.0.1", "::1"], port, _CONNECT_SECONDS):
         return tunnel
     raise RequestError(f"Nothing listens on port {port} in the sandbox. Start a server there.", code="port_closed")

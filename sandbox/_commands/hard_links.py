@@ -29,7 +29,7 @@ from .._workspace.operations import TEMPORARY_PREFIX, open_regular
 from .._workspace.paths import join, name_of, parent_of
 from .._workspace.resolver import Location, Root
 from .._workspace.rules import PathRules
-from .._workspace.writing import take_after
+from .._workspace.writing import copy_metadata
 
 # Asking for each file's count of links would double the opening of a large tree. Past this many files, a directory
 # that held no hard link at the last opening, and has gained no name since, is taken on trust.
@@ -126,7 +126,9 @@ class HardLinks:
         """Whether commands can write the file under this name."""
         if self._rules.inside_git(path) is not None:
             return False
-        is_mounted = self._has_mounts and (self._rules.is_fixed(path, False) or self._rules.is_hidden(path, False))
+        is_mounted = self._has_mounts and (
+            self._rules.is_protected_by_operator(path, False) or self._rules.is_hidden(path, False)
+        )
         return not is_mounted
 
     def _find_names(self, inodes: set[int]) -> dict[str, os.stat_result]:
@@ -227,7 +229,7 @@ def _replace_by_copy(location: Location) -> None:
                 shutil.copyfileobj(original, copy, CHUNK)
                 copy.flush()
                 os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
-                if not take_after(fd, location, status):  # It is another user's, and the copy stays ours.
+                if not copy_metadata(fd, location, status):  # It is another user's, and the copy stays ours.
                     os.fchmod(fd, status.st_mode & 0o777)
             os.rename(temporary, location.name, src_dir_fd=parent, dst_dir_fd=parent)
         except BaseException:

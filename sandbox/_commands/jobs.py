@@ -218,7 +218,7 @@ class Jobs:
         self._count = self._starting = 0
 
     async def start(self, request: Request) -> Job:
-        ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_survivors]
+        ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_processes]
         if len(self.by_id) - len(ended) + self._starting >= self.MAX_RUNNING:
             raise RequestError(f"{self.MAX_RUNNING} jobs are running already. Stop one first.", code="too_many_jobs")
         for id in ended[: -self._MAX_KEPT]:

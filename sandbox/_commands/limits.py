@@ -11,7 +11,7 @@ SCRATCH_ADVICE = (
 
 def limit_notices(flags: int) -> list[str]:
     notices = []
-    if flags & limits.TOOK_THE_MACHINE:
+    if flags & limits.OVER_MEMORY_SHARE:
         notices.append(
             "The machine was running out of memory, and the sandbox held most of it, so its largest process was "
             "killed. Use less at once, or set limits.memory to stop it sooner."

@@ -12,7 +12,7 @@ from .._backends.channel import Channel
 from .._base.errors import BackendError, RequestError
 from .._guardrails.redaction import Redactor
 from .._supervisor import frames
-from .enclosure import Enclosure
+from .lifecycle import Lifecycle
 from .output import Stream
 
 OnOutput = Callable[[Stream, bytes], Awaitable[None]]
@@ -30,14 +30,14 @@ class Exit(NamedTuple):
 class Process:
     """Whoever starts a process must call `pump`, which owns its end."""
 
-    def __init__(self, channel: Channel, enclosure: Enclosure, redactor: Redactor, *, terminal: bool) -> None:
+    def __init__(self, channel: Channel, lifecycle: Lifecycle, redactor: Redactor, *, terminal: bool) -> None:
         self._channel = channel
-        self._enclosure = enclosure
+        self._lifecycle = lifecycle
         self._redactor = redactor
         self.terminal = terminal
 
     @property
-    def has_survivors(self) -> bool:
+    def has_processes(self) -> bool:
         """Whether the command, or anything that it started, still runs."""
         link = self._channel.link
         return link.failure is None and self._channel.number in link.alive
@@ -67,7 +67,7 @@ class Process:
             raise
         finally:
             self._channel.release()
-            await self._enclosure.settle(self._channel.link)
+            await self._lifecycle.settle(self._channel.link)
 
     async def _forward_output(self, on_output: OnOutput) -> Exit:
         # A secret may be split between frames, so each stream has a filter that holds back a possible start.
@@ -91,12 +91,12 @@ class Process:
     async def kill(self) -> None:
         """Returns when all that the command started is dead, or the link has failed for taking too long."""
         link = self._channel.link
-        if self.has_survivors:
+        if self.has_processes:
             # The host's own deadline for it is now, so a supervisor that ignores the kill is replaced.
             link.alive[self._channel.number] = time.monotonic()
             self._channel.send(frames.KILL)
         with anyio.CancelScope(shield=True):
-            while self.has_survivors:
+            while self.has_processes:
                 await link.changed.wait()
 
     async def write(self, data: bytes) -> bool:

@@ -21,13 +21,13 @@ from .._base.places import NO_SPACE, PACKAGE, has_space, is_within, state_is_ful
 from .._base.results import Notice
 from .._git.program import OLDEST_VERSION, find_git
 from .._policy.model import SandboxPolicy, source_files
+from .._protection.check import Check, Finding
 from .._protection.checker import Checker
+from .._protection.discovery import discover_paths_once
 from .._protection.later_masks import LaterMasks
-from .._protection.look import Finding, Look
 from .._protection.placement import ProtectionOptions
 from .._protection.protected_tree import ProtectedTree
 from .._protection.set_aside import Held
-from .._protection.survey import survey_alone
 from .._workspace.mounts import Mount, Mounter
 from .._workspace.operations import NO_DESCRIPTORS
 from .._workspace.resolver import Root
@@ -80,7 +80,7 @@ class Protection:
         needs_checker = self._needs_checker()
         is_workspace_checked = needs_checker and is_shared
         if root and not is_workspace_checked and not self._protects_nothing():
-            self._warn(survey_alone(root, rules, own_code))  # The file tools need complete rules all the same.
+            self._warn(discover_paths_once(root, rules, own_code))  # The file tools need complete rules all the same.
         if root and is_shared and can.confines and policy.filesystem.confine and not policy.read_only:
             self._hard_links = HardLinks(root, rules, has_mounts=can.mounts)
         if needs_checker:
@@ -267,19 +267,19 @@ class Protection:
         if self._checker and self._checker.wants_renewal:
             await anyio.to_thread.run_sync(self._checker.renew_mounts)
 
-    def needs_a_look(self, link: Link) -> bool:
-        return not self._try_quick_check(is_alive=bool(link.alive), is_boundary=not link.alive)
+    def needs_a_check(self, link: Link) -> bool:
+        return not self._try_quick_check(is_alive=bool(link.alive), between_commands=not link.alive)
 
-    async def check(self, link: Link, *, is_boundary: bool) -> None:
-        if self._try_quick_check(is_alive=bool(link.alive), is_boundary=is_boundary):
+    async def check(self, link: Link, *, between_commands: bool) -> None:
+        if self._try_quick_check(is_alive=bool(link.alive), between_commands=between_commands):
             return
         self._is_checking = True
         try:
-            await anyio.to_thread.run_sync(self._check_running_sandbox, not link.alive, is_boundary)
+            await anyio.to_thread.run_sync(self._check_running_sandbox, not link.alive, between_commands)
         finally:
             self._is_checking = False
 
-    def _try_quick_check(self, *, is_alive: bool, is_boundary: bool) -> bool:
+    def _try_quick_check(self, *, is_alive: bool, between_commands: bool) -> bool:
         """Returns whether a full check is certain to find nothing. It then counts as done, and no thread is needed."""
         if self._checker is None:
             return True
@@ -288,21 +288,21 @@ class Protection:
         began = time.time_ns()
         if self._hard_links and self._hard_links.has_work:
             return False
-        if self._is_checking or not self._checker.is_quiet(is_boundary=is_boundary):
+        if self._is_checking or not self._checker.is_quiet(between_commands=between_commands):
             return False
         self._note_check(self._checker, began, was_alive=is_alive)
         return True
 
-    def _check_running_sandbox(self, is_idle: bool, is_boundary: bool) -> None:
+    def _check_running_sandbox(self, is_idle: bool, between_commands: bool) -> None:
         checker = self._checker
         assert checker is not None
         began = time.time_ns()
         may_have_run = self._may_have_run
         with self._reporting(is_urgent=not is_idle) as findings:
-            checker.check(Look(may_have_run, is_idle, is_boundary, findings=findings))
+            checker.check(Check(may_have_run, is_idle, between_commands, findings=findings))
         if later_masks := self._later_masks:
             with self._reporting() as findings:
-                later_masks.check(Look(may_have_run, is_idle, is_boundary, findings=findings))
+                later_masks.check(Check(may_have_run, is_idle, between_commands, findings=findings))
         self._note_check(checker, began, was_alive=not is_idle)
         self._separate_hard_links()
 
@@ -329,10 +329,10 @@ class Protection:
             return
         began = time.time_ns()
         with self._reporting() as findings:
-            checker.check(Look(may_have_run=self._may_have_run, is_final=True, findings=findings))
+            checker.check(Check(may_have_run=self._may_have_run, is_final=True, findings=findings))
         self._note_check(checker, began, was_alive=False)
         with self._reporting() as findings:
-            checker.disarm(Look(findings=findings))
+            checker.disarm(Check(findings=findings))
         self._is_armed = False
 
     @contextmanager

@@ -22,8 +22,8 @@ from .._policy.model import SandboxPolicy, runs_commands
 from .._supervisor import frames
 from .._workspace.files import AnyPath
 from .descriptors import require_spare
-from .enclosure import Enclosure
 from .journal import Journal
+from .lifecycle import Lifecycle
 from .limits import limit_notices
 from .output import Capture, Stream, Updates
 from .process import OnOutput, Process
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     timeout: float | None = None
     terminal_size: tuple[int, int] | None = None
 
-    def for_the_record(self) -> dict[str, Any]:
+    def audit_fields(self) -> dict[str, Any]:
         """For the audit log. Variables go by name only: their values may be secrets that the policy does not know."""
         record: dict[str, Any] = {"command": self.command}
         if self.cwd:
@@ -58,7 +58,7 @@ class Runner:
         self,
         policy: SandboxPolicy,
         directory: Callable[[AnyPath], Awaitable[str]],
-        enclosure: Enclosure,
+        lifecycle: Lifecycle,
         journal: Journal,
         approve: Callable[[str, str], Awaitable[bool]],
         *,
@@ -70,7 +70,7 @@ class Runner:
         """
         self._policy = policy
         self._resolve_directory = directory
-        self._enclosure = enclosure
+        self._lifecycle = lifecycle
         self._journal = journal
         self._approve = approve
         self.env: dict[str, str] = {}  # For every command.
@@ -89,9 +89,9 @@ class Runner:
     def _watch_execs(self) -> None:
         from .execs import ExecWatch, unseen_notice
 
-        obstacle = why_execs_are_unseen(self._policy, self._enclosure.can)
+        obstacle = why_execs_are_unseen(self._policy, self._lifecycle.can)
         if obstacle is None:
-            self._enclosure.execs = ExecWatch(self._policy, self._journal, self._approve)
+            self._lifecycle.execs = ExecWatch(self._policy, self._journal, self._approve)
         elif watches_execs(self._policy):
             self._notice_at_first_command = unseen_notice(obstacle)
 
@@ -174,10 +174,10 @@ class Runner:
         finder = stop_mark.MarkFinder(mark)
 
         async def pass_on(stream: Stream, data: bytes) -> None:
-            link = self._enclosure.current_link
+            link = self._lifecycle.current_link
             if finder.ends_in(data) and link:
                 async with link.paused():
-                    await self._enclosure.settle(link)
+                    await self._lifecycle.settle(link)
                     await on_output(stream, data)
             else:
                 await on_output(stream, data)
@@ -201,19 +201,19 @@ class Runner:
             approved = await self._authorise(["bash", "-i"] if request.command is None else request.command)
         # These are the arguments of the supervisor's `starter.Request`.
         spawn = [encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode()]
-        if self._enclosure.execs:
-            spawn.append(self._enclosure.execs.tag_for(request.command, approved))
+        if self._lifecycle.execs:
+            spawn.append(self._lifecycle.execs.tag_for(request.command, approved))
         if self._notice_at_first_command:
             self._journal.notify(self._notice_at_first_command)
             self._notice_at_first_command = None
 
         async def start() -> Process:
-            if self._enclosure.current_link is None:
+            if self._lifecycle.current_link is None:
                 require_spare()  # A start takes descriptors, and a lack of them is best told before it begins.
-            link = await self._enclosure.link()
+            link = await self._lifecycle.link()
             channel = link.open(frames.SPAWN, spawn, timeout)
             has_terminal = request.terminal_size is not None
-            return Process(channel, self._enclosure, self._journal.redactor, terminal=has_terminal)
+            return Process(channel, self._lifecycle, self._journal.redactor, terminal=has_terminal)
 
         return start
 
@@ -231,7 +231,7 @@ class Runner:
 
     async def _directory_inside(self, cwd: AnyPath | None) -> bytes:
         relative = "" if cwd is None else await self._resolve_directory(cwd)
-        workdir = self._enclosure.workdir
+        workdir = self._lifecycle.workdir
         return os.fsencode(f"{workdir}/{relative}" if relative else workdir)
 
     async def _authorise(self, command: Command) -> set[str]:

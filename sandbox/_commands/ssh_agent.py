@@ -66,10 +66,10 @@ class LentKeys:
                 lent.append(keys.find(name, held))
         return cls(plan, socket_path, list(dict.fromkeys(lent)), journal)
 
-    def furnish(self, boundary: Boundary) -> None:
+    def provision(self, boundary: Boundary) -> None:
         """Call it when the supervisor's other settings are complete. It blocks."""
         self._known_inside = self._known_hosts_now()
-        ssh_setup.furnish(boundary, self._plan, self._agent.keys, self._known_inside, self._journal.notify)
+        ssh_setup.provision(boundary, self._plan, self._agent.keys, self._known_inside, self._journal.notify)
 
     async def serve(self, link: Link) -> None:
         """Serve each connection to the agent's socket, until cancelled."""
@@ -141,7 +141,7 @@ def _allowed_lines(known_hosts: bytes, entries: tuple[str, ...]) -> bytes:
 
 def _is_out_of_reach(path: str, plan: Plan) -> bool:
     """Whether no command can change this file, or where the path leads."""
-    return plan.is_users_own(path) and not plan.can_write(os.path.realpath(path))
+    return plan.is_trusted_path(path) and not plan.can_write(os.path.realpath(path))
 
 
 def _persons_known_hosts(plan: Plan) -> bytes:

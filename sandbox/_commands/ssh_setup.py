@@ -32,7 +32,7 @@ def read_public_key(path: str) -> bytes | None:
     return keys.from_text(Disk().read(path, _MAX_PUBLIC_KEY_BYTES) or b"")
 
 
-def furnish(
+def provision(
     boundary: Boundary, plan: Plan, lent: Sequence[Key], known_hosts: bytes, notify: Callable[[str], None]
 ) -> None:
     folder = _folder(boundary)

@@ -22,7 +22,7 @@ from .._backends.local.process import INTERPRETER
 from .._base.errors import BackendError, RequestError, SandboxError
 from .._base.places import PACKAGE
 from .._base.text import printable
-from .._commands.enclosure import Enclosure
+from .._commands.lifecycle import Lifecycle
 from .._commands.process import Process
 from .._guardrails.redaction import Redactor
 from .._supervisor import FLAGS, frames, pack
@@ -39,9 +39,9 @@ _IDLE_SECONDS_AS_A_COMMAND = 0.1
 
 
 class FileProcess:
-    def __init__(self, place: Place, enclosure: Enclosure, tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(self, place: Place, lifecycle: Lifecycle, tasks: anyio.abc.TaskGroup) -> None:
         self._place = place
-        self._enclosure = enclosure
+        self._lifecycle = lifecycle
         self._tasks = tasks
         self._lock = anyio.Lock(fast_acquire=True)
         self._channel: Channel | None = None
@@ -50,7 +50,7 @@ class FileProcess:
 
     def require_open(self) -> None:
         """The event loop of a closed sandbox may have ended."""
-        if self._enclosure.is_closed:
+        if self._lifecycle.is_closed:
             raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
 
     async def ask(
@@ -63,7 +63,7 @@ class FileProcess:
                 self._program = await anyio.to_thread.run_sync(_compiled_program)
             if self._channel and _has_ended(self._channel):
                 await self._end()
-            link = await self._enclosure.link()
+            link = await self._lifecycle.link()
             try:
                 return await self._exchange(link, _REQUEST.pack(len(request)) + request)
             except BaseException:
@@ -72,7 +72,7 @@ class FileProcess:
             finally:
                 self._last_used = anyio.current_time()
                 if is_change:
-                    await self._enclosure.settle(link)
+                    await self._lifecycle.settle(link)
 
     async def _exchange(self, link: Link, request: bytes) -> tuple[int, bytes]:
         if self._channel is None or self._channel.link is not link:
@@ -117,7 +117,7 @@ class FileProcess:
         if channel is None:
             return
         channel.send(frames.KILL)
-        await Process(channel, self._enclosure, Redactor({}), terminal=False).kill()
+        await Process(channel, self._lifecycle, Redactor({}), terminal=False).kill()
         channel.release()
 
 

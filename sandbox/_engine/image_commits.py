@@ -11,7 +11,7 @@ from .._base.places import state_directory
 from .._git.layout import Layout
 from .._policy.sections import Filesystem
 from .._protection.exchange.directory import GitDirectory
-from .._protection.exchange.once import handover
+from .._protection.exchange.fetch import open_fetch
 from .._views.commits import tell
 from .._workspace.files import Workspace
 from .._workspace.resolver import Root
@@ -41,7 +41,7 @@ def apply_commits(
                 copy.writing(name, 0o644) as target,
             ):
                 shutil.copyfileobj(source, target)
-        with handover(checkout, copy, "", PathRules(filesystem)) as commits:
+        with open_fetch(checkout, copy, "", PathRules(filesystem)) as commits:
             commit = commits.send_head(branch)
     for notice in tell(commits.findings):
         notify(notice)

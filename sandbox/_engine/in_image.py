@@ -21,7 +21,7 @@ from .._base.concurrency import is_on_the_loop
 from .._base.errors import BackendError, DeniedError, PolicyError, RequestError
 from .._base.results import ToolResult
 from .._checkpoints.types import Checkpoint
-from .._commands.enclosure import Enclosure
+from .._commands.lifecycle import Lifecycle
 from .._commands.service import Message, Service
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
@@ -47,7 +47,7 @@ class InImageFiles:
 
     def __init__(
         self,
-        enclosure: Enclosure,
+        lifecycle: Lifecycle,
         policy: SandboxPolicy,
         secrets: Mapping[str, str],
         recorder: Recorder,
@@ -55,7 +55,7 @@ class InImageFiles:
         notify: Callable[[str], None],
     ) -> None:
         """`secrets` are those that commands have anyway. `twin` opens another sandbox as this one was at first."""
-        self._enclosure = enclosure
+        self._lifecycle = lifecycle
         self._policy = policy
         self._secrets = secrets
         self._recorder = recorder
@@ -64,7 +64,7 @@ class InImageFiles:
         self._masked: list[str] = []
         self._service: Service | None = None
         self._loop = anyio.lowlevel.current_token()
-        enclosure.after_start = self._take_over
+        lifecycle.after_start = self._take_over
 
     async def _take_over(self, link: Link, workdir: str) -> None:
         """Before any command runs."""
@@ -85,7 +85,7 @@ class InImageFiles:
             raise PolicyError(f"The image has over {_MAX_MASKS:,} hidden paths. Hide a few whole directories instead.")
         self._masked = list(hidden)
         top = plan.workspace if self._policy.container.workdir else self._workdir
-        await self._enclosure.add_mounts([Mount(f"{top}/{path}", kind) for path, kind in hidden.items()])
+        await self._lifecycle.add_mounts([Mount(f"{top}/{path}", kind) for path, kind in hidden.items()])
         if showing := await self.request("hidden_with_content", {}):
             raise PolicyError(
                 f"{showing[0]!r} could not be masked in the container, so nothing was run. Use another engine, or take "
@@ -117,17 +117,17 @@ class InImageFiles:
     ) -> Any:
         service = self._service
         if service is None or not service.is_alive:
-            service = self._on(await self._enclosure.link())
+            service = self._on(await self._lifecycle.link())
         return await service.ask(
             method, arguments, seconds=_ANSWER_SECONDS, grace=_GRACE_SECONDS, upload=upload, on_part=on_part
         )
 
     def _blocking(self, *request: Any) -> Any:
-        if self._enclosure.is_closed:
+        if self._lifecycle.is_closed:
             raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
         if not is_on_the_loop():
             return anyio.from_thread.run(partial(self.request, *request), token=self._loop)
-        if (link := self._enclosure.current_link) is None or link.failure:
+        if (link := self._lifecycle.current_link) is None or link.failure:
             raise BackendError("The container has ended. Await a call, which starts a fresh one, or use a thread.")
         return self._on(link).ask_on_the_loop(*request)
 

@@ -21,16 +21,16 @@ from .._base.errors import BackendError, DeniedError, RequestError, SandboxError
 from .._base.places import is_within
 from .._base.results import RunResult, ToolResult
 from .._commands.descriptors import require_spare
-from .._commands.enclosure import Enclosure
 from .._commands.forward import Forward, connect_inside, open_forward
 from .._commands.hints import hints
 from .._commands.jobs import Job, Jobs
 from .._commands.journal import Journal
+from .._commands.lifecycle import Lifecycle
 from .._commands.output import OnUpdate
 from .._commands.process import OnOutput
 from .._commands.runner import Input, Request, Runner
 from .._guardrails.redaction import ChangingSecrets, Redactor
-from .._guardrails.secrets import held_by_commands, load_secrets, settled
+from .._guardrails.secrets import load_secrets, secrets_for_commands, settled
 from .._policy.model import without_credentials
 from .._tools.builtin import FILE_TOOLS
 from .._tools.builtin.shell import Shell
@@ -45,7 +45,7 @@ from .placing import Place, placed, with_files_shown
 from .tooling import Tooling
 
 if TYPE_CHECKING:
-    from .._tools.guests import Lodging
+    from .._tools.tool_process import SandboxParts
     from .._views.hiding import HiddenFiles
     from .._views.snapshots import Snapshot
     from .._workspace.anywhere import SandboxFiles
@@ -72,7 +72,7 @@ class LocalEngine(Tooling):
         audit_path = policy.audit_log and os.path.realpath(os.path.expanduser(policy.audit_log))
         self._journal = journal = Journal(Redactor(secrets, policy.redact), audit_path)
         stack.push_async_callback(shielded_in_a_thread, journal.close)
-        needs = self._admission
+        needs = self._tool_modules
         placing = policy.model_copy(update={"allow_bash": True}) if needs and needs.needs_commands else policy
         self._place = place = await entered_in_a_thread(stack, placed(setup, placing, journal))
         if isinstance(secrets, ChangingSecrets):
@@ -98,43 +98,43 @@ class LocalEngine(Tooling):
             history = await checkpoint_at_opening(place.access, policy.checkpoints)
             tasks.start_soon(keep_checkpointing, history, policy.checkpoints, journal)
         self._pipeline = Pipeline(setup.session, secrets, journal, setup.hooks)
-        self.enclosure = Enclosure(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
+        self.lifecycle = Lifecycle(place.plan, self._can.mechanism, secrets, place.protection, journal, tasks)
         self._files = self._serve_files(place, stack)
         if isinstance(self._files, HostFiles):
             stack.push_async_callback(self._files.history.aclose)
-        self._runner = Runner(policy, self._files.directory, self.enclosure, journal, self._ask)
+        self._runner = Runner(policy, self._files.directory, self.lifecycle, journal, self._ask)
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
         if place.plan.in_image:
             from .in_image import InImageFiles
 
-            await self.enclosure.link()  # only the image can say where the workspace is
+            await self.lifecycle.link()  # only the image can say where the workspace is
             assert isinstance(self._files, InImageFiles)
             await self._files.mask_hidden_files(place.plan)
         self._loop = anyio.lowlevel.current_token()
         self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
 
-    def _lodging(self) -> "Lodging":
-        from .._tools.guests import Lodging
+    def _sandbox_parts(self) -> "SandboxParts":
+        from .._tools.tool_process import SandboxParts
 
         plan, can = self._place.plan, self._can
 
         def inside(path: str) -> str:
             origin = plan.origin or plan.workspace
-            return self.enclosure.workdir + path.removeprefix(origin) if is_within(path, origin) else path
+            return self.lifecycle.workdir + path.removeprefix(origin) if is_within(path, origin) else path
 
         has_kit = (plan.in_image or can.host_paths) if can.container else None
         confines = can.confines and (can.container or self.policy.filesystem.confine)
-        held = held_by_commands(self.policy, self._secrets)
-        return Lodging(self.policy, self.enclosure, self._journal, self._tasks, held, inside, has_kit, confines)
+        held = secrets_for_commands(self.policy, self._secrets)
+        return SandboxParts(self.policy, self.lifecycle, self._journal, self._tasks, held, inside, has_kit, confines)
 
     def _serve_files(self, place: Place, stack: AsyncExitStack) -> Files:
         recorder = self._pipeline.blocking_operation
         if place.access is None:
             from .in_image import InImageFiles
 
-            secrets = held_by_commands(self.policy, self._secrets)
-            return InImageFiles(self.enclosure, self.policy, secrets, recorder, self._twin, self._journal.notify)
+            secrets = secrets_for_commands(self.policy, self._secrets)
+            return InImageFiles(self.lifecycle, self.policy, secrets, recorder, self._twin, self._journal.notify)
         if (view := place.view) is None:
             return HostFiles(place.access, self._journal.redactor, recorder, HostHistory(place.access, None))
         from .._views import lifetime
@@ -148,7 +148,7 @@ class LocalEngine(Tooling):
             self._tasks.start_soon(list_ahead)
             stack.callback(setattr, view, "is_abandoned", True)
         if view.hidden_files:
-            self.enclosure.before_command = partial(_hide, view.hidden_files)
+            self.lifecycle.before_command = partial(_hide, view.hidden_files)
             self._tasks.start_soon(self._keep_hiding, view.hidden_files)
         view.on_rescue = self._tell_of_rescue
         return PrivateFiles(view, place.access, self._journal, recorder)
@@ -157,7 +157,7 @@ class LocalEngine(Tooling):
         """An agent is one long command, during which the person may make a secret file."""
         for turn in itertools.count():
             await anyio.sleep(_HIDING_SECONDS)
-            link = self.enclosure.current_link
+            link = self.lifecycle.current_link
             if link and link.alive:
                 try:
                     await _hide(hidden, poll=turn % _TURNS_A_POLL == 0)
@@ -178,7 +178,7 @@ class LocalEngine(Tooling):
     @asynccontextmanager
     async def _twin(self) -> AsyncIterator[Any]:
         policy = self._setup.policy.replace(
-            audit_log=None, container={"image": self.enclosure.image}, kubernetes={"own_claim": None}
+            audit_log=None, container={"image": self.lifecycle.image}, kubernetes={"own_claim": None}
         )
         hooks = Hooks(None, None, None, False)
         twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks))
@@ -189,7 +189,7 @@ class LocalEngine(Tooling):
     async def _stop(self) -> None:
         journal = self._journal
         with anyio.CancelScope(shield=True):
-            await self.enclosure.close()
+            await self.lifecycle.close()
             with anyio.move_on_after(5):
                 await self._jobs.stop_all()  # they are dead; this lets each take note
             for notice in journal.notices_since(journal.told):
@@ -207,9 +207,9 @@ class LocalEngine(Tooling):
         from .file_process import FileProcess
 
         return CommandFiles(
-            FileProcess(self._place, self.enclosure, self._tasks),
+            FileProcess(self._place, self.lifecycle, self._tasks),
             self._loop,
-            self.enclosure.workdir,
+            self.lifecycle.workdir,
             self.workspace,
             self.policy,
             self._journal.redactor,
@@ -236,7 +236,7 @@ class LocalEngine(Tooling):
     async def run(
         self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
     ) -> RunResult:
-        async with self._pipeline.operation("run", request.for_the_record(), on_update=on_update) as operation:
+        async with self._pipeline.operation("run", request.audit_fields(), on_update=on_update) as operation:
             done = await self._runner.run(request, stdin, operation.updates, on_output)
             operation.ending.update(exit_code=done.exit_code, outcome="timeout" if done.timed_out else "ok")
             return done
@@ -244,13 +244,13 @@ class LocalEngine(Tooling):
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
     ) -> int:
-        name, arguments = ("shell", {}) if request.command is None else ("run", request.for_the_record())
+        name, arguments = ("shell", {}) if request.command is None else ("run", request.audit_fields())
         async with self._pipeline.operation(name, arguments) as operation:
             code = operation.ending["exit_code"] = await self._runner.converse(request, stdin, on_output, resizes)
             return code
 
     async def start(self, request: Request) -> Job:
-        async with self._pipeline.operation("start", request.for_the_record()) as operation:
+        async with self._pipeline.operation("start", request.audit_fields()) as operation:
             job = await self._jobs.start(request)
             operation.ending["job"] = job.id
             return job
@@ -266,17 +266,17 @@ class LocalEngine(Tooling):
             return await self.dial(port)
 
     async def dial(self, port: int) -> ByteStream:
-        return await connect_inside(self.enclosure, port)
+        return await connect_inside(self.lifecycle, port)
 
     def _require_loopback(self) -> None:
-        if self.enclosure.is_closed or not self._can.runs_commands:
+        if self.lifecycle.is_closed or not self._can.runs_commands:
             raise RequestError("The sandbox is closed, or runs no commands, so there is no server to reach.")
         if self._can.shares_hosts_view and self.policy.network == "none":
             raise DeniedError('Under Landlock, network = "none" leaves no loopback. Install bubblewrap, or use Docker.')
 
     async def warm_up(self) -> None:
         if self._can.runs_commands:
-            await self.enclosure.settle(await self.enclosure.link())
+            await self.lifecycle.settle(await self.lifecycle.link())
         await self._files.directory(".")
 
     async def set_network(self, destinations: Sequence[str]) -> None:
@@ -297,14 +297,14 @@ class LocalEngine(Tooling):
         async with self._pipeline.operation("snapshot", {"label": label}) as operation:
             commit = None
             if self._place.plan.in_image or self.policy.container.writable_root:
-                await self.enclosure.settle(await self.enclosure.link())
-                commit = self.enclosure.commit
+                await self.lifecycle.settle(await self.lifecycle.link())
+                commit = self.lifecycle.commit
                 if path := await self._secret_in_the_container():
                     raise snapshots.secret_found(path)
             saved = (
                 label,
                 self._setup.policy,
-                self.enclosure.workdir,
+                self.lifecycle.workdir,
                 self._place.access,
                 self._secrets.values(),
                 commit,
@@ -319,14 +319,14 @@ class LocalEngine(Tooling):
     async def _secret_in_the_container(self) -> str | None:
         from .in_image import InImageFiles, file_server
 
-        secrets, filesystem = held_by_commands(self.policy, self._secrets), self.policy.filesystem
+        secrets, filesystem = secrets_for_commands(self.policy, self._secrets), self.policy.filesystem
         arguments = {"secrets": list(secrets.values())}
         if isinstance(self._files, InImageFiles):
             await self._files.require_masks_in_place()
         if isinstance(self._files, InImageFiles) and (secrets or filesystem.hidden or filesystem.hidden_if_untracked):
             found = await self._files.request("find_secret", arguments)
         elif secrets:
-            server = file_server(await self.enclosure.link())
+            server = file_server(await self.lifecycle.link())
             try:
                 found = await server.ask("find_secret", arguments, seconds=self.policy.max_timeout, grace=0)
             finally:

@@ -84,7 +84,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     home = held.enter_context(_home(setup)) if has_home else None
     if host and is_shared:
         plan = Plan(policy, host.path, host.owner, [], setup.on_progress, None if workdir else host.alias, home)
-        host.go_by(host.path, workdir or host.alias)
+        host.set_paths(host.path, workdir or host.alias)
         protection.place_workspace(alias=host.alias, view=None)
         return Place(choice, protection, plan, Access(host, rules, read_only=policy.read_only))
     source, path = host, host.path if host else DEFAULT_WORKDIR
@@ -119,7 +119,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     protection.place_workspace(alias=None, view=view.folder)
     origin, alias = (host.path, host.alias) if host else (None, None)
     path, alias = (path, alias) if can_show or not choice.can.runs_commands else (view.directory, None)
-    view.root.go_by(path, workdir or alias or origin)
+    view.root.set_paths(path, workdir or alias or origin)
     mount = Mount(path, "read_only" if policy.read_only else "writable", view.directory)
     plan = Plan(policy, path, view.root.owner, [mount], setup.on_progress, None if workdir else alias, origin=origin)
     plan = replace(plan, overlay=view.overlay, home=view.home)

@@ -24,8 +24,8 @@ from .._workspace.files import Workspace
 from .interface import Setup
 
 if TYPE_CHECKING:
-    from .._tools.admission import Admission
-    from .._tools.guests import Lodging
+    from .._tools.modules import ToolModules
+    from .._tools.tool_process import SandboxParts
 
 _IN_CODE = "the tools passed in code"
 
@@ -36,7 +36,7 @@ class Tooling:
     policy: SandboxPolicy
     _journal: Journal
     _pipeline: Pipeline
-    _admission: "Admission | None" = None
+    _tool_modules: "ToolModules | None" = None
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -78,18 +78,18 @@ class Tooling:
         left: list[Any] = [each for each in setup.tools if getattr(each, "_source", None)]
         self._in_code = [each for each in setup.tools if not getattr(each, "_source", None)]
         if left or setup.tool_paths or setup.discover:
-            from .._tools.admission import Admission
             from .._tools.loading import Loader
+            from .._tools.modules import ToolModules
 
-            def survey() -> Admission:
+            def survey() -> ToolModules:
                 loader = Loader(setup.directory, setup.policy, runs_untrusted=setup.untrusted_tools)
                 stack.callback(loader.close)
                 options = {"discover": setup.discover, "runs_untrusted": setup.untrusted_tools}
-                return Admission(loader, left, setup.tool_paths, **options)
+                return ToolModules(loader, left, setup.tool_paths, **options)
 
-            self._admission = await anyio.to_thread.run_sync(survey)
+            self._tool_modules = await anyio.to_thread.run_sync(survey)
 
-    def _lodging(self) -> "Lodging | None":
+    def _sandbox_parts(self) -> "SandboxParts | None":
         """For tools that run inside."""
         return None
 
@@ -101,8 +101,8 @@ class Tooling:
         for given in self._in_code:
             for tool in await self._registry.made(given, _IN_CODE):
                 self._registry.add(tool, _IN_CODE)
-        if self._admission:
-            await self._admission.fill(self._registry, api, self._lodging(), self.redact)
+        if self._tool_modules:
+            await self._tool_modules.fill(self._registry, api, self._sandbox_parts(), self.redact)
         if setup.only_tools is not None:
             self._registry.narrow(setup.only_tools)
 

@@ -20,7 +20,7 @@ A confined sandbox has no route. The supervisor carries each connection to its p
 host process, where `_commands/egress.py` hands it to `proxy.Proxy`. Then:
 
 1. `proxy.py` reads the request, and `targets.py` reduces its host and port to one spelling.
-2. `dialer.py` has `reach.py` judge the name, resolves it, has `reach.py` judge the addresses, has
+2. `dialer.py` has `network_rules.py` judge the name, resolves it, has `network_rules.py` judge the addresses, has
    `reporting.py` record the decision, and dials a checked address.
 3. `relay.py` moves the bytes. In a tunnel, `host_check.py` first makes sure that the client's
    first message names the same host.

@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from .credentials import basic_authorization
-from .reach import Reach
+from .network_rules import NetworkRules
 from .relay import PEER_FAULTS, HttpPeer
 from .reporting import Reporter
 from .targets import HTTP_PORT, LOOPBACK, Address, Refusal, Target
@@ -38,7 +38,7 @@ class Permit:
         self.target: Target | None = None  # None while it has not asked for the host's network.
         self.addresses: Sequence[Address] = ()
 
-    def revoke_unless_allowed(self, reach: Reach) -> None:
+    def revoke_unless_allowed(self, reach: NetworkRules) -> None:
         if self.target is not None and not reach.still_allows(self.target, self.addresses):
             self.scope.cancel()
 
@@ -48,7 +48,7 @@ class Dialer:
 
     def __init__(
         self,
-        reach: Reach,
+        reach: NetworkRules,
         resolver: Resolver,
         upstream_url: str | None,
         tls_context: ssl.SSLContext | None,

@@ -33,7 +33,7 @@ from .credentials import Credentials
 from .dialer import CONNECT_SECONDS, Dialer, Permit, Resolver
 from .host_check import TLS_HANDSHAKE, offered_protocols, require_same_host
 from .interception import Interception, require_safe_request
-from .reach import Reach
+from .network_rules import NetworkRules
 from .relay import PEER_FAULTS, HttpPeer, forward, onward_headers, relay_http1, tunnel
 from .renewal import Renewal, Renewer, Source
 from .reporting import OnDecision, Reporter
@@ -67,7 +67,7 @@ async def resolve(host: str) -> Sequence[str]:
 class _Shared:
     """What all the connections of one proxy have in common."""
 
-    reach: Reach
+    reach: NetworkRules
     dialer: Dialer
     secrets: Mapping[str, Secret]
     secret_values: Mapping[str, str]
@@ -98,7 +98,7 @@ class Proxy:
 
         `sources` keep `secrets` up to date, which must then be `ChangingSecrets`.
         """
-        reach = Reach(policy)
+        reach = NetworkRules(policy)
         dialer = Dialer(reach, resolver or resolve, policy.upstream_proxy, tls_context, further_authorities)
         self._on_connection = on_connection
         self._shared = _Shared(
@@ -142,7 +142,7 @@ class _Route(NamedTuple):
     tls: bool
 
 
-def _route_for(reach: Reach, asked: Target, *, https: bool) -> _Route:
+def _route_for(reach: NetworkRules, asked: Target, *, https: bool) -> _Route:
     """A request that gets a secret goes on over TLS, whichever scheme the client asked for."""
     if reach.is_plain_gateway(asked):
         return _Route(asked, reach.secrets_for(asked), tls=https)

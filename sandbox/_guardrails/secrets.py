@@ -127,7 +127,7 @@ def load_secrets(policy: SandboxPolicy, environ: Mapping[str, str]) -> Mapping[s
     return values
 
 
-def held_by_commands(policy: SandboxPolicy, values: Mapping[str, str]) -> dict[str, str]:
+def secrets_for_commands(policy: SandboxPolicy, values: Mapping[str, str]) -> dict[str, str]:
     """The secrets that commands get as variables. The others are the proxy's, or for custom tools."""
     variables = {}
     for name, secret in policy.secrets.items():

@@ -69,9 +69,9 @@ class _Server:
         self._root = Root(workdir)
         self._root.owner = os.geteuid(), os.getegid()
         if self._rules.hides:
-            from .._protection.survey import survey_alone
+            from .._protection.discovery import discover_paths_once
 
-            survey_alone(self._root, self._rules)
+            discover_paths_once(self._root, self._rules)
         access = Access(self._root, self._rules, read_only=read_only)
         history = HostHistory(access, _STORES)
         self._files = HostFiles(access, Redactor(secrets, redact), lambda *_: nullcontext(), history)

@@ -16,12 +16,13 @@ A change goes through four stages.
    version that the person's history has, harmless settings of git, and little else.
 3. The rest is held. It is copied to the state directory, where nothing runs it (set_aside.py). In a shadow, commands
    go on seeing it (pending.py). A change on the host is moved into a new shadow if it can be, and is otherwise undone.
-   Either way the person and the model are told, by a `Finding` (look.py).
+   Either way the person and the model are told, by a `Finding` (check.py).
 4. The person accepts or drops it, with `sandbox set-aside` (review.py, review_commits.py). Accepting writes the host's
    file and notes the approval in the ledger (ledger.py). A running sandbox then sees an ordinary save of the person's.
 
-Before all that, survey.py finds the paths that are protected because something else names them, and placement.py and
-mounting.py choose their mounts. If the owner is killed, the next sandbox finishes its check (session.py, recovery.py).
+Before all that, discovery.py finds the paths that are protected because something else names them, and placement.py
+and mounting.py choose their mounts. If the owner is killed, the next sandbox finishes its check (open_sandbox.py,
+recovery.py).
 
 Why not make these paths read-only? git could then not switch between branches that differ in one, and an agent could
 not try out a hook that it was asked to write. Why not only watch them? A planted file would be on the host until the

@@ -3,7 +3,7 @@
 import time
 
 from .._workspace.paths import ancestors
-from .look import Look
+from .check import Check
 from .originals import Author
 from .protected_tree import ProtectedTree
 
@@ -15,7 +15,7 @@ class Authorship:
         # The paths that have just become protected, and whether a repository that was already known asked for each.
         self.newly_protected: dict[str, bool] = {}
 
-    def author_of(self, path: str, check: Look) -> Author:
+    def author_of(self, path: str, check: Check) -> Author:
         """Whatever a command could have written counts as a command's."""
         tree = self._tree
         if author := self._author_of_newly_protected(path):

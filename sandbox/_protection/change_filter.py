@@ -13,8 +13,8 @@ from .._base.places import is_within
 from .._git.config import Setting
 from .._git.program import GitError
 from .._trees.entry import Entry
-from . import inert
-from .exchange.gate import Standing
+from . import harmless_settings as inert
+from .exchange.gate import Provenance
 from .exchange.unfinished import without_programs
 from .registry import Registry
 
@@ -47,7 +47,7 @@ class ChangeFilter:
             if new.is_directory:
                 return old or new
         for entry in (old, new):
-            if entry and (entry.content is None or rules.is_fixed(name, entry.is_directory)):
+            if entry and (entry.content is None or rules.is_protected_by_operator(name, entry.is_directory)):
                 return old
         if rules.is_git_control(name):
             return self._allowed_git_file(path, old, new)
@@ -96,9 +96,11 @@ class ChangeFilter:
         if old is None and name == "config":
             self._new_configurations.add(path)
         superproject = directory.partition("/modules/")[0]
-        is_sandboxs = path in self._new_configurations or self.registry.ledger.was_made(superproject)
+        made_by_command = path in self._new_configurations or self.registry.ledger.was_made(superproject)
         old_content = old.content if old else None
-        content = inert.harmless_part(old_content, new.text or b"", is_sandboxs, partial(self.is_safe_place, directory))
+        content = inert.harmless_part(
+            old_content, new.text or b"", made_by_command, partial(self.is_safe_place, directory)
+        )
         if content == new.text:
             return new
         if content is None:
@@ -177,11 +179,13 @@ class ChangeFilter:
         gate, name = found
         try:
             if new and not new.is_directory:
-                return self._is_file_or_safe_link(path, new) and gate.standing_of_file(name, new) is not Standing.NEW
+                return (
+                    self._is_file_or_safe_link(path, new) and gate.provenance_of_file(name, new) is not Provenance.NEW
+                )
             # The file has been removed. That may stand only if git can bring it back.
             if old is None or not gate.is_stored(old):
                 return False
-            if self.registry.is_tracked(path) is False and gate.standing(name, None) is not Standing.NEW:
+            if self.registry.is_tracked(path) is False and gate.provenance(name, None) is not Provenance.NEW:
                 return True
             return gate.was_brought(name, old)
         except GitError:

@@ -14,19 +14,19 @@ from .._base.places import is_within, state_root
 from .._git.layout import Layout, Repository
 from .._policy.sections import Filesystem
 from .._state.sweeps import sweep_now_and_then
-from .._trees.watch import hear
+from .._trees.watch import deliver_events
 from .._workspace.mounts import Mount
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
 from . import mounting, recovery
 from .change_filter import ChangeFilter
+from .check import Check, Finding
 from .exchange.repository import Exchange
 from .host_directories import HostDirectories
-from .look import Finding, Look
+from .open_sandbox import UnfinishedCheck, sweep_open_sandboxes
 from .placement import ProtectionOptions
 from .protected_tree import ProtectedTree
 from .registry import Registry
-from .session import UnfinishedCheck, sweep_open_sandboxes
 from .tree_checker import TreeChecker
 
 _GRANT_DEPTH = 3  # A cache may hold millions of files, so repositories are looked for only this far into a grant.
@@ -100,10 +100,10 @@ class Checker:
 
     def open(self, findings: list[Finding]) -> None:
         """Take the trees as they stand, and finish what killed sandboxes have left."""
-        self.check(Look(findings=findings), is_opening=True)
+        self.check(Check(findings=findings), is_opening=True)
         for tree in self.trees:
             if not tree.options.read_only:
-                tree.repositories.finish_exchanges(tree.git_directories(), Look(findings=findings))
+                tree.repositories.finish_exchanges(tree.git_directories(), Check(findings=findings))
             for unfinished in tree.sandbox.unfinished_checks():
                 self._recover(tree, unfinished, findings)
             tree.repositories.drop()
@@ -119,7 +119,7 @@ class Checker:
         for path in unfinished.record.git_directories:
             tree.discovery.add_git_directory(path)
         tree.index.reconsider(everywhere=False)
-        self.check(Look(findings=findings), is_opening=True)
+        self.check(Check(findings=findings), is_opening=True)
         if not tree.options.read_only:
             recovery.finish(tree, unfinished, findings)
 
@@ -128,41 +128,41 @@ class Checker:
         for tree in self.trees:
             mounting.make_placeholders(tree, shadows=shadows)
         # Shadows are filled from the originals, which must first take in the placeholders and the latest saves.
-        self.check(Look(findings=findings))
+        self.check(Check(findings=findings))
         # An inner repository must know which of its files have a mount, in any tree. So all shadows come first.
         placements = [mounting.add_shadows(tree) for tree in self.trees]
         mounts = []
         for checker, placement in zip(self._checkers, placements, strict=True):
-            mounts += mounting.add_repositories(checker.tree, placement, Look(findings=findings))
+            mounts += mounting.add_repositories(checker.tree, placement, Check(findings=findings))
             checker.upkeep.note_new_mounts()
         # Setting up has raised events of its own, which must not be taken for a command's.
-        self.check(Look(findings=findings))
+        self.check(Check(findings=findings))
         for tree in self.trees:
             tree.needs_new_mounts = False
         return mounts
 
-    def disarm(self, check: Look) -> None:
+    def disarm(self, check: Check) -> None:
         for checker in self._checkers:
             checker.upkeep.cancel_shadows()
             mounting.remove_mounts(checker.tree, check)
 
-    def is_quiet(self, *, is_boundary: bool) -> bool:
+    def is_quiet(self, *, between_commands: bool) -> bool:
         """Whether it is certain that nothing has changed. This is all that most commands cost."""
-        if not hear():
+        if not deliver_events():
             return False
-        is_poll_due = is_boundary or time.monotonic() > self._next_poll
+        is_poll_due = between_commands or time.monotonic() > self._next_poll
         for checker in self._checkers:
-            if checker.has_work(is_boundary=is_boundary):
+            if checker.has_work(between_commands=between_commands):
                 return False
             for watch in checker.tree.watches:
-                if watch.has_news or (is_poll_due and watch.polls):
+                if watch.has_changes or (is_poll_due and watch.polls):
                     return False
         return True
 
     @property
     def wants_renewal(self) -> bool:
         """Whether the person has just saved a file in a way that took its mount off."""
-        return hear() and any(tree.shadows.mounter and tree.saves.wants_renewal for tree in self.trees)
+        return deliver_events() and any(tree.shadows.mounter and tree.saves.wants_renewal for tree in self.trees)
 
     def renew_mounts(self) -> None:
         for tree in self.trees:
@@ -180,7 +180,7 @@ class Checker:
         """Whether a change that a command may have made on the host has yet to be allowed or undone."""
         return any(tree.originals.has_command_changes for tree in self.trees)
 
-    def check(self, check: Look, *, is_opening: bool = False) -> None:
+    def check(self, check: Check, *, is_opening: bool = False) -> None:
         """Deal with all that has changed, and add to `check.findings`.
 
         A round takes each step in every tree before the next step in any, since a repository in one tree can name
@@ -198,21 +198,21 @@ class Checker:
         """
         began = time.monotonic()
         began_ns = time.time_ns()
-        poll = check.is_boundary or began > self._next_poll
+        poll = check.between_commands or began > self._next_poll
         if check.is_final:
             for tree in self.trees:
                 tree.distrust_events()
         for _ in range(_MAX_ROUNDS):
             self._read_changes(check, poll=poll)
             self._accept_persons_changes(check, is_opening=is_opening)
-            gave_git_time = check.is_boundary and self._wait_for_git(began)
+            gave_git_time = check.between_commands and self._wait_for_git(began)
             # A round that is no boundary leaves refused files for a later one. It shares the list of findings.
-            this_round = replace(check, is_boundary=False) if gave_git_time else check
+            this_round = replace(check, between_commands=False) if gave_git_time else check
             self._exchange_with_git(this_round, poll=poll)
             self._judge_files(this_round, poll=poll)
             if self._discover_paths(this_round):
                 continue
-            if not check.is_boundary:
+            if not check.between_commands:
                 break
             has_waited = self._wait_for_other_sandboxes(began_ns)
             if not (gave_git_time or has_waited or self._has_work_left()):
@@ -226,11 +226,11 @@ class Checker:
             duration = time.monotonic() - began
             self._next_poll = time.monotonic() + max(_POLL_SECONDS, 10 * duration)
 
-    def _read_changes(self, check: Look, *, poll: bool) -> None:
+    def _read_changes(self, check: Check, *, poll: bool) -> None:
         for checker in self._checkers:
             checker.read_changes(check, poll=poll)
 
-    def _accept_persons_changes(self, check: Look, *, is_opening: bool) -> None:
+    def _accept_persons_changes(self, check: Check, *, is_opening: bool) -> None:
         for checker in self._checkers:
             checker.accept_persons_changes(check, is_opening=is_opening)
 
@@ -245,15 +245,15 @@ class Checker:
             return True
         return False
 
-    def _exchange_with_git(self, check: Look, *, poll: bool) -> None:
+    def _exchange_with_git(self, check: Check, *, poll: bool) -> None:
         for checker in self._checkers:
             checker.exchange_with_git(check, poll=poll)
 
-    def _judge_files(self, check: Look, *, poll: bool) -> None:
+    def _judge_files(self, check: Check, *, poll: bool) -> None:
         for checker in self._checkers:
             checker.judge_files(check, poll=poll)
 
-    def _discover_paths(self, check: Look) -> bool:
+    def _discover_paths(self, check: Check) -> bool:
         """Returns whether the rules have grown."""
         if self.has_command_changes or not any(tree.needs_discovery for tree in self.trees):
             return False
@@ -287,7 +287,7 @@ class Checker:
 
     def _has_work_left(self) -> bool:
         for tree in self.trees:
-            if tree.repositories.is_due(is_boundary=False):
+            if tree.repositories.is_due(between_commands=False):
                 return True
             # What a shadow has copied to the host is checked there as a command's, since it may make a repository.
             if any(shadow.has_copied_out for shadow in tree.mounts.folder_shadows.values()):

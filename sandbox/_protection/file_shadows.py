@@ -15,7 +15,7 @@ from .._trees.read import load, opened_directory
 from .._trees.watch import Watch
 from .._trees.write import overwrite
 from .._workspace.resolver import Root
-from .look import WAITS, Look
+from .check import WAITS, Check
 from .originals import Originals
 from .pending import MAX_UNHELD_SECONDS, PendingChanges
 
@@ -44,10 +44,10 @@ class FileShadows:
     def paths(self) -> set[str]:
         return set(self._shadows)
 
-    def is_due(self, *, is_boundary: bool) -> bool:
+    def is_due(self, *, between_commands: bool) -> bool:
         if self._waiting_since is None:
             return False
-        return is_boundary or time.monotonic() - self._waiting_since > MAX_UNHELD_SECONDS
+        return between_commands or time.monotonic() - self._waiting_since > MAX_UNHELD_SECONDS
 
     def add(self, path: str, original: Entry, held: Entry | None = None) -> str:
         """Returns the file to mount. Commands see `held` in it, if that is given."""
@@ -79,14 +79,14 @@ class FileShadows:
             shadow.held = None
             overwrite(self._root, shadow.name, shadow.base)
 
-    def remove(self, path: str, check: Look) -> None:
+    def remove(self, path: str, check: Check) -> None:
         if shadow := self._shadows.pop(path, None):
             self._hold_if_changed(path, shadow, check)
             os.unlink(shadow.name, dir_fd=self._root.fd)
 
-    def reconcile(self, check: Look, *, poll: bool) -> None:
+    def reconcile(self, check: Check, *, poll: bool) -> None:
         """Copy the person's saves in, and set aside what commands have written."""
-        is_due = check.is_boundary or self.is_due(is_boundary=False)
+        is_due = check.between_commands or self.is_due(between_commands=False)
         has_events = bool(self.watch.take(poll=poll))
         # The last check reads every copy, since a write through a memory map raises no event.
         may_have_changed = has_events or check.is_final or self._waiting_since is not None
@@ -104,14 +104,14 @@ class FileShadows:
         elif self._waiting_since is None:
             self._waiting_since = time.monotonic()
 
-    def _copy_in(self, path: str, shadow: _FileShadow, original: Entry, check: Look) -> None:
+    def _copy_in(self, path: str, shadow: _FileShadow, original: Entry, check: Check) -> None:
         """The person's save replaces what a command wrote, which stays on the list for review."""
         self._hold_if_changed(path, shadow, check, original)
         self._pending.stop_showing(path)
         shadow.base = original
         self.reset(path)
 
-    def _hold_if_changed(self, path: str, shadow: _FileShadow, check: Look, original: Entry | None = None) -> None:
+    def _hold_if_changed(self, path: str, shadow: _FileShadow, check: Check, original: Entry | None = None) -> None:
         private = load(self._root, shadow.name)
         if private in (shadow.base, original):
             self._pending.withdraw(path)

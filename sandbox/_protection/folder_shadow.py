@@ -22,10 +22,10 @@ from .._workspace.paths import is_below, join, name_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .change_filter import ChangeFilter
-from .look import WAITS, Finding, Look
+from .check import WAITS, Check, Finding
+from .open_sandbox import remove
 from .originals import Originals
 from .pending import MAX_UNHELD_SECONDS, PendingChanges
-from .session import remove
 from .shadow_copying import copy_across, without_directory_mode
 
 EMPTY_FILE = Entry.of(stat.S_IFREG | 0o644)
@@ -96,7 +96,7 @@ class FolderShadow:
         # The host's files are copied in first, and must not pass for saves that replace what waits.
         names = [name for name in self._pending.by_path if name.startswith(f"{self.path}/")]
         waiting = {name: self._pending.by_path.pop(name) for name in names}
-        self._reconcile(Look(is_boundary=False))
+        self._reconcile(Check(between_commands=False))
         self._pending.by_path |= waiting
         for name, held in waiting.items():
             path = self._path_of(name)
@@ -132,12 +132,12 @@ class FolderShadow:
         self._differing |= changed
         return bool(changed)
 
-    def reconcile(self, check: Look) -> None:
+    def reconcile(self, check: Check) -> None:
         """Copy each change to the other side, or set it aside."""
         self.has_copied_out = False
         self._reconcile(check)
 
-    def _reconcile(self, check: Look) -> None:
+    def _reconcile(self, check: Check) -> None:
         for _ in range(_MAX_ROUNDS):
             self._filter.registry.forget_indexes()
             for path in sorted(self._differing, key=self._writes_before_removals):
@@ -155,7 +155,7 @@ class FolderShadow:
             return 0, 0, path
         return 1, -path.count("/"), path
 
-    def _try_to_reconcile(self, path: str, check: Look) -> None:
+    def _try_to_reconcile(self, path: str, check: Check) -> None:
         try:
             if self._reconcile_path(path, check):
                 self._differing.discard(path)
@@ -165,12 +165,12 @@ class FolderShadow:
             if error.errno not in _PASSING_ERRORS:
                 raise
             is_unheld = self._held.get(path) != self.private.entries.get(path)
-            if error.errno in _NO_ROOM and check.is_boundary and is_unheld:
+            if error.errno in _NO_ROOM and check.between_commands and is_unheld:
                 self._hold(path, load(self.private.root, path), "waits for room on the disk", check)
-            self.host.again(path)
-            self.private.again(path)
+            self.host.recheck(path)
+            self.private.recheck(path)
 
-    def _reconcile_path(self, path: str, check: Look) -> bool:
+    def _reconcile_path(self, path: str, check: Check) -> bool:
         """Returns whether the two sides now agree."""
         if self._is_left_out(path):
             return True
@@ -198,7 +198,7 @@ class FolderShadow:
             entry = None
         self._base[path] = copy_across(self.host, self.private, path, entry)
 
-    def _copy_out(self, path: str, check: Look) -> bool:
+    def _copy_out(self, path: str, check: Check) -> bool:
         """Bring as much of a command's change to the host as is allowed. Returns whether the two sides now agree."""
         new = load(self.private.root, path)
         if self._is_protected(path, new) or self._is_protected(path, self.host.entries.get(path)):
@@ -207,7 +207,7 @@ class FolderShadow:
             self._write_to_host(path, new)
         return True
 
-    def _copy_out_protected(self, path: str, new: Entry | None, check: Look) -> bool:
+    def _copy_out_protected(self, path: str, new: Entry | None, check: Check) -> bool:
         name = join(self.path, path)
         old = load(self.host.root, path)
         if name in self._originals.changes or old != self._originals.entries.get(name, old):
@@ -229,24 +229,24 @@ class FolderShadow:
             self._replace_original(path, allowed, check)
         if allowed == new:
             return True
-        if not is_directory and not self._is_held(path) and (check.is_boundary or self.is_overdue):
+        if not is_directory and not self._is_held(path) and (check.between_commands or self.is_overdue):
             self._hold(path, new, WAITS.format("the change" if new else "its removal"), check)
         return False
 
-    def _replace_original(self, path: str, entry: Entry | None, check: Look) -> None:
+    def _replace_original(self, path: str, entry: Entry | None, check: Check) -> None:
         name = join(self.path, path)
         self._originals.prepare_replacement(name, entry, check)
         self._write_to_host(path, entry)
         if entry and entry.is_directory:
             entry = load(self.host.root, path)  # It may have another mode there.
         self._originals.accept(name, entry)
-        self._originals.tracker.again(name)
+        self._originals.tracker.recheck(name)
 
     def _write_to_host(self, path: str, entry: Entry | None) -> None:
         self._base[path] = copy_across(self.private, self.host, path, entry)
         self.has_copied_out = True
 
-    def hold_the_rest(self, check: Look) -> None:
+    def hold_the_rest(self, check: Check) -> None:
         """The shadow is about to go. Set aside the files that have not reached the host, and now never will."""
         for path in self._differing:
             private = self.private.entries.get(path)
@@ -254,7 +254,7 @@ class FolderShadow:
                 message = "could not be written to the host, where it was locked or in use"
                 self._hold(path, load(self.private.root, path), message, check)
 
-    def _hold(self, path: str, entry: Entry | None, message: str, check: Look) -> None:
+    def _hold(self, path: str, entry: Entry | None, message: str, check: Check) -> None:
         self._held[path] = self.private.entries.get(path)
         self._pending.hold(join(self.path, path), entry, message, check)
 

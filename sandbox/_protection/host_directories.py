@@ -20,15 +20,16 @@ from .._trees.write import write_path
 from .._workspace.resolver import Root
 from .._workspace.rules import BUILT_IN, PathRules
 from .change_filter import ChangeFilter
+from .check import Check, Finding
 from .exchange.changes import SUBMODULE, Blob
 from .exchange.directory import GitDirectory
 from .exchange.gate import Gate, as_a_file
 from .exchange.host import HostRepository
-from .exchange.index import Fence
+from .exchange.index import SkippedFiles
 from .exchange.objects import copy_missing
-from .exchange.repository import ALTERNATES, BORROWED, Exchange
+from .exchange.repository import Exchange
+from .exchange.skeleton import ALTERNATES, BORROWED
 from .ledger import scope_of
-from .look import Finding, Look
 
 _WorkTrees = Callable[[], Iterable[str]]  # One repository's work trees, which can come and go.
 
@@ -139,16 +140,16 @@ class HostDirectories:
                 elif tree.rules.is_hidden(name, False):
                     yield None
 
-    def fence(self, work_tree: str) -> Fence:
+    def mounted_files(self, work_tree: str) -> SkippedFiles:
         """What git inside cannot write there: the files that have a mount, and all outside a granted subfolder."""
         mounted = (f"{tree.root}/{name}" for tree in self._registry.trees for name in tree.mounted_files())
         files = frozenset(file.removeprefix(f"{work_tree}/") for file in mounted if is_within(file, work_tree))
         if work_tree == self._checkout and not self._is_writable(work_tree):
-            return Fence(files, os.path.relpath(self._workspace, work_tree))
-        return Fence(files, None)
+            return SkippedFiles(files, os.path.relpath(self._workspace, work_tree))
+        return SkippedFiles(files, None)
 
     def follow(
-        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look
+        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, check: Check
     ) -> None:
         """git inside has changed the index entry of a file that it cannot write. Write the file for it."""
         if any(blob and blob.mode == SUBMODULE for blob in (before, after)):
@@ -161,15 +162,15 @@ class HostDirectories:
                 return
             if before not in blobs or not _can_be_brought_back(gate, path, present, before):
                 result = "so it stays as it is, though git's index now has another version"
-                look.findings.append(Finding(path, "kept", f"has changes of the person's, {result}"))
+                check.findings.append(Finding(path, "kept", f"has changes of the person's, {result}"))
                 return
             entry = as_a_file(gate.host, after, has_crlf=before != blobs[0]) if after else None
             if entry and entry.content is None:
-                look.findings.append(Finding(path, "kept", "is too large to be written for git, and stays as it is"))
+                check.findings.append(Finding(path, "kept", "is too large to be written for git, and stays as it is"))
                 return
             if found := self._registry.locate(f"{work_tree}/{path}"):
                 tree, name = found
-                tree.write_for_git(name, entry, look)
+                tree.write_for_git(name, entry, check)
             else:
                 write_path(root, path, entry)
             if entry:

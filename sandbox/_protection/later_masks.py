@@ -18,7 +18,7 @@ from .._workspace.checkout import Checkout
 from .._workspace.files import Access
 from .._workspace.paths import ancestors, join
 from .._workspace.resolver import PASS
-from .look import Finding, Look
+from .check import Check, Finding
 from .mount_table import is_mask
 from .protected_tree import ProtectedTree
 
@@ -42,7 +42,7 @@ class LaterMasks:
     def is_waiting(self) -> bool:
         return bool(self._waiting_since)
 
-    def check(self, check: Look) -> None:
+    def check(self, check: Check) -> None:
         """Call this after `Checker.check`, which brings the list of hidden paths up to date."""
         for path in self._descriptors.keys() - self._tree.index.hidden:
             os.close(self._descriptors.pop(path))
@@ -90,10 +90,10 @@ class LaterMasks:
                     return True
         return False
 
-    def _may_wait(self, path: str, first_seen: float, check: Look) -> bool:
+    def _may_wait(self, path: str, first_seen: float, check: Check) -> bool:
         if self._is_in_new_checkout(path):
             return True
-        return not check.is_boundary and time.monotonic() - first_seen < _GRACE_SECONDS
+        return not check.between_commands and time.monotonic() - first_seen < _GRACE_SECONDS
 
     def _is_in_new_checkout(self, path: str) -> bool:
         for top in ancestors(path):
@@ -103,7 +103,7 @@ class LaterMasks:
                     return True
         return False
 
-    def _add_masks(self, paths: list[str], check: Look) -> None:
+    def _add_masks(self, paths: list[str], check: Check) -> None:
         if not self._try_to_mask(paths):
             self._tree.exposed = paths[0]  # The sandbox is restarted, and then has the mask.
             return
@@ -111,14 +111,14 @@ class LaterMasks:
             if path not in self._ever_masked:
                 check.findings.append(Finding(path, "hidden", "has appeared, and is hidden from commands from now on"))
         self._ever_masked.update(paths)
-        self._tree.repositories.again()  # A command may have staged one, and git fails on a mask.
+        self._tree.repositories.recheck()  # A command may have staged one, and git fails on a mask.
 
     def _try_to_mask(self, paths: list[str]) -> bool:
         if len(self._descriptors.keys() | paths) > _MAX_MASKS:
             return False
         # Each is opened before it is masked, so that a file which replaces it in between is noticed next time.
         for path in paths:
-            with unless_absent(), self._root.reached(path) as location:
+            with unless_absent(), self._root.locate_listed(path) as location:
                 fd = location.open(PASS)
                 if path in self._descriptors:
                     os.close(self._descriptors[path])

@@ -46,7 +46,7 @@ class MountTable:
             return self._inodes[mount.path]
 
     def _open(self, path: str) -> int:
-        with self._root.reached(path) as location:
+        with self._root.locate_listed(path) as location:
             return location.open(PASS | os.O_NONBLOCK)
 
     def renew(self, path: str, mount_over: Callable[[int], bool]) -> bool:

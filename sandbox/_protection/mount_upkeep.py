@@ -14,7 +14,7 @@ from .._workspace.mounts import Mount
 from .._workspace.operations import is_placeholder
 from .._workspace.paths import ancestors, is_below, name_of
 from .._workspace.rules import RELOADED
-from .look import Look
+from .check import Check
 from .mount_table import is_mask
 from .protected_tree import ProtectedTree
 
@@ -28,8 +28,8 @@ class MountUpkeep:
         self._wanted_shadows: dict[str, float] = {}  # Each path has the time since which it has wanted one.
         self._unmasked: dict[str, int] = {}  # These hidden paths were made by commands. Each has a fingerprint.
 
-    def has_work(self, *, is_boundary: bool) -> bool:
-        return bool(self._wanted_shadows or (is_boundary and self._unmasked))
+    def has_work(self, *, between_commands: bool) -> bool:
+        return bool(self._wanted_shadows or (between_commands and self._unmasked))
 
     def note_new_mounts(self) -> None:
         for path in self._unmasked.keys() & self._tree.mounts.by_path.keys():
@@ -38,12 +38,12 @@ class MountUpkeep:
     def cancel_shadows(self) -> None:
         self._wanted_shadows.clear()
 
-    def replace_lost_mounts(self, check: Look) -> None:
+    def replace_lost_mounts(self, check: Check) -> None:
         with self._tree.mounts.lock:
             for mount in self._tree.mounts.take_lost():
                 self._replace_lost_mount(mount, check)
 
-    def _replace_lost_mount(self, mount: Mount, check: Look) -> None:
+    def _replace_lost_mount(self, mount: Mount, check: Check) -> None:
         tree = self._tree
         path = mount.path
         was_file = tree.has_original_file(path)
@@ -65,7 +65,7 @@ class MountUpkeep:
         if status_at(tree.root, path) is not None:
             tree.needs_new_mounts = True
 
-    def _mount_file_again(self, mount: Mount, check: Look) -> bool:
+    def _mount_file_again(self, mount: Mount, check: Check) -> bool:
         """The person has replaced or removed a file. Returns whether it has a mount again."""
         tree = self._tree
         if status_at(tree.root, mount.path) is None:
@@ -76,13 +76,13 @@ class MountUpkeep:
         tree.saves.end_gap(mount.path)
         if status and mount.shadow and not is_mounted and not check.is_idle:
             tree.exposed = mount.path  # The person's next save could not be told from a command's.
-        tree.repositories.again()
+        tree.repositories.recheck()
         return is_mounted
 
-    def notice_hidden_paths(self, touched: set[str], check: Look) -> None:
+    def notice_hidden_paths(self, touched: set[str], check: Check) -> None:
         """A hidden path that a command made needs no mask until the person puts something of their own into it."""
         tree = self._tree
-        paths = touched | self._unmasked.keys() if check.is_boundary else touched
+        paths = touched | self._unmasked.keys() if check.between_commands else touched
         for path in paths:
             old_fingerprint = self._unmasked.pop(path, None)
             if tree.options.mounts and path in tree.index.hidden and path not in tree.mounts.by_path:
@@ -113,7 +113,7 @@ class MountUpkeep:
             return None
         return tree.shadows.mount_point_for(outermost)
 
-    def move_into_shadow(self, path: str, check: Look) -> bool:
+    def move_into_shadow(self, path: str, check: Check) -> bool:
         """For a change that may not stay on the host. Commands go on seeing it, and cannot make it there again.
 
         Returns whether that worked.
@@ -140,15 +140,15 @@ class MountUpkeep:
                 if status and not is_placeholder(status):
                     self._wanted_shadows.setdefault(mount_point, time.monotonic())
 
-    def add_wanted_shadows(self, check: Look) -> None:
+    def add_wanted_shadows(self, check: Check) -> None:
         for path, since in list(self._wanted_shadows.items()):
             is_changing = any(is_below(changed, path) for changed in self._tree.originals.changes)
-            is_due = check.is_boundary or time.monotonic() - since > _SETTLING_SECONDS
+            is_due = check.between_commands or time.monotonic() - since > _SETTLING_SECONDS
             if is_due and not is_changing:
                 del self._wanted_shadows[path]
                 self._add_shadow(path, check)
 
-    def _add_shadow(self, path: str, check: Look) -> None:
+    def _add_shadow(self, path: str, check: Check) -> None:
         tree = self._tree
         if check.is_final or not tree.shadows.mounter or tree.mounts.covers(path):
             return
@@ -164,4 +164,4 @@ class MountUpkeep:
 
     def _note_new_shadow(self) -> None:
         self._tree.needs_saving = True
-        self._tree.repositories.again()  # git inside must be kept off a file that it can no longer replace.
+        self._tree.repositories.recheck()  # git inside must be kept off a file that it can no longer replace.

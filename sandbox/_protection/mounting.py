@@ -8,7 +8,7 @@ from .._base.places import is_within
 from .._trees.read import MAX_LOADED_BYTES
 from .._workspace.mounts import Mount, pinned
 from .._workspace.paths import is_below, join
-from .look import Look
+from .check import Check
 from .placement import TOO_MUCH, Placement
 from .protected_tree import MAX_ORIGINALS, ProtectedTree
 
@@ -42,7 +42,7 @@ def add_shadows(tree: ProtectedTree) -> Placement:
     return placement
 
 
-def add_repositories(tree: ProtectedTree, placement: Placement, check: Look) -> list[Mount]:
+def add_repositories(tree: ProtectedTree, placement: Placement, check: Check) -> list[Mount]:
     """The last step. Returns all of the tree's mounts, with absolute paths."""
     object_stores = []
     for path in placement.repositories:
@@ -55,7 +55,7 @@ def add_repositories(tree: ProtectedTree, placement: Placement, check: Look) -> 
             tree.mounts.add(mount)
     tree.saves.follow_mounts()
     tree.is_armed = True
-    tree.watch_repositories(Look())
+    tree.watch_repositories(Check())
     tree.needs_new_mounts = False
     tree.exposed = None
     tree.needs_saving = True
@@ -73,7 +73,7 @@ def _with_pins(tree: ProtectedTree) -> list[Mount]:
     return pinned(tree.mounts.by_path)
 
 
-def remove_mounts(tree: ProtectedTree, check: Look) -> None:
+def remove_mounts(tree: ProtectedTree, check: Check) -> None:
     tree.is_armed = False
     tree.originals.replanted = None
     tree.shadows.remove_all(check)

@@ -20,8 +20,8 @@ from .._workspace.paths import ancestors, is_below, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .change_filter import ChangeFilter
-from .look import PROTECTED, Finding, Look
-from .set_aside import Held, Shelf
+from .check import PROTECTED, Check, Finding
+from .set_aside import Held, HeldChanges
 
 # git writes a file some time before the index and the references that explain it. So while a command runs, a change is
 # undone only once the path has been still for a moment. A command that keeps on writing gains no more than the last.
@@ -56,7 +56,7 @@ class _Refusal(NamedTuple):
 
 class Originals:
     def __init__(
-        self, root: Root, rules: PathRules, change_filter: ChangeFilter, held: Shelf, *, use_kernel: bool
+        self, root: Root, rules: PathRules, change_filter: ChangeFilter, held: HeldChanges, *, use_kernel: bool
     ) -> None:
         self._root = root
         self._rules = rules
@@ -114,7 +114,7 @@ class Originals:
         """The person's versions are back in place below `top`."""
         for path in [path for path in self.changes if is_below(path, top)]:
             del self.changes[path]
-            self.tracker.again(path)
+            self.tracker.recheck(path)
 
     def move(self, old_top: str, new_top: str) -> None:
         for path in [path for path in self.entries if is_below(path, old_top)]:
@@ -126,7 +126,7 @@ class Originals:
         if present and present.content is None:
             return present, change.entry is not None
         if present != change.entry:
-            self.tracker.again(path)
+            self.tracker.recheck(path)
             return present, False
         return present, True
 
@@ -143,7 +143,7 @@ class Originals:
             else:
                 self.accept(path, present)
 
-    def judge_command_changes(self, check: Look, move_into_shadow: Callable[[str], bool] | None = None) -> None:
+    def judge_command_changes(self, check: Check, move_into_shadow: Callable[[str], bool] | None = None) -> None:
         """Accept what is allowed, and undo the rest unless `move_into_shadow` returns that it has taken it."""
         failures: list[str] = []
         refusals = []
@@ -177,11 +177,11 @@ class Originals:
             yield
         except (OSError, SandboxError) as error:
             if getattr(error, "errno", None) == errno.ENOENT:
-                self.tracker.again(path)
+                self.tracker.recheck(path)
             else:
                 failures.append(f"{path!r}: {getattr(error, 'strerror', None) or error}")
 
-    def _judge(self, path: str, change: UncheckedChange, check: Look, *, is_git_running: bool) -> _Refusal | None:
+    def _judge(self, path: str, change: UncheckedChange, check: Check, *, is_git_running: bool) -> _Refusal | None:
         """Returns None if the change is accepted, or is left for a later check."""
         present, is_as_noted = self._load(path, change)
         original = self.entries.get(path)
@@ -200,7 +200,7 @@ class Originals:
             return None
 
         refusal = _Refusal(path, present, allowed)
-        if check.is_boundary:
+        if check.between_commands:
             return refusal
         if path.endswith("/git-rebase-todo"):
             return None  # git reads this again after each step, so it stays whole while the rebase may be running.
@@ -218,14 +218,14 @@ class Originals:
         status = status_at(self._root, path)
         if status is None or not is_placeholder(status):
             return False
-        return path != "HEAD" and not self._rules.is_fixed(path, False)
+        return path != "HEAD" and not self._rules.is_protected_by_operator(path, False)
 
-    def warn_if_old(self, path: str, entry: Entry | None, check: Look) -> None:
+    def warn_if_old(self, path: str, entry: Entry | None, check: Check) -> None:
         if self._registry.is_old_version(self._absolute(path), entry):
             message = "is protected, and a command brought back an earlier version"
             check.findings.append(Finding(path, "warned", message))
 
-    def prepare_replacement(self, path: str, entry: Entry | None, check: Look) -> None:
+    def prepare_replacement(self, path: str, entry: Entry | None, check: Check) -> None:
         """A command's allowed change replaces the person's version, which is set aside if git does not have it."""
         self.warn_if_old(path, entry, check)
         original = self.entries.get(path)
@@ -234,7 +234,7 @@ class Originals:
             check.findings.append(Finding(path, "kept", "held uncommitted work of the person's, which is kept", kept))
         self._registry.ledger.write()
 
-    def _undo(self, refusal: _Refusal, check: Look) -> None:
+    def _undo(self, refusal: _Refusal, check: Check) -> None:
         path, _, allowed = refusal
         had_original = path in self.entries
         self._notice_replanting(refusal)

@@ -6,8 +6,8 @@ from .._base.places import state_directory
 from .._trees.entry import Entry
 from .._trees.watch import Watch
 from .._workspace.resolver import Root
-from .look import Finding, Look
-from .set_aside import Held, Shelf, drop, find
+from .check import Check, Finding
+from .set_aside import Held, HeldChanges, drop, find
 
 WRITTEN = "written by a command"
 REMOVED = "removed by a command"
@@ -17,7 +17,7 @@ MAX_UNHELD_SECONDS = 1.0
 
 
 class PendingChanges:
-    def __init__(self, held_changes: Shelf) -> None:
+    def __init__(self, held_changes: HeldChanges) -> None:
         self._held_changes = held_changes
         self.by_path: dict[str, Held] = {}
         self._folder = Root(state_directory("set-aside"))
@@ -30,16 +30,16 @@ class PendingChanges:
 
     def take_news(self, *, poll: bool) -> bool:
         """Whether the list of held changes may have changed since the last call."""
-        has_news = bool(self.watch.take(poll=poll))
-        if has_news:
+        has_changes = bool(self.watch.take(poll=poll))
+        if has_changes:
             self._watch_folder()
-        return has_news
+        return has_changes
 
     def resume(self) -> None:
         """Take over what commands saw in earlier sandboxes."""
         self.by_path = self._held_changes.shown()
 
-    def hold(self, path: str, entry: Entry | None, message: str, check: Look, reason: str | None = None) -> None:
+    def hold(self, path: str, entry: Entry | None, message: str, check: Check, reason: str | None = None) -> None:
         """Set a command's version aside, in the place of its earlier one."""
         if reason is None:
             reason = WRITTEN if entry else REMOVED
@@ -49,7 +49,7 @@ class PendingChanges:
             check.findings.append(Finding(path, "held", f"{message}. No copy could be kept ({error.strerror})"))
             return
         # A command that keeps on rewriting a file must not flood the person with notices.
-        is_repeat = check.may_have_run and not check.is_boundary and path in self.by_path
+        is_repeat = check.may_have_run and not check.between_commands and path in self.by_path
         if not is_repeat:
             check.findings.append(Finding(path, "held", message, held))
         self.withdraw(path)

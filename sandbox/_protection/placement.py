@@ -66,7 +66,7 @@ class Placement:
             return
         protected = sorted(path for path in self._index.protected & existing if not self._is_masked(path))
         # These never get a shadow, because the operator has named them or they are too large to copy.
-        fixed = {path for path in protected if self._rules.is_fixed(path, path in self.directories)}
+        fixed = {path for path in protected if self._rules.is_protected_by_operator(path, path in self.directories)}
         fixed |= too_large.intersection(protected)
 
         for path in git_directories:
@@ -79,7 +79,7 @@ class Placement:
                     self._place_folder(path)
         for path in protected:
             is_strict = path in fixed or self._options.prevent
-            if not self._can_have_own_mount(path, is_fixed=path in fixed):
+            if not self._can_have_own_mount(path, is_protected_by_operator=path in fixed):
                 continue
             if is_strict:
                 self.mounts[path] = Mount(path, "read_only")
@@ -138,16 +138,16 @@ class Placement:
                     self.mounts[subfolder] = Mount(subfolder, "writable")
 
     def _is_shared_with_host(self, folder: str) -> bool:
-        if self._rules.is_protected(folder, True) or self._rules.is_on_the_way(folder):
+        if self._rules.is_protected(folder, True) or self._rules.leads_to_protected_path(folder):
             return False
         # An agent may keep whole checkouts in a folder such as `.claude/worktrees`, even if that is empty now.
         return folder.endswith("/worktrees") or is_larger(self._root, folder, _MAX_COPIED_ENTRIES, _MAX_COPIED_BYTES)
 
-    def _can_have_own_mount(self, path: str, *, is_fixed: bool) -> bool:
+    def _can_have_own_mount(self, path: str, *, is_protected_by_operator: bool) -> bool:
         """Not if it is a link, or is covered already. But a fixed path is read-only even inside a folder's shadow."""
         is_link = path in self._links
         if above := self._shadow_above(path):
-            return is_fixed and not is_link and above not in self.repositories
+            return is_protected_by_operator and not is_link and above not in self.repositories
         if is_link and self._options.prevent:
             raise PolicyError(
                 f'{path!r} is a link, which can only be restored, but filesystem.protection is "prevent". '

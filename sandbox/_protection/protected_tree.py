@@ -13,20 +13,20 @@ from .._workspace.paths import is_below, join
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .change_filter import ChangeFilter
+from .check import Check
+from .discovery import PathDiscovery
 from .editor_saves import EditorSaves
 from .host_directories import HostDirectories
-from .look import Look
 from .mount_table import MountTable
+from .open_sandbox import OpenSandbox
 from .originals import Originals
 from .pending import PendingChanges
 from .placement import ProtectionOptions, ignores_case
 from .recovery_record import RecoveryRecord
 from .registry import RegisteredTree
 from .repositories import Repositories
-from .session import OpenSandbox
-from .set_aside import Shelf
+from .set_aside import HeldChanges
 from .shadows import Shadows
-from .survey import PathDiscovery
 
 MAX_ORIGINALS = 10_000  # Below one protected path. Each is kept in memory, and has a watch of its own.
 
@@ -59,7 +59,7 @@ class ProtectedTree:
         use_kernel = not self.ignores_case
         self.index = PathIndex(root, rules, top, depth=depth, use_kernel=use_kernel)
         self.discovery = PathDiscovery(root, rules, self.index, self.too_large)
-        self.held = Shelf(root, self.registry.workspace)
+        self.held = HeldChanges(root, self.registry.workspace)
         self.mounts = MountTable(root)
         self.originals = Originals(root, rules, change_filter, self.held, use_kernel=use_kernel)
         self.repositories = Repositories(root, rules, change_filter, self.held, host, options.git)
@@ -127,7 +127,7 @@ class ProtectedTree:
             return True
         return any(is_below(dot_git, clone) for clone in clones or ())
 
-    def watch_repositories(self, check: Look) -> None:
+    def watch_repositories(self, check: Check) -> None:
         """Watch those that commands can write, and whose commits could bring a protected file."""
         if not self.is_armed or self.options.read_only:
             return
@@ -137,7 +137,7 @@ class ProtectedTree:
                 is_new = check.may_have_run and self.registry.ledger.was_made(directory)
                 self.repositories.watch_in_place(path, is_new=is_new)
 
-    def write_for_git(self, path: str, entry: Entry | None, check: Look) -> None:
+    def write_for_git(self, path: str, entry: Entry | None, check: Check) -> None:
         """Write a protected file as git inside would have, if the file had no mount."""
         if path in self.originals.changes:
             return  # It has just changed on the host, and that must not be overwritten unseen.

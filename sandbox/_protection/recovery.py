@@ -2,11 +2,11 @@
 
 from .._trees.compare import Difference
 from .._workspace.paths import ancestors
-from .look import Finding, Look
+from .check import Check, Finding
+from .open_sandbox import UnfinishedCheck
 from .originals import Author
 from .protected_tree import ProtectedTree
 from .recovery_record import RecoveryRecord
-from .session import UnfinishedCheck
 
 # Its processes ended with it, and it checked twenty times a second. What changed later than this is not theirs.
 _GRACE_NANOSECONDS = 5_000_000_000
@@ -16,7 +16,7 @@ def finish(tree: ProtectedTree, unfinished: UnfinishedCheck, findings: list[Find
     """`tree` has taken the files as they stand for the person's, by rules that include the record's."""
     originals = tree.originals
     ended_by = unfinished.checked_at + _GRACE_NANOSECONDS
-    check = Look(may_have_run=True, findings=findings)
+    check = Check(may_have_run=True, findings=findings)
     first_finding = len(findings)
     changed_later = []
     for difference in _differences(tree, unfinished.record):

@@ -11,9 +11,9 @@ from .._git.program import GitError
 from .._trees.entry import Entry
 from .._workspace.paths import ancestors
 from .._workspace.rules import PathRules
-from .exchange.gate import Gate, Standing, blobs_of
+from .check import Check
+from .exchange.gate import Gate, Provenance, blobs_of
 from .ledger import Ledger, scope_of
-from .look import Look
 
 
 class RegisteredTree(NamedTuple):
@@ -24,7 +24,7 @@ class RegisteredTree(NamedTuple):
     rules: PathRules
     originals: Mapping[str, Entry]  # The paths are from `root`, here and in the two functions.
     mounted_files: Callable[[], Collection[str]]  # Those that have a shadow of their own, or a mask.
-    write_for_git: Callable[[str, Entry | None, Look], None]
+    write_for_git: Callable[[str, Entry | None, Check], None]
 
 
 class Registry:
@@ -140,7 +140,7 @@ class Registry:
             return False
         gate, name = found
         try:
-            return gate.standing_of_file(name, entry) is Standing.OLD
+            return gate.provenance_of_file(name, entry) is Provenance.OLD
         except GitError:
             return False
 

@@ -16,13 +16,14 @@ from .._workspace.paths import is_below
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .change_filter import ChangeFilter
-from .exchange.base import Slot, free_slot, slots_with_work
+from .check import Check, Finding
+from .exchange.base import LockedFolder, take_folders_with_work, take_free_folder
 from .exchange.directory import GitDirectory
 from .exchange.in_place import InPlace
-from .exchange.repository import BORROWED, Exchange
+from .exchange.repository import Exchange
+from .exchange.skeleton import BORROWED
 from .host_directories import HostDirectories
-from .look import Finding, Look
-from .set_aside import HARMLESS_PREFIX, Shelf, harmless_name
+from .set_aside import HARMLESS_PREFIX, HeldChanges, harmless_name
 
 # The two kinds of folder that the state directory has for a repository.
 _INNER = "inner"  # The repository that is mounted over it.
@@ -37,7 +38,7 @@ class Repositories:
         root: Root,
         rules: PathRules,
         change_filter: ChangeFilter,
-        held: Shelf,
+        held: HeldChanges,
         host: HostDirectories,
         git: str | None,
     ) -> None:
@@ -67,24 +68,24 @@ class Repositories:
     def watches(self) -> list[Watch]:
         return [watch for repository in self._followed() for watch in repository.watches]
 
-    def is_due(self, *, is_boundary: bool) -> bool:
-        return any(repository.is_due(is_boundary=is_boundary) for repository in self._followed())
+    def is_due(self, *, between_commands: bool) -> bool:
+        return any(repository.is_due(between_commands=between_commands) for repository in self._followed())
 
-    def finish_exchanges(self, paths: list[str], check: Look) -> None:
+    def finish_exchanges(self, paths: list[str], check: Check) -> None:
         """Bring out what earlier sandboxes could not, since their owner was killed or a lock was in the way."""
         if not (self._git and self._host.sends):
             return
         for path in paths:
-            for slot in slots_with_work(self._registry.workspace, self._absolute(path), _INNER):
+            for slot in take_folders_with_work(self._registry.workspace, self._absolute(path), _INNER):
                 self._open_exchange(path, slot).exchange(check, poll=True, is_starting=True)
                 self.drop(path)
 
-    def mount(self, path: str, check: Look) -> list[Mount]:
+    def mount(self, path: str, check: Check) -> list[Mount]:
         """Returns the mount of the inner repository, and then those of the host's object stores in it."""
         if self._host.view:
             slot, is_new = self._slot_in_view(self._host.view, path)
         else:
-            slot = free_slot(self._registry.workspace, self._absolute(path), _INNER)
+            slot = take_free_folder(self._registry.workspace, self._absolute(path), _INNER)
             is_new = True
         exchange = self._open_exchange(path, slot)
         if is_new:
@@ -98,17 +99,17 @@ class Repositories:
                 mounts.append(Mount(inside, "read_only", f"{member.host.files.path}/{store}"))
         return mounts
 
-    def _slot_in_view(self, view: Path, path: str) -> tuple[Slot, bool]:
+    def _slot_in_view(self, view: Path, path: str) -> tuple[LockedFolder, bool]:
         """A view keeps its inner repositories with it. Returns the folder for this one, and whether it is new."""
         git_directory = os.fsencode(self._absolute(path))
         (view / VIEW_FOLDER).mkdir(exist_ok=True)
-        slot = Slot.take(view / VIEW_FOLDER / hashlib.sha256(git_directory).hexdigest()[:16])
+        slot = LockedFolder.take(view / VIEW_FOLDER / hashlib.sha256(git_directory).hexdigest()[:16])
         assert slot is not None  # A view has one sandbox.
         is_new = not (slot.folder / "path").exists()
         (slot.folder / "path").write_bytes(git_directory)
         return slot, is_new
 
-    def _open_exchange(self, path: str, slot: Slot) -> Exchange:
+    def _open_exchange(self, path: str, slot: LockedFolder) -> Exchange:
         assert self._git is not None
         self.drop(path)
         closer = self._closers[path] = ExitStack()
@@ -126,25 +127,25 @@ class Repositories:
     def watch_in_place(self, path: str, *, is_new: bool) -> None:
         """With `is_new`, a command may have made it just now, so nothing in it counts as the person's."""
         if self._git and path not in self._closers:
-            slot = free_slot(self._registry.workspace, self._absolute(path), _MIRROR)
+            slot = take_free_folder(self._registry.workspace, self._absolute(path), _MIRROR)
             self._open_in_place(path, slot).begin(is_new=is_new)
 
-    def _open_in_place(self, path: str, slot: Slot) -> InPlace:
+    def _open_in_place(self, path: str, slot: LockedFolder) -> InPlace:
         assert self._git is not None
         closer = self._closers[path] = ExitStack()
         closer.callback(slot.close)
         (slot.folder / "git").mkdir(exist_ok=True)
         mirror = closer.enter_context(closing(Root(slot.folder / "git")))
         slot.note_work(True)
-        is_sandboxs = self._registry.ledger.was_made(self._absolute(path))
+        made_by_command = self._registry.ledger.was_made(self._absolute(path))
         files = GitDirectory(self._root, path)
-        in_place = InPlace(self._git, files, mirror, self._held, self._host, is_sandboxs=is_sandboxs)
+        in_place = InPlace(self._git, files, mirror, self._held, self._host, made_by_command=made_by_command)
         closer.callback(in_place.close)
         closer.callback(lambda: slot.note_work(in_place.is_unchecked))
         self._in_place[path] = in_place
         return in_place
 
-    def finish_check(self, until: int, check: Look) -> None:
+    def finish_check(self, until: int, check: Check) -> None:
         """Check the repositories that a killed sandbox used in place. What changed after `until` is the person's."""
         if not self._git:
             return
@@ -152,11 +153,11 @@ class Repositories:
             path = os.path.relpath(git_directory, self._root.path)
             if ".." in path.split("/"):
                 continue  # It belongs to another tree.
-            for slot in slots_with_work(self._registry.workspace, git_directory, _MIRROR):
+            for slot in take_folders_with_work(self._registry.workspace, git_directory, _MIRROR):
                 self.drop(path)
                 self._open_in_place(path, slot).finish(until, check)
 
-    def exchange(self, check: Look, *, poll: bool) -> None:
+    def exchange(self, check: Check, *, poll: bool) -> None:
         if self._host.sends:
             for exchange in self._exchanges.values():
                 exchange.exchange(check, poll=poll)
@@ -164,14 +165,14 @@ class Repositories:
             if not in_place.check(check, poll=poll):
                 self.drop(path)
 
-    def again(self) -> None:
+    def recheck(self) -> None:
         """Have the next exchange run even if no file of git's has changed, since its verdicts may have."""
         for exchange in self._exchanges.values():
-            exchange.again()
+            exchange.recheck()
 
     def has_decisions(self) -> bool:
         """Whether the person has accepted or dropped a held commit or setting."""
-        return any(exchange.holding.has_decisions() for exchange in self.all_exchanges())
+        return any(exchange.held.has_decisions() for exchange in self.all_exchanges())
 
     def return_borrowed(self, path: str) -> None:
         self._host.return_borrowed(GitDirectory(self._root, path))
@@ -179,7 +180,7 @@ class Repositories:
     def move(self, old: str, new: str) -> None:
         """The host has renamed a git directory."""
         if exchange := self._exchanges.pop(old, None):
-            exchange.host.files.root.go_by(self._absolute(new), None)
+            exchange.host.files.root.set_paths(self._absolute(new), None)
             self._exchanges[new] = exchange
             self._closers[new] = self._closers.pop(old)
             self._registry.gates[self._absolute(new)] = exchange.gate
@@ -208,9 +209,9 @@ class Repositories:
                     return False
         return self._rules.inside_git(path) is None
 
-    def disable_new_below(self, top: str, since: int, check: Look) -> None:
+    def disable_new_below(self, top: str, since: int, check: Check) -> None:
         """Where a tree is too deep to follow, a new repository gets a name that git does not look for."""
-        with unless_absent(), self._root.reached(top) as location:
+        with unless_absent(), self._root.locate_listed(top) as location:
             for parent, name, _, status in operations.tree(location.require_parent(), location.name, "", unlock=True):
                 if name.lower() in (".git", "head") and status.st_ctime_ns >= since:
                     os.rename(name, harmless_name(), src_dir_fd=parent, dst_dir_fd=parent)

@@ -17,8 +17,8 @@ from .._workspace.resolver import Root
 from .._workspace.rules import is_inside_git
 from .exchange.gate import blobs_of
 from .ledger import Ledger, scope_of
-from .session import OpenSandbox
-from .set_aside import Held, Shelf, drop
+from .open_sandbox import OpenSandbox
+from .set_aside import Held, HeldChanges, drop
 
 DISPLACED = "yours, replaced by a restore"
 
@@ -76,7 +76,7 @@ def restore(root: Root, held: Held) -> Held | str | None:
         approve(f"{root.path}/{held.path}", restored)
     kept = _set_aside_present(root, held, present, restored) if present else None
     if restored and restored.is_directory:
-        with root.reached(held.path) as location:
+        with root.locate_listed(held.path) as location:
             root.make_parents(location)
         shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True, dirs_exist_ok=True)
     elif restored:
@@ -87,7 +87,7 @@ def restore(root: Root, held: Held) -> Held | str | None:
 
 
 def _set_aside_present(root: Root, held: Held, present: Entry, restored: Entry | None) -> Held | str:
-    held_changes = Shelf(root, held.workspace or root.path)
+    held_changes = HeldChanges(root, held.workspace or root.path)
     if present.text is not None and restored and restored.text is not None:
         return held_changes.keep(held.path, present, DISPLACED)  # A file replaces a file with no gap in between.
     return held_changes.take(held.path, DISPLACED)

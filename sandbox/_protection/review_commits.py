@@ -8,13 +8,13 @@ from .._git.program import GitError
 from .._trees.write import write_path
 from .._workspace.paths import join
 from .._workspace.resolver import Root
-from .exchange.changes import SUBMODULE, Change, changes_between
+from .exchange.changes import SUBMODULE, FileDiff, changes_between
 from .exchange.directory import SYMBOLIC, Stashed
+from .exchange.fetch import opened_host
 from .exchange.gate import as_a_file, blobs_of
-from .exchange.holding import keeper, short
-from .exchange.host import OURS, STASH, HostRepository, Move
-from .exchange.index import entries_of, index_info
-from .exchange.once import checkouts_of, opened_host
+from .exchange.held import held_reference, short_name
+from .exchange.host import OURS, STASH, HostRepository, Move, checkouts_of
+from .exchange.listings import entries_of, index_info
 from .exchange.references import is_head, is_id, side_name
 from .review import approve, load_unless_placeholder
 from .set_aside import Held, drop
@@ -44,7 +44,7 @@ def describe(held: Held) -> str:
         log = host.git.read("log", f"--max-count={_MAX_SHOWN_COMMITS}", "--format=%h %s", *new_commits, "--")
         patch = host.git.read("log", *_PATCH_OPTIONS, "--format=%h %s", *new_commits, "--", *held.paths)
     if len(patch) > _MAX_SHOWN_BYTES:
-        patch = f"Too large to show; run: git log -p {keeper(held)}\n".encode()
+        patch = f"Too large to show; run: git log -p {held_reference(held)}\n".encode()
     return (b"Commits:\n" + log + b"Their changes to protected paths:\n" + patch).decode(errors="backslashreplace")
 
 
@@ -59,7 +59,7 @@ def accept(held: Held) -> str:
         else:
             reference = _move_reference(host, held)
         _release(host, held)
-    return f"{short(reference)} is at {commit[:7]}"
+    return f"{short_name(reference)} is at {commit[:7]}"
 
 
 def _move_reference(host: HostRepository, held: Held) -> str:
@@ -120,7 +120,7 @@ def _work_tree_of(host: HostRepository, checkout: str, held: Held) -> str | None
     return None
 
 
-def _write_file(host: HostRepository, root: Root, change: Change) -> None:
+def _write_file(host: HostRepository, root: Root, change: FileDiff) -> None:
     present = load_unless_placeholder(root, change.path)
     blobs = blobs_of(present, host.object_format) if present else [None]
     if change.before not in blobs:
@@ -141,11 +141,11 @@ def discard(held: Held) -> None:
         return
     with _opened_repository(held) as host:
         with suppress(GitError):  # Its objects may have gone with the reference that kept them.
-            host.remember({short(held.path): str(held.commit)})
+            host.remember({short_name(held.path): str(held.commit)})
         _release(host, held)
 
 
 def _release(host: HostRepository, held: Held) -> None:
     """Take it off the list, and remove the reference that kept its objects."""
     drop(held)
-    host.set(keeper(held), None, "")
+    host.set(held_reference(held), None, "")

@@ -70,7 +70,7 @@ class Held(NamedTuple):
         return Entry.of(self.mode, content)
 
 
-class Shelf:
+class HeldChanges:
     """Sets changes aside for one sandbox in one tree."""
 
     def __init__(self, root: Root, workspace: str) -> None:
@@ -111,7 +111,7 @@ class Shelf:
     ) -> Held:
         """The caller must keep its objects in that repository."""
         base = old.encode() if old else None
-        held = self._new_held(reference, None, f"commits that change {some(paths)}", base)
+        held = self._new_held(reference, None, f"commits that change {name_a_few(paths)}", base)
         held = held._replace(root=git_directory, commit=new, paths=sorted(paths))
         _add_to_manifest(held)
         return held
@@ -129,7 +129,7 @@ class Shelf:
         """Take an entry out of the workspace. If it cannot be kept here, returns its harmless name there."""
         harmless = harmless_name()
         # A rename comes first, since it is quick and needs no space. If the copy then fails, nothing is lost or run.
-        with self.root.reached(path) as location:
+        with self.root.locate_listed(path) as location:
             os.rename(location.name, harmless, src_dir_fd=location.require_parent(), dst_dir_fd=self.root.fd)
         with suppress(SandboxError), self.root.locate(harmless, links=False) as location:
             mode = os.stat(harmless, dir_fd=location.parent, follow_symlinks=False).st_mode
@@ -204,7 +204,7 @@ def _write_harmlessly(destination: Path, mode: int, content: bytes) -> None:
     destination.write_bytes(content)
 
 
-def some(paths: Collection[str]) -> str:
+def name_a_few(paths: Collection[str]) -> str:
     """The first few, for a message."""
     named = ", ".join(sorted(paths)[:_MAX_NAMED_PATHS])
     if len(paths) > _MAX_NAMED_PATHS:

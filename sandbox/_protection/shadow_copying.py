@@ -27,7 +27,7 @@ def copy_across(source: Tracker, target: Tracker, path: str, entry: Entry | None
     Raises OSError or FileError if the target is not what its tracker knows, or has something in the way. That is why
     this is not `write_path`, which would overwrite a save that no check has seen yet.
     """
-    with target.root.reached(path) as location:
+    with target.root.locate_listed(path) as location:
         old = location.status()
         if old and not target.is_current(location, old):
             raise OSError(errno.EBUSY, "")
@@ -51,7 +51,7 @@ def _must_be_removed_first(old: os.stat_result, entry: Entry | None) -> bool:
 
 
 def _copy_file(source: Root, target: Root, location: Location, entry: Entry, old: os.stat_result | None) -> None:
-    with source.reached(location.path) as origin, ExitStack() as closing:
+    with source.locate_listed(location.path) as origin, ExitStack() as closing:
 
         def before_rename(fd: int) -> None:
             if status := origin.status():  # With another time, git would take the file for changed.

@@ -24,9 +24,9 @@ from .._workspace.paths import is_below, join, name_of, parent_of
 from .._workspace.resolver import LIST, Root
 from .._workspace.rules import RELOADED, PathRules
 from .change_filter import ChangeFilter
+from .check import WAITS, Check
 from .file_shadows import FileShadows
 from .folder_shadow import EMPTY_FILE, EMPTY_FOLDER, FolderShadow
-from .look import WAITS, Look
 from .mount_table import MountTable, is_pin
 from .originals import Originals
 from .pending import PendingChanges
@@ -88,7 +88,7 @@ class Shadows:
 
     def _make_placeholder(self, path: str, *, is_directory: bool) -> None:
         """This never replaces anything, as `write_path` would. It may fail, as in a read-only workspace."""
-        with suppress(FileError), self._root.reached(path) as location:
+        with suppress(FileError), self._root.locate_listed(path) as location:
             if is_directory:
                 os.mkdir(location.name, dir_fd=location.parent)
             else:
@@ -105,7 +105,7 @@ class Shadows:
         """This removes those of other sandboxes too, which must all have closed."""
         settings_folders = {join(self._top, name) for name in SETTINGS_FOLDERS}
         for path in self._placeholders | protected | settings_folders:
-            with suppress(FileError), self._root.reached(path) as location:
+            with suppress(FileError), self._root.locate_listed(path) as location:
                 status = location.status()
                 if status is None:
                     continue
@@ -119,12 +119,12 @@ class Shadows:
     def may_shadow(self, path: str, is_directory: bool) -> bool:
         rules = self._rules
         name = name_of(path)
-        if rules.is_fixed(path, is_directory) or rules.is_hidden(path, is_directory):
+        if rules.is_protected_by_operator(path, is_directory) or rules.is_hidden(path, is_directory):
             return False
         if rules.inside_git(path) is not None or name == "HEAD":
             return False
         if name.lower() in SETTINGS_FOLDERS:
-            return is_directory and rules.is_on_the_way(path)
+            return is_directory and rules.leads_to_protected_path(path)
         return rules.is_protected(path, is_directory)
 
     def add_all(self, placement: Placement) -> None:
@@ -204,10 +204,10 @@ class Shadows:
         inode = self._mounts.add(Mount(path, "writable", source))
         if self.mounter.mount_over(source, f"{self._root.path}/{path}", inode):
             return True
-        self.remove(path, Look())
+        self.remove(path, Check())
         return False
 
-    def replace(self, path: str, check: Look) -> bool:
+    def replace(self, path: str, check: Check) -> bool:
         """Put a shadowed entry in the place of one that commands have had in reach. Returns whether that worked.
 
         A command may hold the old entry open, and a mount over it would not stop it from writing. So the mount is made
@@ -232,7 +232,7 @@ class Shadows:
                 self._stage_originals(stage, path, is_directory=top.is_directory)
                 displaced = self._swap(stage, path)
         if displaced is None:
-            self.files.remove(path, Look())
+            self.files.remove(path, Check())
             return False
         self._register_replacement(path, source, displaced, check)
         return True
@@ -249,7 +249,7 @@ class Shadows:
     def _closed_folder(self, parent: str) -> Iterator[tuple[str, Root]]:
         """A temporary folder that commands could enter only by changing its mode."""
         path = join(parent, TEMPORARY_PREFIX + os.urandom(8).hex())
-        with self._root.reached(path) as location:
+        with self._root.locate_listed(path) as location:
             os.mkdir(location.name, _CLOSED, dir_fd=location.parent)
             try:
                 with closing(Root(f"{self._root.path}/{path}", fd=location.open(LIST))) as stage:
@@ -291,12 +291,12 @@ class Shadows:
 
     def _swap(self, stage: Root, path: str) -> dict[str, Entry]:
         """Give the new entry the name, in one step. Returns what was there at the last moment."""
-        with self._root.reached(path) as location:
+        with self._root.locate_listed(path) as location:
             flags = _RENAME_EXCHANGE if location.status() else _RENAME_NOREPLACE
             kernel.call("renameat2", stage.fd, _STAGED.encode(), location.parent, os.fsencode(location.name), flags)
         return {path + name.removeprefix(_STAGED): entry for name, entry in _load_all(stage, _STAGED).items()}
 
-    def _register_replacement(self, path: str, source: str, displaced: dict[str, Entry], check: Look) -> None:
+    def _register_replacement(self, path: str, source: str, displaced: dict[str, Entry], check: Check) -> None:
         changed = {
             name: entry
             for name, entry in displaced.items()
@@ -315,7 +315,7 @@ class Shadows:
         if path in changed:
             self.files.show(path, changed[path])
 
-    def remove(self, path: str, check: Look) -> None:
+    def remove(self, path: str, check: Check) -> None:
         """The path's mount has gone, or is about to. What commands changed there is set aside."""
         self._mounts.forget(path)
         self.files.remove(path, check)
@@ -324,7 +324,7 @@ class Shadows:
             shadow.hold_the_rest(check)
             shadow.close()
 
-    def remove_all(self, check: Look) -> None:
+    def remove_all(self, check: Check) -> None:
         for path in (*self.files.paths, *self._mounts.folder_shadows):
             self.remove(path, check)
         self.mounter = None

@@ -10,8 +10,8 @@ from .._trees.walk import is_larger
 from .._workspace.operations import is_placeholder
 from .._workspace.paths import ancestors, parent_of
 from .authorship import Authorship
-from .exchange.repository import ALTERNATES
-from .look import PROTECTED, Finding, Look
+from .check import PROTECTED, Check, Finding
+from .exchange.skeleton import ALTERNATES
 from .mount_upkeep import MountUpkeep
 from .originals import Author
 from .protected_tree import MAX_ORIGINALS, ProtectedTree
@@ -28,19 +28,21 @@ class TreeChecker:
         self._followed: set[str] = set()  # The originals' tracker follows these outermost protected paths.
         self._git_directories_by_inode: dict[int, str] = {}
 
-    def has_work(self, *, is_boundary: bool) -> bool:
+    def has_work(self, *, between_commands: bool) -> bool:
         """Whether an earlier check has left something that is now due."""
         tree = self.tree
-        if tree.originals.changes or tree.needs_discovery or self.upkeep.has_work(is_boundary=is_boundary):
+        if tree.originals.changes or tree.needs_discovery or self.upkeep.has_work(between_commands=between_commands):
             return True
-        if tree.repositories.is_due(is_boundary=is_boundary) or tree.shadows.files.is_due(is_boundary=is_boundary):
+        if tree.repositories.is_due(between_commands=between_commands) or tree.shadows.files.is_due(
+            between_commands=between_commands
+        ):
             return True
         for shadow in tree.mounts.folder_shadows.values():
-            if shadow.is_overdue or (is_boundary and shadow.is_waiting):
+            if shadow.is_overdue or (between_commands and shadow.is_waiting):
                 return True
-        return is_boundary and bool(tree.index.too_deep)
+        return between_commands and bool(tree.index.too_deep)
 
-    def read_changes(self, check: Look, *, poll: bool) -> None:
+    def read_changes(self, check: Check, *, poll: bool) -> None:
         """Step 1."""
         tree = self.tree
         tree.held.start_batch()
@@ -49,7 +51,7 @@ class TreeChecker:
             self._notice_git_directories(check)
             self.upkeep.replace_lost_mounts(check)
         for path in tree.saves.take():
-            tree.originals.tracker.again(path)
+            tree.originals.tracker.recheck(path)
         touched = tree.index.touched
         tree.index.touched = set()
         self.upkeep.notice_hidden_paths(touched, check)
@@ -64,7 +66,7 @@ class TreeChecker:
         for shadow in tree.mounts.folder_shadows.values():
             shadow.read_changes(poll=poll)
 
-    def _notice_git_directories(self, check: Look) -> None:
+    def _notice_git_directories(self, check: Check) -> None:
         """Tell a repository that was renamed from one that a command has made."""
         tree = self.tree
         for path in tree.index.touched & tree.index.dot_gits:
@@ -83,7 +85,7 @@ class TreeChecker:
                 tree.registry.ledger.note_made(tree.absolute(path))
             self._git_directories_by_inode[status.st_ino] = path
 
-    def _update_following(self, top: str, check: Look) -> None:
+    def _update_following(self, top: str, check: Check) -> None:
         """Start or stop following a path that has been touched."""
         tree = self.tree
         is_protected = top in tree.index.protected
@@ -99,7 +101,7 @@ class TreeChecker:
                 tree.originals.tracker.follow(top)
                 self._followed.add(top)
 
-    def _start_following(self, top: str, check: Look) -> None:
+    def _start_following(self, top: str, check: Check) -> None:
         tree = self.tree
         max_entries = _MAX_ORIGINALS_WITH_MOUNTS if tree.options.mounts else MAX_ORIGINALS
         if not is_larger(tree.root, top, max_entries, MAX_LOADED_BYTES):
@@ -113,7 +115,7 @@ class TreeChecker:
             kept = tree.held.take(top, _MADE_BY_A_COMMAND)
             check.findings.append(Finding(top, "removed", f"{PROTECTED}, so it was removed", kept))
 
-    def _return_borrowed_objects(self, check: Look) -> None:
+    def _return_borrowed_objects(self, check: Check) -> None:
         """A local clone of an inner repository borrows objects from a place that only commands see."""
         tree = self.tree
         alternates = [path for path in tree.originals.changes if path.endswith(f"/{ALTERNATES}")]
@@ -123,7 +125,7 @@ class TreeChecker:
         if alternates:
             tree.originals.read_changes(poll=False)
 
-    def accept_persons_changes(self, check: Look, *, is_opening: bool) -> None:
+    def accept_persons_changes(self, check: Check, *, is_opening: bool) -> None:
         """Step 2."""
         originals = self.tree.originals
         originals.assign_authors(partial(self._authorship.author_of, check=check))
@@ -134,9 +136,9 @@ class TreeChecker:
         others_checked_until = self.tree.sandbox.others_checked_until() or math.inf
         originals.accept_persons_changes(others_checked_until, is_opening=is_opening)
         self.upkeep.notice_persons_new_paths([path for path in originals.entries if path not in known])
-        self.tree.repositories.again()
+        self.tree.repositories.recheck()
 
-    def exchange_with_git(self, check: Look, *, poll: bool) -> None:
+    def exchange_with_git(self, check: Check, *, poll: bool) -> None:
         """Step 3. The person's decisions on what was held come first, since they change what may pass."""
         tree = self.tree
         if tree.pending.take_news(poll=poll):
@@ -144,10 +146,10 @@ class TreeChecker:
             for path in decided:
                 self._show_hosts_version(path, check)
             if decided or tree.repositories.has_decisions():
-                tree.repositories.again()
+                tree.repositories.recheck()
         tree.repositories.exchange(check, poll=poll)
 
-    def _show_hosts_version(self, path: str, check: Look) -> None:
+    def _show_hosts_version(self, path: str, check: Check) -> None:
         tree = self.tree
         tree.shadows.files.reset(path)
         if path in tree.shadows.files.paths:
@@ -157,7 +159,7 @@ class TreeChecker:
         for shadow in tree.mounts.folder_shadows.values():
             shadow.reset(path)
 
-    def judge_files(self, check: Look, *, poll: bool) -> None:
+    def judge_files(self, check: Check, *, poll: bool) -> None:
         """Step 4."""
         tree = self.tree
         tree.registry.forget_indexes()
@@ -170,7 +172,7 @@ class TreeChecker:
         if not tree.options.read_only:
             for head in list(tree.index.heads):
                 self._judge_bare_repository(head, check)
-        if check.may_have_run and check.is_boundary:
+        if check.may_have_run and check.between_commands:
             for top in tree.index.too_deep:
                 tree.repositories.disable_new_below(top, self._authorship.opened_at, check)
         if tree.originals.has_accepted:
@@ -181,7 +183,7 @@ class TreeChecker:
         self.upkeep.add_wanted_shadows(check)
         tree.saves.follow_mounts()
 
-    def _judge_bare_repository(self, head: str, check: Look) -> None:
+    def _judge_bare_repository(self, head: str, check: Check) -> None:
         """git obeys a directory with a `HEAD`, whatever its name, when it is run there or pushes to it."""
         tree = self.tree
         directory = parent_of(head)

@@ -18,7 +18,7 @@ from .._base.websocket import WebSocket, upgrade_headers
 from .silence import SilenceWatch
 
 NOT_BEGUN, NOTICE = "sandbox-not-begun", "sandbox-notice"  # headers
-_PATIENCE, _FIRST_PATIENCE = 30.0, 2.0  # seconds of trying again; less, while the address may simply be wrong
+_MAX_OVERDUE_ROUNDS, _FIRST_PATIENCE = 30.0, 2.0  # seconds of trying again; less, while the address may simply be wrong
 USUAL_SECONDS = 25.0  # after which an answer is overdue, unless its request has a deadline; a long poll takes 20
 _START_SECONDS = 900  # the most that a server which still answers gets beyond that, to pull an image or start a pod
 _MAX_ANSWER = 256 << 20
@@ -128,7 +128,7 @@ class Client:
         )
 
     def _heard(self, response: httpx.Response) -> None:
-        self._patience = _PATIENCE
+        self._patience = _MAX_OVERDUE_ROUNDS
         if notice := response.headers.get(NOTICE):
             self._on_notice(notice)
 

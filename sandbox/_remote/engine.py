@@ -182,7 +182,7 @@ class RemoteEngine(Tooling):
             raise RequestError(
                 f"Ask for a timeout of at most {self.policy.max_timeout:g} s (max_timeout), or start a job."
             )
-        recorded = self._pipeline.operation("run", request.for_the_record(), on_update=on_update)
+        recorded = self._pipeline.operation("run", request.audit_fields(), on_update=on_update)
         async with recorded as operation, self._ended_by_closing():
             await self._variables.settle()
             seconds = self._due_in(request.timeout)
@@ -200,7 +200,7 @@ class RemoteEngine(Tooling):
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
     ) -> int:
-        name, arguments = ("shell", {}) if request.command is None else ("run", request.for_the_record())
+        name, arguments = ("shell", {}) if request.command is None else ("run", request.audit_fields())
         async with self._pipeline.operation(name, arguments), self._ended_by_closing():
             await self._variables.settle()
             keys = checked_input(stdin) or b""
@@ -208,7 +208,7 @@ class RemoteEngine(Tooling):
         return checked(int, answer.get("exit_code"))
 
     async def start(self, request: Request) -> Job:
-        async with self._pipeline.operation("start", request.for_the_record()):
+        async with self._pipeline.operation("start", request.audit_fields()):
             request = request._replace(timeout=None) if request.timeout == math.inf else request
             await self._variables.settle()
             return self._jobs.hear(await self._client.ask("POST", "/jobs", described(request)))

@@ -11,7 +11,7 @@ import signal
 from . import processes
 
 # Flags beside an exit code, above those of `frames`.
-TOOK_THE_MACHINE = 1 << 16  # The sandbox held more than its share of the machine's memory.
+OVER_MEMORY_SHARE = 1 << 16  # The sandbox held more than its share of the machine's memory.
 FULL = {"/tmp": 1 << 17, "/var/tmp": 1 << 18, "/dev/shm": 1 << 19, "/home/sandbox": 1 << 20}
 
 _FULL_DIVISOR = 200  # A directory counts as full when less than one part in this many is free.

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
         files: dict[str, bytes]
         appendices: dict[str, list[str]]  # For some of `files`, paths of which the first readable is added.
         links: dict[str, str]
-        doors: tuple[int, Allowed]  # The arguments of `ProxyPorts`: the proxy's port, and the allow-list.
+        proxy_ports: tuple[int, Allowed]  # The arguments of `ProxyPorts`: the proxy's port, and the allow-list.
         ssh_agent: tuple[str, str]  # The arguments of `AgentSocket`.
 
         # Limits.
@@ -120,8 +120,8 @@ def main() -> None:
             raise SystemExit(problem)
         supervisor = Supervisor(stream, _environment(settings), watchdog_socket)
         _prepare_files(settings)
-        if "doors" in settings:
-            supervisor.proxy_ports = ProxyPorts(*settings["doors"])
+        if "proxy_ports" in settings:
+            supervisor.proxy_ports = ProxyPorts(*settings["proxy_ports"])
         _set_limits(settings, supervisor)
         listener = _confine(settings, watches_execs=exec_watch.execs is not None)
         if mediator and listener is not None:

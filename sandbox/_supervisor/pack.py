@@ -13,7 +13,8 @@ import sys
 # What the programs of `sandbox._inside` import, at their start or later.
 _INSIDE_MODULES = """
     sandbox._inside.files sandbox._inside.tools sandbox._checkpoints.history sandbox._workspace.walk
-    sandbox._protection.survey sandbox._views.secrets sandbox._policy.git_pattern anyio._backends._asyncio re2 chardet
+    sandbox._protection.discovery sandbox._views.secrets
+    sandbox._policy.git_pattern anyio._backends._asyncio re2 chardet
     bz2 lzma ssl sqlite3 uuid decimal csv pyexpat
 """
 # From 3.13, `python -c` imports linecache.

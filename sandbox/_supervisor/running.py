@@ -8,7 +8,7 @@ import time
 from . import frames, kernel, processes, reaper
 from .channels import Channel, Command
 from .freezer import Freezer
-from .limits import TOOK_THE_MACHINE, Limits
+from .limits import OVER_MEMORY_SHARE, Limits
 from .starter import Request, Starter
 
 _LIMIT_CHECK_SECONDS = 0.1
@@ -232,7 +232,7 @@ class RunningCommands:
         reaper_of_victim = self.limits.enforce_memory([command.reaper.pid for command in commands])
         for command in commands:
             if command.reaper.pid == reaper_of_victim:
-                command.flags |= frames.OUT_OF_MEMORY | TOOK_THE_MACHINE
+                command.flags |= frames.OUT_OF_MEMORY | OVER_MEMORY_SHARE
 
     def _has_new_refused_forks(self) -> bool:
         return self._refused_forks.read() > self._refused_forks_seen

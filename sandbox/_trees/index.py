@@ -72,13 +72,13 @@ class PathIndex:
 
         self.visitor: Visitor | None = None
         self.watch = Watch(root, content=False, use_kernel=use_kernel)
-        self.watch.again(top)
+        self.watch.recheck(top)
 
     def reconsider(self, *, everywhere: bool) -> None:
         """Call this when the rules have grown. The next update reads the directories that they name, or all."""
         for directory in self._directories:
             if everywhere or self._is_named_by_rules(directory):
-                self.watch.again(directory)
+                self.watch.recheck(directory)
 
     def update(self, *, poll: bool = True) -> bool:
         """Bring the sets up to date. Returns whether any name may have come or gone."""
@@ -91,7 +91,7 @@ class PathIndex:
         except BaseException:
             # The watch has forgotten these changes, so the next update must read everything.
             for directory in (self.top, *self._directories):
-                self.watch.again(directory)
+                self.watch.recheck(directory)
             raise
         return bool(changes)
 
@@ -99,7 +99,7 @@ class PathIndex:
         """Whether a path that is protected without a pattern could lie directly in this directory, or lead from it."""
         if directory == self.top:
             return True
-        return self._rules.is_on_the_way(directory) or self._rules.may_hold_git_control(directory)
+        return self._rules.leads_to_protected_path(directory) or self._rules.may_hold_git_control(directory)
 
     def _visit_or_drop(self, directory: str, names: set[str] | None) -> None:
         with unless_absent(), opened_directory(self._root, directory) as fd:

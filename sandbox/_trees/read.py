@@ -54,7 +54,7 @@ def status_at(root: Root, path: str) -> os.stat_result | None:
     """None if nothing is there. Directories on the way are opened up only if one is closed."""
     with unless_absent(), root.locate(path or ".", links=False) as location:
         return location.status()
-    with unless_absent(), root.reached(path) as location:
+    with unless_absent(), root.locate_listed(path) as location:
         return location.status()
     return None
 
@@ -79,7 +79,7 @@ def identify(location: Location, status: os.stat_result, on_open: Callable[[int]
 
 def load(root: Root, path: str) -> Entry | None:
     """The entry with its content, unless that is too large or closed to us. None if nothing is there."""
-    with unless_absent(), root.reached(path) as location:
+    with unless_absent(), root.locate_listed(path) as location:
         status = location.status()
         if status is None:
             return None

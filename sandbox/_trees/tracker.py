@@ -31,7 +31,7 @@ class Tracker:
             self._tops.setdefault(parent_of(top), set()).add(name_of(top))
         else:
             self._names.setdefault("", set())
-        self.watch.again(parent_of(top), name_of(top))
+        self.watch.recheck(parent_of(top), name_of(top))
 
     def unfollow(self, top: str) -> None:
         directory = parent_of(top)
@@ -61,12 +61,12 @@ class Tracker:
         else:
             self.entries[path] = entry
             self._names.get(parent_of(path), set()).add(name_of(path))
-        self.again(path)
+        self.recheck(path)
 
-    def again(self, path: str) -> None:
+    def recheck(self, path: str) -> None:
         """Read this path again at the next refresh."""
         self._stamps.pop(path, None)
-        self.watch.again(parent_of(path), name_of(path))
+        self.watch.recheck(parent_of(path), name_of(path))
 
     def refresh(self, *, poll: bool = True) -> set[str]:
         """Returns the paths that are not as they were at the last call."""
@@ -81,7 +81,7 @@ class Tracker:
         except BaseException:
             # The events have been taken, and what they told of must not be lost.
             for each in (*self._names, *self._tops):
-                self.watch.again(each)
+                self.watch.recheck(each)
             raise
         changed = self._changed
         self._changed = set()

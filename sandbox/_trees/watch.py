@@ -307,19 +307,19 @@ class Watch:
             self.saves[path] = None
         return count
 
-    def again(self, directory: str, name: str = "") -> None:
+    def recheck(self, directory: str, name: str = "") -> None:
         """Have the next `take` report this entry. Without a name, it reports the whole directory."""
         with _inotify.lock:
             self._mark_changed(directory, name)
 
     @property
     def polls(self) -> bool:
-        """Whether some directory is polled, so that it can change without `has_news` showing it."""
+        """Whether some directory is polled, so that it can change without `has_changes` showing it."""
         return bool(self._polled)
 
     @property
-    def has_news(self) -> bool:
-        """Whether `take` has something to report, as of the last call of `hear`."""
+    def has_changes(self) -> bool:
+        """Whether `take` has something to report, as of the last call of `deliver_events`."""
         return self.overflowed or bool(self._changes)
 
     def take(self, *, poll: bool = True) -> Changes:
@@ -352,7 +352,7 @@ class Watch:
             _inotify.close_if_unused()
 
 
-def hear() -> bool:
+def deliver_events() -> bool:
     """Pass the kernel's queued events to all watches, without waiting. Returns False if another thread has the lock."""
     if not _inotify.lock.acquire(blocking=False):
         return False

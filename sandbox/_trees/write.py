@@ -57,10 +57,10 @@ def write_path(root: Root, path: str, entry: Entry | None) -> None:
     """Write an entry whose content is in memory. A link replaces a file or a link, and None removes one."""
     needs_free_name = entry is None or entry.is_link
     if needs_free_name and status_at(root, path):
-        with unless_absent(), root.reached(path) as location:
+        with unless_absent(), root.locate_listed(path) as location:
             location.unlink()
     if entry:
-        with root.reached(path) as location:
+        with root.locate_listed(path) as location:
             write_entry(root, location, entry)
 
 
@@ -75,7 +75,7 @@ def remove_entry(location: Location, *, is_directory: bool) -> None:
 
 def overwrite(root: Root, path: str, entry: Entry) -> None:
     """Write into a regular file that has a mount on it, which a new file would lose."""
-    with root.reached(path) as location:
+    with root.locate_listed(path) as location:
         with location.opened(PASS) as fd:
             operations.require_regular(location, os.fstat(fd))
             change_mode(fd, 0o600)
@@ -169,7 +169,7 @@ class _Writer:
         if path in self.failed:
             return
         try:
-            with self._root.reached(path) as location:
+            with self._root.locate_listed(path) as location:
                 self._require_as_seen(location)
                 step(location, entry)
         except FileError as error:
@@ -193,5 +193,5 @@ class _Writer:
     def set_directory_mode(self, path: str, entry: Entry) -> None:
         if path:
             self.attempt(path, _set_mode, entry)
-        else:  # `reached` would put back the root's old mode afterwards.
+        else:  # `locate_listed` would put back the root's old mode afterwards.
             os.fchmod(self._root.fd, stat.S_IMODE(entry.mode))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._base.errors import DeniedError, RequestError
-from .._protection.set_aside import Shelf
+from .._protection.set_aside import HeldChanges
 from .._trees.changes import Change
 from .._trees.compare import Difference
 from .._trees.entry import Entry, digest_of
@@ -162,7 +162,7 @@ class _Decisions:
 
 def _decide(view: View, comparison: Comparison, store: Store) -> _Decisions:
     """Hold what is protected, refuse what cannot be done, and allow the rest."""
-    shelf = Shelf(view.source, view.source.path)
+    held_changes = HeldChanges(view.source, view.source.path)
     decisions = _Decisions()
     held_back: set[str] = set()  # If a new directory is held, so is all that is in it.
     for difference in comparison.differences:
@@ -173,7 +173,7 @@ def _decide(view: View, comparison: Comparison, store: Store) -> _Decisions:
             if difference.entry.is_directory:  # It is held by way of the files in it.
                 continue
             try:
-                _hold(shelf, store, difference)
+                _hold(held_changes, store, difference)
                 decisions.held.append(path)
             except OSError as error:
                 decisions.refused[path] = f"It is protected, and cannot be held for review: {error.strerror}."
@@ -212,11 +212,11 @@ def _is_protected(comparison: Comparison, difference: Difference) -> bool:
     return False
 
 
-def _hold(shelf: Shelf, store: Store, difference: Difference) -> None:
+def _hold(held_changes: HeldChanges, store: Store, difference: Difference) -> None:
     new = difference.new
     if new and (new.unsaved or new.size > MAX_LOADED_BYTES):
         raise OSError(errno.EFBIG, "it is too large")
-    shelf.keep(difference.path, store.load(new) if new else None, "changed in a private view")
+    held_changes.keep(difference.path, store.load(new) if new else None, "changed in a private view")
 
 
 def _carry_out(host: Root, store: Store, differences: list[Difference], began: int) -> dict[str, str]:
@@ -265,7 +265,7 @@ def _remove_leftovers(host: Root, differences: list[Difference], began: int) -> 
         for name in names_in(host, directory):
             if not name.startswith(TEMPORARY_PREFIX):
                 continue
-            with unless_absent(), host.reached(join(directory, name)) as location:
+            with unless_absent(), host.locate_listed(join(directory, name)) as location:
                 status = location.status()
                 if status and status.st_ctime_ns >= began - _CLOCK_SLACK_NANOSECONDS:
                     location.unlink()

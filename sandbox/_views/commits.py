@@ -7,10 +7,10 @@ from pathlib import Path
 
 from .._base.errors import RequestError
 from .._git.layout import Layout, Repository
+from .._protection.check import Finding
 from .._protection.exchange.directory import GitDirectory
 from .._protection.exchange.fetch import Fetch, open_fetch
 from .._protection.exchange.held import short_name
-from .._protection.look import Finding
 from .._workspace.mounts import VIEW_FOLDER
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules

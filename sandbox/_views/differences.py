@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 
-from .._protection.survey import survey_alone
+from .._protection.discovery import discover_paths_once
 from .._trees.compare import Difference
 from .._trees.entry import Entry
 from .._trees.flags import Flagger
@@ -38,7 +38,7 @@ def entry_at(root: Root, path: str, status: os.stat_result | None, put: Callable
         return None
     if stat.S_ISDIR(status.st_mode):
         return Entry(status.st_mode)
-    with unless_absent(), root.reached(path) as location:
+    with unless_absent(), root.locate_listed(path) as location:
         return save(location, status, put)
     return unsaved_entry(status)
 
@@ -67,7 +67,7 @@ class Comparison:
         rules = PathRules(self._view.filesystem)
         for path in self._view.record.obeyed:
             rules.protect(path)
-        survey_alone(self._view.source, rules, everywhere=True)
+        discover_paths_once(self._view.source, rules, everywhere=True)
         return Access(self._view.source, rules, read_only=False)
 
     @cached_property

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._trees.index import PathIndex
 from .._trees.read import status_at
-from .._trees.watch import hear
+from .._trees.watch import deliver_events
 from .._workspace.operations import remove_tree
 from .._workspace.paths import ancestors
 from .._workspace.resolver import Root
@@ -32,11 +32,11 @@ class HiddenFiles:
 
     def may_have_news(self, *, poll: bool) -> bool:
         """It never blocks. With `poll`, directories of which the kernel tells nothing count too."""
-        if not hear():
+        if not deliver_events():
             return True
         watch = self._tree.watch
         # `hide` takes the news before it acts, so a call that is under way counts.
-        return watch.has_news or self._lock.locked() or bool(self._tree.touched) or (poll and watch.polls)
+        return watch.has_changes or self._lock.locked() or bool(self._tree.touched) or (poll and watch.polls)
 
     def hide(self) -> None:
         """Delete from the view each hidden path that has appeared on the host since the last call."""
@@ -56,14 +56,14 @@ class HiddenFiles:
             # A command has made a directory of this name, which would be merged with the host's.
             overlay.make_opaque(upper, path)
             return
-        with self._view.reached(path) as location:
+        with self._view.locate_listed(path) as location:
             if location.status() is None:
                 # The overlay remembers that the name was missing, but may forget that at any time.
                 self._view.make_parents(location)
                 os.mknod(location.name, stat.S_IFREG | 0o600, dir_fd=location.parent)
             remove_tree(location, unlock=True)
         # The overlay records no deletion in a directory that it takes for the view's alone.
-        with upper.reached(path) as location, suppress(FileExistsError):
+        with upper.locate_listed(path) as location, suppress(FileExistsError):
             overlay.make_whiteout(location)
 
     def close(self) -> None:

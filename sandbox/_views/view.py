@@ -250,7 +250,7 @@ class View:
         self.root.make_directory(self.root.fd, temporary)
         with closing(self.root.below(path)) as original, closing(self.root.below(temporary)) as copy:
             copy_tree(original, copy)
-        with self.root.reached(path) as old, self.root.reached(temporary) as new:
+        with self.root.locate_listed(path) as old, self.root.locate_listed(temporary) as new:
             kernel.call("renameat2", old.parent, os.fsencode(old.name), new.parent, temporary.encode(), _EXCHANGE)
             remove_tree(new)
 

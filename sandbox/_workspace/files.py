@@ -108,7 +108,7 @@ class Access:
                 "can lift this (filesystem.protected, filesystem.unprotect).",
                 code="protected",
             )
-        if self.rules.is_gits_own(path) or self._would_create_git_directory(path):
+        if self.rules.is_in_protected_git_directory(path) or self._would_create_git_directory(path):
             raise DeniedError(f"{path!r} is git's own, and protected. Change it with a git command.", code="protected")
 
     def _would_create_git_directory(self, path: str) -> bool:

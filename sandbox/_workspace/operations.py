@@ -12,7 +12,7 @@ from .._base.durable import flush
 from .._base.errors import FileError
 from .paths import join, parent_of
 from .resolver import ENTER, LIST, READ, Location, Root, change_mode, opened
-from .writing import Output, overwrite, take_after
+from .writing import Output, copy_metadata, overwrite
 
 TEMPORARY_PREFIX = ".sandbox-write-"
 # git ignores this file, and `git clean` then does not try to remove the mounted folder that holds it.
@@ -92,7 +92,7 @@ def replacing(
             file.flush()
             if old is None or mode is not None:
                 _set_owner_and_mode(fd, root, old, mode)
-            elif not take_after(fd, location, old):
+            elif not copy_metadata(fd, location, old):
                 overwrite(location, old, fd)
                 os.unlink(temporary, dir_fd=location.parent)
                 return

@@ -93,7 +93,7 @@ class Root:
             except OSError as error:
                 raise RequestError(f"The workspace {given}: {error.strerror}. Name a directory that exists.") from None
         self._take_descriptor(fd)
-        self.go_by(real, given)
+        self.set_paths(real, given)
 
     def _take_descriptor(self, fd: int) -> None:
         self.fd = fd
@@ -101,7 +101,7 @@ class Root:
         status = os.fstat(fd)
         self.owner = (status.st_uid, status.st_gid)
 
-    def go_by(self, path: str, alias: str | None) -> None:
+    def set_paths(self, path: str, alias: str | None) -> None:
         """Set the absolute paths that mean this directory: its real one, and another by which the caller knows it."""
         self.path = path
         self.alias = None if alias == path else alias
@@ -113,7 +113,7 @@ class Root:
         inner = copy.copy(self)
         with self.locate(path, links=False) as location:
             inner._take_descriptor(location.open(LIST))
-        inner.go_by(f"{self.path}/{path}", None)
+        inner.set_paths(f"{self.path}/{path}", None)
         return inner
 
     def close(self) -> None:
@@ -182,7 +182,7 @@ class Root:
                 os.fchown(fd, *self.owner)
 
     @contextmanager
-    def reached(self, path: str) -> Iterator[Location]:
+    def locate_listed(self, path: str) -> Iterator[Location]:
         """Locate a path from a listing: by no link, and even if a command has taken our access to its directories."""
         with self.unlocked(parent_of(path)), self.locate(path or ".", links=False) as location:
             yield location

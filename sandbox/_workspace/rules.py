@@ -135,7 +135,7 @@ class PathRules:
         first_name = rest.partition("/")[0]
         return rest in _CONTROL_FOLDERS or first_name in ("modules", "worktrees")
 
-    def is_on_the_way(self, directory: str) -> bool:
+    def leads_to_protected_path(self, directory: str) -> bool:
         """Whether this directory leads to an exact path, or into a git directory that is not named `.git`."""
         return folded(directory) in self._parents
 
@@ -150,7 +150,7 @@ class PathRules:
             return work_tree
         return None
 
-    def is_fixed(self, path: str, is_directory: bool) -> bool:
+    def is_protected_by_operator(self, path: str, is_directory: bool) -> bool:
         """Whether the operator asked for its protection, as opposed to a host program being known to obey it."""
         if self._protected.covers(path, is_directory):
             return True
@@ -181,7 +181,7 @@ class PathRules:
     def _is_unprotected(self, path: str, is_directory: bool) -> bool:
         return self._unprotects_everything or self._unprotected.covers(path, is_directory)
 
-    def is_gits_own(self, path: str) -> bool:
+    def is_in_protected_git_directory(self, path: str) -> bool:
         """Whether the path is in a git directory whose protection the policy has not lifted.
 
         File tools may change nothing there. They act while no command runs, and protection would take their changes

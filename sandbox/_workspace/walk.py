@@ -69,7 +69,7 @@ class Walk:
         self._top = untrusted_path
         if self._glob.directory:
             self._top = os.path.join(untrusted_path, self._glob.directory)
-        self.is_of_one_file = False  # whether the caller has named a file rather than a directory
+        self.is_single_file = False  # whether the caller has named a file rather than a directory
         self.skipped: Counter[str] = Counter()  # how many directories were skipped, by the reason
         self.build_output: list[str] = []  # the directories skipped for their name alone
         self.directories: list[str] = []  # the directories so far whose own name matches
@@ -87,7 +87,7 @@ class Walk:
                 yield from self._descend(location.open(LIST), location.path)
                 return
             require_regular(location, status)
-            self.is_of_one_file = True
+            self.is_single_file = True
             matches = self._glob.name_matcher(self._glob.start)
             if self._top == self._given_path and matches(location.name):
                 yield location.parent, location.name, location.path, False

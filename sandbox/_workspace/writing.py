@@ -65,7 +65,7 @@ def _lock_if_supported(fd: int, path: str) -> bool:
     return True
 
 
-def take_after(fd: int, location: Location, old: os.stat_result) -> bool:
+def copy_metadata(fd: int, location: Location, old: os.stat_result) -> bool:
     """Give a new file the old one's owner, group, extended attributes, ACL and mode. Returns False if we may not."""
     try:
         with location.opened(PASS) as original:

@@ -39,10 +39,10 @@ class Checkpoints:
     def diffs(self, since: Checkpoint | str | None = None) -> Iterator[Diff]:
         """What has changed since a checkpoint, by default the latest that is not automatic."""
         if self._access.rules.hides:
-            from .._protection.survey import survey_alone
+            from .._protection.discovery import discover_paths_once
 
             # A command may have given a hidden file another name, whose content must not be shown either.
-            survey_alone(self._access.root, self._access.rules)
+            discover_paths_once(self._access.root, self._access.rules)
         return map(public_diff, self._history.diffs(since))
 
     def changes_not_covered(self, since: Checkpoint | str | None = None) -> tuple[str, ...]:

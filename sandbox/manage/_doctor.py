@@ -238,7 +238,7 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
 
 async def _try_network(box: Sandbox) -> Probe:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        link = cast(LocalEngine, box._engine).enclosure.current_link
+        link = cast(LocalEngine, box._engine).lifecycle.current_link
         tunnel = link and await Tunnel.connect(link, ["127.0.0.1"], listener.getsockname()[1], 2)
         if tunnel:
             await tunnel.aclose()

@@ -11,7 +11,7 @@ from typing import Literal
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_root
 from .._protection.exchange.base import sweep_repositories
-from .._protection.session import sweep_open_sandboxes
+from .._protection.open_sandbox import sweep_open_sandboxes
 from .._state.sweeps import Sweep
 from .._views.lifetime import sweep_views
 from .._views.snapshots import sweep_snapshots

@@ -11,7 +11,7 @@ import pytest
 
 from sandbox import BackendError, PolicyError, Sandbox, SandboxPolicy
 from sandbox._backends.docker import engine
-from sandbox._commands import enclosure
+from sandbox._commands import lifecycle as lifecycle
 from tests.support import BUSYBOX, DEBIAN, RIGS, cli, policy_for, repository, require, use_engine, write_files
 
 pytestmark = pytest.mark.anyio
@@ -192,7 +192,7 @@ async def test_a_frozen_engine(workspace, tmp_path_factory, monkeypatch):
     flowing.set()
     target = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock").removeprefix("unix://")
     monkeypatch.setattr(engine, "CALL_SECONDS", 1000)  # longer than a test may take
-    monkeypatch.setattr(enclosure, "_PATIENCE", 2)
+    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_ROUNDS", 2)
     with relay(tmp_path_factory.mktemp("relay") / "s", target, flowing) as address:
         monkeypatch.setenv("DOCKER_HOST", address)
         async with Sandbox(workspace, policy) as box:

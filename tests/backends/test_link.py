@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sandbox import BackendError, Sandbox
 from sandbox._backends.link import Link
-from sandbox._commands import enclosure
+from sandbox._commands import lifecycle as lifecycle
 from sandbox._supervisor import frames
 from tests.support import host_processes, unique_seconds
 
@@ -57,7 +57,7 @@ async def test_a_supervisor_that_breaks_the_protocol(lie):
 
 @pytest.mark.anyio
 async def test_the_host_keeps_a_deadline_of_its_own(workspace, monkeypatch):
-    monkeypatch.setattr(enclosure, "_PATIENCE", 4)
+    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_ROUNDS", 4)
     seconds = unique_seconds()
     async with Sandbox(workspace, "trusted") as box:
         with pytest.raises(BackendError, match="did not end a command in time"):

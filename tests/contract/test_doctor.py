@@ -8,7 +8,8 @@ import pytest
 from sandbox import manage
 from sandbox._backends import environment
 from sandbox._backends.local import bubblewrap
-from sandbox._commands import enclosure, furnishing
+from sandbox._commands import lifecycle as lifecycle
+from sandbox._commands import provisioning as provisioning
 from sandbox._commands.runner import Runner
 from sandbox._protection.placement import Placement
 from sandbox._protection.repositories import Repositories
@@ -52,7 +53,7 @@ async def test_without_confinement(backend, workspace, monkeypatch):
 
 @on("bubblewrap", "landlock", "docker")
 async def test_without_network_isolation_or_a_read_only_workspace(backend, workspace, monkeypatch):
-    module = enclosure.backend_for(policy_for(backend).mechanism if backend != "docker" else "docker")
+    module = lifecycle.backend_for(policy_for(backend).mechanism if backend != "docker" else "docker")
     start = module.start
 
     def loosened(plan):
@@ -66,7 +67,7 @@ async def test_without_network_isolation_or_a_read_only_workspace(backend, works
 
 @on("landlock", "docker")
 async def test_without_protection(backend, workspace, monkeypatch):
-    for rule in ("is_protected", "is_gits_own"):
+    for rule in ("is_protected", "is_in_protected_git_directory"):
         monkeypatch.setattr(PathRules, rule, lambda *arguments, **options: False)
     monkeypatch.setattr(Placement, "_is_repository", lambda *arguments: False)
     monkeypatch.setattr(Repositories, "watch_in_place", lambda *arguments, **options: None)
@@ -84,7 +85,7 @@ async def test_without_protection(backend, workspace, monkeypatch):
 async def test_without_scrubbing_or_containment_or_killing(backend, workspace, monkeypatch):
     scrub, run = environment.command_environment, Runner.run
     monkeypatch.setattr(
-        furnishing, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
+        provisioning, "command_environment", lambda policy, *a, **k: scrub(policy.replace(inherit_env=True), *a, **k)
     )
     # As a sandbox would that ends only the shell at the deadline.
     monkeypatch.setattr(

@@ -83,7 +83,7 @@ async def test_the_persons_new_files_stay_once_a_job_has_ended(open_box, workspa
     write_files(repository(workspace / "nested"), {".git/hooks/pre-commit": "mine"})
     async with open_box() as box:
         await box.run("sleep 0.2 &")
-        await eventually(lambda: not box._engine.enclosure._protection.is_unsettled)
+        await eventually(lambda: not box._engine.lifecycle._protection.is_unsettled)
         write_files(workspace, {".vscode/launch.json": "mine", ".envrc": "mine"})
         (workspace / "nested").rename(workspace / "renamed")
         await box.run("true")
@@ -229,7 +229,7 @@ async def test_a_commit_does_not_launder(open_box, workspace, way):
 
 @shadowed
 async def test_when_both_commit_at_once_neither_commit_is_lost(open_box, workspace, monkeypatch):
-    monkeypatch.setattr("sandbox._commands.enclosure._WATCH_SECONDS", 1000)
+    monkeypatch.setattr("sandbox._commands.lifecycle._WATCH_SECONDS", 1000)
     repository(workspace)
     async with open_box() as box:
         job = await started(box, "git commit -q --allow-empty -m agent; echo started; read _")
@@ -414,8 +414,8 @@ async def test_two_sandboxes_agree(open_box, workspace, opened):
 OWNER = """
 import os, sys
 from sandbox import SyncSandbox
-from sandbox._commands import enclosure
-enclosure._WATCH_SECONDS = 1000
+from sandbox._commands import lifecycle
+lifecycle._WATCH_SECONDS = 1000
 with SyncSandbox(sys.argv[1], sys.argv[2]) as box:
     box.run(sys.argv[3])
 """

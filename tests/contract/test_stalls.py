@@ -70,7 +70,7 @@ while True:
 async def test_clients_of_a_server_that_is_slow_to_accept_delay_no_command(box):
     server = await box.start(["/usr/bin/python3", "-c", SLOW_SERVER, "1"])
     forward = await box.forward(int((await server.read(wait=60)).text))
-    link = box._engine.enclosure.current_link
+    link = box._engine.lifecycle.current_link
     with ExitStack() as stack:
         clients = [stack.enter_context(socket.create_connection((forward.host, forward.port), 120)) for _ in range(40)]
         for number, client in enumerate(clients):

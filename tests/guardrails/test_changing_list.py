@@ -66,9 +66,9 @@ async def test_a_later_supervisor_has_the_new_list(workspace, plain):
         for _ in ("the first", "its replacement"):
             assert (await box.run(f"curl -sS http://{new}/hello.txt")).stdout == "hello\n"
             assert "was denied" in (await box.run(f"curl -sS http://{old}/hello.txt")).stdout
-            link = box._engine.enclosure.current_link
+            link = box._engine.lifecycle.current_link
             link.fail(BackendError("The test ended it."))
-            await box._engine.enclosure.settle(link)
+            await box._engine.lifecycle.settle(link)
 
 
 @pytest.mark.parametrize("way", ["forwarded", "tunnel", "direct", "intercepted", "address"])
@@ -198,9 +198,9 @@ async def test_programs_that_know_of_no_proxy_follow_the_list(confined, workspac
         assert (await box.run(fetch)).stdout == ""
         await allow_list_of(box).replace([f"new.test:{port}", f"localhost:{port}", LOOPBACK])
         assert (await box.run(fetch)).stdout == "hello\n" * 2
-        link = box._engine.enclosure.current_link
+        link = box._engine.lifecycle.current_link
         link.fail(BackendError("The test ended it."))
-        await box._engine.enclosure.settle(link)
+        await box._engine.lifecycle.settle(link)
         assert (await box.run(fetch)).stdout == "hello\n" * 2
         await allow_list_of(box).replace([])
         denied = await box.run(fetch)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox._guardrails.reach import Reach, proxy_environment
+from sandbox._guardrails.network_rules import NetworkRules, proxy_environment
 from sandbox._guardrails.targets import Refusal, Target, is_public, parse_target
 from sandbox._policy.destinations import parse_destination
 from sandbox._policy.model import SandboxPolicy
@@ -16,7 +16,7 @@ PUBLIC = ip_address("93.184.215.14")
 
 def allows(network, authority):
     try:
-        Reach(SandboxPolicy(network=network)).require(parse_target(authority, 443))
+        NetworkRules(SandboxPolicy(network=network)).require(parse_target(authority, 443))
     except Refusal:
         return False
     return True
@@ -66,21 +66,21 @@ def test_whatever_is_allowed_is_a_plain_name_under_the_suffix(start, end):
     ],
 )
 def test_a_name_may_not_lead_to_an_address_that_is_not_public(address):
-    reach, target, address = Reach(SandboxPolicy(network=["a.test"])), Target("a.test", 443), ip_address(address)
+    reach, target, address = NetworkRules(SandboxPolicy(network=["a.test"])), Target("a.test", 443), ip_address(address)
     assert reach.dialable_addresses(target, [address, PUBLIC]) == [PUBLIC]
     with pytest.raises(Refusal, match="not a public address"):
         reach.dialable_addresses(target, [address])
     named = SandboxPolicy(network=["a.test", Target(address, 443).authority()])
-    assert Reach(named).dialable_addresses(target, [address]) == [address]
+    assert NetworkRules(named).dialable_addresses(target, [address]) == [address]
 
 
 def test_a_named_address_keeps_to_its_port():
     private = [ip_address("10.0.0.1")]
     assert is_public(ip_address("2606:2800::1"))
-    reach = Reach(SandboxPolicy(network=["a.test:8443", "10.0.0.0/8"]))
+    reach = NetworkRules(SandboxPolicy(network=["a.test:8443", "10.0.0.0/8"]))
     assert reach.dialable_addresses(Target("a.test", 8443), private)
     with pytest.raises(Refusal):
-        Reach(SandboxPolicy(network=["*", "10.0.0.1:5432"])).dialable_addresses(Target("a.test", 443), private)
+        NetworkRules(SandboxPolicy(network=["*", "10.0.0.1:5432"])).dialable_addresses(Target("a.test", 443), private)
 
 
 def test_the_environment_points_programs_and_git_at_the_proxy():
@@ -144,16 +144,17 @@ def test_other_hosts_are_not_loopback(host):
 def test_the_hosts_loopback_opens_only_to_localhost_on_its_listed_port(network, host, address):
     loopback = [ip_address("127.0.0.1")]
     assert (
-        Reach(SandboxPolicy(network=["localhost"])).dialable_addresses(Target("localhost", 443), loopback) == loopback
+        NetworkRules(SandboxPolicy(network=["localhost"])).dialable_addresses(Target("localhost", 443), loopback)
+        == loopback
     )
     with pytest.raises(Refusal, match=f"resolves to {address},"):
-        Reach(SandboxPolicy(network=network)).dialable_addresses(Target(host, 443), [ip_address(address)])
+        NetworkRules(SandboxPolicy(network=network)).dialable_addresses(Target(host, 443), [ip_address(address)])
 
 
 @pytest.mark.parametrize("port", [22, 80, 8443])
 def test_a_secrets_host_with_a_port_gets_it_on_that_port_alone(port):
     secret = {"from_env": "V", "hosts": [f"a.test:{port}"], "basic_user": "me"}
-    reach = Reach(SandboxPolicy(network=["a.test", f"a.test:{port}"], secrets={"T": secret}))
+    reach = NetworkRules(SandboxPolicy(network=["a.test", f"a.test:{port}"], secrets={"T": secret}))
     assert reach.secrets_for(Target("a.test", port)) == ["T"]
     assert reach.secrets_for(Target("a.test", 443)) == []
 
@@ -170,7 +171,7 @@ def test_a_secrets_host_with_a_port_gets_it_on_that_port_alone(port):
     ],
 )
 def test_what_a_program_may_dial_without_the_proxy(entry, direct):
-    assert Reach(SandboxPolicy(network=[entry])).by_name() == direct
+    assert NetworkRules(SandboxPolicy(network=[entry])).by_name() == direct
 
 
 def test_the_spelling_of_loopback_that_has_a_secret_comes_first():
@@ -179,7 +180,7 @@ def test_the_spelling_of_loopback_that_has_a_secret_comes_first():
         "T": {"from_env": "V", "hosts": ["127.0.0.1"], "basic_user": "me", "https": True, "url_from_env": "URL"},
     }
     policy = SandboxPolicy(network=["localhost", "127.0.0.1"], secrets=secrets, env={"URL": "http://127.0.0.1"})
-    reach = Reach(policy)
+    reach = NetworkRules(policy)
     assert [host for host, _ in reach.by_name()] == ["127.0.0.1", "localhost"]
     assert reach.is_plain_gateway(parse_target("127.0.0.1", 80))
     assert not reach.is_plain_gateway(parse_target("127.0.0.1", 443))
@@ -187,7 +188,7 @@ def test_the_spelling_of_loopback_that_has_a_secret_comes_first():
 
 @pytest.mark.parametrize(("count", "is_quoted"), [(20, True), (21, False)])
 def test_a_denial_quotes_only_a_short_list(count, is_quoted):
-    reach = Reach(SandboxPolicy(network=[f"n{number}.test" for number in range(count)]))
+    reach = NetworkRules(SandboxPolicy(network=[f"n{number}.test" for number in range(count)]))
     with pytest.raises(Refusal, match=r"--allow-host a\.test ") as refused:
         reach.require(Target("a.test", 443))
     assert ("n0.test" in str(refused.value)) == is_quoted
@@ -196,4 +197,4 @@ def test_a_denial_quotes_only_a_short_list(count, is_quoted):
 def test_a_denial_names_the_address_that_would_have_been_dialled_first():
     private = [ip_address("10.0.0.1"), ip_address("10.0.0.2")]
     with pytest.raises(Refusal, match=r"--allow-host 10\.0\.0\.1 "):
-        Reach(SandboxPolicy(network=["a.test"])).dialable_addresses(Target("a.test", 443), private)
+        NetworkRules(SandboxPolicy(network=["a.test"])).dialable_addresses(Target("a.test", 443), private)

@@ -292,7 +292,7 @@ async def test_a_restart_lends_the_same_keys(local, person):
     async with person.open(local, network=[]) as box:
         await succeeds(box, "touch /tmp/first")
         await allow_list_of(box).replace([person.host, LOOPBACK])
-        box._engine.enclosure.current_link.fail(BackendError("It is replaced."))
+        box._engine.lifecycle.current_link.fail(BackendError("It is replaced."))
         await succeeds(box, f"test ! -e /tmp/first && {COMMIT} -S && {person.push}")
 
 

@@ -12,13 +12,14 @@ import pytest
 from sandbox import BackendError
 from sandbox._policy.sections import Filesystem
 from sandbox._protection import checker as checker_module
-from sandbox._protection import originals, session
+from sandbox._protection import open_sandbox as session
+from sandbox._protection import originals
+from sandbox._protection.check import Check
 from sandbox._protection.checker import Checker
-from sandbox._protection.exchange.base import Slot
+from sandbox._protection.exchange.base import LockedFolder
 from sandbox._protection.ledger import EVERYWHERE, Ledger
-from sandbox._protection.look import Look
+from sandbox._protection.open_sandbox import OpenSandbox, sweep_open_sandboxes
 from sandbox._protection.placement import ProtectionOptions
-from sandbox._protection.session import OpenSandbox, sweep_open_sandboxes
 from sandbox._workspace.mounts import Mount
 from sandbox._workspace.resolver import Root
 from sandbox._workspace.rules import PathRules
@@ -46,7 +47,7 @@ def open_checker(workspace):
 
 def after_a_command(checker, **options):
     """What a check does, as pairs of a path and an action."""
-    check = Look(may_have_run=True, **options)
+    check = Check(may_have_run=True, **options)
     checker.check(check)
     return [(finding.path, finding.action) for finding in check.findings]
 
@@ -143,7 +144,7 @@ def test_a_killed_sandboxs_commit_in_a_nested_repository_is_taken_back(workspace
     killed.beat(True, time.time_ns() + 10**12)  # However slow the machine is, the commit is within its time.
     commit(nested, {"hooks/post-merge": "planted\n"})
     with monkeypatch.context() as patch:  # A killed owner's locks are released, and its notes stay.
-        patch.setattr(Slot, "note_work", lambda slot, has_work: None)
+        patch.setattr(LockedFolder, "note_work", lambda slot, has_work: None)
         killed.close()
     open_checker()
     assert git(nested, "rev-parse", "HEAD") == persons_commit

@@ -13,11 +13,11 @@ from sandbox import BackendError
 from sandbox._policy.sections import Filesystem
 from sandbox._protection.change_filter import ChangeFilter
 from sandbox._protection.exchange.base import Base
-from sandbox._protection.inert import harmless_part
+from sandbox._protection.harmless_settings import harmless_part
 from sandbox._protection.ledger import EVERYWHERE, Ledger
+from sandbox._protection.open_sandbox import OpenSandbox
 from sandbox._protection.recovery_record import RecoveryRecord
 from sandbox._protection.registry import RegisteredTree, Registry
-from sandbox._protection.session import OpenSandbox
 from sandbox._protection.set_aside import everything_held
 from sandbox._trees.entry import Entry
 from sandbox._workspace.mounts import Mount, pinned
@@ -125,7 +125,7 @@ def test_the_samples_of_the_exchange_open(workspace):
 
 
 def test_one_sandbox_at_a_time_changes_protected_files(workspace, monkeypatch):
-    monkeypatch.setattr("sandbox._protection.session._LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("sandbox._protection.open_sandbox._LOCK_SECONDS", 0.05)
     with closing(OpenSandbox(str(workspace), 1)) as first, closing(OpenSandbox(str(workspace), 1)) as second:
         with first.writing_lock(), pytest.raises(BackendError, match="Another sandbox"), second.writing_lock():
             pass

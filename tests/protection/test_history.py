@@ -74,8 +74,8 @@ def test_both_commit_at_once_in_different_worktrees(sandbox, workspace, tmp_path
 OWNER = """
 import sys
 from sandbox import SyncSandbox
-from sandbox._commands import enclosure
-enclosure._WATCH_SECONDS = 1000
+from sandbox._commands import lifecycle
+lifecycle._WATCH_SECONDS = 1000
 with SyncSandbox(sys.argv[1], sys.argv[2]) as box:
     box.run(sys.argv[3])
 """

@@ -128,7 +128,7 @@ def test_when_the_kernels_queue_overflows_the_tree_is_scanned(backend, workspace
         flood = f"mv tracked.txt a; python3 -c 'import os\nfor _ in range({int(file.read()) // 4 + 1}): "
     flood += 'os.rename("a", "b"); os.rename("b", "a")\'; '
     masks, tell = [], watch._Inotify._tell
-    monkeypatch.setattr("sandbox._commands.enclosure._WATCH_SECONDS", 1000)  # so that nothing reads the queue
+    monkeypatch.setattr("sandbox._commands.lifecycle._WATCH_SECONDS", 1000)  # so that nothing reads the queue
     monkeypatch.setattr(watch._Inotify, "_tell", lambda *given: masks.append(given[2]) or tell(*given))
     with SyncSandbox(workspace, policy_for(backend)) as box:
         require_noticed(box, workspace, flood)

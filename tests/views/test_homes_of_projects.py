@@ -89,5 +89,5 @@ def test_a_home_of_format_1_does_not_pass_to_a_later_project(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_home_of_each_format_opens(version):
     home = stored(version)
-    homes.furnish(home, {})
+    homes.provision(home, {})
     assert (os.listdir(home), homes.list_homes()[0].workspace) == (["token"], "/projects/app")

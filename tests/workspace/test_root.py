@@ -66,7 +66,7 @@ def test_links_can_be_left_or_refused(root, workspace):
     assert resolved(root, "link", follow=False) == "link"
     assert resolved(root, "link", links=False) == "link"
     assert error_number(root, "link/b", links=False) == errno.ELOOP
-    with pytest.raises(FileError, match="loop"), root.reached("link/b"):
+    with pytest.raises(FileError, match="loop"), root.locate_listed("link/b"):
         pass
     with pytest.raises(FileError, match="loop"):
         root.below("link/b")
@@ -150,7 +150,7 @@ def test_above_the_root_only_its_own_path_may_be_taken(root, workspace):
 def test_an_alias_is_another_absolute_path_of_the_root(root, workspace):
     assert root.alias is None
     for alias in ("/aaa/project", "/zzz/project"):
-        root.go_by(str(workspace), alias)
+        root.set_paths(str(workspace), alias)
         assert root.alias == alias
         assert resolved(root, f"{alias}/a") == resolved(root, f"{workspace}/a") == "a"
 
@@ -187,7 +187,7 @@ def test_unlocking_lasts_for_the_block(root, workspace, mode):
     directories = [workspace / "a/b", workspace / "a", workspace]
     for directory in directories:
         directory.chmod(mode)
-    with root.reached("a/b/c") as location:
+    with root.locate_listed("a/b/c") as location:
         assert location.status() is not None
         assert [mode_of(directory) for directory in directories] == [mode | 0o700] * 3
     for directory in reversed(directories):

@@ -76,7 +76,7 @@ def start(plan: Plan) -> Boundary:
     require_answer(engine)
     user, image = _user_and_image(engine, plan)
     began = int(time.time())
-    plan = sockets.with_channels_masked(plan)
+    plan = sockets.with_sockets_masked(plan)
 
     config = _configuration(engine, plan, image, user)
     pnpm_store = _pnpm_store(plan, user)

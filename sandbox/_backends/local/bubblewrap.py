@@ -145,7 +145,7 @@ def start(plan: Plan) -> Boundary:
     home = None
     if policy.filesystem.confine:
         home = PRIVATE_HOME
-        plan = sockets.with_channels_masked(plan)
+        plan = sockets.with_sockets_masked(plan)
         settings["bounded"] = root.tmpfs_directories(plan)
 
     wrapper: list[str] = []

@@ -81,7 +81,7 @@ def _keep_what_was_there(root: Root, path: str, coming: Entry, notify: Callable[
     if present is None or not present.is_file or present.digest == coming.digest:
         return
     kept = f"{path}.kept-{os.urandom(3).hex()}"
-    with root.reached(path) as location:
+    with root.locate_listed(path) as location:
         os.rename(location.name, name_of(kept), src_dir_fd=location.parent, dst_dir_fd=location.parent)
     notify(f"The sandbox's home had its own ~/{path}, which now follows yours. That version is in ~/{kept} there.")
 
@@ -139,7 +139,7 @@ def _clear_way(root: Root, path: str) -> None:
         if status and not stat.S_ISDIR(status.st_mode):
             write_path(root, folder, None)
     if status_at(root, path):
-        with root.reached(path) as location:
+        with root.locate_listed(path) as location:
             remove_tree(location, unlock=True)
 
 
@@ -148,5 +148,5 @@ def _remove(root: Root, path: str) -> None:
     with suppress(FileError):
         write_path(root, path, None)
         for folder in reversed(list(ancestors(path))):
-            with root.reached(folder) as location:
+            with root.locate_listed(folder) as location:
                 remove_entry(location, is_directory=True)

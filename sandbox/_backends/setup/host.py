@@ -177,7 +177,7 @@ class Host:
             return None
         # There a command could choose the content, or swap the file for a link to a key while it is being read.
         is_changeable = any(is_within(source.path, place) for place in self._changeable)
-        if is_changeable or not self._plan.is_users_own(given):
+        if is_changeable or not self._plan.is_trusted_path(given):
             self.leave_out(given, "it leads through a place that commands can write")
             return None
         return source

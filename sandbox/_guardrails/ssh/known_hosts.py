@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._policy.destinations import parse_destination
 from ..._policy.model import SandboxPolicy
-from ..reach import Reach
+from ..network_rules import NetworkRules
 from ..targets import SSH_PORT, Refusal, Target, parse_target
 from . import keys
 
@@ -50,7 +50,7 @@ class KnownHosts:
 
         A name must be spelled out in the list or in the file. A hash cannot be compared with a wildcard.
         """
-        reach = Reach(SandboxPolicy())
+        reach = NetworkRules(SandboxPolicy())
         reach.set_entries(tuple(entries))
         listed = list(_targets_spelled_out(entries))
         found = []

@@ -141,8 +141,3 @@ def _group(workspace: str, git_directory: str, kind: str) -> Path:
 def _birth_suffix(git_directory: str) -> str:
     """A new clone at the same path must not get the settings or the commits that were held for the old one."""
     return f"-{birth_time(git_directory) or 0:x}"
-
-
-Slot = LockedFolder  # former name
-free_slot = take_free_folder  # former name
-slots_with_work = take_folders_with_work  # former name

@@ -73,6 +73,3 @@ def _diff_tree(host: HostRepository, *arguments: str, stdin: bytes = b"") -> Ite
 def _blob(octal_mode: str, object_id: str) -> Blob | None:
     mode = int(octal_mode, 8)
     return Blob(mode, object_id) if mode else None
-
-
-Change = FileDiff  # former name

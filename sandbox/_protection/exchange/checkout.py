@@ -13,7 +13,7 @@ from ..._git import config
 from ..._git.config import Setting
 from ..._git.program import GitError, lines
 from ..._workspace.paths import join
-from ..look import Look
+from ..check import Check
 from .base import Base
 from .changes import SUBMODULE
 from .directory import GitDirectory, LockedError
@@ -75,7 +75,7 @@ class Checkout:
         self._skipped = self._mounted_now()._replace(files=skipped_before)
 
     def _mounted_now(self) -> SkippedFiles:
-        return self._surroundings.fence(self.work_tree)
+        return self._surroundings.mounted_files(self.work_tree)
 
     @property
     def has_new_mounts(self) -> bool:
@@ -102,7 +102,7 @@ class Checkout:
     def outgoing_blobs(self) -> set[str]:
         return {blob_id for stages in self.outgoing.values() for blob_id in _blob_ids(stages)}
 
-    def send(self, arrived: Collection[str], gate: Gate, look: Look) -> None:
+    def send(self, arrived: Collection[str], gate: Gate, check: Check) -> None:
         """Give the host's index the entries that pass the gate. `arrived` are the objects that the host has got."""
         self.blocked = None
         passing, self._refused_paths = self._check_entries(arrived, gate)
@@ -117,7 +117,7 @@ class Checkout:
             self.blocked = str(error)
             return
         for path in sorted(skipped):
-            self._surroundings.follow(self.work_tree, path, before[path].get(0), passing[path].get(0), gate, look)
+            self._surroundings.follow(self.work_tree, path, before[path].get(0), passing[path].get(0), gate, check)
         self.index.refresh(passing)
 
     def _check_entries(self, arrived: Collection[str], gate: Gate) -> tuple[Entries, set[str]]:

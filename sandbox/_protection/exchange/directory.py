@@ -125,7 +125,7 @@ class GitDirectory:
     def make_folder(self, name: str) -> None:
         """Whatever else has one of the names on the way is removed."""
         for path in ancestors(f"{self.at(name)}/"):
-            with self.root.reached(path) as location:
+            with self.root.locate_listed(path) as location:
                 status = location.status()
                 if status and stat.S_ISDIR(status.st_mode):
                     continue
@@ -134,7 +134,7 @@ class GitDirectory:
                 self.root.make_directory(location.require_parent(), location.name)
 
     def remove(self, name: str) -> None:
-        with unless_absent(), self.root.reached(self.at(name)) as location:
+        with unless_absent(), self.root.locate_listed(self.at(name)) as location:
             operations.remove_tree(location, unlock=True)
 
     def remove_locks(self) -> bool:
@@ -152,7 +152,7 @@ class GitDirectory:
         return bool(locks)
 
     def rename(self, old: str, new: str) -> None:
-        with self.root.reached(self.at(old)) as source, self.root.reached(self.at(new)) as target:
+        with self.root.locate_listed(self.at(old)) as source, self.root.locate_listed(self.at(new)) as target:
             self.root.make_parents(target)
             os.rename(source.name, target.name, src_dir_fd=source.require_parent(), dst_dir_fd=target.parent)
 
@@ -184,7 +184,7 @@ class GitDirectory:
     def _new_file(self, name: str, temporary: str, mode: int) -> Iterator[tuple[Location, BinaryIO]]:
         """A file beside `name`, which is removed if the block raises."""
         try:
-            with self.root.reached(self.at(name)) as location:
+            with self.root.locate_listed(self.at(name)) as location:
                 self.root.make_parents(location)
                 fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=location.parent)
                 try:
@@ -247,7 +247,7 @@ class GitDirectory:
             if self.reference(name) != old:
                 raise LockedError(name)
             # A deleted branch `a/b` can leave an empty folder, which is in the way of a new branch `a`.
-            with suppress(FileError), self.root.reached(self.at(name)) as location:
+            with suppress(FileError), self.root.locate_listed(self.at(name)) as location:
                 os.rmdir(location.name, dir_fd=location.parent)
             file.write(os.fsencode(f"{new}\n"))
 

@@ -24,9 +24,9 @@ from ..._trees.read import load
 from ..._workspace.paths import join
 from ..._workspace.resolver import Root
 from ..._workspace.rules import PathRules
+from ..check import Finding
 from ..ledger import Ledger, scope_of
-from ..look import Finding
-from ..set_aside import Shelf
+from ..set_aside import HeldChanges
 from .directory import SYMBOLIC, DamagedError, GitDirectory, LockedError, References, Stashed
 from .gate import Gate, Verdict
 from .held import held_commits_finding, held_reference, short_name
@@ -170,7 +170,7 @@ class Fetch:
             verdict = gate.check(set(commits.values()))
             ledger.write()
 
-        shelf = Shelf(self._work_tree, self._workspace)
+        held_changes = HeldChanges(self._work_tree, self._workspace)
         sent = {}
         for inner_name, value in wanted:
             if value not in commits:
@@ -180,18 +180,20 @@ class Fetch:
             name = self._name_on_host(inner_name, value)
             passing: str | None = value
             if commits[value] in verdict.refused:
-                passing = self._hold(name, value, commits[value], gate, verdict, shelf)
+                passing = self._hold(name, value, commits[value], gate, verdict, held_changes)
             if passing is not None:
                 self._set_on_host(name, passing)
                 sent[name] = passing
         self._receiver.clean_up()
         return sent
 
-    def _hold(self, name: str, value: str, commit: str, gate: Gate, verdict: Verdict, shelf: Shelf) -> str | None:
+    def _hold(
+        self, name: str, value: str, commit: str, gate: Gate, verdict: Verdict, held_changes: HeldChanges
+    ) -> str | None:
         """Hold a refused commit. Returns how far the reference may move all the same, if at all."""
         present = None if name == STASH else self._on_host.get(name)
         passing = gate.last_passing_commit(verdict, name, present, commit)
-        held = shelf.keep_commit(self._host.files.path, name, passing or present, value, verdict.refused[commit])
+        held = held_changes.keep_commit(self._host.files.path, name, passing or present, value, verdict.refused[commit])
         self._host.set(held_reference(held), value, "held")
         self.findings.append(held_commits_finding(held, "They wait in `sandbox set-aside list`"))
         return passing

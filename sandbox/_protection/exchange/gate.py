@@ -341,9 +341,6 @@ class Gate:
     def is_tainted(self, path: str, blob: Blob) -> bool:
         return self._ledger.is_tainted(self._scope, blob.key(path))
 
-    standing = provenance  # former name
-    standing_of_file = provenance_of_file  # former name
-
 
 def _is_tip(name: str, value: str) -> bool:
     """Whether a reference's commit belongs to the host's history."""
@@ -414,6 +411,3 @@ def git_mode(mode: int) -> int:
     if not stat.S_ISREG(mode):
         return stat.S_IFMT(mode)
     return _EXECUTABLE_FILE if mode & stat.S_IXUSR else _PLAIN_FILE
-
-
-Standing = Provenance  # former name

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from ..._git.program import GitError
 from ..._trees.entry import Entry
-from ..look import Finding, Look
+from ..check import Check, Finding
 from ..pending import REMOVED, WRITTEN
-from ..set_aside import Held, Shelf, drop, find
+from ..set_aside import Held, HeldChanges, drop, find
 from .base import Base
 from .host import OURS, HostRepository
 
@@ -38,16 +38,16 @@ class HeldWork:
     A `value` tells its versions apart.
     """
 
-    def __init__(self, host: HostRepository, shelf: Shelf, base: Base) -> None:
+    def __init__(self, host: HostRepository, held_changes: HeldChanges, base: Base) -> None:
         self._host = host
-        self._shelf = shelf
+        self._held_changes = held_changes
         self._base = base
         self._reported: set[tuple[str, str]] = set()
 
     @property
     def git_directory(self) -> str:
         """The path by which findings name the repository."""
-        return os.path.relpath(self._host.files.path, self._shelf.root.path)
+        return os.path.relpath(self._host.files.path, self._held_changes.root.path)
 
     def is_held(self, key: str, value: str) -> bool:
         if key not in self._base.held:
@@ -67,18 +67,18 @@ class HeldWork:
         label, path, _value = self._base.held[key]
         return find(label, path)
 
-    def hold_commit(self, key: str, name: str, old: str | None, new: str, paths: set[str], look: Look) -> None:
+    def hold_commit(self, key: str, name: str, old: str | None, new: str, paths: set[str], check: Check) -> None:
         """Hold the move of the reference `name` from `old` to `new`, which the gate refused for these paths."""
         if self.is_held(key, new):
             return
-        held = self._shelf.keep_commit(self._host.files.path, name, old, new, paths)
+        held = self._held_changes.keep_commit(self._host.files.path, name, old, new, paths)
         self._host.set(held_reference(held), new, "held")
         self._record(key, held, new)
         consequence = "They wait for review, and until then the branch moves only for commands"
-        self.report_once(held_commits_finding(held, consequence), look)
+        self.report_once(held_commits_finding(held, consequence), check)
 
     def hold_file(
-        self, name: str, entry: Entry | None, value: str, message: str, look: Look, original: bytes | None
+        self, name: str, entry: Entry | None, value: str, message: str, check: Check, original: bytes | None
     ) -> None:
         """Hold a file of the git directory, or with no `entry` its removal. `name` is also the key.
 
@@ -89,12 +89,12 @@ class HeldWork:
         path = f"{self.git_directory}/{name}"
         reason = WRITTEN if entry else REMOVED
         try:
-            held = self._shelf.keep(path, entry, reason, original)
+            held = self._held_changes.keep(path, entry, reason, original)
         except OSError as error:
-            self.report_once(Finding(path, "held", f"{message}. No copy could be kept ({error.strerror})"), look)
+            self.report_once(Finding(path, "held", f"{message}. No copy could be kept ({error.strerror})"), check)
             return
         self._record(name, held, value)
-        look.findings.append(Finding(path, "held", message, held))
+        check.findings.append(Finding(path, "held", message, held))
 
     def _record(self, key: str, held: Held, value: str) -> None:
         self.release(key)  # The new version replaces the one before.
@@ -111,11 +111,11 @@ class HeldWork:
             drop(held)
         del self._base.held[key]
 
-    def report_once(self, finding: Finding, look: Look) -> None:
+    def report_once(self, finding: Finding, check: Check) -> None:
         """Each round finds the same things again, and the person should hear of them only the first time."""
         if not self.was_reported(finding):
             self._reported.add((finding.path, finding.message))
-            look.findings.append(finding)
+            check.findings.append(finding)
 
     def was_reported(self, finding: Finding) -> bool:
         return (finding.path, finding.message) in self._reported

@@ -11,7 +11,7 @@ from ..._trees.entry import Entry
 from ..._trees.write import write_path
 from ..._workspace.operations import KEEP_FILE
 from ..._workspace.paths import parent_of
-from ..look import WAITS, Look
+from ..check import WAITS, Check
 from .base import Base
 from .directory import GitDirectory
 from .held import HeldWork
@@ -27,7 +27,7 @@ class HookExchange:
         self._base = base
         self._held = held
 
-    def exchange(self, attributes: list[str], look: Look, *, may_hold: bool) -> None:
+    def exchange(self, attributes: list[str], check: Check, *, may_hold: bool) -> None:
         """`attributes` are lines that the inner repository's `info/attributes` has after the person's."""
         our_lines = {"info/exclude": [KEEP_FILE], "info/attributes": attributes}
         self._host.watch_folder("info")
@@ -35,7 +35,7 @@ class HookExchange:
         names.update(key for key in self._base.held if _is_hook(key))
         for name in sorted(names):
             wanted = self._hosts_version(name, our_lines.get(name, []))
-            self._exchange_file(name, wanted, look, may_hold=may_hold)
+            self._exchange_file(name, wanted, check, may_hold=may_hold)
 
     def _hosts_version(self, name: str, our_lines: list[str]) -> Entry | None:
         entry = _load_file(self._host, name)
@@ -46,7 +46,7 @@ class HookExchange:
             persons_text = entry.text
         return Entry.of(0o100644, persons_text + b"\n" + lines(our_lines))
 
-    def _exchange_file(self, name: str, wanted: Entry | None, look: Look, *, may_hold: bool) -> None:
+    def _exchange_file(self, name: str, wanted: Entry | None, check: Check, *, may_hold: bool) -> None:
         inside = _load_file(self._inner, name) if _is_hook(name) else None
         wanted_digest = _digest(wanted)
         inner_digest = _digest(inside)
@@ -58,7 +58,7 @@ class HookExchange:
             self._held.release(name)
         elif may_hold and _is_hook(name):
             message = WAITS.format("the change" if inside else "its removal")
-            self._held.hold_file(name, inside, value, message, look, None)
+            self._held.hold_file(name, inside, value, message, check, None)
 
     def _bring_in(self, name: str, entry: Entry | None, digest: str | None) -> None:
         _write(self._inner, name, entry)

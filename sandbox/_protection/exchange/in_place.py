@@ -20,8 +20,8 @@ from ..._git.program import GitError, lines
 from ..._trees.watch import Watch
 from ..._workspace.paths import join
 from ..._workspace.resolver import Root
-from ..look import Finding, Look
-from ..set_aside import Shelf, some
+from ..check import Check, Finding
+from ..set_aside import HeldChanges, name_a_few
 from .directory import OBJECT_ID, DamagedError, GitDirectory, LockedError, References, Stashed
 from .gate import Provenance, Verdict
 from .held import held_commits_finding, held_reference
@@ -66,15 +66,22 @@ class _NewCommits(NamedTuple):
 
 class InPlace:
     def __init__(
-        self, program: str, files: GitDirectory, mirror: Root, shelf: Shelf, trees: Surroundings, *, is_sandboxs: bool
+        self,
+        program: str,
+        files: GitDirectory,
+        mirror: Root,
+        held_changes: HeldChanges,
+        trees: Surroundings,
+        *,
+        made_by_command: bool,
     ) -> None:
-        """`is_sandboxs` says that a command made the repository, so that its history is not the person's."""
+        """`made_by_command` says that a command made the repository, so that its history is not the person's."""
         self._watch = Watch(files.root, content=True, use_kernel=True)
         self.watches = [self._watch]
         self._files = GitDirectory(files.root, files.prefix, self._watch)
-        self._shelf = shelf
+        self._held_changes = held_changes
         self._surroundings = trees
-        self._made_by_command = is_sandboxs
+        self._made_by_command = made_by_command
         self._mirror = Mirror(program, mirror, self._files)
         self._repository = self._mirror.repository
         self._work_trees: dict[str, str] = {}
@@ -99,20 +106,20 @@ class InPlace:
     def _is_workspaces_own(self) -> bool:
         return self._files.prefix == ".git"
 
-    def is_due(self, *, is_boundary: bool) -> bool:
+    def is_due(self, *, between_commands: bool) -> bool:
         """Whether a check is needed even if no file has changed."""
         if self._needs_check:
             return True
-        return is_boundary and (self._looks_damaged or self._has_deferred_checks)
+        return between_commands and (self._looks_damaged or self._has_deferred_checks)
 
     def begin(self, *, is_new: bool) -> None:
         """Unless the repository `is_new`, all that it has now is the person's."""
         self._mirror.prune_objects()
         self._needs_check = True
         if not is_new:
-            self.check(Look(), poll=True)
+            self.check(Check(), poll=True)
 
-    def finish(self, until: int, look: Look) -> None:
+    def finish(self, until: int, check: Check) -> None:
         """Make the check that a killed owner left undone. A reference that changed after `until` is the person's."""
         references = self._mirror.files.references()
         stash_is_unchanged = references.get(STASH) == self._files.reference(STASH)
@@ -123,49 +130,49 @@ class InPlace:
                 if status and status.st_ctime_ns > until:
                     references[name] = value
         self._needs_check = True
-        self.check(look, poll=True)
+        self.check(check, poll=True)
 
-    def check(self, look: Look, *, poll: bool) -> bool:
+    def check(self, check: Check, *, poll: bool) -> bool:
         """Returns False once the repository has gone."""
         events = self._watch.take(poll=poll)
-        if events or self.is_due(is_boundary=look.is_boundary):
+        if events or self.is_due(between_commands=check.between_commands):
             self._needs_check = False
             if self._is_gone():
-                return self._handle_removal(look)
+                return self._handle_removal(check)
             changed_paths = {join(folder, name) for folder, names in events.items() for name in names or ()}
             try:
-                self._check(changed_paths, look)
+                self._check(changed_paths, check)
             except (LockedError, DamagedError, GitError):  # git is at work there, and its next step is a new event.
-                if look.may_have_run:
+                if check.may_have_run:
                     self._looks_damaged = True
-        self.is_unchecked = not look.is_idle
+        self.is_unchecked = not check.is_idle
         return True
 
     def _is_gone(self) -> bool:
         status = self._files.status("")
         return not status or status.st_ino != self._inode or "HEAD" not in self._files.entries()
 
-    def _check(self, changed_paths: set[str], look: Look) -> None:
+    def _check(self, changed_paths: set[str], check: Check) -> None:
         # The references are read before the objects are copied, so that the mirror has all that they name.
         reading = self._read()
         objects = self._mirror.copy_new_objects(changed_paths)
-        command_may_have_changed_it = look.may_have_run or self._looks_damaged or self._has_deferred_checks
+        command_may_have_changed_it = check.may_have_run or self._looks_damaged or self._has_deferred_checks
         if not command_may_have_changed_it:
             self._mirror.accept_missing(objects.missing)
             self._accept(reading)
             return
 
-        self._restore_lost_objects(objects, reading, look)
-        self._has_deferred_checks = not look.is_boundary
+        self._restore_lost_objects(objects, reading, check)
+        self._has_deferred_checks = not check.between_commands
         if not self._made_by_command:
-            self._take_back_refused(reading, look)
+            self._take_back_refused(reading, check)
         elif not self._is_workspaces_own:
             # A command's clone keeps its commits. The ledger sees to it that they never pass for the person's.
             self._note_new_versions(reading)
             self._accept(reading)
-        elif look.is_boundary:
+        elif check.between_commands:
             # The person will run git in the workspace itself, so there even a command's own commits are taken back.
-            self._take_back_refused(reading, look)
+            self._take_back_refused(reading, check)
         else:
             # That waits until the command has ended, since a clone would fail if it happened halfway.
             self._note_new_versions(reading)
@@ -197,23 +204,23 @@ class InPlace:
         if not self._has_reftable():
             self._check_new_commits(reading)
 
-    def _take_back_refused(self, reading: _Reading, look: Look) -> None:
+    def _take_back_refused(self, reading: _Reading, check: Check) -> None:
         """Undo each way in which one git command could reach what the gate refuses, and accept the rest."""
         has_reftable = self._has_reftable()
         if not has_reftable:
             new = self._check_new_commits(reading)
-            self._take_back_references(new, reading, look)
-            self._take_back_autostashes(new, look)
-            self._take_back_stash(new, reading, look)
+            self._take_back_references(new, reading, check)
+            self._take_back_autostashes(new, check)
+            self._take_back_stash(new, reading, check)
             self._log_lost_commits(new.moved, reading)
         for checkout in self._work_trees:
-            self._unstage_refused(checkout, look)
+            self._unstage_refused(checkout, check)
         self._gate.set_references(reading.references, ids_of(reading.stash))
         if has_reftable:
             self._accept_unfinished_and_logs()
         elif not self._has_deferred_checks:
             for checkout in self._work_trees:
-                self._set_aside_refused_rebase(checkout, look)
+                self._set_aside_refused_rebase(checkout, check)
                 self._remove_refused_from_log(checkout)
         self._save(reading)
 
@@ -221,8 +228,8 @@ class InPlace:
         self._accepted = reading
         self._mirror.save(reading.references)
 
-    def _restore_lost_objects(self, objects: ObjectChanges, reading: _Reading, look: Look) -> None:
-        if (objects.missing or objects.overwritten) and not look.is_boundary:
+    def _restore_lost_objects(self, objects: ObjectChanges, reading: _Reading, check: Check) -> None:
+        if (objects.missing or objects.overwritten) and not check.between_commands:
             self._looks_damaged = True  # What is missing may be the work of a `git gc` that is halfway through.
             self._mirror.restore_objects(objects.overwritten)
             return
@@ -230,7 +237,7 @@ class InPlace:
         if self._has_lost_history(objects, reading):
             self._mirror.restore_objects(objects.missing | objects.overwritten)
             message = "lost objects while a command ran, and its history was brought back from a copy"
-            look.findings.append(Finding(self._files.prefix, "restored", message))
+            check.findings.append(Finding(self._files.prefix, "restored", message))
         else:
             self._mirror.accept_missing(objects.missing)
 
@@ -270,7 +277,7 @@ class InPlace:
                     self._gate.taint(diff.path, diff.after)
         return _NewCommits(moved, stashed, autostashes, commits, verdict)
 
-    def _take_back_references(self, new: _NewCommits, reading: _Reading, look: Look) -> None:
+    def _take_back_references(self, new: _NewCommits, reading: _Reading, check: Check) -> None:
         for name, value in new.moved.items():
             paths = new.refused_paths(value)
             if not paths:
@@ -285,21 +292,21 @@ class InPlace:
                 self._files.move(name, value, target)
                 reading.references[name] = target
             if holds_work(name) or name.startswith("refs/"):  # There is nothing to review in an ORIG_HEAD.
-                self._hold(name, _id_or_none(target), value, paths, look)
+                self._hold(name, _id_or_none(target), value, paths, check)
 
-    def _take_back_autostashes(self, new: _NewCommits, look: Look) -> None:
+    def _take_back_autostashes(self, new: _NewCommits, check: Check) -> None:
         """git applies an autostash by itself when a merge or rebase ends."""
         for name, value in new.autostashes.items():
             if paths := new.refused_paths(value):
-                self._hold(STASH, None, value, paths, look)
+                self._hold(STASH, None, value, paths, check)
                 self._files.remove(name)
 
-    def _take_back_stash(self, new: _NewCommits, reading: _Reading, look: Look) -> None:
+    def _take_back_stash(self, new: _NewCommits, reading: _Reading, check: Check) -> None:
         refused = {value for value in new.stashed if new.refused_paths(value)}
         if not refused:
             return
         for value in refused:
-            self._hold(STASH, None, value, new.refused_paths(value), look)
+            self._hold(STASH, None, value, new.refused_paths(value), check)
         kept = [stashed for stashed in reading.stash if stashed.id not in refused]
         if kept:
             write_stash(self._files, reading.stash, kept, self._repository.no_object)
@@ -308,10 +315,10 @@ class InPlace:
             self._files.delete({STASH: reading.references.pop(STASH)})
         reading.stash = kept
 
-    def _hold(self, name: str, old: str | None, value: str, paths: set[str], look: Look) -> None:
-        held = self._shelf.keep_commit(self._files.path, name, old, value, paths)
+    def _hold(self, name: str, old: str | None, value: str, paths: set[str], check: Check) -> None:
+        held = self._held_changes.keep_commit(self._files.path, name, old, value, paths)
         self._files.move(held_reference(held), None, value)
-        look.findings.append(held_commits_finding(held, "They were taken back, and wait for review"))
+        check.findings.append(held_commits_finding(held, "They were taken back, and wait for review"))
 
     def _log_lost_commits(self, moved: References, reading: _Reading) -> None:
         """Keep the commits of the references and stashes that a command has deleted or rewritten."""
@@ -352,7 +359,7 @@ class InPlace:
             self._unfinished[checkout] = read_state(self._files.below(checkout))
             self._logged[checkout] = set(_COMMIT.findall(self._read_log(checkout)))
 
-    def _set_aside_refused_rebase(self, checkout: str, look: Look) -> None:
+    def _set_aside_refused_rebase(self, checkout: str, check: Check) -> None:
         """To continue a merge or rebase, or to abort it, would bring back a commit that was taken back."""
         directory = self._files.below(checkout)
         state = read_state(directory)
@@ -360,8 +367,8 @@ class InPlace:
         if has_changed and (has_patches(state) or self._refused_among(commits_in(state))):
             message = "is part of an unfinished merge or rebase that could change protected files, and is set aside"
             for path in sorted({directory.at(name.partition("/")[0]) for name in state}):
-                kept = self._shelf.take(path, "changed while a command ran")
-                look.findings.append(Finding(path, "removed", message, kept))
+                kept = self._held_changes.take(path, "changed while a command ran")
+                check.findings.append(Finding(path, "removed", message, kept))
             state = {}
         self._unfinished[checkout] = state
 
@@ -392,7 +399,7 @@ class InPlace:
             self._index_listings.pop(name, None)
             self._mirror.files.write(name, content)
 
-    def _unstage_refused(self, checkout: str, look: Look) -> None:
+    def _unstage_refused(self, checkout: str, check: Check) -> None:
         """The person's next commit would have what is staged, and the gate would then take it for theirs."""
         name = join(checkout, "index")
         content = self._read_index_if_changed(name)
@@ -405,8 +412,8 @@ class InPlace:
         if refused:
             content = self._put_entries_back(name, content, old_listing, refused)
             self._index_listings.pop(name, None)
-            message = f"had changes to {some(refused)} staged, which the policy protects, so they were unstaged"
-            look.findings.append(Finding(self._files.at(name), "restored", message))
+            message = f"had changes to {name_a_few(refused)} staged, which the policy protects, so they were unstaged"
+            check.findings.append(Finding(self._files.at(name), "restored", message))
         else:
             self._index_listings[name] = new_listing
         self._mirror.files.write(name, content)
@@ -443,23 +450,23 @@ class InPlace:
             file.write(edited)
         return edited
 
-    def _handle_removal(self, look: Look) -> bool:
+    def _handle_removal(self, check: Check) -> bool:
         """Returns True while a command that may have deleted the repository is still running.
 
         The repository is kept for the person, and not put back. They may have deleted it themselves, and another one
         may be in its place.
         """
-        if look.may_have_run:
+        if check.may_have_run:
             self._looks_damaged = True
-        if self._looks_damaged and not look.is_boundary:
+        if self._looks_damaged and not check.between_commands:
             return True
         self.is_unchecked = False
         if self._looks_damaged and self._mirror.all_references_seen and not self._made_by_command:
             self._mirror.make_whole()
             reason = "yours, deleted while a command ran"
-            held = self._shelf.keep_directory(self._files.prefix, self._mirror.files.path, reason)
+            held = self._held_changes.keep_directory(self._files.prefix, self._mirror.files.path, reason)
             message = "was deleted while a command ran, and its history is kept"
-            look.findings.append(Finding(self._files.prefix, "kept", message, held))
+            check.findings.append(Finding(self._files.prefix, "kept", message, held))
         return False
 
     def close(self) -> None:

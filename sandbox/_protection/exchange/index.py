@@ -22,8 +22,6 @@ from .changes import SUBMODULE
 from .directory import GitDirectory, LockedError
 from .listings import Entries, changed_entries, entries_of, index_info, nul_terminated
 
-__all__ = ["Fence", "IndexExchange", "SkippedFiles", "entries_of", "index_info"]  # former name
-
 MAX_INDEX_BYTES = 1 << 30
 _ALLOWED_MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
 _SHARED_INDEX = re.compile(r"sharedindex\.[0-9a-f]{40,64}")
@@ -334,6 +332,3 @@ class IndexExchange:
 def _shared_indexes(directory: GitDirectory) -> list[str]:
     """The files that hold the other part of a split index."""
     return [name for name in directory.entries() if _SHARED_INDEX.fullmatch(name)]
-
-
-Fence = SkippedFiles  # former name

@@ -284,7 +284,7 @@ class Receiver:
                     continue
                 checked.seek(0)
                 root = host_store.root
-                with root.reached(host_store.at(name)) as place, operations.replacing(root, place) as file:
+                with root.locate_listed(host_store.at(name)) as place, operations.replacing(root, place) as file:
                     shutil.copyfileobj(checked, file)
 
 

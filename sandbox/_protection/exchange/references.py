@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from ..._git.program import GitError
 from ..._workspace.paths import join, parent_of
-from ..look import Finding, Look
+from ..check import Check, Finding
 from .base import Base
 from .directory import OBJECT_ID, SYMBOLIC, GitDirectory, LockedError, References
 from .gate import Gate, Verdict
@@ -149,7 +149,7 @@ class ReferenceExchange:
         _store(self._base.references, name, value)
 
     def send(
-        self, moves: list[Move], host: References, commits: Mapping[str, str], verdict: Verdict, look: Look
+        self, moves: list[Move], host: References, commits: Mapping[str, str], verdict: Verdict, check: Check
     ) -> None:
         """Make the moves that pass on the host, and in `host`.
 
@@ -159,7 +159,7 @@ class ReferenceExchange:
         symbolic = []
         deletions = []
         for wanted in moves:
-            move = self._decide(wanted, host.get(wanted.name), commits, verdict, look)
+            move = self._decide(wanted, host.get(wanted.name), commits, verdict, check)
             if move is None:
                 continue
             if move.new is None:
@@ -172,10 +172,10 @@ class ReferenceExchange:
         self._send_together(direct, host)
         for move in symbolic:
             self._send_symbolic(move, host)
-        self._send_deletions(deletions, host, look)
+        self._send_deletions(deletions, host, check)
 
     def _decide(
-        self, move: Move, on_host: str | None, commits: Mapping[str, str], verdict: Verdict, look: Look
+        self, move: Move, on_host: str | None, commits: Mapping[str, str], verdict: Verdict, check: Check
     ) -> Move | None:
         """The move to make on the host in this round, if any."""
         if on_host != move.old and not self._is_fast_forward(move, on_host, commits):
@@ -184,8 +184,8 @@ class ReferenceExchange:
         if move.new is None or not is_id(move.new):  # It brings no commit.
             return move
         if move.new in commits:
-            return self._pass_gate(move._replace(old=on_host), commits[move.new], verdict, look)
-        if look.is_idle and not holds_work(move.name):  # Its objects may have been the host's, and are pruned.
+            return self._pass_gate(move._replace(old=on_host), commits[move.new], verdict, check)
+        if check.is_idle and not holds_work(move.name):  # Its objects may have been the host's, and are pruned.
             self._overruled[move.name] = move.new
         return None
 
@@ -208,7 +208,7 @@ class ReferenceExchange:
         # A commit that has not arrived may do so the next time, and needs a name until then.
         return move.new not in commits or not self._gate.contains(commits[move.new])
 
-    def _pass_gate(self, move: Move, commit: str, verdict: Verdict, look: Look) -> Move | None:
+    def _pass_gate(self, move: Move, commit: str, verdict: Verdict, check: Check) -> Move | None:
         """As much of the move as the gate passes. The rest is held."""
         assert move.new is not None
         if commit not in verdict.refused:
@@ -221,7 +221,7 @@ class ReferenceExchange:
             return None
         # This also makes a new branch, so that the host's HEAD can follow the command's.
         passing = self._gate.last_passing_commit(verdict, move.name, move.old, commit)
-        self._held.hold_commit(move.name, move.name, passing or move.old, move.new, verdict.refused[commit], look)
+        self._held.hold_commit(move.name, move.name, passing or move.old, move.new, verdict.refused[commit], check)
         return move._replace(new=passing) if passing else None
 
     def _send_together(self, moves: list[Move], host: References) -> None:
@@ -258,11 +258,11 @@ class ReferenceExchange:
         else:
             self._note_sent(move, host)
 
-    def _send_deletions(self, moves: list[Move], host: References, look: Look) -> None:
+    def _send_deletions(self, moves: list[Move], host: References, check: Check) -> None:
         checked_out_on_host = {value.removeprefix(SYMBOLIC) for name, value in host.items() if is_head(name)}
         direct = []
         for move in moves:
-            if not look.is_boundary and time.monotonic() - self._deleted_at[move.name] <= DELETION_SECONDS:
+            if not check.between_commands and time.monotonic() - self._deleted_at[move.name] <= DELETION_SECONDS:
                 continue
             del self._deleted_at[move.name]
             if move.name in checked_out_on_host:
@@ -281,15 +281,15 @@ class ReferenceExchange:
         if move.new == self._inner.reference(move.name):
             self._held.release(move.name)
 
-    def bring_in(self, host: References, inner: References, postponed: Collection[str], look: Look) -> bool:
+    def bring_in(self, host: References, inner: References, postponed: Collection[str], check: Check) -> bool:
         """Returns whether all that is not postponed has gone in."""
         is_complete = True
-        for batch in _batches(self._incoming(host, inner, postponed, look)):
+        for batch in _batches(self._incoming(host, inner, postponed, check)):
             if not self._write_inside(batch):
                 is_complete = False
         return is_complete
 
-    def _incoming(self, host: References, inner: References, postponed: Collection[str], look: Look) -> list[Move]:
+    def _incoming(self, host: References, inner: References, postponed: Collection[str], check: Check) -> list[Move]:
         """The moves that give the inner repository the host's values."""
         names = {*_differing(self._base.references, host), *self._overruled}
         moves = []
@@ -302,7 +302,7 @@ class ReferenceExchange:
             if inside == on_host:
                 self._agree(name, on_host)
             elif name in self._overruled:
-                moves.append(Move(name, self._save_on_side_branch(name, look), on_host))
+                moves.append(Move(name, self._save_on_side_branch(name, check), on_host))
             elif not self._has_unsent_work(name, inside):
                 moves.append(Move(name, inside, on_host))
         return moves
@@ -312,7 +312,7 @@ class ReferenceExchange:
             return False
         return holds_work(name) and may_come_out(name, inside, self._host.remotes)
 
-    def _save_on_side_branch(self, name: str, look: Look) -> str | None:
+    def _save_on_side_branch(self, name: str, check: Check) -> str | None:
         """Give a command's commits another name if they need one. Returns the value that the host's may now replace."""
         value = self._inner.reference(name)  # A command may have committed again since the round began.
         if value is None or not is_id(value) or not holds_work(name) or value == self._overruled[name]:
@@ -323,7 +323,7 @@ class ReferenceExchange:
             message = (
                 f"was moved by the person and by a command at once. The command's commits are on {short_name(side)}"
             )
-            look.findings.append(Finding(short_name(name), "conflict", message))
+            check.findings.append(Finding(short_name(name), "conflict", message))
         return value
 
     def _write_inside(self, moves: list[Move]) -> bool:

@@ -19,8 +19,8 @@ from ..._git.config import Setting
 from ..._git.program import GitError
 from ..._trees.watch import Watch
 from ..._workspace.paths import join
-from ..look import Finding, Look
-from ..set_aside import Shelf, some
+from ..check import Check, Finding
+from ..set_aside import HeldChanges, name_a_few
 from . import skeleton
 from .base import Base
 from .checkout import Checkout
@@ -32,13 +32,11 @@ from .host import STASH, HostRepository, Move, checkouts_of, heads_of
 from .objects import Receiver, copy_missing, copy_missing_lfs
 from .references import ReferenceExchange, checked_out, holds_work, is_id
 from .settings import SettingsExchange
-from .skeleton import ALTERNATES, BORROWED
+from .skeleton import BORROWED
 from .stash import StashExchange, ids_of
 from .surroundings import Surroundings
 from .unfinished import commits_in
 from .worktrees import UNBORN, Worktrees, add_submodule
-
-__all__ = ["ALTERNATES", "BORROWED", "Exchange"]  # former name
 
 _MAX_ROUNDS = 4  # One round can cause another, but a busy command must not keep the caller here.
 _QUIET_SECONDS = 0.5
@@ -71,12 +69,12 @@ class Exchange:
         host: GitDirectory,
         inner: GitDirectory,
         notes: Path,
-        shelf: Shelf,
+        held_changes: HeldChanges,
         surroundings: Surroundings,
     ) -> None:
         """`notes` is a folder for all of one inner repository and its submodules, which commands cannot see."""
         self._notes = notes
-        self._shelf = shelf
+        self._held_changes = held_changes
         self._surroundings = surroundings
         self._host_watch = Watch(host.root, content=True, use_kernel=True)
         self._inner_watch = Watch(inner.root, content=True, use_kernel=True)
@@ -91,8 +89,7 @@ class Exchange:
 
         self.gate = surroundings.gate_for(self.host, self.host.files.path, lambda: self.work_trees.values())
         self.gate.submodule_has = self._submodule_has
-        self.held = HeldWork(self.host, shelf, self._base)
-        self.holding = self.held  # former name
+        self.held = HeldWork(self.host, held_changes, self._base)
         self._receiver = Receiver(self.host, self.inner, self._folder / "quarantine")
         self._references = ReferenceExchange(self.host, self.inner, self._base, self.gate, self.held)
         self._stash = StashExchange(self.host, self.inner, self._base, self.held)
@@ -122,15 +119,15 @@ class Exchange:
         """Whether something that may come out could still be inside."""
         return not self._was_idle or any(each._blocked or each._needs_round for each in self.family())
 
-    def is_due(self, *, is_boundary: bool) -> bool:
+    def is_due(self, *, between_commands: bool) -> bool:
         """Whether a round is needed even if no file has changed."""
         if self._needs_round or self._is_behind:
             return True
         if self._waiting_since is None:
             return False
-        return is_boundary or time.monotonic() - self._waiting_since > _QUIET_SECONDS
+        return between_commands or time.monotonic() - self._waiting_since > _QUIET_SECONDS
 
-    def again(self) -> None:
+    def recheck(self) -> None:
         """Call this when the person has decided about something held, or a file has got or lost its mount."""
         for each in self.family():
             checkouts = each._checkouts.values()
@@ -148,41 +145,41 @@ class Exchange:
         if self._saved_base and self.inner.entries("objects"):
             skeleton.write_alternates(self.inner, self._surroundings.seen_at(self.host.files.path))
 
-    def resume(self, look: Look) -> None:
+    def resume(self, check: Check) -> None:
         """Prepare this repository and its submodules as `start` does, and let nothing cross."""
         self.start()
         self._find_submodules()
         for submodule in self.submodules.values():
-            submodule.resume(look)
+            submodule.resume(check)
 
-    def exchange(self, look: Look, *, poll: bool, is_starting: bool = False) -> None:
+    def exchange(self, check: Check, *, poll: bool, is_starting: bool = False) -> None:
         """Run rounds until nothing more has changed. Without a change, this starts no git."""
         if is_starting:
             self.start()
         deadline = time.monotonic() + _LOCK_SECONDS
         self._was_idle = False
         for _ in range(_MAX_ROUNDS):
-            is_needed = self._take_events(poll=poll) or self.is_due(is_boundary=look.is_boundary)
+            is_needed = self._take_events(poll=poll) or self.is_due(between_commands=check.between_commands)
             if is_needed:
                 self._find_submodules()
             # Submodules come first, so that the commits which this repository names in them are there.
             for submodule in list(self.submodules.values()):
-                submodule.exchange(look, poll=look.is_boundary, is_starting=is_starting)
+                submodule.exchange(check, poll=check.between_commands, is_starting=is_starting)
             if not is_needed:
                 break
-            findings_before = len(look.findings)
-            self._round(look)
+            findings_before = len(check.findings)
+            self._round(check)
             # No command runs yet, so the inner events are our own writes. But a conflict's new branch must come out.
-            if is_starting and len(look.findings) == findings_before:
+            if is_starting and len(check.findings) == findings_before:
                 self._inner_watch.take(poll=False)
             poll = False
             is_starting = False
-            if look.is_boundary:
-                self._retry_while_blocked(look, deadline)
-        if look.is_boundary:
+            if check.between_commands:
+                self._retry_while_blocked(check, deadline)
+        if check.between_commands:
             for finding in self._blocked_findings():
-                self.held.report_once(finding, look)
-        self._was_idle = look.is_idle
+                self.held.report_once(finding, check)
+        self._was_idle = check.is_idle
 
     def _take_events(self, *, poll: bool) -> bool:
         """Returns whether they call for a round. git takes locks even when it only reads, so those seldom do."""
@@ -195,7 +192,7 @@ class Exchange:
             return True
         return _has_more_than_locks(on_host)
 
-    def _retry_while_blocked(self, look: Look, deadline: float) -> None:
+    def _retry_while_blocked(self, check: Check, deadline: float) -> None:
         """The person's git usually gives up its lock at once. One that was reported before is not waited for."""
         seconds_left = deadline - time.monotonic()
         if not self._is_newly_blocked() or seconds_left <= 0:
@@ -208,7 +205,7 @@ class Exchange:
             stop=tenacity.stop_after_delay(seconds_left),
             retry_error_callback=lambda _: None,  # The caller reports what is still blocked.
         )
-        retrying(self._round, look)
+        retrying(self._round, check)
 
     def _blocked_findings(self) -> list[Finding]:
         message = "cannot reach the host yet ({}). It is kept, and comes out when the cause has gone"
@@ -217,18 +214,18 @@ class Exchange:
     def _is_newly_blocked(self) -> bool:
         return not all(self.held.was_reported(finding) for finding in self._blocked_findings())
 
-    def _round(self, look: Look) -> None:
+    def _round(self, check: Check) -> None:
         self._needs_round = False
         self._is_behind = False
         self._waiting_since = None
         self._blocked = {}
-        is_quiet = look.is_boundary or time.monotonic() - self._inner_changed_at >= _QUIET_SECONDS
+        is_quiet = check.between_commands or time.monotonic() - self._inner_changed_at >= _QUIET_SECONDS
         if "HEAD" not in self.host.files.entries():
             return  # The person has removed the repository, and the sandbox is about to lose its mount.
         try:
-            self._repair_and_sync(look, is_quiet=is_quiet)
+            self._repair_and_sync(check, is_quiet=is_quiet)
         except (LockedError, DamagedError):  # If a command is at work there, a later round can succeed.
-            self._is_behind = look.may_have_run and not look.is_idle
+            self._is_behind = check.may_have_run and not check.is_idle
         except GitError as error:
             self._blocked[self.held.git_directory] = str(error)
         finally:
@@ -242,29 +239,29 @@ class Exchange:
             (self._folder / "base.new").replace(self._folder / "base.json")
             self._saved_base = content
 
-    def _repair_and_sync(self, look: Look, *, is_quiet: bool) -> None:
+    def _repair_and_sync(self, check: Check, *, is_quiet: bool) -> None:
         """A new inner repository is empty, and is built by the same repair as a damaged one."""
         try:
             self._require_whole()
-            self._sync(look, is_quiet=is_quiet)
+            self._sync(check, is_quiet=is_quiet)
         except DamagedError as error:
             # `rm -rf .git` may not have ended, and would take what is put back too.
             if self._saved_base and not is_quiet:
                 self._waiting_since = time.monotonic()
                 return
-            self._repair(str(error), look)
-            self._sync(look, is_quiet=True)
+            self._repair(str(error), check)
+            self._sync(check, is_quiet=True)
 
     def _require_whole(self) -> None:
         is_whole = skeleton.is_whole(self.inner, borrows=bool(self.borrowed))
         if not is_whole or not self._base.references:
             raise DamagedError("a part of it was deleted")
 
-    def _repair(self, why: str, look: Look) -> None:
+    def _repair(self, why: str, check: Check) -> None:
         """Without a base, all that the host has goes in again, and nothing that is missing counts as deleted."""
         if self._saved_base:
             message = f"was damaged inside the sandbox ({why}), and its history was brought back from the host"
-            look.findings.append(Finding(self.held.git_directory, "restored", message))
+            check.findings.append(Finding(self.held.git_directory, "restored", message))
         self._base.reset()
         self._settings.forget()
         for checkout in self._checkouts.values():
@@ -282,12 +279,12 @@ class Exchange:
             skeleton.write_alternates(self.inner, self._surroundings.seen_at(self.host.files.path))
         skeleton.make_packed_refs(self.inner)
 
-    def _sync(self, look: Look, *, is_quiet: bool) -> None:
+    def _sync(self, check: Check, *, is_quiet: bool) -> None:
         """Read both sides, send what commands have changed, and bring in what the person has."""
         sends = self._surroundings.sends
         self.host.read_configuration()
         self._find_checkouts(is_quiet=is_quiet)
-        self._sync_settings_and_hooks(look, is_quiet=is_quiet)
+        self._sync_settings_and_hooks(check, is_quiet=is_quiet)
 
         checkout_names = ["", *self._base.worktrees]
         inner = _Side(self.inner.references() | heads_of(self.inner, checkout_names), self.inner.stash())
@@ -299,20 +296,20 @@ class Exchange:
 
         if sends:
             stash_was_changed = ids_of(inner.stash) != self._base.stash
-            self._send(host, inner, look, is_quiet=is_quiet)
+            self._send(host, inner, check, is_quiet=is_quiet)
             # Sending has kept the host's references up to date, except for the stash's.
             references = self.host.references(checkout_names) if stash_was_changed else host.references
             host = self._host_side(references)
-        self._bring_in(host, inner, look, is_quiet=is_quiet)
+        self._bring_in(host, inner, check, is_quiet=is_quiet)
         if not is_quiet or self._references.has_waiting_deletions:
             self._waiting_since = time.monotonic()
 
-    def _sync_settings_and_hooks(self, look: Look, *, is_quiet: bool) -> None:
+    def _sync_settings_and_hooks(self, check: Check, *, is_quiet: bool) -> None:
         sends = self._surroundings.sends
         for file in ("config", *(join(name, "config.worktree") for name in self._checkouts)):
-            self._settings.exchange(file, look, sends=sends, is_quiet=is_quiet)
+            self._settings.exchange(file, check, sends=sends, is_quiet=is_quiet)
         attributes = [line for checkout in self._checkouts.values() for line in checkout.attributes]
-        self._hooks.exchange(attributes, look, may_hold=sends and is_quiet)
+        self._hooks.exchange(attributes, check, may_hold=sends and is_quiet)
 
     def _host_side(self, references: References) -> _Side:
         """Read the host's stash to go with its references, and tell the gate of both."""
@@ -321,7 +318,7 @@ class Exchange:
         self.gate.set_references(references, ids_of(stash), moved)
         return _Side(references, stash)
 
-    def _send(self, host: _Side, inner: _Side, look: Look, *, is_quiet: bool) -> None:
+    def _send(self, host: _Side, inner: _Side, check: Check, *, is_quiet: bool) -> None:
         unshared = [name for name in self.work_trees if name not in self._checkouts]
         moves = self._references.outgoing(host.references, inner.references, unshared)
         stashed = self._stash.added_by_commands(host.stash, inner.stash)
@@ -329,23 +326,23 @@ class Exchange:
 
         postponed: set[str] = set()  # A branch waits for the index of its checkout.
         for checkout in self._checkouts.values():
-            checkout.send(received.arrived, self.gate, look)
+            checkout.send(received.arrived, self.gate, check)
             if checkout.blocked:
                 self._blocked[join(self.held.git_directory, join(checkout.name, "index"))] = checkout.blocked
                 postponed |= _checked_out_on_either_side(host, inner, checkout)
         ready = [move for move in moves if move.name not in postponed]
-        self._references.send(ready, host.references, received.commits, received.verdict, look)
+        self._references.send(ready, host.references, received.commits, received.verdict, check)
         unstashed = self._stash.removed_by_commands(inner.stash) if is_quiet else []
-        self._stash.send(stashed, unstashed, received.commits, received.verdict, look)
+        self._stash.send(stashed, unstashed, received.commits, received.verdict, check)
         for checkout in self._checkouts.values():
             if not checkout.blocked:
-                checkout.unfinished.send(received.commits, received.verdict, look)
+                checkout.unfinished.send(received.commits, received.verdict, check)
 
         blocked = self._references.blocked | {STASH: self._stash.blocked, "config": self._settings.blocked}
         self._blocked |= {short_name(name): why for name, why in blocked.items() if why}
         if not self._blocked and not self._references.is_overruling:
             self._receiver.clean_up()
-        self._report(moves, received, look, is_quiet=is_quiet)
+        self._report(moves, received, check, is_quiet=is_quiet)
 
     def _receive(self, moves: list[Move], stashed: list[Stashed]) -> _Received:
         """Bring the objects of all that is outgoing to the host in one pack, and put its commits to the gate."""
@@ -367,25 +364,27 @@ class Exchange:
         commits |= self.host.resolve(tips - commits.keys(), "^{commit}")
         return _Received(arrived, wanted - arrived, commits, verdict)
 
-    def _report(self, moves: list[Move], received: _Received, look: Look, *, is_quiet: bool) -> None:
+    def _report(self, moves: list[Move], received: _Received, check: Check, *, is_quiet: bool) -> None:
         for move in moves:
             # A quiet round may be the last, also while a command still runs.
             if is_quiet and holds_work(move.name) and move.new in received.rejected:
                 message = f"stays inside, since git on the host refuses its objects ({self._receiver.refusal})"
-                self.held.report_once(Finding(short_name(move.name), "held", message), look)
+                self.held.report_once(Finding(short_name(move.name), "held", message), check)
         verdict = received.verdict
         if verdict.reverted_paths:
-            self._warn(f"has a commit that brings back an earlier version of {some(verdict.reverted_paths)}", look)
+            self._warn(
+                f"has a commit that brings back an earlier version of {name_a_few(verdict.reverted_paths)}", check
+            )
         sent_tips = verdict.parents.keys() & self._references.moved.values()
         should_be_signed = self.host.configuration.last("commit.gpgsign") in ("true", "1", "yes", "on")
         if sent_tips and should_be_signed and not self.host.are_signed(sent_tips):
             reason = "since no key enters the sandbox (`ssh_agent` lends one for signing)"
-            self._warn(f"is set to sign commits, but those that commands make are unsigned, {reason}", look)
+            self._warn(f"is set to sign commits, but those that commands make are unsigned, {reason}", check)
 
-    def _warn(self, message: str, look: Look) -> None:
-        self.held.report_once(Finding(self.held.git_directory, "warned", message), look)
+    def _warn(self, message: str, check: Check) -> None:
+        self.held.report_once(Finding(self.held.git_directory, "warned", message), check)
 
-    def _bring_in(self, host: _Side, inner: _Side, look: Look, *, is_quiet: bool) -> None:
+    def _bring_in(self, host: _Side, inner: _Side, check: Check, *, is_quiet: bool) -> None:
         indexes_in_sync = all(checkout.index.is_in_sync for checkout in self._checkouts.values())
         if host.references != self._base.references or not indexes_in_sync:
             if "objects" not in self.borrowed:
@@ -399,12 +398,12 @@ class Exchange:
                 checkout.unfinished.bring_in()
             else:
                 postponed |= _checked_out_on_either_side(host, inner, checkout)
-        has_references = self._references.bring_in(host.references, inner.references, postponed, look)
+        has_references = self._references.bring_in(host.references, inner.references, postponed, check)
         has_stash = self._stash.bring_in(host.stash, inner.stash)
         if postponed or not has_references or not has_stash:
-            if look.is_idle and self.inner.remove_locks():  # No command is left that could own one.
+            if check.is_idle and self.inner.remove_locks():  # No command is left that could own one.
                 self._needs_round = True
-            self._is_behind = not look.is_idle
+            self._is_behind = not check.is_idle
 
     def _find_checkouts(self, *, is_quiet: bool) -> None:
         linked = self._worktrees.exchange(sends=self._surroundings.sends, is_quiet=is_quiet)
@@ -449,7 +448,9 @@ class Exchange:
                 host = self.host.files.below(name)
                 inner = self.inner.below(name)
                 program = self.host.program
-                self.submodules[name] = Exchange(program, host, inner, self._notes, self._shelf, self._surroundings)
+                self.submodules[name] = Exchange(
+                    program, host, inner, self._notes, self._held_changes, self._surroundings
+                )
 
     def _add_submodule_on_host(self, name: str) -> bool:
         is_safe_place = partial(self._surroundings.is_safe_place, f"{self.host.files.path}/{name}")

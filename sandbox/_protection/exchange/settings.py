@@ -13,8 +13,8 @@ from ..._git.config import Setting
 from ..._git.program import GitError
 from ..._git.shareable import shareable_settings
 from ..._trees.entry import Entry
-from .. import inert
-from ..look import WAITS, Look
+from .. import harmless_settings as inert
+from ..check import WAITS, Check
 from .base import Base
 from .directory import DamagedError, GitDirectory, LockedError
 from .held import HeldWork
@@ -96,7 +96,7 @@ class SettingsExchange:
         settings = _allowed_inside(config.parse_leniently(self._host.read_configuration()))
         self._base.settings["config"] = os.fsdecode(config.render(settings))
 
-    def exchange(self, name: str, look: Look, *, sends: bool, is_quiet: bool) -> None:
+    def exchange(self, name: str, check: Check, *, sends: bool, is_quiet: bool) -> None:
         """`name` is `config`, or a checkout's `config.worktree`. Raises LockedError if it cannot go in yet."""
         host_content = self._host.files.read(name) or b""
         inner_content = self._inner.read(name) or b""
@@ -121,7 +121,7 @@ class SettingsExchange:
         elif self._held.was_dropped(name, ascii(refused)):
             by_person |= {key: base.get(key, []) for key in refused}
         elif is_quiet:  # git sets up a remote in several steps, and the person should hear of it once.
-            self._hold(name, host_content, refused, look)
+            self._hold(name, host_content, refused, check)
 
         incoming = {key: settings for key, settings in by_person.items() if settings != inner.get(key, [])}
         if incoming:
@@ -149,7 +149,7 @@ class SettingsExchange:
     def _may_come_out(self, key: str, base: ByKey, inner: ByKey) -> bool:
         """Which branch a branch follows, and where a submodule is. Neither lets git reach a place that is new."""
         settings = inner.get(key, [])
-        if not all(inert.is_inert(setting, True, self._is_safe_place) for setting in settings):
+        if not all(inert.is_harmless_setting(setting, True, self._is_safe_place) for setting in settings):
             return False
         first = settings[0] if settings else base[key][0]
         if first.kind in ("branch.*.remote", "branch.*.merge"):
@@ -174,7 +174,7 @@ class SettingsExchange:
         except GitError as error:
             self.blocked = str(error)
 
-    def _hold(self, name: str, host_content: bytes, refused: ByKey, look: Look) -> None:
+    def _hold(self, name: str, host_content: bytes, refused: ByKey, check: Check) -> None:
         """What is held is the host's file as it would be with the changes."""
         try:
             proposed = config.with_values(host_content, refused)
@@ -182,7 +182,7 @@ class SettingsExchange:
             return
         keys = ", ".join(list(refused)[:_KEYS_IN_A_NOTICE])
         message = WAITS.format(f"the change to {keys}")
-        self._held.hold_file(name, Entry.of(0o100644, proposed), ascii(refused), message, look, host_content)
+        self._held.hold_file(name, Entry.of(0o100644, proposed), ascii(refused), message, check, host_content)
 
     def _write_inside(self, name: str, before: bytes, changes: ByKey) -> bytes:
         """Returns the new content. Raises LockedError unless the file is still as `before`."""

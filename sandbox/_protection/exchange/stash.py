@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..._git.program import GitError
-from ..look import Look
+from ..check import Check
 from .base import Base
 from .directory import GitDirectory, LockedError, Stashed
 from .gate import Verdict
@@ -76,7 +76,7 @@ class StashExchange:
         return list(missing.elements())
 
     def send(
-        self, added: list[Stashed], removed: list[str], commits: Mapping[str, str], verdict: Verdict, look: Look
+        self, added: list[Stashed], removed: list[str], commits: Mapping[str, str], verdict: Verdict, check: Check
     ) -> None:
         """`commits` has the commit behind each id whose objects have arrived."""
         self.blocked = None
@@ -87,11 +87,11 @@ class StashExchange:
                 self._base.stash.remove(commit)
             for stashed in added:
                 if commits.get(stashed.id) == stashed.id:  # It has arrived, and is a commit rather than a tag.
-                    self._push_or_hold(stashed, verdict, look)
+                    self._push_or_hold(stashed, verdict, check)
         except GitError as error:
             self.blocked = str(error)
 
-    def _push_or_hold(self, stashed: Stashed, verdict: Verdict, look: Look) -> None:
+    def _push_or_hold(self, stashed: Stashed, verdict: Verdict, check: Check) -> None:
         key = _held_key(stashed)
         if stashed.id not in verdict.refused:
             self._host.push_stash(stashed)
@@ -100,7 +100,7 @@ class StashExchange:
         elif self._held.was_dropped(key, stashed.id):
             self._dropped_by_person.append(stashed.id)
         else:
-            self._held.hold_commit(key, STASH, None, stashed.id, verdict.refused[stashed.id], look)
+            self._held.hold_commit(key, STASH, None, stashed.id, verdict.refused[stashed.id], check)
 
     def _read_host(self) -> list[Stashed]:
         return self._host.stash(self._host.references([""]))

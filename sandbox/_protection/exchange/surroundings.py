@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from ..._git.config import Setting
-from ..look import Look
+from ..check import Check
 from .changes import Blob
 from .directory import GitDirectory
 from .gate import Gate
@@ -34,10 +34,10 @@ class Surroundings(Protocol):
     def return_borrowed(self, repository: GitDirectory) -> None:
         """Give a clone its own copy of the objects that the repository it came from had only borrowed."""
 
-    def fence(self, work_tree: str) -> SkippedFiles:
+    def mounted_files(self, work_tree: str) -> SkippedFiles:
         """The files there that git inside could not replace, whether or not it tracks them."""
 
     def follow(
-        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, look: Look
+        self, work_tree: str, path: str, before: Blob | None, after: Blob | None, gate: Gate, check: Check
     ) -> None:
         """Write a skipped file as the index now names it."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ..._git import config
 from ..._workspace.paths import join
-from ..look import Finding, Look
+from ..check import Check, Finding
 from .base import Base
 from .directory import OBJECT_ID, GitDirectory
 from .gate import Verdict
@@ -258,26 +258,26 @@ class UnfinishedExchange:
             state |= {name.rpartition("/")[2]: f"{value}\n" for name, value in found.items()}
         return state
 
-    def send(self, commits: Mapping[str, str], verdict: Verdict, look: Look) -> None:
+    def send(self, commits: Mapping[str, str], verdict: Verdict, check: Check) -> None:
         """`commits` has the commit behind each id or abbreviation that the host has."""
         if not self._changed_only_by_commands():
             return
         state = self.outgoing
         if state is None or not _all_commits_pass(state, commits, verdict):
             is_unfinished = bool(self._inside.keys() - {"REBASE_HEAD"})  # git leaves that one behind.
-            if look.is_boundary and is_unfinished:
+            if check.between_commands and is_unfinished:
                 message = "has a merge or rebase that is unfinished, and that only a command can finish or abort"
-                self._report(message, look)
+                self._report(message, check)
             return
         if any(state.get(name) != self._inside.get(name) for name in _TODOS):
-            self._report("has an unfinished rebase whose `exec` lines run only if a command continues it", look)
+            self._report("has an unfinished rebase whose `exec` lines run only if a command continues it", check)
         state |= {name: _with_full_ids(state[name], commits) for name in _TODOS if name in state}
         self._write_host(state)
         self._on_host = self._read_host()
         self._agree(self._inside)
 
-    def _report(self, message: str, look: Look) -> None:
-        self._held.report_once(Finding(self._held.git_directory, "held", message), look)
+    def _report(self, message: str, check: Check) -> None:
+        self._held.report_once(Finding(self._held.git_directory, "held", message), check)
 
     def _write_host(self, state: State) -> None:
         before = dict(self._on_host)

@@ -15,7 +15,7 @@ from ..._git.disk import Disk
 from ..._git.program import Git, GitError
 from ..._workspace.operations import TEMPORARY_PREFIX
 from ..._workspace.paths import parent_of
-from .. import inert
+from .. import harmless_settings as inert
 from .base import Base
 from .directory import SYMBOLIC, GitDirectory
 from .host import HostRepository
@@ -175,7 +175,11 @@ def add_submodule(host: GitDirectory, inner: GitDirectory, name: str, is_safe: i
     Returns whether it was made.
     """
     settings = config.parse_leniently(inner.read(f"{name}/config") or b"")
-    taken = [each for each in settings if inert.is_inert(each, True, is_safe) and each.name not in _DECIDED_BY_HOST]
+    taken = [
+        each
+        for each in settings
+        if inert.is_harmless_setting(each, True, is_safe) and each.name not in _DECIDED_BY_HOST
+    ]
     is_cloned = any(setting.key == "core.worktree" for setting in taken)  # git sets that last.
     if not is_cloned or host.status(name):
         return False

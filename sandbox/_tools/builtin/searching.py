@@ -89,7 +89,7 @@ def grep(files: Files, params: Grep) -> ToolResult:
         for parent, name, path, is_link in found:
             if is_link:
                 continue
-            blocks = reader.blocks(parent, name, path, is_named=walk.is_of_one_file)
+            blocks = reader.blocks(parent, name, path, is_named=walk.is_single_file)
             for match in _matches(files, expression, blocks, path, params.context or 0):
                 matches.append(match)
                 if len(matches) > _MAX_MATCHES:
@@ -107,7 +107,7 @@ def grep(files: Files, params: Grep) -> ToolResult:
     if_none = f"No matches. {_NOT_SEARCHED}"
     if reader.skipped:
         if_none = f"No matches in the files that were searched. {_NOT_SEARCHED}"
-    if reader.skipped and walk.is_of_one_file:
+    if reader.skipped and walk.is_single_file:
         if_none = "The file could not be searched as text. Name its `encoding`, or search it with a command."
     text = _report(list(rows.values()), if_none, truncated, skipped, walk.build_output)
     if reader.oversized:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sandbox import RequestError, Sandbox, discover_tools, load_tools
-from sandbox._tools import admission
+from sandbox._tools import modules as admission
 from tests.support import REPOSITORY, cli, write_files
 from tests.tools.custom.modules import custom_tools, marking, source
 

@@ -24,11 +24,11 @@ from .._base.text import printable
 from .._supervisor import frames
 from .descriptors import is_shortage
 from .egress import authority_for, serve_proxy
-from .furnishing import furnish, with_caches
-from .greeting import handshake
+from .handshake import handshake
 from .journal import Journal
 from .limits import limit_notices
 from .protection import Protection
+from .provisioning import provision, with_caches
 
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
@@ -40,7 +40,7 @@ _START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
 _WATCH_SECONDS = 0.05
 # For how many rounds of `_watch` a command may outlive its deadline, which makes 10 s. Rounds are counted
 # rather than timed, since a busy event loop is not the supervisor's fault.
-_PATIENCE = 200
+_MAX_OVERDUE_ROUNDS = 200
 _MAX_REASON_CHARACTERS = 500
 _FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
 _LOST = "All changes to the sandbox's files are gone with its container, and commands start afresh from the image."
@@ -51,7 +51,7 @@ class _Running(NamedTuple):
     link: Link
 
 
-class Enclosure:
+class Lifecycle:
     """Owns the supervisor of one sandbox. There is at most one at a time."""
 
     def __init__(
@@ -143,7 +143,7 @@ class Enclosure:
     async def _inspect(self, link: Link, *, before_command: bool) -> None:
         """Check protected paths, report limits, and clear up if the link has failed, by now or by that check."""
         if link.failure is None:
-            await self._check_protected_paths(link, is_boundary=True)
+            await self._check_protected_paths(link, between_commands=True)
             # A restart is the only other way to get mounts, and costs nothing while no process runs.
             if before_command and self._protection.needs_new_mounts and not link.alive:
                 link.fail(BackendError("A protected or hidden path has appeared.", code="sandbox_restarted"))
@@ -155,10 +155,10 @@ class Enclosure:
                 if not self.is_closed:
                     self._report_restart(link)
 
-    async def _check_protected_paths(self, link: Link, *, is_boundary: bool) -> None:
-        """`is_boundary` says that a command is about to start, or has just ended."""
+    async def _check_protected_paths(self, link: Link, *, between_commands: bool) -> None:
+        """`between_commands` says that a command is about to start, or has just ended."""
         try:
-            await self._protection.check(link, is_boundary=is_boundary)
+            await self._protection.check(link, between_commands=between_commands)
         except SandboxError as error:
             if link.alive:  # Fail closed: nothing may run unwatched.
                 code = "out_of_resources" if is_shortage(error) else error.code
@@ -292,9 +292,9 @@ class Enclosure:
 
     async def _set_up(self, boundary: Boundary, link: Link, plan: Plan, authority: "Authority | None") -> None:
         """Complete the supervisor's settings, send them, and wait until it is ready."""
-        await anyio.to_thread.run_sync(furnish, boundary, plan, self._secrets, authority, self._journal.notify)
+        await anyio.to_thread.run_sync(provision, boundary, plan, self._secrets, authority, self._journal.notify)
         if self._lent_keys:
-            await anyio.to_thread.run_sync(self._lent_keys.furnish, boundary)
+            await anyio.to_thread.run_sync(self._lent_keys.provision, boundary)
         await handshake(boundary, link, plan)
         self.workdir = boundary.settings.get("workdir", self.workdir)
         self.image = boundary.image
@@ -317,7 +317,7 @@ class Enclosure:
                 self._check_has_failed = False
             await anyio.sleep(_WATCH_SECONDS)
             await self._protection.renew_mounts()
-            if not self._is_checking and self._protection.needs_a_look(link):
+            if not self._is_checking and self._protection.needs_a_check(link):
                 self._is_checking = True
                 self._tasks.start_soon(self._check_in_background, link)
 
@@ -327,7 +327,7 @@ class Enclosure:
                 overdue_rounds += 1
             else:
                 overdue_rounds = 0
-            if overdue_rounds > _PATIENCE:
+            if overdue_rounds > _MAX_OVERDUE_ROUNDS:
                 link.fail(BackendError("The supervisor did not end a command in time."))
                 self._tasks.start_soon(self._settle_quietly, link)
 
@@ -341,7 +341,7 @@ class Enclosure:
             with anyio.CancelScope(shield=True):
                 async with self._lock:
                     if link.failure is None:
-                        await self._check_protected_paths(link, is_boundary=not link.alive)
+                        await self._check_protected_paths(link, between_commands=not link.alive)
         except SandboxError as error:
             self._journal.warn(str(error))
             self._check_has_failed = True

@@ -16,8 +16,8 @@ from pydantic import BaseModel, Field
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError
 from .._base.results import ImageBlock, ToolResult, ToolUpdate
 from .._base.text import valid_text
-from .._commands.enclosure import Enclosure
 from .._commands.journal import Journal
+from .._commands.lifecycle import Lifecycle
 from .._commands.service import Message, Service
 from .._policy.model import SandboxPolicy
 from .._workspace.distant import checked
@@ -65,11 +65,11 @@ class _ToolDescription(BaseModel, strict=True):
 
 
 @dataclass(frozen=True)
-class Lodging:
+class SandboxParts:
     """The parts of a sandbox that its tool processes need."""
 
     policy: SandboxPolicy
-    enclosure: Enclosure
+    lifecycle: Lifecycle
     journal: Journal
     tasks: anyio.abc.TaskGroup
     secrets: Mapping[str, str]  # Only those that commands have anyway.
@@ -81,7 +81,7 @@ class Lodging:
 class ToolProcess:
     """The process that runs one language's tools. It starts at first use, and again if it has ended."""
 
-    def __init__(self, language: Language, sandbox: Lodging, api: ToolAPI) -> None:
+    def __init__(self, language: Language, sandbox: SandboxParts, api: ToolAPI) -> None:
         self._language = language
         self._sandbox = sandbox
         self._api = api
@@ -216,9 +216,9 @@ class ToolProcess:
 
     async def _ask(self, method: str, request: Message, seconds: float, context: ToolContext | None = None) -> Any:
         """Ask the process, which is started if need be."""
-        enclosure = self._sandbox.enclosure
+        lifecycle = self._sandbox.lifecycle
         async with self._start_lock:
-            link = await enclosure.link()
+            link = await lifecycle.link()
             service = self._running_service() or await self._start()
         try:
             return await self._ask_service(service, method, request, seconds, context)
@@ -226,7 +226,7 @@ class ToolProcess:
             # A tool can change files as a command can, so protection checks them afterwards.
             # A process that has been killed must be dead first, or it could write after that check.
             await service.wait_for_exit_if_killed()
-            await enclosure.settle(link)
+            await lifecycle.settle(link)
 
     async def _ask_service(
         self, service: Service, method: str, request: Message, seconds: float, context: ToolContext | None
@@ -243,9 +243,9 @@ class ToolProcess:
 
     async def _start(self) -> Service:
         sandbox = self._sandbox
-        workdir = sandbox.enclosure.workdir
+        workdir = sandbox.lifecycle.workdir
         launch = await anyio.to_thread.run_sync(launch_for, self._language, sandbox.policy, workdir, sandbox.has_kit)
-        link = await sandbox.enclosure.link()
+        link = await sandbox.lifecycle.link()
 
         def on_request(message: Message) -> None:
             callbacks.handle(message)
@@ -257,7 +257,7 @@ class ToolProcess:
         self._sent_history = None
         sandbox.tasks.start_soon(service.pump)
         try:
-            opening = {"cwd": sandbox.enclosure.workdir, **launch.opening}
+            opening = {"cwd": sandbox.lifecycle.workdir, **launch.opening}
             await service.ask("open", opening, seconds=_LOAD_SECONDS, grace=0)
             await self._restore_state(service)
         except BaseException:

@@ -19,7 +19,7 @@ from .._backends.environment import (
 )
 from .._backends.plan import Boundary, Plan
 from .._backends.runtime import host_umask
-from .._guardrails.secrets import held_by_commands, placeholder
+from .._guardrails.secrets import placeholder, secrets_for_commands
 from .._trees.entry import Entry
 from .._workspace.paths import ancestors
 
@@ -37,7 +37,7 @@ def with_caches(plan: Plan, mechanism: str) -> Plan:
     return replace(plan, mounts=sorted([*plan.mounts, *mounts]))
 
 
-def furnish(
+def provision(
     boundary: Boundary,
     plan: Plan,
     secrets: Mapping[str, str],
@@ -49,7 +49,7 @@ def furnish(
     settings["files"], settings["links"] = {}, {}
     variables = git_variables(plan)
     variables |= {name: placeholder(name) for name, secret in policy.secrets.items() if secret.https}
-    variables |= held_by_commands(policy, secrets)
+    variables |= secrets_for_commands(policy, secrets)
     settings["waiting_shell"] = policy.waiting_shell
     if policy.container.bashrc:
         settings["bashrc"] = True
@@ -57,12 +57,12 @@ def furnish(
         path = f"{boundary.scratch}/.gitconfig"
         settings["files"][path], settings["environment"][b"GIT_CONFIG_SYSTEM"] = git_system_file(), os.fsencode(path)
     if isinstance(policy.network, tuple):
-        from .._guardrails.reach import Reach, proxy_environment
+        from .._guardrails.network_rules import NetworkRules, proxy_environment
 
-        settings["doors"] = _PROXY_PORT, Reach(policy).by_name()
+        settings["proxy_ports"] = _PROXY_PORT, NetworkRules(policy).by_name()
         variables |= proxy_environment(policy, _PROXY_PORT)
     if boundary.home:
-        variables |= _furnish_home(boundary, boundary.home, plan, secrets, notify)
+        variables |= _provision_home(boundary, boundary.home, plan, secrets, notify)
     container = settings.get("container", False)
     environment = command_environment(policy, settings["environment"], variables, container=container)
     if authority or (policy.inherit_settings and boundary.home):
@@ -79,7 +79,7 @@ def furnish(
         settings["umask"] = host_umask()
 
 
-def _furnish_home(
+def _provision_home(
     boundary: Boundary, home: str, plan: Plan, secrets: Mapping[str, str], notify: Callable[[str], None]
 ) -> dict[str, str]:
     """Returns the variables that go with the files."""
@@ -89,7 +89,7 @@ def _furnish_home(
     if plan.policy.inherit_settings:
         from .._backends.registries import users_registries
 
-        registries = users_registries(plan.is_users_own)
+        registries = users_registries(plan.is_trusted_path)
         files |= registries.files
         variables = {name: value for name, value in registries.variables.items() if name not in plan.policy.env}
         for problem in registries.problems:
@@ -115,7 +115,7 @@ def _furnish_home(
         from .._backends import homes
 
         home_fd = plan.overlay.home_fd if plan.overlay else None
-        homes.furnish(plan.home, entries, home_fd)
+        homes.provision(plan.home, entries, home_fd)
         if setup:
             homes.follow_setup(plan.home, setup, notify, home_fd)
     else:
@@ -137,7 +137,7 @@ def _have_supervisor_write(boundary: Boundary, home: str, entries: Mapping[str, 
 
 def _add_terminal(boundary: Boundary, plan: Plan, environment: dict[bytes, bytes]) -> None:
     name, settings = os.fsdecode(environment.get(b"TERM", b"")), boundary.settings
-    if entry := terminfo.missing_entry(name, plan.is_users_own, sees_system=not settings.get("container")):
+    if entry := terminfo.missing_entry(name, plan.is_trusted_path, sees_system=not settings.get("container")):
         folder = f"{boundary.scratch}/.sandbox/terminfo"
         settings["directories"] += [f"{boundary.scratch}/.sandbox", folder, f"{folder}/{name[0]}"]
         settings["files"][f"{folder}/{name[0]}/{name}"] = entry
@@ -148,9 +148,9 @@ def _add_terminal(boundary: Boundary, plan: Plan, environment: dict[bytes, bytes
 def _add_trust(boundary: Boundary, plan: Plan, authority: "Authority | None", environment: dict[bytes, bytes]) -> None:
     from .._backends import certificates
 
-    if not (authority or certificates.host_names_authorities()):
+    if not (authority or certificates.has_named_authorities()):
         return
-    trusted = certificates.hosts_authorities(plan.is_users_own) + ([authority.certificate] if authority else [])
+    trusted = certificates.host_authorities(plan.is_trusted_path) + ([authority.certificate] if authority else [])
     folder, files = f"{boundary.scratch}/.sandbox", boundary.settings["files"]
     boundary.settings["directories"].append(folder)
     files[f"{folder}/authorities.pem"] = b"\n".join(trusted) + b"\n"

@@ -26,10 +26,10 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class Look:
+class Check:
     # A process of the sandbox was alive since the last check, so it may have made any change that no mount prevents.
     may_have_run: bool = False
     is_idle: bool = True  # No process of the sandbox is alive now.
-    is_boundary: bool = True  # A command starts or has ended, so nothing may be left for a later check.
+    between_commands: bool = True  # A command starts or has ended, so nothing may be left for a later check.
     is_final: bool = False  # The last process has ended, and the mounts are about to go.
     findings: list[Finding] = field(default_factory=list)

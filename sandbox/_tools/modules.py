@@ -18,14 +18,14 @@ from .registry import Registry
 from .tool import Tool
 
 if TYPE_CHECKING:
-    from .guests import Lodging, SandboxedModule, ToolProcess
+    from .tool_process import SandboxedModule, SandboxParts, ToolProcess
 
 _LOAD_SECONDS = 30
 _MAX_NAMED_PROBLEMS = 10
 _log = logging.getLogger("sandbox.loading")
 
 
-class Admission:
+class ToolModules:
     """The tool modules of one sandbox.
 
     Making this finds and reads them, which blocks. It is made before the sandbox starts, because
@@ -50,7 +50,7 @@ class Admission:
         self.needs_python = runs_untrusted and any(module.is_visible_inside for module in python_modules)
 
     async def fill(
-        self, registry: Registry, api: ToolAPI, sandbox: "Lodging | None", redact: Callable[[str], str]
+        self, registry: Registry, api: ToolAPI, sandbox: "SandboxParts | None", redact: Callable[[str], str]
     ) -> None:
         """Load each module, and register its tools. A sandbox on a server passes None as `sandbox`."""
         for module in self._modules:
@@ -68,7 +68,7 @@ class Admission:
             _log.warning("%s is not loaded. %s", module.path, module.reason)
 
     async def _load_or_explain(
-        self, module: ToolModule | Importable, registry: Registry, api: ToolAPI, sandbox: "Lodging | None"
+        self, module: ToolModule | Importable, registry: Registry, api: ToolAPI, sandbox: "SandboxParts | None"
     ) -> ToolModule:
         """A module that fails or hangs never stops the others."""
         found = module if isinstance(module, ToolModule) else module.found
@@ -82,7 +82,7 @@ class Admission:
         return outcome(found, "failed", f"It took over {_LOAD_SECONDS} s. Do slow work when the tool is called.")
 
     async def _load(
-        self, module: ToolModule | Importable, registry: Registry, api: ToolAPI, sandbox: "Lodging | None"
+        self, module: ToolModule | Importable, registry: Registry, api: ToolAPI, sandbox: "SandboxParts | None"
     ) -> ToolModule:
         prepared = await anyio.to_thread.run_sync(self._prepare, module, api, sandbox, abandon_on_cancel=True)
         if isinstance(prepared, ToolModule):
@@ -97,15 +97,15 @@ class Admission:
         loaded = replace(outcome(module.found, "loaded", ""), runs="sandbox")
         return _register(loaded, tools, registry, process)
 
-    def _process_for(self, language: Language, sandbox: "Lodging", api: ToolAPI) -> "ToolProcess":
-        from .guests import ToolProcess
+    def _process_for(self, language: Language, sandbox: "SandboxParts", api: ToolAPI) -> "ToolProcess":
+        from .tool_process import ToolProcess
 
         if language not in self._processes:
             self._processes[language] = ToolProcess(language, sandbox, api)
         return self._processes[language]
 
     def _prepare(
-        self, module: ToolModule | Importable, api: ToolAPI, sandbox: "Lodging | None"
+        self, module: ToolModule | Importable, api: ToolAPI, sandbox: "SandboxParts | None"
     ) -> "ToolModule | SandboxedModule":
         """Decide where a module runs. One for the host comes back imported, and a refused one with its reason."""
         if isinstance(module, ToolModule):
@@ -119,16 +119,16 @@ class Admission:
         if refusal is None:
             return self._loader.load(module)
         if _commands_could_run(module, sandbox):
-            from .guests import SandboxedModule
+            from .tool_process import SandboxedModule
 
             return SandboxedModule("Python", module.found.path, module.folder)
         return refusal
 
     def _prepare_script(
-        self, script: Importable, api: ToolAPI, sandbox: "Lodging | None"
+        self, script: Importable, api: ToolAPI, sandbox: "SandboxParts | None"
     ) -> "ToolModule | SandboxedModule":
         """A script never runs on the host."""
-        from .guests import SandboxedModule
+        from .tool_process import SandboxedModule
 
         if _commands_could_run(script, sandbox):
             return SandboxedModule("TypeScript", script.found.path, script.folder)
@@ -173,7 +173,7 @@ def _register(
     return replace(module, state=state, reason=" ".join(problems[:_MAX_NAMED_PROBLEMS]))
 
 
-def _commands_could_run(module: Importable, sandbox: "Lodging | None") -> bool:
+def _commands_could_run(module: Importable, sandbox: "SandboxParts | None") -> bool:
     """Whether the agent could run this module with `bash` anyway. If so, running it inside needs no approval."""
     if sandbox is None or not module.is_visible_inside:
         return False

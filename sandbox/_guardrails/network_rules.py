@@ -53,7 +53,7 @@ def _plain_gateways(policy: SandboxPolicy) -> set[Target]:
     return gateways
 
 
-class Reach:
+class NetworkRules:
     """The decisions for one sandbox. They follow its policy's list until `set_entries` gives another."""
 
     def __init__(self, policy: SandboxPolicy) -> None:
@@ -203,7 +203,7 @@ def _git_url_rewrites(policy: SandboxPolicy) -> dict[str, str]:
     policys_count = policy.env.get("GIT_CONFIG_COUNT", "")
     first_index = int(policys_count) if policys_count.isdecimal() else 0
     variables = {}
-    for index, target in enumerate(Reach(policy).targets_with_http_secrets(), first_index):
+    for index, target in enumerate(NetworkRules(policy).targets_with_http_secrets(), first_index):
         authority = target.authority(HTTPS_PORT)
         variables[f"GIT_CONFIG_KEY_{index}"] = f"url.http://{authority}/.insteadOf"
         variables[f"GIT_CONFIG_VALUE_{index}"] = f"https://{authority}/"

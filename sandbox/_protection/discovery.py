@@ -24,7 +24,9 @@ from .agent_hooks import hook_scripts
 _MAX_ROUNDS = 8  # Each round follows one more link or include.
 
 
-def survey_alone(root: Root, rules: PathRules, unopened: Container[str] = (), *, everywhere: bool = False) -> list[str]:
+def discover_paths_once(
+    root: Root, rules: PathRules, unopened: Container[str] = (), *, everywhere: bool = False
+) -> list[str]:
     """Complete the rules once, for a tree that is not watched. Returns warnings."""
     depth = None if rules.hides or everywhere else 0
     index = PathIndex(root, rules, "", depth=depth, use_kernel=False)
@@ -154,8 +156,8 @@ class PathDiscovery:
         for target, links in self._resolve(path):
             candidates = links if links_only else [*links, target]
             for candidate in candidates:
-                is_gits_own = rules.is_git_control(candidate) or rules.inside_git(candidate) == ""
-                if not is_gits_own and rules.protect(candidate, work_tree=work_tree):
+                is_in_protected_git_directory = rules.is_git_control(candidate) or rules.inside_git(candidate) == ""
+                if not is_in_protected_git_directory and rules.protect(candidate, work_tree=work_tree):
                     found.append(candidate)
         return found
 

@@ -58,7 +58,7 @@ _COMMENT = re.compile(rb"(?m)^[ \t]*([#;][^\r\n]*)")
 IsSafePlace = Callable[[Setting, str], bool]
 
 
-def is_inert(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
+def is_harmless_setting(setting: Setting, is_new_repository: bool, is_safe_place: IsSafePlace) -> bool:
     """Whether a command may make this setting. A new repository is one that a sandbox made."""
     kind = setting.kind
     value = setting.value or ""
@@ -94,7 +94,7 @@ def _may_be_removed(setting: Setting, is_new_repository: bool, is_safe_place: Is
     """A setting that a command could not make is the person's, and may be what keeps something from running."""
     if is_new_repository and setting.name in _ADDRESS_NAMES:
         return True
-    return is_inert(setting, is_new_repository, is_safe_place)
+    return is_harmless_setting(setting, is_new_repository, is_safe_place)
 
 
 def harmless_part(old: bytes | None, new: bytes, is_new_repository: bool, is_safe_place: IsSafePlace) -> bytes | None:
@@ -113,7 +113,7 @@ def harmless_part(old: bytes | None, new: bytes, is_new_repository: bool, is_saf
     changes = config.changes(old_settings, new_settings)
     harmless = {}
     for key, settings in changes.items():
-        if not all(is_inert(setting, is_new_repository, is_safe_place) for setting in settings):
+        if not all(is_harmless_setting(setting, is_new_repository, is_safe_place) for setting in settings):
             continue
         if all(_may_be_removed(setting, is_new_repository, is_safe_place) for setting in old_settings.get(key, ())):
             harmless[key] = settings
