@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import blocking, length, placements, support
+from tests import blocking, length, placements, support, tiers
 from tests.kubernetes import selection
 
 settings.register_profile(
@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--loop", default="asyncio", choices=["asyncio", "trio"], help="the event loop of async tests")
+    parser.addoption("--tier", choices=tiers.NAMES, help="run only this part of the suite")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,6 +24,7 @@ def pytest_collection_modifyitems(config, items):
     selection.select(config, items)
     support.keep_chosen(config, items)
     placements.select(config, items)
+    tiers.select(config, items)
 
 
 def pytest_collection_finish():

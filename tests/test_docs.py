@@ -13,7 +13,7 @@ from sandbox._policy.sections import Section
 from tests import support
 from tests.support import REPOSITORY, blocks, require
 
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "ARCHITECTURE.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/policy.md", "docs/workspaces.md"])
