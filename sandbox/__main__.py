@@ -1,14 +1,22 @@
 """The `sandbox` command's entry point."""
 
 import gc
+import sys
 
 
 def main() -> None:
     # Importing makes many objects and no garbage. Not searching them, now or at exit, saves a sixth of a short run.
     gc.disable()
-    from . import _cli
+    if sys.argv[1:3] == ["run", "--id"]:
+        from ._cli import quick
 
-    _cli.main()  # which turns it on again
+        code = quick.run(sys.argv[3:])
+        if code is not None:
+            gc.freeze()
+            sys.exit(code)
+    from ._cli import app
+
+    app.main()  # which turns it on again
 
 
 if __name__ == "__main__":

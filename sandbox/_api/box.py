@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,9 +19,9 @@ from .._commands.jobs import Job
 from .._commands.output import OnUpdate
 from .._commands.process import OnOutput, terminal_size
 from .._commands.runner import Command, Input, Request
+from .._control.folders import require_valid_name
 from .._engine.interface import Engine, Server, Setup
 from .._engine.local import LocalEngine
-from .._engine.tooling import Tooling
 from .._policy.model import SandboxPolicy, policy_from
 from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
 from .._tools.pipeline import Hooks
@@ -50,7 +51,10 @@ class Sandbox(HistoryMethods):
         tool_paths: Files and folders of tool modules to load.
         discover: Also load the usual tool folders and installed plugins.
         untrusted_tools: Run the workspace's Python modules that nobody has approved, inside the sandbox.
-        name: A name for it, and for its private view.
+        name: A name for it, and for its private view. No other sandbox that runs may have it.
+        label: What `sandbox ps` shows as its command. By default it is this program's name.
+        joinable: Whether this user may join, watch and steer it from another terminal. It is listed either way.
+        on_stop: Hears `sandbox stop`, and must then close the sandbox. Without it, the sandbox closes itself.
         view: Go on in a private view that was kept, given by its name or the start of its id.
         only_tools: Offer only the tools of these names.
         before_call: Given a `ToolCall`; blocks it by returning a reason or False. Plain or async, as are the next two.
@@ -86,7 +90,12 @@ class Sandbox(HistoryMethods):
         untrusted_tools: bool = False,
         name: str | None = None,
         view: str | None = None,
+        label: str = "",
+        joinable: bool = True,
+        on_stop: Callable[[], Any] | None = None,
     ) -> None:
+        if name is not None:
+            require_valid_name(name)
         if isinstance(tool_paths, str) or isinstance(only_tools, str):
             raise RequestError("`tool_paths` and `only_tools` are lists.")
         self._setup = Setup(
@@ -103,6 +112,9 @@ class Sandbox(HistoryMethods):
             untrusted_tools=untrusted_tools,
             name=name,
             view=view,
+            label=label,
+            joinable=joinable,
+            on_stop=on_stop,
         )
         self._held: Held[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing
@@ -180,6 +192,19 @@ class Sandbox(HistoryMethods):
         box._setup.server = Server(url, token, id, wanted, keep or id is not None)
         return box
 
+    @classmethod
+    def join(cls, id: str) -> Self:
+        """A sandbox that another program of this user's runs, yet to be opened. Closing leaves it as it is.
+
+        It has `run`, `run_in_terminal`, `call` and `tools`. The hooks, tools and policy are the owner's.
+
+        Args:
+            id: Its name, or the start of the id that `sandbox ps` shows.
+        """
+        box = cls(None)
+        box._setup.joined = id
+        return box
+
     async def open(self) -> Self:
         """Open it, as `async with` does, and return it. Any task may then call `aclose`.
 
@@ -189,8 +214,7 @@ class Sandbox(HistoryMethods):
         """
         if self._held is not None:
             raise RequestError("This sandbox is open already. Make another for a second `with` block.")
-        engine = _remote_engine() if self._setup.server else LocalEngine
-        self._held = Held(engine(self._setup).opened())
+        self._held = Held(_opening(self._setup))
         try:
             self._last_engine = await self._held.enter()
         except BaseException:
@@ -250,11 +274,18 @@ class Sandbox(HistoryMethods):
     @property
     def policy(self) -> SandboxPolicy:
         """The policy in force. Of a remote sandbox's, only what its server tells."""
-        return self._last_engine.policy if self._setup.server and self._last_engine else self._setup.policy
+        engine, given = self._last_engine, self._setup.policy
+        if engine is None:
+            return given
+        if self._setup.server or self._setup.joined is not None:
+            return engine.policy
+        if engine.policy.network == given.network:
+            return given
+        return given.model_copy(update={"network": engine.policy.network})
 
     @property
     def id(self) -> str | None:
-        """A remote sandbox's id on its server."""
+        """A remote sandbox's id on its server, or that of one which was joined."""
         return self._engine.id
 
     @property
@@ -459,14 +490,20 @@ class Sandbox(HistoryMethods):
         await self._engine.announce(SessionEvent(reason, data))
 
 
-def _remote_engine() -> type[Tooling]:
+def _opening(setup: Setup) -> AbstractAsyncContextManager[Engine]:
+    if setup.joined is not None:
+        from .._engine.joined import JoinedEngine
+
+        return JoinedEngine(setup).opened()
+    if setup.server is None:
+        return LocalEngine(setup).opened()
     try:
         from .._remote.engine import RemoteEngine
     except ImportError as error:
         raise PolicyError(
             f"{error}. A remote sandbox needs its extra: pip install 'workspace-sandbox[remote]'"
         ) from None
-    return RemoteEngine
+    return RemoteEngine(setup).opened()
 
 
 def _absolute(path: AnyPath) -> str:

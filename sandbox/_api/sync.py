@@ -137,6 +137,13 @@ class SyncSandbox(_Twin[Sandbox]):
         box._inner = Sandbox.remote(url, **_off_the_loop(options))
         return box
 
+    @classmethod
+    def join(cls, id: str) -> Self:
+        """As `Sandbox.join`."""
+        box = cls()
+        box._inner = Sandbox.join(id)
+        return box
+
     def open(self) -> Self:
         """Open it, as `with` does, and return it. Any thread may then call `close`."""
         with ExitStack() as stack:

@@ -48,7 +48,7 @@ def call(
 
     async def work() -> int:
         ui = TerminalUI.if_present()
-        box = chosen.sandbox()
+        box = chosen.sandbox(f"sandbox call {tool}")
         box.set_ui(ui)
         try:
             with open(claim_stdout(), "w", encoding="utf-8") as output:

@@ -17,7 +17,7 @@ from .terminal import claim_stdout, read_input
 _MAX_MESSAGE = 128 << 20
 
 
-@takes(*SANDBOX, "timeout", *TOOLS)
+@takes(*SANDBOX, "name", "timeout", *TOOLS)
 def mcp(
     chosen: Choices,
 ) -> None:
@@ -36,7 +36,7 @@ def mcp(
 
         # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
         wire: Any = _Wire()
-        async with opened(chosen.sandbox()) as box:
+        async with opened(chosen.sandbox("sandbox mcp")) as box:
             server = build_server(lambda context: nullcontext(box))
             with wire.connected:
                 async with stdio_server(wire, wire) as (incoming, outgoing):

@@ -2,8 +2,8 @@
 
 import inspect
 import os
+import re
 import signal
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,13 +13,14 @@ from typing import Annotated, Any, NoReturn
 import anyio
 import typer
 
-from .. import PolicyError, Sandbox, SandboxError, SandboxPolicy
+from .. import PolicyError, RequestError, Sandbox, SandboxError, SandboxPolicy
 from .._base.concurrency import owned_tasks
 from .._base.text import printable
 from .._base.units import parse_duration
+from .endings import SANDBOX_FAILED as SANDBOX_FAILED
+from .endings import complain as complain
 from .progress import show_progress
 
-SANDBOX_FAILED = 125
 _NO_DEADLINE = 10 * 365 * 86400.0
 
 WorkspaceOption = Annotated[
@@ -86,7 +87,21 @@ class Choices:
         bool, option("--untrusted-tools", None, "Run the workspace's unapproved Python tools inside the sandbox.")
     ] = False
     server: ServerOption = None
-    id: IdOption = None
+    id: Annotated[
+        str | None,
+        typer.Option(
+            "--id",
+            envvar="SANDBOX_ID",
+            metavar="NAME",
+            help="Join a running sandbox, or one on --server. With --private, go on in a kept view.",
+        ),
+    ] = None
+    name: Annotated[str | None, option("--name", "NAME", "Name it, so that another terminal can use --id.")] = None
+
+    @property
+    def joined(self) -> str | None:
+        """The running sandbox of this machine's that is to be joined."""
+        return None if self.server or self.private else self.id
 
     @property
     def seconds(self) -> float | None:
@@ -143,7 +158,34 @@ class Choices:
                 changes.setdefault("filesystem", {})[key] = [*getattr(policy.filesystem, key), *paths]
         return changes
 
-    def sandbox(self, *, is_for_one_command: bool = False) -> Sandbox:
+    def variables(self) -> dict[str, str]:
+        """Those of --env, with their values, for a sandbox whose policy is not ours to change."""
+        given = self._grants(SandboxPolicy(env_allowlist=[]))
+        passed_on = {name: os.environ[name] for name in given.get("env_allowlist", ())}
+        return {**passed_on, **given.get("env", {})}
+
+    def _first_given(self, names: Sequence[str]) -> str | None:
+        """The flag of the first of these options that was given."""
+        for name in names:
+            if getattr(self, name) not in (getattr(Choices, name), []):
+                return "--" + _FLAGS.get(name, name.replace("_", "-"))
+        return None
+
+    def _join(self, id: str, can_apply: Sequence[str]) -> Sandbox:
+        names = [name for name in (*_OF_THIS_MACHINE, *TOOLS, "name", "env", "timeout") if name not in can_apply]
+        flag = self._first_given(names)
+        if self.policy != (os.environ.get("SANDBOX_POLICY") or Choices.policy):
+            flag = "--policy"
+        if flag == "--allow-host":
+            raise PolicyError("--allow-host cannot apply to a sandbox that runs already. Use `sandbox allow`.")
+        if flag:
+            raise PolicyError(f"{flag} cannot apply to a sandbox that runs already. Leave it out, or leave out --id.")
+        return Sandbox.join(id)
+
+    def sandbox(self, label: str = "", *, is_for_one_command: bool = False, sets_env: bool = False) -> Sandbox:
+        """With `sets_env`, the caller gives `variables` to a sandbox that it has joined."""
+        if self.joined is not None:
+            return self._join(self.joined, ["env", "timeout"] if sets_env else [])
         options: dict[str, Any] = {"tool_paths": self.paths or (), "discover": self.discover}
         options["on_progress"] = show_progress
         options["untrusted_tools"] = self.untrusted
@@ -155,17 +197,24 @@ class Choices:
             return Sandbox(
                 self.workspace,
                 policy.model_copy(update={"waiting_shell": False}) if is_for_one_command else policy,
+                name=self.name,
+                label=label,
+                on_stop=_stop,
                 **options,
             )
-        for name in _OF_THIS_MACHINE if is_for_one_command else (*_OF_THIS_MACHINE, "timeout"):
-            if getattr(self, name) not in (getattr(Choices, name), []):
-                flag = "allow-host" if name == "hosts" else name.replace("_", "-")
-                raise PolicyError(f"--{flag} has no effect on a server, whose policy decides. Leave it out.")
-        given = self._grants(SandboxPolicy(env_allowlist=[]))
-        env = {name: os.environ[name] for name in given.get("env_allowlist", ())} | given.get("env", {})
+        if flag := self._first_given(_OF_THIS_MACHINE if is_for_one_command else (*_OF_THIS_MACHINE, "timeout")):
+            raise PolicyError(f"{flag} has no effect on a server, whose policy decides. Leave it out.")
+        if self.name is not None:
+            raise PolicyError("--name names a sandbox of this machine. On a server, leave it out.")
+        env = self.variables()
         return Sandbox.remote(
             **found, policy=None if self.policy == "default" else self.policy, env=env or None, **options
         )
+
+
+def _stop() -> None:
+    """`sandbox stop` ends this command as `kill` would, which closes the sandbox in good order."""
+    signal.raise_signal(signal.SIGTERM)
 
 
 def remote(server: str | None, id: str | None) -> dict[str, Any] | None:
@@ -192,6 +241,7 @@ async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
                 )
 
 
+_FLAGS = {"hosts": "allow-host", "only": "tools", "paths": "tool-path", "untrusted": "untrusted-tools"}
 BACKEND = ("policy", "backend", "image")
 _OF_THIS_MACHINE = (
     "workspace",
@@ -226,8 +276,11 @@ def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return extend
 
 
-def complain(message: str) -> None:
-    print(f"sandbox: {printable(message)}", file=sys.stderr, flush=True)
+def parse_ports(given: str, flag: str) -> tuple[int, int]:
+    """The host's port, and the one inside."""
+    if not (found := re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", given)):
+        raise RequestError(f"{flag}: {given!r} is no port. Write 3000, or 8080:3000 for port 8080 of this machine.")
+    return int(found[1] or found[2]), int(found[2])
 
 
 def run_and_exit(work: Callable[[], Awaitable[int]]) -> NoReturn:

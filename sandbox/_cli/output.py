@@ -5,15 +5,23 @@ import os
 import re
 import select
 import stat
+from collections.abc import Callable
 from contextlib import suppress
-
-import anyio.to_thread
+from typing import TypeVar
 
 from .pipeline import Fate, fate_of, has_terminal
 from .sequences import ALL_BUT_STRINGS, STYLES, STYLES_AND_SEPARATORS, Filter
 
 _PLAIN_STYLE = b"\x1b[0m"
 _END_OF_LINK = b"\x1b]8;;\x1b\\"
+_T = TypeVar("_T")
+
+
+async def _in_a_thread(work: Callable[[], _T]) -> _T:
+    """A reader that has paused must not hold up a signal."""
+    import anyio.to_thread  # Only here, since `quick.py` does without it.
+
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 class Output:
@@ -25,11 +33,16 @@ class Output:
         self._has_linked = False
 
     async def write(self, data: bytes) -> None:
-        # In a thread, since a reader that has paused must not hold up a signal.
-        await anyio.to_thread.run_sync(lambda: self._write_all(self._filtered(data)), abandon_on_cancel=True)
+        await _in_a_thread(lambda: self.write_blocking(data))
+
+    def write_blocking(self, data: bytes) -> None:
+        self._write_all(self._filtered(data))
 
     async def finish(self) -> str | None:
         """After the last output. Returns what the person should be told, if anything."""
+        return None
+
+    def finish_blocking(self) -> str | None:
         return None
 
     def reset(self, sequence: bytes = _PLAIN_STYLE) -> None:
@@ -68,8 +81,11 @@ class PipeOutput(Output):
         self._has_changed_data = False
 
     async def finish(self) -> str | None:
+        return await _in_a_thread(self.finish_blocking)
+
+    def finish_blocking(self) -> str | None:
         if self._filter and self._fate is Fate.UNKNOWN:
-            await anyio.to_thread.run_sync(self._write_all, self._last_of(self._filter), abandon_on_cancel=True)
+            self._write_all(self._last_of(self._filter))
         if self._has_changed_data:
             return (
                 "Control sequences were taken out of the output, since the pipe may lead to your terminal. "

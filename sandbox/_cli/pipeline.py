@@ -29,6 +29,14 @@ def has_terminal() -> bool:
     return True
 
 
+def is_in_background(fd: int) -> bool:
+    """There, reading the terminal would stop this process."""
+    try:
+        return os.tcgetpgrp(fd) != os.getpgrp()
+    except OSError:
+        return False
+
+
 def fate_of(fd: int) -> Fate:
     """`fd` is a pipe, and this process has a terminal."""
     readers: dict[str, list[str]] = {}

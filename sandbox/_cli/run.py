@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import signal
 from contextlib import nullcontext
@@ -12,8 +11,9 @@ from typing import Annotated
 import anyio
 import typer
 
-from .. import DeniedError, FileError, RequestError, RunResult, Sandbox
+from .. import DeniedError, RequestError, RunResult, Sandbox
 from .._base.results import notices_with
+from .endings import TIMED_OUT, denial_summary, timeout_message, unwritable
 from .github import workflow_guard
 from .held import told_and_asked
 from .links import watching_links
@@ -25,15 +25,13 @@ from .options import (
     complain,
     opened,
     option,
+    parse_ports,
     run_interruptibly,
     takes,
 )
 from .output import command_output
 from .shell import converse, require_terminal
 from .terminal import TerminalUI, read_input
-
-_TIMED_OUT = 124
-_MAX_NAMED = 10
 
 
 class OutwardLinks(StrEnum):
@@ -45,7 +43,7 @@ class OutwardLinks(StrEnum):
 _LINKS_HELP = "What to do about new links that lead out of the workspace. The default is report in CI, else ignore."
 
 
-@takes(*SANDBOX, "timeout")
+@takes(*SANDBOX, "name", "timeout")
 def run(
     chosen: Choices,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="One for the shell, or an argv.")],
@@ -71,6 +69,7 @@ def run(
     sandbox run -- pytest -q
     sandbox run --policy ci -- 'make && make test'
     sandbox run --policy claude --tty -- claude
+    sandbox run --id NAME -- git status
     """
     if review:
         from .. import manage
@@ -81,9 +80,13 @@ def run(
     boxes: list[Sandbox] = []
 
     async def work() -> int:
-        box = chosen.sandbox(is_for_one_command=True)
+        words = command[0] if len(command) == 1 else command
+        label = words if isinstance(words, str) else shlex.join(words)
+        if chosen.joined:
+            _refuse_for_joining(publish=publish, review=review, include_ignored=ignored, outward_links=outward_links)
+        box = chosen.sandbox(label, is_for_one_command=True, sets_env=True)
         box.set_ui(TerminalUI.if_present())
-        ports = [_ports(each) for each in publish or ()]
+        ports = [parse_ports(each, "--publish") for each in publish or ()]
         if tty:
             require_terminal("--tty needs a terminal on stdin and stdout. In a script, leave it out.")
         if tty and as_json:
@@ -94,13 +97,15 @@ def run(
             checkpoints.require_reviewer()
         async with opened(box):
             boxes.append(box)
+            if chosen.joined:
+                box.set_env(chosen.variables())
             if review:
                 reviews.append(
                     (box.policy, await box.checkpoint("before sandbox run --review", include_ignored=ignored))
                 )
             for host_port, port in ports:
                 await _publish(box, host_port, port)
-            words, seconds = command[0] if len(command) == 1 else command, chosen.seconds
+            seconds = chosen.seconds
             try:
                 done = await (_on_a_terminal(box, words, seconds) if tty else _stream(box, words, seconds, as_json))
             except DeniedError as error:
@@ -115,16 +120,14 @@ def run(
         for note in dict.fromkeys((*done.notices, *box.notices, *box.hints(done))):
             if note not in telling.printed:
                 complain(note)
-        if summary := _summary(denials):
-            complain(summary)
+        if denied := [each.details["destination"] for each in notices_with("host_denied", denials)]:
+            complain(denial_summary(denied, joined=chosen.joined))
         if done.timed_out:
-            complain(
-                f"Killed after {seconds or box.policy.bash_timeout:g} s. Allow more with --timeout; 0 sets no deadline."
-            )
-        return _TIMED_OUT if done.timed_out else done.exit_code
+            complain(timeout_message(seconds or box.policy.bash_timeout))
+        return TIMED_OUT if done.timed_out else done.exit_code
 
     async def watched_work() -> int:
-        watches = _checks_links(outward_links) and not chosen.server
+        watches = _checks_links(outward_links) and not (chosen.server or chosen.joined)
         with watching_links(chosen.workspace, links) if watches else nullcontext():
             return await work()
 
@@ -148,12 +151,6 @@ def _checks_links(choice: OutwardLinks | None) -> bool:
     return any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in ("CI", "GITHUB_ACTIONS"))
 
 
-def _ports(given: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", given)):
-        raise RequestError(f"--publish: {given!r} is no port. Write 3000, or 8080:3000 for port 8080 of this machine.")
-    return int(found[1] or found[2]), int(found[2])
-
-
 async def _publish(box: Sandbox, host_port: int, port: int) -> None:
     if host_port == port and box.policy.network == "open" and box.enforcement.backend == "local" and not box.id:
         return  # the loopback is this machine's own
@@ -167,17 +164,11 @@ async def _publish(box: Sandbox, host_port: int, port: int) -> None:
         ) from None
 
 
-def _summary(notices: list[str]) -> str | None:
-    """Comes last, where a long output cannot push it off the screen."""
-    denials = notices_with("host_denied", notices)
-    hosts = list(dict.fromkeys(denial.details["destination"] for denial in denials))
-    if not hosts:
-        return None
-    flags = " ".join(f"--allow-host {shlex.quote(host)}" for host in hosts[:_MAX_NAMED])
-    if len(hosts) > _MAX_NAMED:
-        flags += f" (and {len(hosts) - _MAX_NAMED} more)"
-    noun = "destination" if len(hosts) == 1 else "destinations"
-    return f"Denied: {len(hosts)} {noun}. For one run, allow with: {flags}"
+def _refuse_for_joining(**given: object) -> None:
+    for name, value in given.items():
+        if value:
+            remedy = "Use `sandbox publish`." if name == "publish" else "Leave it out, or leave out --id."
+            raise RequestError(f"--{name.replace('_', '-')} cannot apply to a sandbox that runs already. {remedy}")
 
 
 async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float | None) -> RunResult:
@@ -193,12 +184,8 @@ async def _stream(box: Sandbox, command: str | list[str], seconds: float | None,
     async def pass_on(stream: str, data: bytes) -> None:
         try:
             await outputs[stream].write(data)
-        except BrokenPipeError:
-            raise
         except OSError as error:
-            raise FileError(
-                f"The command was stopped, since its {stream} cannot be written: {error.strerror}."
-            ) from None
+            raise unwritable(stream, error) from None
 
     try:
         done = await box.run(command, stdin=read_input(), timeout=seconds, on_output=None if quiet else pass_on)

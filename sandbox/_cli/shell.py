@@ -27,7 +27,7 @@ _RESET = (
 )
 
 
-@takes(*SANDBOX)
+@takes(*SANDBOX, "name")
 def shell(
     chosen: Choices,
 ) -> None:
@@ -36,10 +36,12 @@ def shell(
 
     async def work() -> int:
         require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
-        box = chosen.sandbox()
+        box = chosen.sandbox("sandbox shell", sets_env=True)
         box.set_ui(TerminalUI.if_present())
         async with opened(box):
             boxes.append(box)
+            if chosen.joined:
+                box.set_env(chosen.variables())
             return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
 
     with told_and_asked(chosen, boxes, is_screen_lent=True):

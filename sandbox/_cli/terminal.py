@@ -9,12 +9,13 @@ import anyio
 import anyio.lowlevel
 
 from .._base.text import printable
+from .pipeline import is_in_background
 
 
 async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
     """Never blocks in a read, so nothing that is typed later is taken."""
     with suppress(OSError):
-        if os.isatty(fd) and _is_in_background(fd):
+        if os.isatty(fd) and is_in_background(fd):
             return
         while True:
             try:
@@ -26,16 +27,11 @@ async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
             yield data
 
 
-def _is_in_background(fd: int) -> bool:
-    """There, reading the terminal would stop this process."""
-    try:
-        return os.tcgetpgrp(fd) != os.getpgrp()
-    except OSError:
-        return False
-
-
 class TerminalUI:
     """Asks on the controlling terminal, which a command's stdin and output are not."""
+
+    # A program that is run on a terminal takes this one. The engine then puts its questions to `sandbox approve`.
+    shares_terminal = True
 
     def __init__(self) -> None:
         self._one_at_a_time = anyio.Lock()
@@ -44,7 +40,7 @@ class TerminalUI:
     def if_present(cls) -> "TerminalUI | None":
         try:
             with open("/dev/tty", "rb", buffering=0) as terminal:
-                return None if _is_in_background(terminal.fileno()) else cls()
+                return None if is_in_background(terminal.fileno()) else cls()
         except OSError:
             return None
 

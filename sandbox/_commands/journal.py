@@ -1,9 +1,13 @@
-"""What a sandbox has to tell: notices for the caller, and records for the audit log. Secrets reach neither."""
+"""What a sandbox has to tell: notices for the caller, and records for the audit log and `sandbox logs`.
+
+Secrets reach neither.
+"""
 
 import logging
 import threading
 import time
 from collections import deque
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -13,6 +17,7 @@ from .._base.errors import SandboxError
 from .._base.results import Notice
 from .._base.text import printable, shorten
 from .._guardrails.redaction import Redactor
+from .recent import Recent
 
 if TYPE_CHECKING:
     from .._guardrails.audit import AuditLog
@@ -20,6 +25,9 @@ if TYPE_CHECKING:
 _KEPT_NOTICES = 200
 _NOTICES_A_RESULT = 20
 log = logging.getLogger("sandbox")
+# True in a call that came from another terminal. Its result has only the notices of its own time, and takes none
+# from the owner's next result.
+on_behalf_of_another: ContextVar[bool] = ContextVar("on_behalf_of_another", default=False)
 
 
 class Journal:
@@ -32,23 +40,32 @@ class Journal:
             self._audit = audit.AuditLog(audit_path, redactor)
         self.notices: deque[str] = deque(maxlen=_KEPT_NOTICES)
         self._posted = 0
-        self.told = 0  # how many notices a result has carried
+        self._told = 0
+        self.recent = Recent(redactor)
         self._lock = threading.Lock()
         self._fell_behind = Signal()
 
+    @property
+    def told(self) -> int:
+        """How many notices a result has carried."""
+        return self._posted if on_behalf_of_another.get() else self._told
+
     def record(self, event: str, **fields: Any) -> None:
         """For worker threads: it blocks while another process has the log locked."""
+        self.recent.add(event, fields)
         if self._audit is not None:
             self._audit.record(event, **fields)
 
     async def record_before(self, event: str, **fields: Any) -> None:
         """For what must not happen unrecorded. Returns only once the kernel has the record."""
+        self.recent.add(event, fields)
         if self._audit is not None:
             for pause in self._audit.attempts(self._audit.encoded(event, fields)):
                 await anyio.sleep(pause)
 
     def record_after(self, event: str, **fields: Any) -> None:
         """Never waits. What is done stays done if this cannot be recorded; the next call is refused."""
+        self.recent.add(event, fields)
         if self._audit is not None:
             record = self._audit.encoded(event, fields)
             try:
@@ -83,12 +100,13 @@ class Journal:
         with self._lock:
             self.notices.append(shown)
             self._posted += 1
+        self.recent.add("notice", {"text": str(shown), "code": getattr(shown, "code", "")})
         if isinstance(notice, Notice) and notice.code.endswith("_denied"):
             # A denial is routine for a program that runs sandboxes, so only a front that asks for it hears of it.
             log.getChild("denied").info("%s", shown)
 
     def alert(self, notice: str) -> None:
-        """For the person, at once: something has been set aside."""
+        """For the person, at once: something has been set aside, or waits for them."""
         log.getChild("held").warning("%s", self._fit_to_show(notice))
 
     def _fit_to_show(self, text: str) -> str:
@@ -103,7 +121,8 @@ class Journal:
             return ()
         with self._lock:
             fresh = list(dict.fromkeys(list(self.notices)[told - self._posted :]))
-            self.told = self._posted
+            if not on_behalf_of_another.get():
+                self._told = self._posted
         if len(fresh) > _NOTICES_A_RESULT:
             fresh[_NOTICES_A_RESULT:] = [f"{len(fresh) - _NOTICES_A_RESULT} more notices are left out."]
         return tuple(fresh)

@@ -61,6 +61,10 @@ class Setup:
     untrusted_tools: bool = False
     name: str | None = None
     view: str | None = None  # a kept view to go on in
+    label: str = ""
+    joinable: bool = True
+    on_stop: Callable[[], Any] | None = None
+    joined: str | None = None  # the name or id of another process's sandbox
 
 
 class History(ABC):

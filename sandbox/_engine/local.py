@@ -34,7 +34,7 @@ from .._guardrails.secrets import load_secrets, secrets_for_commands, settled
 from .._policy.model import without_credentials
 from .._tools.builtin import FILE_TOOLS
 from .._tools.builtin.shell import Shell
-from .._tools.context import ToolContext
+from .._tools.context import UI, ToolContext, current_ui
 from .._tools.pipeline import Hooks, Pipeline
 from .._workspace.files import Workspace
 from .checkpointing import checkpoint_at_opening, keep_checkpointing
@@ -42,6 +42,7 @@ from .files import HostFiles
 from .history import HostHistory
 from .interface import Files, History, Setup
 from .placing import Place, placed, with_files_shown
+from .presence import Presence
 from .tooling import Tooling
 
 if TYPE_CHECKING:
@@ -61,6 +62,16 @@ class LocalEngine(Tooling):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.policy = settled(setup.policy, os.environ)
+        self._presence = Presence(setup)
+        self._busy_uis: list[UI | None] = []  # A program inside has the terminal on which these would ask.
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Any]:
+        presence = self._presence
+        async with presence.reserved(), super().opened():
+            await presence.publish(self, self._journal)
+            with presence.until_stopped:
+                yield self
 
     async def _start(self, stack: AsyncExitStack) -> None:
         self._began = time.monotonic()
@@ -167,7 +178,7 @@ class LocalEngine(Tooling):
     def prepare_to_close(self, failure: BaseException | None) -> None:
         self._failure = failure
         if view := self._place.view:
-            view.is_given_up = failure is None
+            view.is_given_up = failure is None and not self._presence.was_stopped
 
     def _tell_of_rescue(self, notice: str) -> None:
         self._journal.notify(notice)
@@ -228,6 +239,11 @@ class LocalEngine(Tooling):
     def set_env(self, env: Mapping[str, str]) -> None:
         self._runner.env = dict(env)
 
+    async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
+        if self.enclosure.is_closed:  # It was stopped from outside, and its owner may not know.
+            return ToolResult.from_error(RequestError("The sandbox is closed. Open another.", code="closed"))
+        return await super().call(name, arguments, on_update, call_id)
+
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
         return await (
             self._files.use_tool(name, params) if name in FILE_TOOLS else self._shell.use(name, params, context)
@@ -245,8 +261,19 @@ class LocalEngine(Tooling):
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
     ) -> int:
         name, arguments = ("shell", {}) if request.command is None else ("run", request.audit_fields())
-        async with self._pipeline.operation(name, arguments) as operation:
-            code = operation.ending["exit_code"] = await self._runner.converse(request, stdin, on_output, resizes)
+        ui = current_ui.get() or self._setup.ui
+
+        async def sizes() -> AsyncIterator[tuple[int, int]]:
+            """These are read once the program has started. Until then, its own approval can be asked for."""
+            if getattr(ui, "shares_terminal", False):
+                self._busy_uis.append(ui)
+                ending.callback(self._busy_uis.remove, ui)
+            if resizes:
+                async for size in resizes:
+                    yield size
+
+        async with self._pipeline.operation(name, arguments) as operation, AsyncExitStack() as ending:
+            code = operation.ending["exit_code"] = await self._runner.converse(request, stdin, on_output, sizes())
             return code
 
     async def start(self, request: Request) -> Job:
@@ -342,6 +369,10 @@ class LocalEngine(Tooling):
         try:
             if self._setup.approve:
                 return await resolved(self._setup.approve(command, reason)) is True
+            if getattr(current_ui.get(), "has_left", False):  # This task began in a request that has ended.
+                current_ui.set(None)
+            if (current_ui.get() or self._setup.ui) in self._busy_uis:
+                return self._presence.is_reachable and await self._presence.questions.ask(command, reason)
             return await self._api.ui.confirm("Run this command?", f"{command}\n\n{reason}") is True
         except Exception as error:
             self._journal.warn(f"Asking for approval failed, which counts as a refusal: {error!r}")

@@ -1,4 +1,4 @@
-"""Inspect and tidy what sandboxes leave on this machine, and ask what a policy would do here.
+"""Steer running sandboxes, inspect and tidy what sandboxes leave on this machine, and ask what a policy would do here.
 
 This is all that the `sandbox` command does beyond running a sandbox, so a program can do the same. Stored state is
 reached without opening a sandbox, since a rollback or a clean-up is needed most when none will open.
@@ -26,12 +26,16 @@ __all__ = [
     "Home",
     "Probe",
     "Pruned",
+    "Question",
+    "RunningSandbox",
     "ToolApproval",
     "Usage",
     "Verdict",
     "View",
     "ViewInfo",
     "accept_held",
+    "allow_hosts",
+    "answer_question",
     "approve_tools",
     "check_policy",
     "clear_home",
@@ -41,25 +45,32 @@ __all__ = [
     "drop_held",
     "explain_command",
     "explain_policy",
+    "find_running",
     "grant_repository",
     "is_in_place",
     "list_containers",
     "list_held",
     "list_homes",
+    "list_questions",
+    "list_running",
     "list_views",
     "open_checkpoints",
     "open_view",
     "policy_schema",
     "prune",
+    "publish_port",
     "read_audit_log",
+    "read_logs",
     "revoke_tools",
     "state_usage",
+    "stop_running",
     "suggest_policy",
     "verify_audit_log",
     "without_credentials",
 ]
 
 if TYPE_CHECKING:
+    from .._control.finding import RunningSandbox
     from ._audit import AuditCheck, AuditLine, read_audit_log, verify_audit_log
     from ._checkpoints import Checkpoints, open_checkpoints
     from ._containers import Container, list_containers
@@ -77,6 +88,17 @@ if TYPE_CHECKING:
         without_credentials,
     )
     from ._pruning import Pruned, prune
+    from ._running import (
+        Question,
+        allow_hosts,
+        answer_question,
+        find_running,
+        list_questions,
+        list_running,
+        publish_port,
+        read_logs,
+        stop_running,
+    )
     from ._suggesting import suggest_policy
     from ._trust import ToolApproval, approve_tools, revoke_tools
     from ._usage import Usage, state_usage
@@ -93,6 +115,8 @@ else:
         "._policies": "Verdict check_policy explain_command explain_policy grant_repository policy_schema "
         "without_credentials",
         "._pruning": "Pruned prune",
+        "._running": "Question RunningSandbox allow_hosts answer_question find_running list_questions list_running "
+        "publish_port read_logs stop_running",
         "._suggesting": "suggest_policy",
         "._trust": "ToolApproval approve_tools revoke_tools",
         "._usage": "Usage state_usage",

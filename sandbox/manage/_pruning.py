@@ -10,6 +10,7 @@ from typing import Literal
 
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_root
+from .._control.listing import sweep_running
 from .._protection.exchange.base import sweep_repositories
 from .._protection.open_sandbox import sweep_open_sandboxes
 from .._state.sweeps import Sweep
@@ -100,6 +101,7 @@ _SWEEPS: dict[str, Sweep] = {
     "views": sweep_views,
     "snapshots": sweep_snapshots,
     "sessions": sweep_open_sandboxes,
+    "running": sweep_running,
     "repositories": sweep_repositories,
     "handovers": partial(_sweep_temporary, "handovers"),
     "doctor": partial(_sweep_temporary, "doctor"),

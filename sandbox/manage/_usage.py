@@ -24,6 +24,7 @@ _KINDS = {
     "handovers": _Kind("*", "sandbox prune"),
     "homes": _Kind("*/home", "sandbox home list"),
     "repositories": _Kind("*/", "sandbox prune"),
+    "running": _Kind("*/[0-9a-f]*", "sandbox ps"),
     "sessions": _Kind("*/", "sandbox prune"),
     "set-aside": _Kind("*.jsonl", "sandbox set-aside list"),
     "snapshots": _Kind("*", "sandbox snapshot list"),

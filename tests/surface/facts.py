@@ -19,7 +19,8 @@ from pydantic import BaseModel
 
 import sandbox
 import sandbox.adapters
-from sandbox import _cli, manage
+from sandbox import manage
+from sandbox._cli.app import application
 from sandbox._policy import files, model
 from sandbox._server.app import create_app
 from sandbox._server.settings import Limits
@@ -47,7 +48,7 @@ def policy():
 
 
 def commands():
-    yield from _command("sandbox", typer.main.get_command(_cli.application()))
+    yield from _command("sandbox", typer.main.get_command(application()))
     yield "sandbox serve --limit", list(Limits.model_fields)
 
 

@@ -1,0 +1,107 @@
+"""The full command line."""
+
+import gc
+import io
+import logging
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from .. import SandboxError
+from .._base.places import APPLICATION
+from .options import complain
+
+# Each command's module, and its function or group there.
+_COMMANDS = {
+    "run": "run.run",
+    "shell": "shell.shell",
+    "init": "upkeep.init.init",
+    "doctor": "upkeep.doctor.doctor",
+    **{name: f"upkeep.checkpoints.{name}" for name in ("checkpoint", "diff", "rollback")},
+    **{name: f"upkeep.views.{name}" for name in ("views", "apply", "discard")},
+    **{name: f"steering.{name}" for name in ("ps", "logs", "allow", "publish", "approve", "stop")},
+    "prune": "upkeep.prune.prune",
+    "call": "call.call",
+    "mcp": "mcp.mcp",
+    "serve": "serve.serve",
+    "tools": "upkeep.tools.app",
+    "token": "serve.tokens",
+    "policy": "upkeep.policy.app",
+    "audit": "upkeep.audit.app",
+    "set-aside": "upkeep.set_aside.app",
+    "home": "upkeep.homes.app",
+    "snapshot": "upkeep.views.snapshots",
+}
+
+
+def application(wanted: str | None = None) -> typer.Typer:
+    """With only the `wanted` command, if that is one, so that no other is loaded."""
+    app = typer.Typer(
+        help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module, _, attribute = _COMMANDS[name].rpartition(".")
+        if isinstance(command := getattr(import_module(f".{module}", __package__), attribute), typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sandbox {version(APPLICATION)}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+class _Complaints(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage())
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale
+    logging.getLogger("sandbox").addHandler(_Complaints(logging.WARNING))
+    try:
+        app = application(sys.argv[1] if sys.argv[1:] else None)
+        gc.freeze()
+        gc.enable()
+        app(prog_name="sandbox")
+    except (SandboxError, OSError) as error:
+        complain(str(error))
+        sys.exit(1)
+    finally:
+        _leave_stuck_threads()
+
+
+def _leave_stuck_threads() -> None:
+    """A plain tool that was cancelled may block for good, and Python would wait for it."""
+    ending, deadline = sys.exception(), time.monotonic() + 1
+    for thread in threading.enumerate():
+        if isinstance(ending, SystemExit) and not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                with suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                os._exit(ending.code if isinstance(ending.code, int) else int(bool(ending.code)))
