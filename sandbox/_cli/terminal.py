@@ -1,15 +1,19 @@
 """The user's terminal: reading from it, and asking a person on it."""
 
 import os
+import select
 import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import anyio
 import anyio.lowlevel
 
 from .._base.text import printable
 from .pipeline import is_in_background
+
+# One event for each question that is open on the terminal. What is typed meanwhile is its answer.
+_open_questions: list[anyio.Event] = []
 
 
 async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
@@ -22,9 +26,37 @@ async def read_input(fd: int = 0) -> AsyncIterator[bytes]:
                 await anyio.wait_readable(fd)
             except PermissionError:  # a regular file or /dev/null, which is always ready
                 await anyio.lowlevel.checkpoint()
+            if os.isatty(fd):
+                if _open_questions:
+                    await _open_questions[0].wait()
+                    continue
+                readable, _, _ = select.select([fd], [], [], 0)
+                if not readable:  # A question has just taken it.
+                    continue
             if not (data := os.read(fd, 1 << 16)):
                 return
             yield data
+
+
+@contextmanager
+def _borrowed_for_a_line(terminal: int) -> Iterator[None]:
+    """A running command may have made the terminal raw, where a single stray `y` would be an answer."""
+    import termios
+
+    before = termios.tcgetattr(terminal)
+    input_modes, output_modes, control_modes, local_modes, *rest = before
+    input_modes |= termios.ICRNL
+    output_modes |= termios.OPOST
+    local_modes |= termios.ICANON | termios.ECHO
+    termios.tcsetattr(terminal, termios.TCSANOW, [input_modes, output_modes, control_modes, local_modes, *rest])
+    closed = anyio.Event()
+    _open_questions.append(closed)
+    try:
+        yield
+    finally:
+        _open_questions.remove(closed)
+        closed.set()
+        termios.tcsetattr(terminal, termios.TCSANOW, before)
 
 
 class TerminalUI:
@@ -48,7 +80,7 @@ class TerminalUI:
         import termios
 
         async with self._one_at_a_time:
-            with open("/dev/tty", "r+b", buffering=0) as terminal:
+            with open("/dev/tty", "r+b", buffering=0) as terminal, _borrowed_for_a_line(terminal.fileno()):
                 termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed before the question is no answer to it
                 terminal.write(printable(prompt).encode())
                 await anyio.wait_readable(terminal.fileno())
