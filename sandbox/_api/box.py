@@ -54,6 +54,7 @@ class Sandbox(HistoryMethods):
         name: A name for it, and for its private view. No other sandbox that runs may have it.
         label: What `sandbox ps` shows as its command. By default it is this program's name.
         joinable: Whether this user may join, watch and steer it from another terminal. It is listed either way.
+        log_execs: Let `sandbox logs` show each program that a command starts, as it does with rules or an audit log.
         on_stop: Hears `sandbox stop`, and must then close the sandbox. Without it, the sandbox closes itself.
         view: Go on in a private view that was kept, given by its name or the start of its id.
         only_tools: Offer only the tools of these names.
@@ -92,6 +93,7 @@ class Sandbox(HistoryMethods):
         view: str | None = None,
         label: str = "",
         joinable: bool = True,
+        log_execs: bool = False,
         on_stop: Callable[[], Any] | None = None,
     ) -> None:
         if name is not None:
@@ -114,6 +116,7 @@ class Sandbox(HistoryMethods):
             view=view,
             label=label,
             joinable=joinable,
+            log_execs=log_execs,
             on_stop=on_stop,
         )
         self._held: Held[Engine] | None = None

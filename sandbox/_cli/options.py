@@ -182,7 +182,9 @@ class Choices:
             raise PolicyError(f"{flag} cannot apply to a sandbox that runs already. Leave it out, or leave out --id.")
         return Sandbox.join(id)
 
-    def sandbox(self, label: str = "", *, is_for_one_command: bool = False, sets_env: bool = False) -> Sandbox:
+    def sandbox(
+        self, label: str = "", *, is_for_one_command: bool = False, sets_env: bool = False, has_terminal: bool = False
+    ) -> Sandbox:
         """With `sets_env`, the caller gives `variables` to a sandbox that it has joined."""
         if self.joined is not None:
             return self._join(self.joined, ["env", "timeout"] if sets_env else [])
@@ -199,6 +201,7 @@ class Choices:
                 policy.model_copy(update={"waiting_shell": False}) if is_for_one_command else policy,
                 name=self.name,
                 label=label,
+                log_execs=has_terminal or self.name is not None,  # Such a command is often an agent, and is watched.
                 on_stop=_stop,
                 **options,
             )

@@ -84,7 +84,7 @@ def run(
         label = words if isinstance(words, str) else shlex.join(words)
         if chosen.joined:
             _refuse_for_joining(publish=publish, review=review, include_ignored=ignored, outward_links=outward_links)
-        box = chosen.sandbox(label, is_for_one_command=True, sets_env=True)
+        box = chosen.sandbox(label, is_for_one_command=True, sets_env=True, has_terminal=tty)
         box.set_ui(TerminalUI.if_present())
         ports = [parse_ports(each, "--publish") for each in publish or ()]
         if tty:

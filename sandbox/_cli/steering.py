@@ -98,7 +98,7 @@ def _described(record: Mapping[str, Any], handle: str) -> str | None:
     fields = {name: value for name, value in record.items() if name not in ("time", "event")}
     if event in ("start", "disconnected") or (event == "connection" and record["notice"]):
         return None
-    if event == "notice" and record["code"] == "host_denied":
+    if event == "notice" and record["code"] in ("host_denied", "command_denied", "not_approved"):
         return f"{'denied':<10}  {record['text']}"
     if event == "notice":
         return f"{record['code'] or event:<10}  {record['text']}"
@@ -108,6 +108,8 @@ def _described(record: Mapping[str, Any], handle: str) -> str | None:
         return f"{event:<10}  Run `sandbox approve --id {handle}` to answer: {record['command']}"
     if event == "skipped":
         return f"{event:<10}  {record['count']:,} records, which are no longer kept"
+    if event == "exec" and record["action"] == "allow":
+        return f"{event:<10}  {_arguments({'command': record['command']})}"
     if event == "call":
         return f"{record['tool']!s:<10}  {record['call_id']}  {_arguments(record['arguments'])}"
     if event == "result":

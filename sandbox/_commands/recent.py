@@ -11,6 +11,8 @@ from .._base.text import shorten
 from .._guardrails.redaction import Redactor
 
 _KEPT = 500
+# These have room of their own, or a build's thousands of programs would push a denial out within a second.
+_NOTABLE = frozenset({"notice", "protected", "question"})
 # An agent chooses what is recorded, and an argument can be a whole file. These bound the size of a record.
 _MAX_CHARACTERS = 4000
 _MAX_FIELDS = 16
@@ -24,7 +26,8 @@ class Recent:
 
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
-        self._records: deque[Record] = deque(maxlen=_KEPT)
+        self._routine: deque[tuple[int, Record]] = deque(maxlen=_KEPT)
+        self._notable: deque[tuple[int, Record]] = deque(maxlen=_KEPT)
         self._count = 0
         self._lock = threading.Lock()
 
@@ -35,16 +38,18 @@ class Recent:
                 record[name] = self._table(value)
             else:
                 record[name] = self._brief(name, value)
+        kept = self._notable if event in _NOTABLE else self._routine
         with self._lock:
-            self._records.append(record)
             self._count += 1
+            kept.append((self._count, record))
 
     def since(self, seen: int) -> tuple[list[Record], int]:
         """The records after the first `seen`, and the count to pass next time."""
         with self._lock:
             count = self._count
-            missed = count - len(self._records) - seen
-            records = list(islice(self._records, max(-missed, 0), None))
+            numbered = [each for each in (*self._routine, *self._notable) if each[0] > seen]
+        records = [record for _, record in sorted(numbered)]  # No two have the same number.
+        missed = count - seen - len(records)
         if missed > 0:
             records.insert(0, {"time": records[0]["time"], "event": "skipped", "count": missed})
         return records, count

@@ -63,6 +63,7 @@ class Setup:
     view: str | None = None  # a kept view to go on in
     label: str = ""
     joinable: bool = True
+    log_execs: bool = False
     on_stop: Callable[[], Any] | None = None
     joined: str | None = None  # the name or id of another process's sandbox
 

@@ -113,7 +113,9 @@ class LocalEngine(Tooling):
         self._files = self._serve_files(place, stack)
         if isinstance(self._files, HostFiles):
             stack.push_async_callback(self._files.history.aclose)
-        self._runner = Runner(policy, self._files.directory, self.lifecycle, journal, self._ask)
+        self._runner = Runner(
+            policy, self._files.directory, self.lifecycle, journal, self._ask, report_execs=setup.log_execs
+        )
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
         if place.plan.in_image:

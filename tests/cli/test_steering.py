@@ -118,7 +118,14 @@ def test_a_reader_that_stalls_misses_records_and_holds_up_nothing(workspace):
                 box.notify(f"{number} {'x' * 1500}")
             assert box.run("echo free").stdout == "free\n"
             assert any(each["event"] == "skipped" for each in records)
-        assert len(list(manage.read_logs(manage.find_running("one")))) == 501
+        assert len(list(manage.read_logs(manage.find_running("one")))) == 1 + 500 + 2
+
+
+def test_a_named_run_logs_the_programs_that_it_starts_and_keeps_its_denials(workspace):
+    with owner(workspace, "--name", "one", "--allow-host", "a.test"):
+        cli("run", "--id", "one", "--", "curl -s https://denied.test; for n in $(seq 600); do /bin/true $n; done")
+        wait_until(lambda: "exec        /bin/true 600" in cli("logs", "--id", "one").stdout)
+        assert "denied      Network access to denied.test" in cli("logs", "--id", "one").stdout
 
 
 @pytest.fixture
