@@ -242,7 +242,7 @@ class LocalEngine(Tooling):
         self._runner.env = dict(env)
 
     async def call(self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None) -> ToolResult:
-        if self.enclosure.is_closed:  # It was stopped from outside, and its owner may not know.
+        if self.lifecycle.is_closed:  # It was stopped from outside, and its owner may not know.
             return ToolResult.from_error(RequestError("The sandbox is closed. Open another.", code="closed"))
         return await super().call(name, arguments, on_update, call_id)
 
