@@ -28,8 +28,8 @@ class Forward:
 
     host = "127.0.0.1"
 
-    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, lifecycle: Dialler) -> None:
-        self._listener, self._inner_port, self._lifecycle = listener, inner_port, lifecycle
+    def __init__(self, listener: anyio.abc.SocketListener, inner_port: int, enclosure: Dialler) -> None:
+        self._listener, self._inner_port, self._lifecycle = listener, inner_port, enclosure
         self.port: int = listener.extra(anyio.abc.SocketAttribute.local_port)
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
