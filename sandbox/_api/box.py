@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from anyio.abc import ByteStream
 
-from .._base.concurrency import Held
+from .._base.concurrency import ContextInATask
 from .._base.errors import PolicyError, RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
 from .._base.text import suggestion
@@ -119,7 +119,7 @@ class Sandbox(HistoryMethods):
             log_execs=log_execs,
             on_stop=on_stop,
         )
-        self._held: Held[Engine] | None = None
+        self._held: ContextInATask[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing
 
     @classmethod
@@ -217,7 +217,7 @@ class Sandbox(HistoryMethods):
         """
         if self._held is not None:
             raise RequestError("This sandbox is open already. Make another for a second `with` block.")
-        self._held = Held(_opening(self._setup))
+        self._held = ContextInATask(_opening(self._setup))
         try:
             self._last_engine = await self._held.enter()
         except BaseException:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import anyio
 
-from .._base.concurrency import Held
+from .._base.concurrency import ContextInATask
 from .._base.errors import BackendError, RequestError, SandboxError
 from .._base.pool import Pool
 from .._policy.model import SandboxPolicy, policy_from
@@ -60,7 +60,7 @@ class SandboxPool:
         self._size = size
         self._wait = wait
         self._pool = self._new_pool()
-        self._held: Held[None] | None = None
+        self._held: ContextInATask[None] | None = None
 
     def _new_pool(self) -> Pool[Sandbox]:
         return Pool(self._started, self._size, head_start=_HEAD_START, longest_pause=_LONGEST_PAUSE)
@@ -79,7 +79,7 @@ class SandboxPool:
         if self._held is not None:
             raise RequestError("This pool is open already.")
         self._pool = pool = self._new_pool()
-        self._held = Held(self._filling(pool))
+        self._held = ContextInATask(self._filling(pool))
         try:
             await self._held.enter()
             await pool.wait_until_full()

@@ -78,7 +78,7 @@ async def shielded_in_a_thread(work: Callable[[], _T]) -> _T:
     raise AssertionError("nothing cancels that scope")
 
 
-class Held(Generic[_T]):
+class ContextInATask(Generic[_T]):
     """An async context that a task of its own holds open, so that any task may leave it."""
 
     def __init__(self, context: AbstractAsyncContextManager[_T]) -> None:

@@ -15,12 +15,14 @@ from typing import BinaryIO
 
 from .._base.errors import DeniedError, FileError, PolicyError, RequestError
 from .._base.places import is_within, state_root
+from .._trees import read
 from .._trees.changes import Change
 from .._trees.compare import Difference, compare
+from .._trees.entry import Entry, digest_of
 from .._trees.flags import Flagger, names_in_tree
 from .._trees.patch import Diff
 from .._trees.report import report
-from .._trees.scan import Scan, scan
+from .._trees.scan import SETTLE_NANOSECONDS, Scan, scan
 from .._trees.scope import Scope
 from .._trees.store import Store, opened
 from .._trees.visits import VisitCache
@@ -154,7 +156,8 @@ class History:
             store.commit(keep_lock=True)
 
             backwards = [difference.reversed() for difference in differences]
-            failed = write_differences(root, store, backwards, partial(_is_unwritten_since, began))
+            scanned = {each.path: each.new for each in differences if each.new}
+            failed = write_differences(root, store, backwards, partial(_is_as_scanned, began, scanned))
         if failed:
             raise _incomplete_rollback(saved.checkpoint, replaced, failed, not_restored)
         return replaced.model_copy(update={"not_restored": not_restored})
@@ -218,12 +221,15 @@ def _obstacles(root: Root, differences: list[Difference]) -> list[str]:
     return found
 
 
-def _is_unwritten_since(began: int, location: Location) -> bool:
-    """What a job or an editor writes during a rollback is in no checkpoint, and must not be replaced."""
+def _is_as_scanned(began: int, scanned: dict[str, Entry], location: Location) -> bool:
+    """What a job or an editor puts at a path during a rollback is in no checkpoint, and must not be replaced."""
     status = location.status()
-    if status is None or not stat.S_ISREG(status.st_mode):
+    if status is None or stat.S_ISDIR(status.st_mode):  # The writer itself removes entries and makes directories.
         return True
-    return not began < status.st_mtime_ns <= time.time_ns()
+    # A write and a rename both move the ctime. So does replacing another hard link, hence the second reading.
+    if status.st_ctime_ns < began - SETTLE_NANOSECONDS:
+        return True
+    return read.save(location, status, digest_of) == scanned.get(location.path)
 
 
 def _not_covered(scope: Scope, now: Scan) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ class EditorSaves:
         self._mounts = mounts
         self._watch = watch
         self._shadowed = shadowed
-        # Each file that has had a gap, and whether it was written only once in it.
+        # Each file that was without its mount for a moment, and whether it was written only once meanwhile.
         self._gaps_for_next_check: dict[str, bool] = {}
         self._gaps_for_this_check: dict[str, bool] = {}
 

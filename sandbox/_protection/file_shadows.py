@@ -64,7 +64,7 @@ class FileShadows:
         return str(private)
 
     def rebase(self, path: str) -> None:
-        """The host's version has changed only for the mount's sake, so commands go on seeing theirs."""
+        """We have changed the host's file only to have something to mount on, so commands keep their version."""
         self._shadows[path].base = self._originals.entries[path]
 
     def show(self, path: str, held: Entry) -> None:

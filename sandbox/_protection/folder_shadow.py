@@ -90,10 +90,10 @@ class FolderShadow:
         self.private.follow("")
 
     def fill(self) -> None:
-        """With the host's files, and with what waits for review. It may already hold what commands saw there."""
+        """Copy in the host's files, and then the held changes. The shadow may have some files already."""
         self.read_changes(poll=True)
         self._base = {path: without_directory_mode(self.host.entries.get(path)) for path in self.private.entries}
-        # The host's files are copied in first, and must not pass for saves that replace what waits.
+        # Copying a host's file in counts as a save, which would drop a held change. So those are taken out meanwhile.
         names = [name for name in self._pending.by_path if name.startswith(f"{self.path}/")]
         waiting = {name: self._pending.by_path.pop(name) for name in names}
         self._reconcile(Check(between_commands=False))

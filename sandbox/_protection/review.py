@@ -1,7 +1,6 @@
 """The person's side of a held file: what accepting it would change, and accepting it."""
 
 import os
-import shutil
 import stat
 from contextlib import closing
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from .._base.errors import RequestError
 from .._git import config
 from .._git.layout import Layout
+from .._trees.copying import copy_tree
 from .._trees.entry import Entry
 from .._trees.read import load, status_at
 from .._trees.write import write_path
@@ -76,9 +76,9 @@ def restore(root: Root, held: Held) -> Held | str | None:
         approve(f"{root.path}/{held.path}", restored)
     kept = _set_aside_present(root, held, present, restored) if present else None
     if restored and restored.is_directory:
-        with root.locate_listed(held.path) as location:
-            root.make_parents(location)
-        shutil.copytree(held.file, f"{root.path}/{held.path}", symlinks=True, dirs_exist_ok=True)
+        write_path(root, held.path, Entry(stat.S_IFDIR | 0o700))
+        with closing(Root(held.file)) as source, closing(root.below(held.path)) as target:
+            copy_tree(source, target)
     elif restored:
         mode_without_set_id = restored.mode & ~(stat.S_ISUID | stat.S_ISGID)
         write_path(root, held.path, restored._replace(mode=mode_without_set_id))

@@ -11,7 +11,7 @@ import anyio.to_thread
 from anyio.abc import ByteStream
 from pydantic import BaseModel
 
-from .._base.concurrency import Held, Signal, owned_tasks
+from .._base.concurrency import ContextInATask, Signal, owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
 from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
 from .._commands.forward import Forward, open_forward
@@ -48,8 +48,11 @@ class RemoteEngine(Tooling):
         self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
         self.history = RemoteHistory(client)
         self._calls: set[anyio.CancelScope] = set()
-        self._call_ended, self._is_closing, self._deletes = Signal(), False, False
-        self._watching = Held(client.silence.watching())  # it must outlast a cancellation, since closing asks too
+        self._call_ended = Signal()
+        self._is_closing = False
+        self._deletes = False
+        # It must outlast a cancellation, since closing asks the server too.
+        self._watching = ContextInATask(client.silence.watching())
         with anyio.CancelScope(shield=True):
             await self._watching.enter()
         stack.push_async_callback(self._close)

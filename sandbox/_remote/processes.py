@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import anyio.abc
 
-from .._base.concurrency import Held, owned_tasks
+from .._base.concurrency import ContextInATask, owned_tasks
 from .._base.errors import RequestError, error_from_json
 from .._base.websocket import WebSocket
 from .._commands.jobs import Job, JobOutput, JobPiece
@@ -183,12 +183,12 @@ class RemoteJob(Job):
 class Tunnel(anyio.abc.ByteStream):
     """A connection inside the sandbox, over a WebSocket. A message of text ends one direction."""
 
-    def __init__(self, held: Held[WebSocket], socket: WebSocket) -> None:
+    def __init__(self, held: ContextInATask[WebSocket], socket: WebSocket) -> None:
         self._held, self._socket, self._rest, self._has_ended = held, socket, b"", False
 
     @classmethod
     async def connect(cls, client: Client, port: int) -> "Tunnel":
-        held = Held(client.socket(f"/tunnels/{int(port)}"))
+        held = ContextInATask(client.socket(f"/tunnels/{int(port)}"))
         return cls(held, await held.enter())
 
     async def receive(self, max_bytes: int = 65536) -> bytes:

@@ -19,8 +19,8 @@ in `admission`:
                                                it there anyway (Python only if the host asks for
                                                that); otherwise nowhere
 
-In the sandbox there is one process for each language. `launching` gives its command line, `guests`
-speaks to it, and `callbacks` answers what it asks of the host. All that it sends is untrusted.
+In the sandbox there is one process for each language. `launching` gives its command line,
+`tool_process` speaks to it, and `callbacks` answers what it asks of the host. All that it sends is untrusted.
 
 Why in that order. The record comes first, so that a call which fails or is refused is in the audit
 log too. The hook comes after validation, so that it judges the arguments that the tool will get.

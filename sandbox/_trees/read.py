@@ -121,9 +121,15 @@ def _file_entry(status: os.stat_result, digest: str) -> Entry:
 
 
 def _read_other(location: Location, status: os.stat_result) -> Entry:
-    if stat.S_ISLNK(status.st_mode):
-        return Entry.of(status.st_mode, os.fsencode(os.readlink(location.name, dir_fd=location.parent)))
-    return Entry.of(status.st_mode)
+    if not stat.S_ISLNK(status.st_mode):
+        return Entry.of(status.st_mode)
+    try:
+        target = os.readlink(location.name, dir_fd=location.parent)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # It is a link no longer. Callers know this error for the opposite swap.
+            raise OSError(errno.ELOOP, "") from None
+        raise
+    return Entry.of(status.st_mode, os.fsencode(target))
 
 
 def pieces_of(fd: int, size: int, limit: int | None = None) -> Pieces:

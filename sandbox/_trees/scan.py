@@ -259,7 +259,8 @@ class _Scanner:
             recorded = self._store.get_json(files.listing) if files.listing else {}
             for name in stamps.keys() - recorded.keys():
                 # The ctime is left out of this stamp, since a new hard link to the file moves it.
-                visit.left_out[join(here.path, name)] = sum(stamps[name][1:])
+                _, modified, inode, size, mode = stamps[name]
+                visit.left_out[join(here.path, name)] = modified + inode + size + mode
         return files
 
     def _read_changed_files(

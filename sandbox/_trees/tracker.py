@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 
 from .._workspace.paths import join, name_of, parent_of
-from .._workspace.resolver import MAX_DEPTH, Location, Root
-from .entry import Entry
+from .._workspace.resolver import MAX_DEPTH, READ, Location, Root
+from .entry import CHUNK, Entry
 from .read import identify, opened_directory, unless_absent
 from .watch import Stamp, Watch, settled_stamp, stamp
 
@@ -25,6 +25,7 @@ class Tracker:
         self._names: dict[str, set[str]] = {}  # the names in each directory that is followed whole
         self._tops: dict[str, set[str]] = {}  # the followed names in each directory that is not
         self._changed: set[str] = set()
+        self._hard_linked: dict[Stamp, Entry] = {}  # the large files with several names, read since the last refresh
 
     def follow(self, top: str) -> None:
         if top:
@@ -70,6 +71,7 @@ class Tracker:
 
     def refresh(self, *, poll: bool = True) -> set[str]:
         """Returns the paths that are not as they were at the last call."""
+        self._hard_linked.clear()
         changes = self.watch.take(poll=poll)
         # It is a stack, so the outermost directory goes last in order to come first.
         pending = [(directory, changes[directory]) for directory in sorted(changes, reverse=True)]
@@ -131,7 +133,16 @@ class Tracker:
         def watch_file(fd: int) -> None:
             self.watch.add(fd, status, location.path, is_directory=False)
 
-        return identify(location, status, watch_file if self._by_inode else None)
+        # Hard links cost a command nothing, so each must not cost us a reading.
+        if known := self._hard_linked.get(stamp(status)):
+            if self._by_inode:
+                with location.opened(READ) as fd:
+                    watch_file(fd)
+            return known
+        entry = identify(location, status, watch_file if self._by_inode else None)
+        if entry.size > CHUNK and status.st_nlink > 1 and not entry.unsaved:
+            self._hard_linked[stamp(status)] = entry
+        return entry
 
     def _drop(self, top: str) -> None:
         self._names.get(parent_of(top), set()).discard(name_of(top))

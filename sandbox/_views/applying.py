@@ -3,7 +3,7 @@
 import errno
 import stat
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from .._trees.write import CHANGED_MEANWHILE, write_differences
 from .._workspace.operations import TEMPORARY_PREFIX
 from .._workspace.paths import ancestors, join, parent_of
 from .._workspace.resolver import Location, Root
-from .baseline import UNKNOWN, matches, stamp_or_none
+from .baseline import UNKNOWN, Stamp, matches, stamp_or_none
 from .differences import Comparison, entry_at
 from .last_apply import LastApply
 from .view import STORE, View
@@ -92,11 +92,13 @@ def apply(view: View, paths: Sequence[str] | None) -> Outcome:
         if this_apply.differences:
             this_apply.write(store)
             refused |= _carry_out(view.source, store, decisions.allowed, this_apply.began)
-        applied = {each.path for each in this_apply.differences} - refused.keys()
-        _update_baseline(view, {*applied, *decisions.held}, comparison, this_apply.bases)
+        applied = {each.path: each.new for each in this_apply.differences if each.path not in refused}
+        held = set(decisions.held)
+        untouched = {each.path: each.old for each in comparison.differences if each.path in held}
+        _update_baseline(view, applied | untouched, comparison, this_apply.bases)
         if this_apply.differences:
-            in_view = comparison.in_view
-            comparison.merger.set_bases({path: in_view[path] for path in applied if path in in_view})
+            entries = comparison.view_entries
+            comparison.merger.set_bases({path: entries[path] for path in applied if path in entries})
             this_apply._replace(is_finished=True).write(store)
 
     view.keep(was_kept or bool(refused))
@@ -110,7 +112,7 @@ def undo(view: View) -> Outcome:
     with opened(view.folder / STORE) as store:
         last = LastApply.read(store, view.folder)
         if not last.differences:
-            raise RequestError(f"{view.id} has no apply to undo. Only the last one can be taken back, and no branch.")
+            raise RequestError(f"{view.id} has no apply to undo. Only the files of the last one can be taken back.")
         nothing_compared = Comparison(view, store, [])
         store.commit(keep_lock=True)
         backwards = [each.reversed() for each in last.differences]
@@ -127,12 +129,12 @@ def undo(view: View) -> Outcome:
 
 
 def _finish_killed_apply(view: View, store: Store) -> LastApply:
-    """Returns it, since it then counts as part of this apply."""
+    """Returns what is now done of it. That becomes part of the present apply, so one undo takes back both."""
     last = LastApply.read(store, view.folder)
     if last.is_finished:
         return LastApply([])
-    _carry_out(view.source, store, last.differences, last.began)
-    return last
+    refused = _carry_out(view.source, store, last.differences, last.began)
+    return last._replace(differences=[each for each in last.differences if each.path not in refused])
 
 
 def _first_unchanged(paths: Sequence[str], differences: list[Difference]) -> str | None:
@@ -142,13 +144,19 @@ def _first_unchanged(paths: Sequence[str], differences: list[Difference]) -> str
     return next((path for path in paths if path not in changed), None)
 
 
-def _update_baseline(view: View, paths: Collection[str], comparison: Comparison, merged: Collection[str]) -> None:
-    """Note how these paths stand now. One that is unknown on a side counts as changed there."""
+def _update_baseline(
+    view: View, expected: Mapping[str, Entry | None], comparison: Comparison, merged: Collection[str]
+) -> None:
+    """Note how these paths stand now, given what the host should have. One that is unknown counts as changed."""
     baseline = view.baseline()
-    for path in paths:
-        in_view = stamp_or_none(comparison.seen[path]) if path in comparison.seen else UNKNOWN
-        # A merged file holds lines of the person's that the view lacks, so the next change must be merged too.
-        on_host = UNKNOWN if path in merged else stamp_or_none(status_at(view.source, path))
+    for path, entry in expected.items():
+        status = status_at(view.source, path)
+        # A merged file has lines of the person's that the view lacks, and so has one that they saved just now.
+        has_persons_lines = path in merged or entry_at(view.source, path, status, digest_of) != entry
+        on_host = UNKNOWN if has_persons_lines else stamp_or_none(status)
+        in_view: Stamp | None = UNKNOWN
+        if path in comparison.view_statuses:
+            in_view = stamp_or_none(comparison.view_statuses[path])
         baseline[path] = on_host, in_view
     view.save_baseline()
 
@@ -188,7 +196,7 @@ def _decide(view: View, comparison: Comparison, store: Store) -> _Decisions:
 
 
 def _leave_directories_of_what_stays(decisions: _Decisions) -> None:
-    """A directory is neither removed while something stays in it, nor made only for what does not come."""
+    """Keep a directory that has a held or refused entry in it. Do not make one that would then be empty."""
     above_what_stays = {directory for path in (*decisions.held, *decisions.refused) for directory in ancestors(path)}
     possible = []
     for difference in decisions.allowed:
@@ -197,8 +205,8 @@ def _leave_directories_of_what_stays(decisions: _Decisions) -> None:
         elif difference.new:
             decisions.refused[difference.path] = "A directory that cannot be emptied is in its way."
     needed = {directory for each in possible if each.path not in above_what_stays for directory in ancestors(each.path)}
-    unneeded = above_what_stays - needed
-    decisions.allowed = [each for each in possible if each.old or each.path not in unneeded]
+    would_be_empty = above_what_stays - needed
+    decisions.allowed = [each for each in possible if not (each.old is None and each.path in would_be_empty)]
 
 
 def _is_protected(comparison: Comparison, difference: Difference) -> bool:
@@ -261,11 +269,12 @@ def _is_halfway(difference: Difference, present: Entry | None) -> bool:
 
 def _remove_leftovers(host: Root, differences: list[Difference], began: int) -> None:
     """Remove the temporary file that a killed apply was writing."""
+    earliest = began - _CLOCK_SLACK_NANOSECONDS
     for directory in {parent_of(each.path) for each in differences}:
         for name in names_in(host, directory):
             if not name.startswith(TEMPORARY_PREFIX):
                 continue
             with unless_absent(), host.locate_listed(join(directory, name)) as location:
                 status = location.status()
-                if status and status.st_ctime_ns >= began - _CLOCK_SLACK_NANOSECONDS:
+                if status and stat.S_ISREG(status.st_mode) and status.st_ctime_ns >= earliest:
                     location.unlink()

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 
+from .._base.errors import FileError
 from .._protection.discovery import discover_paths_once
 from .._trees.compare import Difference
 from .._trees.entry import Entry
 from .._trees.flags import Flagger
 from .._trees.patch import Diff
-from .._trees.read import save, status_at, unless_absent, unsaved_entry
+from .._trees.read import save, status_at, unsaved_entry
 from .._trees.report import report
 from .._trees.store import Store
 from .._trees.walk import entries, names_in
 from .._workspace.files import Access
-from .._workspace.operations import TEMPORARY_PREFIX
+from .._workspace.operations import NO_DESCRIPTORS, TEMPORARY_PREFIX
 from .._workspace.paths import ancestors, is_below, join, parent_of
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, is_inside_git
@@ -38,9 +39,13 @@ def entry_at(root: Root, path: str, status: os.stat_result | None, put: Callable
         return None
     if stat.S_ISDIR(status.st_mode):
         return Entry(status.st_mode)
-    with unless_absent(), root.locate_listed(path) as location:
-        return save(location, status, put)
-    return unsaved_entry(status)
+    try:
+        with root.locate_listed(path) as location:
+            return save(location, status, put)
+    except FileError as error:
+        if error.errno in NO_DESCRIPTORS:
+            raise
+        return unsaved_entry(status)
 
 
 class Comparison:
@@ -53,8 +58,8 @@ class Comparison:
         self._named = named
         self._git = HostIgnores(view.source, PathRules(view.filesystem))
         self.merger = Merger(view, store)
-        self.seen: _Statuses = {}  # in the view
-        self.in_view: dict[str, Entry | None] = {}
+        self.view_statuses: _Statuses = {}  # of the paths that were compared
+        self.view_entries: dict[str, Entry | None] = {}
         self.bases: dict[str, Entry] = {}  # of the files that both sides have changed, where it is known
         self.ignored: set[str] = set()  # changed in the view, and left out since git ignores it
         self.conflicts: set[str] = set()
@@ -90,7 +95,8 @@ class Comparison:
         return difference
 
     def _leaves_out(self, path: str, mode: int) -> bool:
-        if is_inside_git(path) or path.startswith(TEMPORARY_PREFIX) or stat.S_IFMT(mode) not in _KINDS_THAT_ARE_APPLIED:
+        is_temporary = f"/{TEMPORARY_PREFIX}" in f"/{path}"
+        if is_inside_git(path) or is_temporary or stat.S_IFMT(mode) not in _KINDS_THAT_ARE_APPLIED:
             return True
         is_ignored = self._git.leaves_out(path, stat.S_ISDIR(mode))
         if self._named is None:
@@ -161,8 +167,8 @@ class Comparison:
                 continue
             old = entry_at(view.source, path, on_host, self._store.put)
             new = entry_at(view.root, path, in_view, self._store.put)
-            self.seen[path] = in_view
-            self.in_view[path] = new
+            self.view_statuses[path] = in_view
+            self.view_entries[path] = new
             if old != new and not matches(was_on_host, on_host):
                 if self._was_moved_here(was_on_host, on_host):
                     self.conflicts.add(path)
@@ -175,7 +181,7 @@ class Comparison:
         return differences
 
     def _was_moved_here(self, was_on_host: Stamp | None, on_host: os.stat_result | None) -> bool:
-        """Whether the host's file is another one, which is older than the view, and so no edit of the one it had."""
+        """Whether the person has moved another, older file to this path. That is not an edit to merge with."""
         if not was_on_host or on_host is None or not stat.S_ISREG(was_on_host[0]):
             return False
         return on_host.st_ino != was_on_host[1] and on_host.st_mtime_ns < self._view.record.opened

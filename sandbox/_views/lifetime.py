@@ -176,8 +176,12 @@ def find_view(name: str) -> Path:
 def kept_views() -> dict[str, ViewRecord]:
     """By id, oldest first. The work of a killed owner is among them."""
     sweep_views()
-    kept = [each for each in folders.all_folders(_KIND) if _is_kept(each)]
-    records = {each.name: ViewRecord.read(each) for each in kept}
+    records = {}
+    for folder in filter(_is_kept, folders.all_folders(_KIND)):
+        try:
+            records[folder.name] = ViewRecord.read(folder)
+        except SandboxError as error:  # The other views must still be found.
+            logging.getLogger("sandbox").warning("%s", error)
     return dict(sorted(records.items(), key=lambda pair: pair[1].opened))
 
 

@@ -83,8 +83,10 @@ class Merger:
     def _files_that_git_lacks(self, index: Mapping[str, IndexEntry]) -> Iterator[tuple[str, Entry]]:
         """The text files that were untracked or modified at the opening, and are still as they were then."""
         view = self._view
+        if not view.record.is_checkout:  # A fork is never applied.
+            return
         rules = PathRules(view.filesystem)
-        for path, (on_host, _) in view.baseline().items() if view.record.is_checkout else ():
+        for path, (on_host, _) in view.baseline().items():
             view.stop_if_abandoned()
             if not on_host or not stat.S_ISREG(on_host[0]) or is_inside_git(path):
                 continue
@@ -117,15 +119,17 @@ class Merger:
         if b"\r" not in content and all(b"\r\n" in (self._text(side) or b"") for side in files):
             content = content.replace(b"\n", b"\r\n")
         # git knows only whether a file is executable. In doubt, a mode counts as changed by the person.
-        modes = [side.mode for side in files if side.mode & stat.S_IXUSR == git_mode & stat.S_IXUSR]
-        entry = Entry.of(modes[0] if modes else git_mode, content)
+        modes = [side.mode for side in files if _is_executable(side.mode) == _is_executable(git_mode)]
+        # If a command has changed that, the base gets git's own mode, so a further change of the person's conflicts.
+        entry = Entry.of(in_view.mode if in_view and in_view.mode in modes else git_mode, content)
         self._store.put_content(entry)
         return entry
 
     def merge(self, base: Entry, on_host: Entry, in_view: Entry) -> Entry | None:
         """Both sides' changes in one file, with its content in the store. None if they conflict."""
         texts = [self._text(side) for side in (on_host, base, in_view)]
-        if self._git is None or None in texts:
+        modes_conflict = len({base.mode, on_host.mode, in_view.mode}) == 3
+        if self._git is None or None in texts or modes_conflict:
             return None
         with tempfile.TemporaryDirectory(dir=self._view.folder) as folder:
             files = [Path(folder, name) for name in ("host", "base", "view")]
@@ -157,6 +161,10 @@ class Merger:
             blobs = self._store.put_json(self._blobs)
             self._root = NamedRoot(_KIND, "", {"blobs": blobs}, self._store.put_entries(self._saved), [blobs])
             self._store.add(self._root)
+
+
+def _is_executable(mode: int) -> bool:
+    return bool(mode & stat.S_IXUSR)
 
 
 def _is_text(content: bytes | None) -> bool:

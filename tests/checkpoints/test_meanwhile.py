@@ -21,3 +21,15 @@ def test_a_rollback_leaves_what_is_written_meanwhile(history, workspace, monkeyp
     with pytest.raises(FileError, match="meanwhile"):
         history.rollback()
     assert (workspace / "file").read_text() == "in no checkpoint"
+
+
+def test_a_rollback_leaves_an_old_file_that_is_moved_in_meanwhile(history, workspace, tmp_path, monkeypatch):
+    (draft := tmp_path / "draft").write_text("in no checkpoint")
+    (workspace / "file").write_text("first")
+    history.checkpoint()
+    (workspace / "file").write_text("second")
+    write = module.write_differences
+    monkeypatch.setattr(module, "write_differences", lambda *given: draft.rename(workspace / "file") and write(*given))
+    with pytest.raises(FileError, match="meanwhile"):
+        history.rollback()
+    assert (workspace / "file").read_text() == "in no checkpoint"

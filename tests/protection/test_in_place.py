@@ -149,3 +149,17 @@ def test_a_repository_that_is_deleted_slowly_is_kept_whole(sandbox, workspace):
     (kept,) = [held for held in everything_held() if held.path == ".git"]
     assert cli("set-aside", "restore", kept.label, cwd=workspace).returncode == 0
     assert branches(workspace) == before
+
+
+@among("landlock")
+def test_a_deleted_repository_comes_back_with_the_persons_hooks_and_no_planted_one(sandbox, workspace):
+    history(workspace)
+    (workspace / ".git/hooks").mkdir(exist_ok=True)
+    (workspace / ".git/hooks/pre-push").write_text("the person's")
+    with sandbox() as box:
+        works(box, "echo planted >.git/hooks/post-checkout; git config core.pager planted", notices=None)
+        works(box, "rm -rf .git", notices=None)
+    (kept,) = [held for held in everything_held() if held.path == ".git"]
+    assert cli("set-aside", "restore", kept.label, cwd=workspace).returncode == 0
+    assert [hook.name for hook in (workspace / ".git/hooks").iterdir() if hook.suffix != ".sample"] == ["pre-push"]
+    assert "planted" not in (workspace / ".git/config").read_text()

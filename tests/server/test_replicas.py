@@ -174,7 +174,10 @@ def test_any_replica_answers_and_one_that_stalls_is_replaced(backend, tmp_path):
             assert (done.stdout, "The server that held" in done.notices[0]) == ("once\n", True)
             support.wait_until(lambda: holder.events("lease taken"))
         with holder.client(token=token) as client:
-            assert run(client, f"/v1/sandboxes/{sandbox_id}", "cat ran")["stdout"] == "once\n"
+            # On a busy machine a lease this short can lapse once more, and the answer is then to try again.
+            path = f"/v1/sandboxes/{sandbox_id}"
+            support.wait_until(lambda: "changing_hands" not in client.post(f"{path}/warm-up").text)
+            assert run(client, path, "cat ran")["stdout"] == "once\n"
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from sandbox import SyncSandbox
+from sandbox._views import applying
 from tests.support import cli, git, policy_for, repository, write_files
 
 LINES = [f"line {number}\n" for number in range(1, 31)]
@@ -122,3 +123,56 @@ def test_random_edits_merge_as_two_branches_do(workspace, tmp_path):
     for name in names:
         expected = persons[name] if name in unmerged else (oracle / name).read_text()
         assert (workspace / name).read_text() == expected
+
+
+def test_a_save_during_an_apply_is_merged_next_time(workspace, monkeypatch):
+    write_files(workspace, {"file": text()})
+    write = applying.write_differences
+
+    def and_then_a_save(*arguments):
+        failed = write(*arguments)
+        write_files(workspace, {"file": text(at2="agent", at20="person")})
+        return failed
+
+    with view_of(workspace) as box:
+        box.run("sed -i '2s/.*/agent/' file")
+        with monkeypatch.context() as patched:
+            patched.setattr(applying, "write_differences", and_then_a_save)
+            box.apply()
+        box.run("sed -i '2s/.*/again/' file")
+        box.apply()
+    assert (workspace / "file").read_text() == text(at2="again", at20="person")
+
+
+def test_an_edit_after_an_interrupted_apply_is_not_lost(workspace, monkeypatch):
+    write_files(workspace, {"a": "old", "b": "old"})
+    with view_of(workspace) as box:
+        box.run("echo view | tee a >b")
+        with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+            patched.setattr(applying, "write_differences", lambda *_: 1 / 0)
+            box.apply()
+        write_files(workspace, {"a": "person"})
+        assert [change.path for change in box.apply(["b"])] == ["b"]
+        box.run("echo again >a")
+        assert (box.apply(), conflicts(box)) == ([], ["a"])
+    assert (workspace / "a").read_text() == "person"
+
+
+def test_a_mode_that_both_have_changed_is_a_conflict(file, workspace):
+    with view_of(workspace) as box:
+        box.run("chmod 755 file")
+        box.changes()
+        file.chmod(0o600)
+        assert conflicts(box) == ["file"]
+
+
+def test_neither_a_huge_file_nor_a_name_of_ours_holds_up_the_rest(workspace, monkeypatch):
+    monkeypatch.setattr("sandbox._trees.read.MAX_SAVED_BYTES", 1 << 20)
+    write_files(workspace, {"sub/file": "old"})
+    with view_of(workspace) as box:
+        box.run("yes | head -c 3000000 >huge; mkdir sub/.sandbox-write-x; echo new >sub/file")
+        assert [change.path for change in box.apply()] == ["sub/file"]
+        assert any("too large" in notice for notice in box.notices)
+        view = box.keep_view()
+    assert cli("apply", "--undo", view, cwd=workspace).returncode == 0
+    assert (workspace / "sub/file").read_text() == "old"

@@ -158,6 +158,7 @@ class InPlace:
         objects = self._mirror.copy_new_objects(changed_paths)
         command_may_have_changed_it = check.may_have_run or self._looks_damaged or self._has_deferred_checks
         if not command_may_have_changed_it:
+            self._mirror.save_persons_files()
             self._mirror.accept_missing(objects.missing)
             self._accept(reading)
             return

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,11 @@ from .references import is_id
 
 _COMPARED_BYTES = 1 << 20  # Of an object file, the size and this much are compared. A pack can have gigabytes.
 _MAX_REPLACED = 1000
-# With these, the mirror would be a whole repository.
-_REMAINING_FILES = ("config", "HEAD", "hooks", "reftable", "logs/refs/stash")
+# With these, the mirror would be a whole repository. git runs what the first name, and only reads the second.
+_OBEYED_FILES = ("config", "hooks")
+_DATA_FILES = ("HEAD", "reftable", "logs/refs/stash")
+_MAX_KEPT_FILES = 10_000
+_MAX_KEPT_BYTES = 64 << 20  # for each of the two kinds
 
 
 class ObjectChanges(NamedTuple):
@@ -47,7 +51,9 @@ class Mirror:
         self._create()
         self.repository = HostRepository(program, self.files)
         self._copied = set(object_files(self._objects))
-        self._remaining: dict[str, Entry] = {}  # These are kept in memory, where git cannot obey them.
+        # These are kept in memory, where git cannot obey them.
+        self._obeyed: dict[str, Entry] = {}
+        self._data: dict[str, Entry] = {}
         # `rm -rf .git` takes the references away one after another, so the last reading would lack some.
         self.all_references_seen: References = {}
 
@@ -90,7 +96,7 @@ class Mirror:
         copy_files(self._objects, self._original_objects, indexes_last(names))
 
     def accept_missing(self, names: set[str]) -> None:
-        """Their copies stay until the next opening, for the sake of what was deleted with them."""
+        """Stop expecting these. Their copies stay until the next opening, so that a deleted branch can come back."""
         self._copied -= names
 
     def suffice_for(self, object_names: list[str], tips: set[str]) -> bool:
@@ -130,18 +136,38 @@ class Mirror:
         direct = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
         self.files.write("packed-refs", packed(direct))
         self.all_references_seen |= direct
+        # `rm -rf .git` takes these away one after another too, so what has gone is remembered.
+        self._data = self._within_limits(self._data | self._load(_DATA_FILES))
+
+    def save_persons_files(self) -> None:
+        """Call it only when no command can have changed them, or a planted hook would come back as the person's."""
+        self._obeyed = self._load(_OBEYED_FILES)
+
+    def _load(self, tops: Iterable[str]) -> dict[str, Entry]:
         root = self._original.root
-        for top in _REMAINING_FILES:
-            for path, _ in list(statuses(root, self._original.at(top))):
-                if path.endswith(".sample"):
+        found: dict[str, Entry] = {}
+        room = _MAX_KEPT_BYTES
+        for top in tops:
+            for path, status in list(islice(statuses(root, self._original.at(top)), _MAX_KEPT_FILES)):
+                if path.endswith(".sample") or status.st_size > room:
                     continue
-                if entry := load(root, path):
-                    self._remaining[path.removeprefix(f"{self._original.prefix}/")] = entry
+                entry = load(root, path)
+                if entry and entry.content is not None:
+                    room -= entry.size
+                    found[path.removeprefix(f"{self._original.prefix}/")] = entry
+        return found
+
+    def _within_limits(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """A command can keep writing new names. Past the limits, only those that exist are remembered."""
+        size = sum(entry.size for entry in entries.values())
+        if len(entries) > _MAX_KEPT_FILES or size > _MAX_KEPT_BYTES:
+            return self._load(_DATA_FILES)
+        return entries
 
     def make_whole(self) -> None:
         """Turn the mirror into a repository that can replace the original. git must not run in it afterwards."""
         self.files.write("packed-refs", packed(self.all_references_seen))
-        for name, entry in sorted(self._remaining.items()):
+        for name, entry in sorted((self._obeyed | self._data).items()):
             if not entry.is_directory:
                 self.files.remove(name)
             write_path(self.files.root, name, entry)
