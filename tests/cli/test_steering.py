@@ -8,6 +8,7 @@ import socket
 import threading
 import urllib.request
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -302,3 +303,29 @@ async def test_no_answer_is_a_refusal(workspace, monkeypatch):
                 await box.run("touch late")
             tasks.cancel_scope.cancel()
         assert (await box.run("touch asked")).exit_code == 0
+
+
+def test_a_wrapped_programs_own_command_is_approved_from_outside(workspace, tmp_path):
+    (tmp_path / "ask.toml").write_text('[commands]\nask = ["touch"]')
+    (workspace / "agent.sh").write_text("touch made; echo ended-$?")
+    with host_shell(workspace) as terminal:
+        terminal.type(f"{SANDBOX} run --name one --tty -p {tmp_path}/ask.toml -- sh agent.sh\n")
+        assert b"[y/N]" not in terminal.expect("sandbox approve --id one")
+        running = manage.find_running("one")
+        (question,) = manage.list_questions(running)
+        with pytest.raises(RequestError, match="no longer"):
+            manage.answer_question(running, replace(question, number=question.number + 1), approved=True)
+        assert (question.command, (workspace / "made").exists()) == ("touch made", False)
+        manage.answer_question(running, question, approved=True)
+        terminal.expect("ended-0")
+
+
+@pytest.mark.parametrize("options", ["-- sh agent.sh", "--tty -- touch made"])
+def test_an_answer_on_the_owners_terminal_is_not_taken_for_input(workspace, tmp_path, options):
+    (tmp_path / "ask.toml").write_text('[commands]\nask = ["touch"]')
+    (workspace / "agent.sh").write_text("touch made")
+    with host_shell(workspace) as terminal:
+        terminal.type(f"{SANDBOX} run -p {tmp_path}/ask.toml {options}\n")
+        terminal.expect("[y/N]")
+        terminal.run("y")
+    assert (workspace / "made").exists()
