@@ -1,6 +1,5 @@
 """`sandbox serve`, and the tokens that it accepts."""
 
-import os
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from importlib.util import find_spec
@@ -84,8 +83,6 @@ def serve(
     settings = load_settings(offered, limit or (), workspaces, user, image, allow_uncontained, *further)
     from .._server import main
 
-    # A tenant's sandbox is reached only with that tenant's token, and under its quotas.
-    os.environ["SANDBOX_JOINABLE"] = "0"
     main.serve(settings, host, port, first_token, database, advertise)
 
 

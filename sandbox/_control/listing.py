@@ -12,14 +12,14 @@ from pathlib import Path
 
 from .._base.errors import BackendError, RequestError
 from .._base.places import state_directory
+from .._state.formats import RUNNING_SANDBOX
 from .._state.locks import locked, try_lock
-from .._state.records import Fields, Format
+from .._state.records import Fields
 from .._state.sweeps import sweep_now_and_then
 from . import folders
 from .folders import Address
 from .listener import Handler, Listener
 
-_RECORD = Format(1)
 _LOCK_SECONDS = 5  # The lock of names is held for a listing of one directory.
 _FOLDER_ATTEMPTS = 5
 
@@ -112,7 +112,7 @@ class Listing:
     def publish(self, fields: Fields) -> None:
         """It is not flushed to the disk, since no record outlives a crash."""
         scratch = self._folder.path / f".{self.address.id}"
-        scratch.write_bytes(_RECORD.encode(fields))
+        scratch.write_bytes(RUNNING_SANDBOX.encode(fields))
         os.rename(scratch, self.address.record)
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ def live_addresses() -> list[Address]:
 
 def read_record(address: Address) -> Fields | None:
     """None if the sandbox is still opening, or has just closed."""
-    return _RECORD.read_if_whole(address.record)
+    return RUNNING_SANDBOX.read_if_whole(address.record)
 
 
 def sweep_running() -> list[str]:

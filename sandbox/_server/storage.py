@@ -65,7 +65,8 @@ class Storage:
         return (policy and policy.container.workdir) or str(self.directory or "/workspace")
 
     def sandbox(self) -> Sandbox:
-        return Sandbox(self.directory, self.policy())
+        # A tenant's sandbox is reached only with that tenant's token, and under its quotas.
+        return Sandbox(self.directory, self.policy(), joinable=False)
 
     def make(self) -> None:
         try:

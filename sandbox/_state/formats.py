@@ -23,6 +23,7 @@ OPEN_SANDBOX = Format(
     remedy="An earlier sandbox's check cannot be finished. "
     "Look at the workspace's protected files yourself, and then delete that folder.",
 )
+RUNNING_SANDBOX = Format(1)  # It does not outlive its process, and so has no sample.
 SET_ASIDE = Format(2)  # Version 2 can also list commits.
 SNAPSHOT = Format(1)
 TOOL_APPROVAL = Format(1)
