@@ -46,7 +46,11 @@ def test_the_guide_to_wrapping_an_agent(workspace, tmp_path, home):
     output = follow("docs/agent.md", workspace, PATH=f"{tmp_path}/agent/bin:{os.environ['PATH']}")
     assert "+started -p" in output
     assert 'extends = "claude"' in (home / "my-project.toml").read_text()
-    assert (workspace / "work").read_text() == "started \nstarted \nstarted -p\n"
+    assert (workspace / "work").read_text() == "started \nstarted \nstarted -p\nstarted --continue\n"
+    (pushing,) = blocks("docs/agent.md", "toml")
+    (tmp_path / "pushing.toml").write_text(f"version = 1\n{pushing}")
+    explained = support.cli("policy", "explain", "--policy", tmp_path / "pushing.toml", "git push", cwd=workspace)
+    assert "verdict: ask" in explained.stdout, explained.stderr
 
 
 def test_the_guide_to_evals(workspace):
