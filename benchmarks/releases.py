@@ -159,7 +159,7 @@ def main() -> None:
             if arguments.only in work.name:
                 ours, theirs = measure(work, workers)
                 rows.append((work.name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"))
-    table(("Work, in median milliseconds", "This", "The other", "Ratio"), rows)
+    table("Beside another release", ("Work, in median milliseconds", "This", "The other", "Ratio"), rows)
 
 
 if __name__ == "__main__":
