@@ -66,7 +66,8 @@ def _exec_gaps(policy: SandboxPolicy, obstacle: str | None) -> list[str]:
     if obstacle:
         return [f"command rules and the audit log do not reach the programs that a command starts: {obstacle}"]
     gaps = [
-        "a command can disguise a program from command rules and the audit log, as by copying it under another name",
+        "a command can disguise a program from command rules and the audit log, as by copying it under another name "
+        "or naming it in a script's #! line",
         "if the kernel does not show the programs that a command starts, they run unjudged and unrecorded, "
         "with a notice",
     ]

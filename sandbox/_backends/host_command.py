@@ -92,8 +92,14 @@ class HostCommand:
             raise CommandFailed("its program is not installed outside the places that commands can change")
         if self._exposure.to_writing(program):
             raise CommandFailed("its program lies where commands can change it")
-        if self._names_a_writable_path(_interpreter_line(program)):
+        interpreter_line = _interpreter_line(program)
+        if self._names_a_writable_path(interpreter_line):
             raise CommandFailed("its program's interpreter lies where commands can change it")
+        # `env` and `sh -c` look a word up on PATH, where a link may lead into the workspace.
+        for word in {*interpreter_line.split(), *" ".join(self._argv[1:]).split()}:
+            found = shutil.which(word, path=search_path) if "/" not in word else None
+            if found and self._exposure.to_writing(found):
+                raise CommandFailed("a program that it names lies where commands can change it")
         return program
 
     def _names_a_writable_path(self, text: str) -> bool:

@@ -54,6 +54,9 @@ def _escaped_spellings(secret: str) -> Iterator[str]:
     yield in_json
     yield in_json.replace("/", "\\/")
     yield html.escape(secret)
+    # In single quotes, as `shlex.join` and then bash's `set -x` write a command.
+    yield secret.replace("'", "'\"'\"'")
+    yield secret.replace("'", "'\\''")
 
 
 def _base64_spellings(secret: bytes) -> Iterator[bytes]:

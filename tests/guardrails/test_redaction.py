@@ -1,6 +1,8 @@
 import base64
 import json
+import shlex
 import string
+import subprocess
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -115,3 +117,10 @@ def test_an_unusable_secret_is_named_but_not_quoted(value):
 def test_a_line_ending_is_dropped_from_a_header_but_kept_in_a_variable():
     assert load_secrets(SENT, {"V": "token\r\n"}) == {"T": "token"}
     assert load_secrets(SandboxPolicy(secrets={"T": {"from_env": "V"}}), {"V": "a\nb\n"}) == {"T": "a\nb\n"}
+
+
+def test_a_secret_with_a_quote_is_found_in_a_quoted_command():
+    secret = "made-up'secret-98765"
+    traced = subprocess.run(["bash", "-xc", ': "$0"', secret], capture_output=True, text=True).stderr
+    for text in (shlex.join(["ls", secret]), traced):
+        assert "98765" in text and "98765" not in Redactor({"T": secret}).text(text)

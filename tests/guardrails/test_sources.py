@@ -370,6 +370,8 @@ def test_a_command_that_commands_could_steer_does_not_run(workspace, outside, mo
         ["sh", "-c", f"true; {planted}"],
         ["env", f"BASH_ENV={planted}", "bash", "-c", "echo"],
         [script(outside / "interpreted", f"#!{planted}\n")],
+        [script(outside / "by-env", "#!/usr/bin/env link\n")],
+        ["env", "link"],
     ]
     for command in commands:
         with pytest.raises(PolicyError, match="commands can change"):
