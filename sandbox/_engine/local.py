@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -49,8 +49,10 @@ if TYPE_CHECKING:
     from .._tools.tool_process import SandboxParts
     from .._views.hiding import HiddenFiles
     from .._views.snapshots import Snapshot
+    from .._views.view import View
     from .._workspace.anywhere import SandboxFiles
 
+_REBASING_SECONDS = 0.25
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
 _HIDING_SECONDS, _TURNS_A_POLL = 0.05, 20
 
@@ -156,6 +158,8 @@ class LocalEngine(Tooling):
         async def list_ahead() -> None:
             await anyio.sleep(_LISTING_DELAY)
             await anyio.to_thread.run_sync(lifetime.list_ahead, view)
+            if view.overlay:
+                await self._keep_rebasing(view)
 
         if view.record.is_checkout:
             self._tasks.start_soon(list_ahead)
@@ -165,6 +169,22 @@ class LocalEngine(Tooling):
             self._tasks.start_soon(self._keep_hiding, view.hidden_files)
         view.on_rescue = self._tell_of_rescue
         return PrivateFiles(view, place.access, self._journal, recorder)
+
+    async def _keep_rebasing(self, view: "View") -> None:
+        """The person may take an edit back at any time, and by then we must have seen it."""
+        from .._views.rebasing import Rebaser
+        from .._views.view import AbandonedError
+
+        rebaser = Rebaser(view)
+        last_update = 0.0
+        while True:
+            await anyio.sleep(_REBASING_SECONDS)
+            link = self.lifecycle.current_link
+            if (link and link.alive) or self._pipeline.last_ending > last_update:
+                last_update = time.monotonic()
+                with suppress(AbandonedError, SandboxError, OSError):  # The next update tries again.
+                    await anyio.to_thread.run_sync(rebaser.update)
+                await anyio.sleep(10 * (time.monotonic() - last_update))  # It gets a tenth of a core at most.
 
     async def _keep_hiding(self, hidden: "HiddenFiles") -> None:
         """An agent is one long command, during which the person may make a secret file."""

@@ -52,6 +52,7 @@ class Pipeline:
         self._journal = journal
         self._hooks = hooks
         self._numbers = itertools.count(1)
+        self.last_ending = 0.0  # when an operation last ended, by the monotonic clock
         self._loop = anyio.lowlevel.current_token()
 
     def _next_id(self) -> str:
@@ -104,7 +105,8 @@ class Pipeline:
             operation.ending["outcome"] = _outcome_of(error)
             raise
         finally:
-            record("result", duration=time.monotonic() - began, call_id=call_id, **operation.ending)
+            self.last_ending = time.monotonic()
+            record("result", duration=self.last_ending - began, call_id=call_id, **operation.ending)
 
     def _ask_hook_blocking(self, call: ToolCall) -> None:
         if not is_on_the_loop():

@@ -74,6 +74,12 @@ def new_view(
             f"Views are kept in {state_root()}, inside the workspace. Set SANDBOX_STATE_DIR to a directory outside it."
         )
     sweep_now_and_then(sweep_views)
+    if name and _named(name):
+        raise RequestError(
+            f"A view named {name} waits. Go on in it with --private --id {name}, delete it with "
+            f"`sandbox discard {name}`, or choose another name.",
+            code="name_taken",
+        )
     with folders.new_folder(_KIND) as folder, ExitStack() as held:
         removal = held.enter_context(ExitStack())
         removal.callback(_remove, folder)
@@ -110,11 +116,14 @@ def new_view(
 def _note_how_the_host_stands(view: View) -> None:
     from .._trees.store import opened
     from .merging import Merger
+    from .rebasing import Rebaser
 
     view.baseline()
     with opened(view.folder / STORE) as store:
         Merger(view, store)
         store.commit()
+    if view.overlay and view.record.is_checkout:
+        Rebaser(view).update()
 
 
 def list_ahead(view: View) -> None:
@@ -158,19 +167,21 @@ def resumed_view(
             raise PolicyError(f"{view.id} is an overlay, which only bubblewrap can show. Use the backend that made it.")
         view.resume(rules, home)
         yield view
+        view.is_abandoned = False
+        _note_how_the_host_stands(view)
 
 
 def find_view(name: str) -> Path:
-    """The latest view that a sandbox of this name has made, or else the one whose id starts with it."""
-    named = []
+    """By its name, or else by the start of its id."""
+    return _named(name) or folders.find_folder(_KIND, name, "sandbox views")
+
+
+def _named(name: str) -> Path | None:
     for folder in folders.all_folders(_KIND):
         with suppress(SandboxError, OSError):  # A damaged record must not keep the other views from being found.
-            record = ViewRecord.read(folder)
-            if record.name == name:
-                named.append((record.opened, folder))
-    if named:
-        return max(named)[1]
-    return folders.find_folder(_KIND, name, "sandbox views")
+            if ViewRecord.read(folder).name == name:
+                return folder
+    return None
 
 
 def kept_views() -> dict[str, ViewRecord]:

@@ -116,7 +116,7 @@ class Merger:
         except GitError:  # It was only staged, and has been pruned since.
             return None
         # git stores line feeds for a file that it checks out with carriage returns.
-        if b"\r" not in content and all(b"\r\n" in (self._text(side) or b"") for side in files):
+        if b"\r" not in content and all(b"\r\n" in (self.text(side) or b"") for side in files):
             content = content.replace(b"\n", b"\r\n")
         # git knows only whether a file is executable. In doubt, a mode counts as changed by the person.
         modes = [side.mode for side in files if _is_executable(side.mode) == _is_executable(git_mode)]
@@ -127,7 +127,7 @@ class Merger:
 
     def merge(self, base: Entry, on_host: Entry, in_view: Entry) -> Entry | None:
         """Both sides' changes in one file, with its content in the store. None if they conflict."""
-        texts = [self._text(side) for side in (on_host, base, in_view)]
+        texts = [self.text(side) for side in (on_host, base, in_view)]
         modes_conflict = len({base.mode, on_host.mode, in_view.mode}) == 3
         if self._git is None or None in texts or modes_conflict:
             return None
@@ -144,10 +144,11 @@ class Merger:
         self._store.put_content(merged)
         return merged
 
-    def _text(self, entry: Entry) -> bytes | None:
+    def text(self, entry: Entry) -> bytes | None:
+        """The content of a file that can be merged."""
         if not entry.is_file or entry.unsaved or entry.size > MAX_TEXT_BYTES:
             return None
-        text = self._store.load(entry).text
+        text = self._store.load(entry).text if entry.content is None else entry.text
         return text if _is_text(text) else None
 
     def set_bases(self, bases: Mapping[str, Entry | None]) -> None:

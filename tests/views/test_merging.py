@@ -6,8 +6,11 @@ import subprocess
 import pytest
 
 from sandbox import SyncSandbox
+from sandbox._base.places import state_root
+from sandbox._trees.entry import Entry
+from sandbox._trees.store import opened
 from sandbox._views import applying
-from tests.support import cli, git, policy_for, repository, write_files
+from tests.support import cli, git, policy_for, repository, wait_until, write_files
 
 LINES = [f"line {number}\n" for number in range(1, 31)]
 
@@ -176,3 +179,38 @@ def test_neither_a_huge_file_nor_a_name_of_ours_holds_up_the_rest(workspace, mon
         view = box.keep_view()
     assert cli("apply", "--undo", view, cwd=workspace).returncode == 0
     assert (workspace / "sub/file").read_text() == "old"
+
+
+@pytest.mark.parametrize("later", [text(), text(at25="changed again")])
+def test_an_edit_that_showed_through_stays_the_persons(file, workspace, later):
+    cli("run", "--private", "--name", "fix", "true", cwd=workspace)
+    file.write_text(text(at25="debug"))
+    done = cli("run", "--private", "--id", "fix", "grep -c debug file; sed -i '3s/.*/agent/' file", cwd=workspace)
+    assert done.stdout == "1\n"
+    file.write_text(later)
+    assert "debug" not in cli("diff", "fix", cwd=workspace).stdout
+    assert cli("apply", "fix", cwd=workspace).returncode == 0
+    assert file.read_text() == later.replace("line 3\n", "agent\n")
+
+
+def test_that_is_also_noticed_while_the_sandbox_is_open(workspace):
+    write_files(workspace, {"file": text()})
+    with view_of(workspace) as box:
+        box.changes()
+        write_files(workspace, {"file": text(at25="debug")})
+        box.run("sed -i '3s/.*/agent/' file")
+        (store,) = state_root().glob("views/*/changes.sqlite")
+
+        def has_the_base():
+            with opened(store) as content:
+                return content.has(Entry.of(0o100644, text(at25="debug").encode()).digest)
+
+        wait_until(has_the_base)
+        write_files(workspace, {"file": text()})
+        box.apply()
+    assert (workspace / "file").read_text() == text(at3="agent")
+
+
+def test_a_waiting_views_name_is_not_given_again(workspace):
+    assert cli("run", "--private", "--name", "fix", "true", cwd=workspace).returncode == 0
+    assert "--private --id fix" in cli("run", "--private", "--name", "fix", "true", cwd=workspace).stderr
