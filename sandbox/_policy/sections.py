@@ -149,6 +149,9 @@ class SettingsFile(Section):
     screened_keys: KeyPaths = Field(
         default=(), description="Keys of commands and addresses, which pass without what may be a credential"
     )
+    rule_keys: KeyPaths = Field(
+        default=(), description="Tables from patterns to decisions; an allow rule that may hold a credential stays out"
+    )
     reference_keys: KeyPaths = Field(default=(), description="Keys that pass only if they refer to a variable")
     file_keys: KeyPaths = Field(default=(), description="Keys that name Markdown files, which come with them")
     defaults: dict[str, JsonValue] = Field(default={}, description="Settings for where the file has none")
@@ -165,7 +168,10 @@ class Setup(Section):
     )
     copied: tuple[HomePath, ...] = Field(default=(), description="Files and folders that are copied from your home")
     front_matter: dict[HomePath, tuple[Text, ...]] = Field(
-        default={}, description="For a copied folder, the keys that pass in the front matter of its Markdown files"
+        default={}, description="For a copied folder or a glob, the keys that pass at the head of its Markdown files"
+    )
+    rule_folders: tuple[HomePath, ...] = Field(
+        default=(), description="Copied folders of .rules or .toml files, which are screened rule by rule"
     )
     caches: tuple[HomePath, ...] = Field(
         default=(), description="Globs: a folder is shown read-only, and a file is copied whenever yours changes"

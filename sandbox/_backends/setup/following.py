@@ -2,6 +2,7 @@
 
 import os
 import stat
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -25,11 +26,13 @@ class Passed:
     files: dict[str, list[str]] = field(default_factory=dict)  # the stamps of the source and of the copy
     keys: dict[str, list[list[str]]] = field(default_factory=dict)  # for each file of settings
     remarks: list[str] = field(default_factory=list)
+    named: dict[str, list[str]] = field(default_factory=dict)  # for each file of settings, the files that it brought
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         try:
-            return cls(dict(fields["files"]), dict(fields["keys"]), list(fields["remarks"]))
+            named = dict(fields.get("named", {}))
+            return cls(dict(fields["files"]), dict(fields["keys"]), list(fields["remarks"]), named)
         except (KeyError, TypeError, ValueError):
             return cls()
 
@@ -45,7 +48,10 @@ def follow(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], 
         files[path] = []
     keys = _follow_settings(root, setup, before)
     no_longer_wanted = {*before.files, *before.keys} - {*files, *keys}
-    gone = {path for path in no_longer_wanted if setup.governs(path)}
+    named = _named_files(setup, before)
+    no_longer_named = {path for paths in before.named.values() for path in paths}
+    no_longer_named -= {path for paths in named.values() for path in paths}
+    gone = {path for path in no_longer_wanted if setup.governs(path) or path in no_longer_named or path in setup.copies}
     for path in gone:
         _remove(root, path)
     setup.tell(notify, before.remarks)
@@ -53,7 +59,18 @@ def follow(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], 
         {path: stamps for path, stamps in (before.files | files).items() if path not in gone},
         {path: units for path, units in (before.keys | keys).items() if path not in gone},
         setup.host.remarks,
+        named,
     )
+
+
+def _named_files(setup: Gathered, before: Passed) -> dict[str, list[str]]:
+    """Another agent's settings keep their files. So do settings that cannot be parsed, while the host has the files."""
+    named = dict(setup.named)
+    for owner, paths in before.named.items():
+        is_broken = owner in setup.settings and setup.settings[owner].is_broken
+        if is_broken or not setup.governs(owner):
+            named[owner] = [path for path in paths if os.path.isfile(os.path.join(setup.host.home, path))]
+    return named
 
 
 def _follow_copies(root: Root, setup: Gathered, before: Passed, notify: Callable[[str], None]) -> dict[str, list[str]]:
@@ -61,6 +78,8 @@ def _follow_copies(root: Root, setup: Gathered, before: Passed, notify: Callable
     stamps = {}
     for path, source in setup.copies.items():
         source_stamp = f"{source.status.st_ino} {_stamp(source.status)}"
+        if path not in setup.cache_files:
+            source_stamp += f" {zlib.crc32(setup.treatment(path).encode())}"
         earlier = before.files.get(path, [])
         is_untouched = earlier == [source_stamp, present.get(path)]
         may_differ = path in setup.cache_files and path in present and earlier[:1] == [source_stamp]
@@ -72,6 +91,8 @@ def _follow_copies(root: Root, setup: Gathered, before: Passed, notify: Callable
             _write(root, path, entry)
             status = status_at(root, path)
             stamps[path] = [source_stamp, _stamp(status) if status else ""]
+        elif earlier and path in setup.broken:
+            stamps[path] = earlier
     return stamps
 
 

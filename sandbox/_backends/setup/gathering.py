@@ -6,7 +6,8 @@ import re
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
+from functools import cached_property
 from typing import Any
 
 from ..._base.places import is_within
@@ -18,7 +19,7 @@ from ..._trees.entry import Entry
 from ..._workspace.paths import ancestors
 from ..addresses import WITHHELD
 from ..plan import Plan
-from . import settings
+from . import rules, settings
 from .briefing import briefing
 from .caches import shown_caches
 from .host import Host, Source
@@ -28,7 +29,10 @@ from .settings import Key, Picked
 
 FILE = stat.S_IFREG | 0o644
 _PROGRAM = stat.S_IFREG | 0o755
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----\s+[A-Za-z0-9+/]{40}")
+# Headers, or the escapes and quotes of a string, may come before the key itself. An example without one is no secret.
+_PRIVATE_KEY = re.compile(
+    rb"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:(?!-----).){0,512}?[A-Za-z0-9+/\\]{40}", re.DOTALL
+)
 _WORKSPACE = "{workspace}"
 # git reads this as well as ~/.gitconfig, which is left to commands once `git config --global` has changed it.
 _GIT_SETTINGS = ".config/git/config"
@@ -47,6 +51,8 @@ class Gathered:
     copies: dict[str, Source] = field(default_factory=dict)  # These are read only if they have changed.
     cache_files: set[str] = field(default_factory=set)  # Those of `copies` in which a command's changes may stay.
     links: dict[str, Entry] = field(default_factory=dict)
+    named: dict[str, list[str]] = field(default_factory=dict)  # For a file of settings, the copies that it names.
+    broken: set[str] = field(default_factory=set)  # Files of rules that cannot be parsed, so what passed before stays.
 
     def governs(self, path: str) -> bool:
         """Whether this policy would bring the path, if the host had it."""
@@ -54,8 +60,34 @@ class Gathered:
         is_copied = any(is_within(path, top) for top in setup.copied)
         return is_copied or any(fnmatchcase(path, pattern) for pattern in (*setup.settings, *setup.all_caches))
 
+    def treatment(self, path: str) -> str:
+        """What is taken out of this copy. If that changes, the copy is made again though its source is the same."""
+        if self._holds_rules(path):
+            return "rules"
+        return " ".join(map(",".join, self._front_matter_lists(path)))
+
+    def _holds_rules(self, path: str) -> bool:
+        folders = self.plan.policy.filesystem.setup.rule_folders
+        return bool(folders) and any(is_within(path, top) for top in folders)
+
+    def _front_matter_lists(self, path: str) -> list[tuple[str, ...]]:
+        if not path.lower().endswith(".md"):
+            return []
+        return [keys for pattern, keys in self._front_matter if pattern.match(path)]
+
+    @cached_property
+    def _front_matter(self) -> list[tuple[re.Pattern[str], tuple[str, ...]]]:
+        """Every start tries these on each Markdown file. They ignore case, as some agents also take `skill.md`."""
+        patterns = []
+        for place, keys in self.plan.policy.filesystem.setup.front_matter.items():
+            pattern = re.compile(f"{re.escape(place)}/|{translate(place)}", re.IGNORECASE)
+            patterns.append((pattern, keys))
+        return patterns
+
     def read_copy(self, path: str) -> Entry | None:
         source = self.copies[path]
+        if self._holds_rules(path):
+            return self._read_rules(path, source)
         content = Disk().read(source.path, source.status.st_size)
         if content is None:
             self.host.leave_out(source.path, "it could not be read")
@@ -63,10 +95,28 @@ class Gathered:
         if _PRIVATE_KEY.search(content) or any(secret in content for secret in self.secrets):
             self.host.leave_out(source.path, "it holds a private key or one of the policy's secrets")
             return None
-        for folder, keys in self.plan.policy.filesystem.setup.front_matter.items():
-            if is_within(path, folder) and path.endswith(".md"):
-                content = settings.with_front_matter(content, keys)
+        for keys in self._front_matter_lists(path):
+            content = settings.with_front_matter(content, keys)
         return Entry.of(_PROGRAM if source.status.st_mode & stat.S_IXUSR else FILE, content)
+
+    def _read_rules(self, path: str, source: Source) -> Entry | None:
+        if not path.endswith(rules.SUFFIXES):
+            self.host.leave_out(source.path, "only .rules and .toml files pass from a folder of rules")
+            return None
+        text = self.host.text(source, rules.MAX_BYTES)
+        if text is None:
+            self.broken.add(path)
+            return None
+        try:
+            public = rules.screened_file(path, text)
+        except ValueError as error:
+            self.host.complain(source.path, str(error))
+            self.broken.add(path)
+            return None
+        if not public.is_whole:
+            self.host.leave_out(f"A rule in {source.path}", "it may hold a credential")
+        # To leave the file out for a secret, as others are, would lose its deny rules.
+        return Entry.of(FILE, self.without_secrets(public.content))
 
     def without_secrets(self, content: bytes) -> bytes:
         for secret in self.secrets:
@@ -104,10 +154,10 @@ def gather(
             found.cache_files.add(path)
         else:
             found.links[path] = Entry.of(stat.S_IFLNK, os.fsencode(source.path))
-    for pattern, rules in setup.settings.items():
+    for pattern, listed in setup.settings.items():
         for path in host.matches(pattern):
             if path.endswith(settings.SUFFIXES):
-                found.settings[path] = _Picker(found, home, path, rules).pick()
+                found.settings[path] = _Picker(found, home, path, listed).pick()
     for path, instructions in setup.instructions.items():
         text = own_instructions(host, path, instructions).rstrip() + "\n\n" + briefing(plan)
         found.texts[path] = found.without_secrets(os.fsencode(text.lstrip()))
@@ -180,6 +230,11 @@ class _Picker:
             if public != value:
                 self._withheld.append(".".join(key))
             self._take(key, unit, self._with_paths_inside(public))
+        for key, unit, value in self._listed(table, self._rules.rule_keys):
+            public = rules.screened_table(value)
+            if public != value:
+                self._withheld.append(".".join(key))
+            self._take(key, unit, public)
         for key, unit, value in self._listed(table, self._rules.plain_keys):
             self._take(key, unit, value)
         for key, unit, value in self._listed(table, self._rules.file_keys):
@@ -227,4 +282,5 @@ class _Picker:
             return name
         path = os.path.relpath(given, self._host.home)
         self._found.copies[path] = source
+        self._found.named.setdefault(self._path, []).append(path)
         return f"{self._home}/{path}"

@@ -22,6 +22,8 @@ _MAX_YAML_BYTES = 1 << 18  # Its parser is slow.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
+_FRONT_MATTER_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(---(?:yaml)?[ \t\r]*+\n)")
+_FRONT_MATTER_END = re.compile(rb"\n---[ \t\r]*+(?:\n|\Z)")
 
 
 def parse(path: str, text: str) -> Table:
@@ -156,16 +158,20 @@ def _as_list(value: object) -> list[object]:
 
 def with_front_matter(content: bytes, keys: Sequence[str]) -> bytes:
     """Markdown with only these keys at its head. It goes by lines, as agents accept heads that are no valid YAML."""
-    lines = content.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
-    if not lines or lines[0].strip() != b"---":
+    opening = _FRONT_MATTER_START.match(content)
+    if opening is None:
         return content
-    kept = [lines[0]]
+    closing = _FRONT_MATTER_END.search(content, opening.end() - 1)
+    if closing is None:
+        return content
+    end = closing.start() + 1
+    kept = [opening[1]]
     passes = False
-    for number, line in enumerate(lines[1:], 1):
-        if line.rstrip() == b"---":
-            return b"".join([*kept, *lines[number:]])
+    for line in content[opening.end() : end].splitlines(keepends=True):
+        if line.startswith(b"#"):
+            continue  # A comment does not end the list that it stands in, which may be of denied tools.
         if not line.startswith((b" ", b"\t", b"-", b"\r", b"\n")):
-            passes = line.partition(b":")[0].strip().decode(errors="replace") in keys
+            passes = line.partition(b":")[0].strip(b" \t\"'").decode(errors="replace") in keys
         if passes:
             kept.append(line)
-    return content
+    return b"".join(kept) + content[end:]
