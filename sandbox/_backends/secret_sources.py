@@ -7,6 +7,7 @@ No message quotes a value or a command's output, since notices reach the agent.
 """
 
 import base64
+import codecs
 import json
 import os
 import re
@@ -92,7 +93,11 @@ class SecretSource:
         else:
             return None
         remedy = self._secret.remedy or "Renew it on the host."
-        return f"The secret {self._name} {what}. {remedy}"
+        problem = f"The secret {self._name} {what}. {remedy}"
+        if self._secret.from_file:
+            # As the policy writes it, so that the agent learns nothing of the host's variables or home.
+            return f"{problem} Its file is {self._secret.from_file}."
+        return problem
 
     def _expires_within(self, seconds: float) -> bool:
         reading = self._reading
@@ -198,8 +203,16 @@ def _expanded(path: str, environ: Mapping[str, str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def _as_text(content: bytes) -> str:
+    """Without a byte order mark. Windows editors write one, and PowerShell's `>` writes UTF-16."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with suppress(UnicodeError):
+            return content.decode("utf-16")
+    return content.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
+
+
 def _parse(content: bytes, secret: Secret) -> _Reading:
-    text = content.decode(errors="surrogateescape")
+    text = _as_text(content)
     expires = None
     if secret.json_field is not None:
         try:

@@ -238,10 +238,21 @@ async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
             yield box
         finally:
             if view:
+                handle = _handle_of_view(box, view)
                 complain(
-                    f"The changes are in the view {view}. Use `sandbox diff`, then `apply` or `discard`. "
-                    f"To go on in it, pass --private --id {view}."
+                    f"The changes are in the view {handle}. Use `sandbox diff {handle}`, then `apply` or `discard`. "
+                    f"To go on in it, pass --private --id {handle}."
                 )
+
+
+def _handle_of_view(box: Sandbox, view_id: str) -> str:
+    """Its name if that is known, or else its id. A view has the name of the sandbox that made it."""
+    resumed = box._setup.view
+    if resumed is None:
+        return box._setup.name or view_id
+    if view_id.startswith(resumed.strip().lower()):
+        return view_id
+    return resumed
 
 
 _FLAGS = {"hosts": "allow-host", "only": "tools", "paths": "tool-path", "untrusted": "untrusted-tools"}

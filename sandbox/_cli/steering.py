@@ -28,6 +28,16 @@ _Id = Annotated[
         help="Its name, or the start of its id. By default, the one that runs in this workspace.",
     ),
 ]
+_Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The same as --id.", show_default=False)]
+
+
+def _named(name: str | None, id: str | None) -> str | None:
+    """The argument overrides SANDBOX_ID, but must not contradict the flag."""
+    if name is None:
+        return id
+    if id not in (None, name, os.environ.get("SANDBOX_ID")):
+        raise RequestError("Name the sandbox once: as the argument, or with --id.")
+    return name
 
 
 def ps(as_json: JsonOption = False) -> None:
@@ -72,13 +82,14 @@ def _age(seconds: float) -> str:
 
 
 def logs(
+    name: _Name = None,
     id: _Id = None,
     workspace: WorkspaceOption = Path(),
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the sandbox ends.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show a running sandbox's latest commands, denials and held changes."""
-    sandbox = manage.find_running(id, workspace)
+    sandbox = manage.find_running(_named(name, id), workspace)
     for record in manage.read_logs(sandbox, follow=follow):
         if as_json:
             print(json.dumps(record), flush=True)  # ASCII, so no control sequences
@@ -170,9 +181,9 @@ def publish(
     print(f"Port {port} is at {url}")
 
 
-def stop(id: _Id = None, workspace: WorkspaceOption = Path()) -> None:
+def stop(name: _Name = None, id: _Id = None, workspace: WorkspaceOption = Path()) -> None:
     """End a running sandbox and every process in it. A private view's changes are kept."""
-    sandbox = manage.find_running(id, workspace)
+    sandbox = manage.find_running(_named(name, id), workspace)
     manage.stop_running(sandbox)
     print(f"Stopped {sandbox.name or sandbox.id}.")
 

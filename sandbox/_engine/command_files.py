@@ -23,7 +23,7 @@ from .._base.concurrency import is_on_the_loop
 from .._base.errors import BackendError, DeniedError, FileError, RequestError, SandboxError, file_error
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
-from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles
+from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
 from .._workspace.distant import as_plain
 from .._workspace.files import AnyPath, Kind, Recorder, Workspace
 from .file_process import MAX_ANSWER_BYTES, FileProcess
@@ -80,6 +80,7 @@ class CommandFiles(SandboxFiles):
         return self._text(self._ask("resolve", path, True))
 
     def read_into(self, path: AnyPath, output: IO[bytes], *, limit: int = MAX_TRANSFER_BYTES) -> None:
+        require_file_object(output, "write")
         with self._operation("read", path=path):
             self._check_read(path)
             redacting = self._redactor.stream() if self._redactor else None
@@ -104,6 +105,7 @@ class CommandFiles(SandboxFiles):
     def write_from(
         self, path: AnyPath, content: IO[bytes], *, mode: int | None = None, modified: float | None = None
     ) -> None:
+        require_file_object(content, "read")
         with self._operation("write", path=path):
             self._check_change(path, "file")
             identity = b""
@@ -224,7 +226,14 @@ class CommandFiles(SandboxFiles):
             raise RequestError("The methods of `files` wait for the sandbox. Call them in a thread.")
 
     def _absolute(self, path: AnyPath) -> bytes:
-        return os.path.join(os.fsencode(self._workdir), _encoded(path))
+        encoded = _encoded(path)
+        # No shell expands it here, so a write would make a folder named "~" in the workspace.
+        if encoded == b"~" or encoded.startswith(b"~/"):
+            raise RequestError(
+                "`files` does not expand '~'. Write the whole path, which `echo $HOME` in the sandbox gives, "
+                "or './~' for a file of that name."
+            )
+        return os.path.join(os.fsencode(self._workdir), encoded)
 
     def _ask(self, method: str, path: AnyPath, *arguments: object, is_change: bool = False) -> bytes:
         self._require_usable()

@@ -18,6 +18,7 @@ from .._commands.runner import Command, Input, Request, checked_input
 from .._control import finding, wire
 from .._control.client import Client
 from .._control.connection import Connection
+from .._control.folders import Address
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
 from .._tools import renderers
@@ -29,9 +30,7 @@ from .interface import Setup
 _QUESTIONS = ("confirm", "select", "input", "notify")
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr"}
 # What only the program that opened a sandbox can do.
-_OWNERS_OWN = frozenset(
-    "workspace history files jobs start forward connect set_network snapshot announce operation".split()  # noqa: SIM905
-)
+_OWNERS_OWN = ("workspace", "files", "jobs", "start", "forward", "connect", "set_network", "snapshot", "announce")
 
 
 class JoinedEngine:
@@ -46,14 +45,19 @@ class JoinedEngine:
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in _OWNERS_OWN:
-            raise RequestError(
-                f"A sandbox that was joined has no `{name}`. It runs commands and calls tools.", code="not_owner"
-            )
+            raise _not_owner(name)
         raise AttributeError(name)
+
+    @property
+    def history(self) -> NoReturn:
+        raise _not_owner("checkpoints")
+
+    def operation(self, name: str, arguments: dict[str, Any]) -> NoReturn:
+        raise _not_owner(name)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Any]:
-        self._address, _ = await anyio.to_thread.run_sync(finding.find, self._setup.joined)
+        self._address = await anyio.to_thread.run_sync(_find, self._setup.joined)
         self.id = self._address.id
         described = await self._request("describe", {})
         self.enforcement = Enforcement(**described["enforcement"])
@@ -199,6 +203,35 @@ class JoinedEngine:
 
     def prepare_to_close(self, failure: BaseException | None) -> None:
         """Leaving changes nothing in the sandbox."""
+
+
+def _not_owner(name: str) -> RequestError:
+    return RequestError(
+        f"A sandbox that was joined has no `{name}`. It runs commands and calls tools.", code="not_owner"
+    )
+
+
+def _find(wanted: str | None) -> Address:
+    try:
+        return finding.find(wanted)[0]
+    except RequestError as error:
+        if error.code != "no_such_sandbox" or not wanted or not _is_a_view(wanted):
+            raise
+        raise RequestError(
+            f"{wanted} is a kept view, and no running sandbox. To go on in it, add --private, "
+            f"or in Python pass view={wanted!r}.",
+            code=error.code,
+        ) from None
+
+
+def _is_a_view(wanted: str) -> bool:
+    from .._views.lifetime import find_view
+
+    try:
+        find_view(wanted)
+    except (SandboxError, OSError):
+        return False
+    return True
 
 
 def _words(command: Command | None) -> str | list[str] | None:

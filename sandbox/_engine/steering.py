@@ -185,9 +185,13 @@ class Steering:
         await self._record(visitor, "allow", hosts=hosts, save=save)
         async with self._changing_network:  # Or one of two clients would undo the other's change.
             allowed = self._engine.policy.network
+            wanted = list(allowed) if isinstance(allowed, tuple) else []
+            for host in hosts:
+                if host not in wanted:
+                    wanted.append(host)
             # Half a change must not be left behind by a client that goes.
             with anyio.CancelScope(shield=True):
-                await self._engine.set_network([*allowed, *hosts] if isinstance(allowed, tuple) else hosts)
+                await self._engine.set_network(wanted)
         return {"network": self._engine.policy.network, "policy_file": self._owner.policy_file}
 
     async def _publish(self, visitor: Visitor, port: int, host_port: int) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 _FINGERPRINT = re.compile(r"SHA256:[A-Za-z0-9+/]{43}")
 
@@ -33,9 +33,15 @@ def _check_indexes(indexes: tuple[int, ...]) -> tuple[int, ...]:
     return indexes
 
 
+def _check_word(given: object) -> object:
+    if given != "all":
+        raise ValueError('must be "all", or a list of indexes such as [0]')
+    return given
+
+
 KeyName = Annotated[str, AfterValidator(_check_key_name)]
 _Indexes = Annotated[tuple[Annotated[int, Field(ge=0, strict=True)], ...], AfterValidator(_check_indexes)]
 Gpus = Annotated[
-    Annotated[Literal["all"], Tag("[word]")] | Annotated[_Indexes, Tag("[list]")],
+    Annotated[Literal["all"], BeforeValidator(_check_word), Tag("[word]")] | Annotated[_Indexes, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[word]"),
 ]

@@ -10,9 +10,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, BinaryIO
 
+from .._base.errors import RequestError
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Workspace
 
 MAX_TRANSFER_BYTES = 4 << 30
+
+
+def require_file_object(given: object, method: str) -> None:
+    """For `read_into` and `write_from`, which are easily given a path in place of an open file."""
+    if isinstance(given, io.TextIOBase) or not callable(getattr(given, method, None)):
+        mode = "wb" if method == "write" else "rb"
+        raise RequestError(f'Expected a binary file, and got a {type(given).__name__}. Pass open(path, "{mode}").')
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,4 +98,8 @@ class SandboxFiles(Workspace, ABC):
 
     def write_bytes(self, path: AnyPath, data: bytes) -> None:
         """Fill or make a file. Parents are created."""
-        self.write_from(path, io.BytesIO(data))
+        try:
+            content = io.BytesIO(data)
+        except TypeError:
+            raise RequestError(f"Expected bytes, and got a {type(data).__name__}. For text, use write_text.") from None
+        self.write_from(path, content)

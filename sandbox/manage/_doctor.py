@@ -1,5 +1,6 @@
 """Tries each promise of a policy for real, against canaries and listeners of its own."""
 
+import logging
 import os
 import shlex
 import socket
@@ -91,6 +92,7 @@ async def doctor(
     """
     policy = _for_probing(policy)
     async with AsyncExitStack() as stack:
+        stack.enter_context(_without_notices_of_the_canary())
         workspace, outside, token, host_process = await entered_in_a_thread(stack, _scratch(policy, directory))
         async with Sandbox(workspace, policy, on_progress=on_progress) as box:
             can = _can(box)
@@ -107,6 +109,21 @@ async def doctor(
     if can.container:
         engine = await anyio.to_thread.run_sync(container_backend_for(can.mechanism).engine_in_use)
     return Diagnosis(box.enforcement, engine, tuple(probes))
+
+
+@contextmanager
+def _without_notices_of_the_canary() -> Iterator[None]:
+    """A sandbox that fails to start logs the notices that no result has carried. This one is about our own file."""
+
+    def is_for_the_person(record: logging.LogRecord) -> bool:
+        return _LINKED not in record.getMessage()
+
+    log = logging.getLogger("sandbox")
+    log.addFilter(is_for_the_person)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_for_the_person)
 
 
 def _for_probing(policy: SandboxPolicy) -> SandboxPolicy:

@@ -39,16 +39,20 @@ def find_running(id: str | None = None, workspace: str | os.PathLike[str] = ".")
     return finding.find(id, workspace)[1]
 
 
-def _address(sandbox: RunningSandbox) -> Address:
-    return finding.find(sandbox.id)[0]
+def _address(sandbox: RunningSandbox | str) -> Address:
+    if isinstance(sandbox, RunningSandbox):
+        return finding.find(sandbox.id)[0]
+    if not isinstance(sandbox, str) or not sandbox:
+        raise RequestError("Give a sandbox's name, the start of its id, or what `find_running` returns.")
+    return finding.find(sandbox)[0]
 
 
-def read_logs(sandbox: RunningSandbox, *, follow: bool = False) -> Iterator[Mapping[str, Any]]:
+def read_logs(sandbox: RunningSandbox | str, *, follow: bool = False) -> Iterator[Mapping[str, Any]]:
     """Its latest records, and with `follow` each later one until it ends. Each has a `time` and an `event`."""
     return client.events(_address(sandbox), "logs", follow=follow)
 
 
-def allow_hosts(sandbox: RunningSandbox, hosts: Sequence[str], *, save: bool = False) -> str | None:
+def allow_hosts(sandbox: RunningSandbox | str, hosts: Sequence[str], *, save: bool = False) -> str | None:
     """Add to its allow-list. With `save`, add to the policy file that it started with too, and return that file's path.
 
     Raises:
@@ -76,22 +80,22 @@ def allow_hosts(sandbox: RunningSandbox, hosts: Sequence[str], *, save: bool = F
     return path
 
 
-def publish_port(sandbox: RunningSandbox, port: int, *, host_port: int = 0) -> str:
+def publish_port(sandbox: RunningSandbox | str, port: int, *, host_port: int = 0) -> str:
     """As `Sandbox.forward`, until the sandbox ends. Returns the server's address on the host."""
     return str(client.ask(_address(sandbox), "publish", _ANSWER_SECONDS, port=port, host_port=host_port))
 
 
-def stop_running(sandbox: RunningSandbox) -> None:
+def stop_running(sandbox: RunningSandbox | str) -> None:
     """Returns when it has closed. A private view that holds changes is kept."""
     client.ask(_address(sandbox), "stop", _STOP_SECONDS)
 
 
-def list_questions(sandbox: RunningSandbox) -> list[Question]:
+def list_questions(sandbox: RunningSandbox | str) -> list[Question]:
     """Those that wait because a full-screen program has the owner's terminal, the oldest first."""
     return [Question(**each) for each in client.ask(_address(sandbox), "questions", _ANSWER_SECONDS)]
 
 
-def answer_question(sandbox: RunningSandbox, question: Question, *, approved: bool) -> None:
+def answer_question(sandbox: RunningSandbox | str, question: Question, *, approved: bool) -> None:
     """Let its command run, or refuse it.
 
     Raises:

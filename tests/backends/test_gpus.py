@@ -172,3 +172,9 @@ def test_a_pod_asks_for_a_number():
 def test_a_pod_cannot_choose(wanted):
     with pytest.raises(PolicyError, match=r"gpus = \[0\] for one"):
         pod_limits(wanted)
+
+
+@pytest.mark.parametrize("wanted", [True, 1, "0"])
+def test_a_mistake_is_told_both_forms(wanted):
+    with pytest.raises(ValidationError, match='"all", or a list of indexes'):
+        SandboxPolicy(gpus=wanted)

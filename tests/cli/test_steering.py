@@ -329,3 +329,25 @@ def test_an_answer_on_the_owners_terminal_is_not_taken_for_input(workspace, tmp_
         terminal.expect("[y/N]")
         terminal.run("y")
     assert (workspace / "made").exists()
+
+
+def test_a_name_will_do_for_a_running_sandbox(workspace):
+    with owner(workspace, "--name", "two", "--allow-host", "a.test"):
+        for _ in range(2):
+            manage.allow_hosts("two", ["c.test"])
+        assert max(json.dumps(record).count("c.test") for record in manage.read_logs("two")) == 1
+        with pytest.raises(RequestError, match="sandbox's name"):
+            manage.stop_running(None)
+        with SyncSandbox.join("two") as joined, pytest.raises(RequestError, match="has no `checkpoint`"):
+            joined.checkpoint()
+        assert "c.test" in cli("logs", "two").stdout
+        assert "once" in cli("stop", "two", "--id", "three").stderr
+        assert cli("stop", "two", env={"SANDBOX_ID": "three"}).stdout == "Stopped two.\n"
+
+
+def test_prune_does_not_seem_to_end_a_sandbox(workspace, tmp_path):
+    with owner(workspace) as process:
+        process.kill()
+        process.wait()
+    done = cli("prune", env={"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"})
+    assert "Removed the `sandbox ps` entries of programs that had been killed" in done.stdout

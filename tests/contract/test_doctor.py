@@ -16,7 +16,7 @@ from sandbox._protection.repositories import Repositories
 from sandbox._tools.builtin import reading
 from sandbox._workspace.mounts import Mount
 from sandbox._workspace.rules import PathRules
-from tests.support import MOUNTING, on, policy_for
+from tests.support import MOUNTING, cli, on, policy_for
 
 pytestmark = pytest.mark.anyio
 
@@ -103,3 +103,11 @@ async def test_without_limits(backend, workspace, monkeypatch):
     monkeypatch.setattr("sandbox._backends.docker.container.expected", lambda engine, plan: {})
     expected = {"exceed the memory limit", "exceed the process limit", "run without a processor quota"}
     assert await failures(backend, workspace) == expected
+
+
+def test_a_failed_start_says_nothing_of_the_canaries(tmp_path):
+    (tmp_path / "policy.toml").write_text('backend = "local"\ngpus = [99]\n')
+    done = cli("doctor", "--policy", str(tmp_path / "policy.toml"))
+    assert done.returncode == 125
+    assert "gpus" in done.stderr
+    assert "canary" not in done.stderr

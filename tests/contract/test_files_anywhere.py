@@ -160,3 +160,23 @@ async def test_content_is_redacted_and_a_hook_can_block(workspace, monkeypatch):
         await box.run("echo $TOKEN >/tmp/token")
         assert await run_sync(box.files.read_text, "/tmp/token") == "[REDACTED:TOKEN]\n"
         assert (await refusal(DeniedError, box.files.mkdir, "/tmp/new")).code == "blocked"
+
+
+def test_a_tilde_and_a_path_in_place_of_a_file_are_refused(workspace):
+    with SyncSandbox(workspace, support.policy_for("bubblewrap")) as box:
+        files = box.files
+        files.write_text("a", "one")
+        for mistake, message in [
+            (partial(files.write_text, "~/z", "a"), "does not expand"),
+            (partial(files.mkdir, "~"), "does not expand"),
+            (partial(files.move, "a", "~/a"), "does not expand"),
+            (partial(files.read_into, "a", "b"), "binary file"),
+            (partial(files.write_from, "a", "b"), "binary file"),
+            (partial(files.write_from, "a", io.StringIO("text")), "binary file"),
+            (partial(files.write_bytes, "a", "text"), "use write_text"),
+        ]:
+            with pytest.raises(RequestError, match=message):
+                mistake()
+        assert not (workspace / "~").exists()
+        files.write_text("./~/z", files.read_text("a"))
+    assert (workspace / "~/z").read_text() == "one"

@@ -456,3 +456,16 @@ def test_only_replaced_values_are_ever_forgotten():
         values.set("KEY", f"made-up-{number:03}")
     assert len(values.history) == 258
     assert Redactor(values).text(f"{FIRST} made-up-299 made-up-043") == "[REDACTED:FIXED] [REDACTED:KEY] [REDACTED:KEY]"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("text", "field"), [(f"{FIRST}\r\n", None), (json.dumps({"a": FIRST}), "a")])
+def test_a_byte_order_mark_is_no_part_of_the_value(workspace, outside, encoding, text, field):
+    (outside / "marked").write_bytes(f"\ufeff{text}".encode(encoding))
+    assert source_for(workspace, from_file=str(outside / "marked"), json_field=field).value == FIRST
+
+
+def test_a_refusal_names_the_file(workspace, outside):
+    with pytest.raises(PolicyError) as refused:
+        plan_for(workspace, from_file=str(outside / "absent"))
+    assert str(outside / "absent") in str(refused.value)

@@ -57,3 +57,16 @@ def test_another_policy_backend_or_directory_is_refused(workspace, tmp_path):
 def test_a_record_of_version_2_opens(tmp_path):
     shutil.copy(SAMPLES / "view-record-2.json", tmp_path / "record.json")
     assert ViewRecord.read(tmp_path).name == "fix"
+
+
+def test_the_command_line_calls_a_view_by_its_name(workspace):
+    made = cli("run", "--private", "--name", "v1", "echo one >file", cwd=workspace)
+    resumed = cli("run", "--private", "--id", "v1", "true", cwd=workspace)
+    for done in (made, resumed):
+        assert "`sandbox diff v1`" in done.stderr
+        assert "--private --id v1." in done.stderr
+    assert [each["name"] for each in json.loads(cli("views", "--json").stdout)] == ["v1"]
+    assert cli("views").stdout.splitlines()[1].split()[1] == "v1"
+    assert "add --private" in cli("run", "--id", "v1", "--", "true", cwd=workspace).stderr
+    assert "--name NAME" in cli("run", "--id", "v2", "--", "true", cwd=workspace).stderr
+    assert "sandbox diff v1" in cli("diff", "--id", "v1", cwd=workspace).stderr

@@ -77,6 +77,10 @@ def diff(
     """
     if stat and as_json:
         raise RequestError("Give --stat or --json, not both.")
+    if id and not server:
+        raise RequestError(
+            f"--id names a sandbox on a server. Give --server too, or for a view or a checkpoint: sandbox diff {id}"
+        )
     if box := _on_a_server(server, id):
         with box:
             if stat or as_json:

@@ -33,7 +33,7 @@ def prune(
     if as_json:
         print(json.dumps(results["containers"].removed))
     else:
-        removals = [f"Removed {kind}: {', '.join(each.removed)}." for kind, each in results.items() if each.removed]
+        removals = [_described(each) for each in results.values() if each.removed]
         print(printable("\n".join(removals) or "Removed nothing."), end="\n\n")
         _print_usage()
     for each in results.values():
@@ -41,6 +41,13 @@ def prune(
             complain(f"Pruning of {each.kind} {'was skipped' if each.state == 'skipped' else 'failed'}: {each.reason}")
     if any(each.state == "failed" for each in results.values()):
         raise typer.Exit(1)
+
+
+def _described(pruned: "manage.Pruned") -> str:
+    what = pruned.kind
+    if what == "running":  # The kind's own name would read as if a live sandbox had been ended.
+        what = "the `sandbox ps` entries of programs that had been killed"
+    return f"Removed {what}: {', '.join(pruned.removed)}."
 
 
 def _print_usage() -> None:

@@ -11,7 +11,8 @@ from ..._base.text import printable
 from ..options import JsonOption, WorkspaceOption, complain, option, print_table
 
 _Id = Annotated[
-    str | None, typer.Argument(metavar="ID", help="A view's id, or its start. Default: this workspace's latest.")
+    str | None,
+    typer.Argument(metavar="ID", help="A view's name, or the start of its id. Default: this workspace's latest."),
 ]
 _MAX_NOTICES = 50
 snapshots = typer.Typer(help="List and remove snapshots.", no_args_is_help=True, rich_markup_mode=None)
@@ -33,11 +34,17 @@ def views(as_json: JsonOption = False) -> None:
     """List the private views that wait for `apply` or `discard`."""
     found = manage.list_views()
     if as_json:
-        listed = [{"id": each.id, "created": each.created.isoformat(), "workspace": each.workspace} for each in found]
+        listed = [
+            {"id": each.id, "name": each.name, "created": each.created.isoformat(), "workspace": each.workspace}
+            for each in found
+        ]
         print(json.dumps(listed))
     else:
-        rows = [(each.id, f"{each.created.astimezone():%Y-%m-%d %H:%M:%S}", each.workspace) for each in found]
-        print_table(("VIEW", "CREATED", "WORKSPACE"), rows)
+        rows = [
+            (each.id, each.name or "-", f"{each.created.astimezone():%Y-%m-%d %H:%M:%S}", each.workspace)
+            for each in found
+        ]
+        print_table(("VIEW", "NAME", "CREATED", "WORKSPACE"), rows)
 
 
 def apply(
