@@ -220,7 +220,7 @@ class Checker:
         else:
             if is_opening and any(tree.needs_discovery for tree in self.trees):
                 raise BackendError("Protected paths refer to each other through too many links. Replace them by files.")
-        self._save(is_opening=is_opening)
+        self._save()
         if poll:
             # However large the tree is, scanning it takes about a tenth of the time at most.
             duration = time.monotonic() - began
@@ -294,10 +294,11 @@ class Checker:
                 return True
         return False
 
-    def _save(self, *, is_opening: bool) -> None:
+    def _save(self) -> None:
         self._registry.ledger.write()
         for tree in self.trees:
-            if tree.needs_saving and not is_opening:
+            # Until the mounts have been chosen no command runs, so a kill would leave nothing to check.
+            if tree.needs_saving and tree.is_armed:
                 tree.save_recovery_record()
 
     def close(self) -> None:
