@@ -4,12 +4,15 @@ Only a scan tells what is ignored, and only then can one ask which of that to sa
 guesses that the answer is the last checkpoint's, and a second follows only if it was not.
 """
 
+import stat
 from dataclasses import replace
 
+from .._trees.read import status_at
 from .._trees.scan import Scan, scan
 from .._trees.scope import Scope
 from .._trees.store import Store
 from .._trees.visits import VisitCache
+from .._trees.watch import Stamp, settled_stamp
 from .._workspace.checkout import Checkout
 from .._workspace.files import Access
 from .._workspace.paths import ancestors
@@ -17,11 +20,28 @@ from .saved import KIND, Saved
 from .small import small_files
 
 
+class LastCheckout:
+    """Reading a repository's settings and index is a sixth of a checkpoint's time when nothing has changed."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._stamp: Stamp | None = None
+        self._checkout: Checkout | None = None
+
+    def current(self) -> Checkout | None:
+        # git replaces those files by renaming, which changes the directory. A `.git` file says nothing of them.
+        status = status_at(self._access.root, ".git")
+        stamp = settled_stamp(status) if status and stat.S_ISDIR(status.st_mode) else None
+        if stamp is None or stamp != self._stamp:
+            self._checkout = Checkout.at(self._access, "")
+            self._stamp = stamp
+        return self._checkout
+
+
 def scan_as_git_would(
-    access: Access, store: Store, include_ignored: bool, cache: VisitCache | None
+    access: Access, store: Store, checkout: Checkout | None, include_ignored: bool, cache: VisitCache | None
 ) -> tuple[Scope, Scan]:
     """Cover what `git status` does: all that is tracked, and all else that no ignore rule names."""
-    checkout = None if include_ignored else Checkout.at(access, "")
     scope = _new_scope(access, store, checkout, include_ignored)
     newest = store.newest(KIND)
     if checkout and newest:

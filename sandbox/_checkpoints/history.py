@@ -30,7 +30,7 @@ from .._trees.write import write_differences
 from .._workspace.files import Access
 from .._workspace.operations import NO_DESCRIPTORS
 from .._workspace.resolver import Location, Root
-from .choosing import scan_as_git_would, scan_with_small_files
+from .choosing import LastCheckout, scan_as_git_would, scan_with_small_files
 from .saved import KIND, Saved, all_saved, save
 from .types import Checkpoint
 
@@ -54,13 +54,15 @@ class History:
         """`store` is a directory, which several workspaces may share."""
         self._access = access
         self._cache = cache
+        self._last_checkout = LastCheckout(access)
         self.path = store_of(access.root.path, store)
 
     def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
         if len(label) > MAX_LABEL or not label.isprintable():
             raise RequestError(f"A label is one line of at most {MAX_LABEL} printable characters.")
         with opened(self.path) as store:  # The store's lock also keeps other threads away from the cache.
-            scope, found = scan_as_git_would(self._access, store, include_ignored, self._cache)
+            checkout = None if include_ignored else self._last_checkout.current()
+            scope, found = scan_as_git_would(self._access, store, checkout, include_ignored, self._cache)
             taken = save(store, scope, found, label)
             if self._cache:
                 self._cache.checkpoint = taken.id

@@ -52,7 +52,7 @@ def call(
         box.set_ui(ui)
         try:
             with open(claim_stdout(), "w", encoding="utf-8") as output:
-                async with opened(box):
+                async with opened(box, chosen):
                     show = partial(_shown_call, box, ui, output, as_json=as_json, expanded=not collapse)
                     if read_first:
                         with suppress(ValueError, KeyError, TypeError, RecursionError):  # the call itself will say why

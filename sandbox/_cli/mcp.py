@@ -36,7 +36,7 @@ def mcp(
 
         # Not the SDK's own streams: a signal cannot interrupt its reads, and it gives stdout back before tools end.
         wire: Any = _Wire()
-        async with opened(chosen.sandbox("sandbox mcp")) as box:
+        async with opened(chosen.sandbox("sandbox mcp"), chosen) as box:
             server = build_server(lambda context: nullcontext(box))
             with wire.connected:
                 async with stdio_server(wire, wire) as (incoming, outgoing):

@@ -230,7 +230,7 @@ def remote(server: str | None, id: str | None) -> dict[str, Any] | None:
 
 
 @asynccontextmanager
-async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
+async def opened(box: Sandbox, chosen: Choices) -> AsyncIterator[Sandbox]:
     """A private view is kept from the start, so that even a kill loses nothing."""
     async with box:
         view = box.policy.filesystem.workspace == "private" and await box.keep_view()
@@ -238,18 +238,18 @@ async def opened(box: Sandbox) -> AsyncIterator[Sandbox]:
             yield box
         finally:
             if view:
-                handle = _handle_of_view(box, view)
+                handle = _handle_of_view(chosen, view)
                 complain(
                     f"The changes are in the view {handle}. Use `sandbox diff {handle}`, then `apply` or `discard`. "
                     f"To go on in it, pass --private --id {handle}."
                 )
 
 
-def _handle_of_view(box: Sandbox, view_id: str) -> str:
+def _handle_of_view(chosen: Choices, view_id: str) -> str:
     """Its name if that is known, or else its id. A view has the name of the sandbox that made it."""
-    resumed = box._setup.view
+    resumed = chosen.id
     if resumed is None:
-        return box._setup.name or view_id
+        return chosen.name or view_id
     if view_id.startswith(resumed.strip().lower()):
         return view_id
     return resumed

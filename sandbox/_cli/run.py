@@ -95,7 +95,7 @@ def run(
             raise RequestError("A private or remote run is reviewed with `sandbox diff`. Leave --review out.")
         if review:
             checkpoints.require_reviewer()
-        async with opened(box):
+        async with opened(box, chosen):
             boxes.append(box)
             if chosen.joined:
                 box.set_env(chosen.variables())

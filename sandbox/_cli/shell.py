@@ -38,7 +38,7 @@ def shell(
         require_terminal("`sandbox shell` needs a terminal. In a script, use `sandbox run`.")
         box = chosen.sandbox("sandbox shell", sets_env=True)
         box.set_ui(TerminalUI.if_present())
-        async with opened(box):
+        async with opened(box, chosen):
             boxes.append(box)
             if chosen.joined:
                 box.set_env(chosen.variables())

@@ -74,6 +74,7 @@ class LocalEngine(Tooling):
             await presence.publish(self, self._journal)
             with presence.until_stopped:
                 yield self
+            presence.begin_closing()
 
     async def _start(self, stack: AsyncExitStack) -> None:
         self._began = time.monotonic()

@@ -75,12 +75,20 @@ class Presence:
         except OSError as error:
             raise file_error(str(error.filename or "."), error.errno) from None
 
-    async def _withdraw(self) -> None:
+    def begin_closing(self) -> None:
+        """Without a name to keep taken, it leaves the list while the engine closes, which then takes no longer."""
+        if not self._setup.name:
+            self._tasks.start_soon(self._unlist)
+
+    async def _unlist(self) -> None:
         async with self._writing:
             listing = self._listing
             self._listing = None
             if listing:
                 await shielded_in_a_thread(listing.close)
+
+    async def _withdraw(self) -> None:
+        await self._unlist()
         self.has_closed.set()
         while self._arrivals:
             refuse(self._arrivals.popleft()[0], wire.ended())

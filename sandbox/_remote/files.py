@@ -12,7 +12,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from .._base.errors import RequestError
-from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles
+from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
 from .._workspace.distant import DistantWorkspace, as_plain, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder
 from .client import Client
@@ -62,12 +62,14 @@ class RemoteFiles(SandboxFiles, DistantWorkspace):
         return RemoteFiles(self._client, self.root, self._recorded, user)
 
     def read_into(self, path: AnyPath, output: IO[bytes], *, limit: int = MAX_TRANSFER_BYTES) -> None:
+        require_file_object(output, "write")
         with self._change("read", path=path):
             self._http.download(os.fspath(path), output, limit)
 
     def write_from(
         self, path: AnyPath, content: IO[bytes], *, mode: int | None = None, modified: float | None = None
     ) -> None:
+        require_file_object(content, "read")
         # A request may have to be sent again, and `content` may be a pipe.
         with self._change("write", path=path), tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
             shutil.copyfileobj(content, copy)

@@ -3,6 +3,7 @@
 import random
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -58,6 +59,7 @@ def test_a_checkpoint_and_a_view_list_what_git_status_does(checkout, tmp_path, s
 
 def test_a_later_checkpoint_follows_what_git_has_begun_to_track(checkout):
     with SyncSandbox(checkout, policy_for("trusted")) as box:
+        time.sleep(0.05)  # Only then is what was read of the repository kept.
         box.checkpoint()
         git(checkout, "add", "--force", "build/out")
         git(checkout, "rm", "-q", "--cached", "forced.log")
