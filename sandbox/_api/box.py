@@ -24,8 +24,9 @@ from .._engine.interface import Engine, Server, Setup
 from .._engine.local import LocalEngine
 from .._policy.model import SandboxPolicy, policy_from
 from .._tools.context import UI, Session, SessionEvent, ToolCall, current_ui
+from .._tools.factories import Factory
 from .._tools.pipeline import Hooks
-from .._tools.registry import Factory, Inventory
+from .._tools.registry import Inventory
 from .._tools.tool import Tool, ToolList
 from .._workspace.files import AnyPath, Workspace
 from .history import HistoryMethods

@@ -10,7 +10,7 @@ How they work
     2. Its module is given a `Plan`: the policy, the workspace and a list of mounts. It turns that into
        options for bubblewrap, Landlock, Docker or Kubernetes, and starts the supervisor. It returns a
        `Boundary`: a socket to the supervisor, the supervisor's settings, and a function that ends it all.
-    3. `link` and `channel` speak the supervisor's protocol on that socket, and bound all that arrives.
+    3. `link` speaks the supervisor's protocol on that socket, and bounds all that arrives.
 
     Containers get the supervisor from the host, with an interpreter (`runtime`), or with this whole package
     if file tools must run inside (`kit`). `environment` decides which variables and git settings commands

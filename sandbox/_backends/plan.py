@@ -5,23 +5,21 @@ import socket
 import stat
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from .._base.errors import PolicyError
 from .._base.places import is_within, state_root
 from .._policy.allow_list import AllowList
 from .._policy.model import SandboxPolicy
 from .._workspace.mounts import Mount, Mounter
+from .link import Ending, Link
 
 if TYPE_CHECKING:
     from .._supervisor.main import Settings
-    from .._views.overlay import Overlay
-    from .link import Link
-    from .pnpm import Store
+    from .pnpm_store import Store
     from .secret_sources import SecretSource
 
 OTHER_FILESYSTEM = "other_filesystem"  # The code of an error: the engine does not see what it was to mount.
-PRIVATE_HOME = "/home/sandbox"
 DEFAULT_WORKDIR = "/workspace"  # With no host directory, unless the image or the policy names one.
 # For containers, when the policy names no limits.
 DEFAULT_MEMORY = 2 << 30
@@ -30,6 +28,17 @@ DEFAULT_PROCESSES = 1024
 # For local commands: their part of the memory that the machine would have available without them.
 MEMORY_SHARE = 7 / 8
 _MAX_LINK_DEPTH = 40  # The kernel follows no more either.
+
+
+class Overlay(Protocol):
+    """What a backend needs in order to show a private view that is an overlay."""
+
+    @property
+    def namespaces(self) -> tuple[int, ...]: ...
+    @property
+    def home_fd(self) -> int | None: ...
+    @property
+    def entrance(self) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Plan:
     home: str | None = None  # The persistent home, if there is one.
     in_image: bool = False  # The workspace is the image's own directory, and `owner` means nothing.
     origin: str | None = None  # The directory of which the workspace is a private view.
-    overlay: "Overlay | None" = None
+    overlay: Overlay | None = None
     lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
     # What is allowed now, if `policy.network` is a list. Every copy of a plan has the same one.
     allow_list: AllowList | None = None
@@ -131,13 +140,6 @@ class Plan:
         return int(uid), int(gid or uid)
 
 
-class Ending(NamedTuple):
-    """What a backend can tell of why its sandbox has gone."""
-
-    reason: str = ""
-    out_of_memory: bool = False
-
-
 @dataclass
 class Boundary:
     """What a backend returns: a supervisor that has been started in its sandbox, and awaits its settings."""
@@ -150,7 +152,7 @@ class Boundary:
     multiplexed: bool = False  # The stream carries the Docker engine's own headers.
     # If this is set, the host checks that the sandbox sees the same files, and this is the message if not.
     other_filesystem: str | None = None
-    verify: Callable[["Link"], Awaitable[None]] | None = None  # A last check, before anything untrusted runs.
+    verify: Callable[[Link], Awaitable[None]] | None = None  # A last check, before anything untrusted runs.
     scratch: str = "/dev/shm"  # A private directory that starts empty.
     pnpm_store: "Store | None" = None  # Set if the backend has made room for it.
     warning: str | None = None  # A notice for the caller.

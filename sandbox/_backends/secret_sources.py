@@ -7,7 +7,6 @@ No message quotes a value or a command's output, since notices reach the agent.
 """
 
 import base64
-import codecs
 import json
 import os
 import re
@@ -203,16 +202,11 @@ def _expanded(path: str, environ: Mapping[str, str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _as_text(content: bytes) -> str:
-    """Without a byte order mark. Windows editors write one, and PowerShell's `>` writes UTF-16."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        with suppress(UnicodeError):
-            return content.decode("utf-16")
-    return content.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
-
-
 def _parse(content: bytes, secret: Secret) -> _Reading:
-    text = _as_text(content)
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeError:
+        raise _Unavailable("its source is not UTF-8, so save it as that") from None
     expires = None
     if secret.json_field is not None:
         try:

@@ -10,6 +10,7 @@ from .errors import FileError, PolicyError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 APPLICATION = "workspace-sandbox"
+PRIVATE_HOME = "/home/sandbox"  # as commands see it
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 import anyio.abc
 
-from .._backends.channel import Channel
+from .._backends.link import Channel
 from .._base.errors import BackendError, SandboxError
 from .._base.results import Notice
 from .._base.text import printable

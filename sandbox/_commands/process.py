@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import anyio
 
-from .._backends.channel import Channel
+from .._backends.link import Channel
 from .._base.errors import BackendError, RequestError
 from .._guardrails.redaction import Redactor
 from .._supervisor import frames

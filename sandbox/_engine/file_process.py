@@ -15,9 +15,8 @@ import anyio.abc
 import anyio.to_thread
 
 from .._backends import kit, runtime
-from .._backends.channel import Channel
 from .._backends.environment import encode_variables
-from .._backends.link import Link
+from .._backends.link import Channel, Link
 from .._backends.local.process import INTERPRETER
 from .._base.errors import BackendError, RequestError, SandboxError
 from .._base.places import PACKAGE

@@ -19,8 +19,9 @@ from .._commands.process import OnOutput
 from .._commands.runner import Input, Request
 from .._policy.model import SandboxPolicy
 from .._tools.context import UI, Session, SessionEvent
+from .._tools.factories import Factory
 from .._tools.pipeline import Hooks
-from .._tools.registry import Factory, Inventory
+from .._tools.registry import Inventory
 from .._tools.tool import Tool, ToolList
 from .._trees.changes import Change
 from .._workspace.files import AnyPath, Workspace

@@ -20,8 +20,8 @@ from . import trust
 from .candidates import METADATA, SCRIPTS, Candidate, read_small
 from .context import ToolAPI
 from .discovery import candidates
+from .factories import Factory, Runs
 from .importing import PrivatePackage
-from .registry import Factory, Runs
 
 NO_FACTORY = "It exports no function by default, so it is not a tool module."
 State = Literal["loaded", "untrusted", "failed", "not_loadable", "skipped", "deferred"]

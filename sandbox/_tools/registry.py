@@ -1,8 +1,8 @@
 """Which tools a sandbox has, and which of them its policy offers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PydanticUserError
 
@@ -11,13 +11,12 @@ from .._base.errors import DeniedError, RequestError
 from .._base.text import suggestion
 from .._policy.model import SandboxPolicy, runs_commands
 from .context import ToolAPI
+from .factories import Factory, Runs
 from .tool import Tool, ToolList
 
 if TYPE_CHECKING:
     from .loading import ToolModule
 
-Factory = Callable[[ToolAPI], Any]
-Runs = Literal["host", "sandbox"]
 _BUILT_IN = "built-in"
 
 

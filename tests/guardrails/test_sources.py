@@ -458,11 +458,13 @@ def test_only_replaced_values_are_ever_forgotten():
     assert Redactor(values).text(f"{FIRST} made-up-299 made-up-043") == "[REDACTED:FIXED] [REDACTED:KEY] [REDACTED:KEY]"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(("text", "field"), [(f"{FIRST}\r\n", None), (json.dumps({"a": FIRST}), "a")])
-def test_a_byte_order_mark_is_no_part_of_the_value(workspace, outside, encoding, text, field):
-    (outside / "marked").write_bytes(f"\ufeff{text}".encode(encoding))
+def test_a_byte_order_mark_is_no_part_of_the_value(workspace, outside, text, field):
+    (outside / "marked").write_bytes(f"\ufeff{text}".encode())
     assert source_for(workspace, from_file=str(outside / "marked"), json_field=field).value == FIRST
+    (outside / "marked").write_bytes(text.encode("utf-16"))
+    with pytest.raises(PolicyError, match="not UTF-8"):
+        plan_for(workspace, from_file=str(outside / "marked"), json_field=field)
 
 
 def test_a_refusal_names_the_file(workspace, outside):

@@ -13,12 +13,15 @@ import docker
 import docker.errors
 
 from ..._base.errors import BackendError, PolicyError
+from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
 from .. import pnpm, sockets
 from ..bridge import bridge
 from ..environment import encode_variables
+from ..link import Ending
 from ..mounter import NamespaceMounter
-from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, PRIVATE_HOME, Boundary, Ending, Plan
+from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, Boundary, Plan
+from ..pnpm_store import Store
 from . import container, gpus
 from .engine import ENGINE_ERRORS, DockerEngine, connect, engine_errors, remove_container, require_answer
 from .images import Image, User, base_image, prepared_image
@@ -153,7 +156,7 @@ def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | 
     return config
 
 
-def _pnpm_store(plan: Plan, user: User | None) -> pnpm.Store | None:
+def _pnpm_store(plan: Plan, user: User | None) -> Store | None:
     if user is None:
         return None
     uid, _ = user

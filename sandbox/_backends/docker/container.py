@@ -4,12 +4,13 @@ import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._base.errors import PolicyError
-from ..._base.places import is_within
+from ..._base.places import PRIVATE_HOME, is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
-from .. import kit, pnpm, runtime
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, PRIVATE_HOME, Plan
+from .. import kit, runtime
+from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, Plan
+from ..pnpm_store import Store
 from . import gpus
 from .engine import DockerEngine
 from .images import Image, User
@@ -293,7 +294,7 @@ def _scratch_directories(plan: Plan, image: Image) -> dict[str, _Tmpfs]:
     return {path: tmpfs for path, tmpfs in scratch.items() if path not in mounted}
 
 
-def add_pnpm_store(engine: DockerEngine, config: dict[str, Any], store: pnpm.Store | None) -> None:
+def add_pnpm_store(engine: DockerEngine, config: dict[str, Any], store: Store | None) -> None:
     """A private store can be small: it holds only links, unless pnpm has a format that is new to us."""
     if store and store.is_private:
         options = "rw,exec,nosuid,nodev,size=256m,mode=1777" + _tmpfs_empty_option(engine)

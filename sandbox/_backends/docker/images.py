@@ -17,11 +17,10 @@ import docker.errors
 import docker.utils
 
 from ..._base.errors import BackendError
-from ..._base.places import shipped
+from ..._base.places import PRIVATE_HOME, shipped
 from ..._policy.sections import Container
 from ..._supervisor import FLAGS
 from .. import runtime
-from ..plan import PRIVATE_HOME
 from .engine import engine_errors, remove_container, retried
 from .owners import cleared_owner_labels, owner_labels
 from .pulling import PullProgress

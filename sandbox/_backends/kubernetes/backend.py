@@ -10,10 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..._base.errors import BackendError, PolicyError
+from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
 from .. import kit, runtime
 from ..environment import encode_variables
-from ..plan import PRIVATE_HOME, Boundary, Ending, Plan
+from ..link import Ending
+from ..plan import Boundary, Plan
 from . import network, own_claim, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ..._base.durable import flush_tree
 from ..._base.errors import BackendError, PolicyError
-from ..._base.places import is_within
+from ..._base.places import PRIVATE_HOME, is_within
 from ..._workspace.operations import remove_workspace
 from .. import runtime
-from ..plan import PRIVATE_HOME, Plan
+from ..plan import Plan
 from .cluster import Object
 
 VOLUME = "workspaces"

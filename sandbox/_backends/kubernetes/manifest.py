@@ -5,10 +5,11 @@ import platform
 from typing import NamedTuple
 
 from ..._base.errors import PolicyError
+from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS, pack
 from .. import runtime
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, PRIVATE_HOME
+from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY
 from .claim import VOLUME
 from .cluster import Object
 

@@ -16,8 +16,9 @@ import threading
 from contextlib import suppress
 
 from ..._base.errors import BackendError
+from ..._base.places import PRIVATE_HOME
 from .. import kit
-from ..plan import PRIVATE_HOME, Plan
+from ..plan import Plan
 from .claim import VOLUME
 from .cluster import CALL_SECONDS, Cluster, Object
 from .stream import execute

@@ -2,7 +2,7 @@
 
 from ..._base.errors import BackendError
 from ..._base.text import printable
-from ..plan import Ending
+from ..link import Ending
 from .cluster import Object
 from .manifest import MAIN_CONTAINER
 

@@ -13,13 +13,13 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from ..._base.errors import BackendError
-from ..._base.places import PACKAGE
+from ..._base.places import PACKAGE, PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import FLAGS, landlock, seccomp
 from .. import pnpm, sockets
 from ..environment import encode_variables
 from ..mounter import NamespaceMounter, only_child
-from ..plan import MEMORY_SHARE, PRIVATE_HOME, Boundary, Plan
+from ..plan import MEMORY_SHARE, Boundary, Plan
 from . import host_paths, root, scope
 from .process import INTERPRETER, UNLIMITED, launch
 

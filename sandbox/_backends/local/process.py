@@ -13,7 +13,8 @@ from ..._base.errors import BackendError
 from ..._base.places import PACKAGE
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS
-from ..plan import Boundary, Ending, Plan
+from ..link import Ending
+from ..plan import Boundary, Plan
 from . import gpus, scope
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ import pwd
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ..._base.places import PACKAGE, is_within
+from ..._base.places import PACKAGE, PRIVATE_HOME, is_within
 from ..._git.disk import Disk
 from ..._workspace.mounts import Mount
-from .. import pnpm
-from ..plan import PRIVATE_HOME, Plan
+from ..plan import Plan
+from ..pnpm_store import Store
 from . import gpus, host_paths
 from .etc import shipped_etc
 from .hosts import hosts_file
@@ -26,9 +26,7 @@ _MEMORY_DIVISORS = {"/tmp": 4, PRIVATE_HOME: 4, "/var/tmp": 16, "/dev/shm": 16}
 PassContent = Callable[[bytes], str]  # Returns the number of a descriptor from which bwrap can read the bytes.
 
 
-def options(
-    plan: Plan, pass_content: PassContent, pnpm_store: pnpm.Store | None, *, can_set_sizes: bool
-) -> Iterator[str]:
+def options(plan: Plan, pass_content: PassContent, pnpm_store: Store | None, *, can_set_sizes: bool) -> Iterator[str]:
     if not plan.policy.filesystem.confine:
         yield from ("--bind", "/", "/", "--proc", "/proc", "--dev", "/dev")
         yield from _gpus(plan)
@@ -142,7 +140,7 @@ def _parent_in_scratch_space(path: str) -> str | None:
     return None
 
 
-def _host_programs(plan: Plan, pnpm_store: pnpm.Store | None) -> Iterator[str]:
+def _host_programs(plan: Plan, pnpm_store: Store | None) -> Iterator[str]:
     for path in host_paths.TOP_LEVEL:
         if os.path.islink(path):
             yield from ("--symlink", os.readlink(path), path)
