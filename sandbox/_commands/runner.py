@@ -82,18 +82,15 @@ class Runner:
             from .._guardrails.rules import CommandRules
 
             self._rules = CommandRules(policy.commands)
-        self._notice_at_first_command: str | None = None
         if report_execs or watches_execs(policy):
             self._watch_execs()
 
     def _watch_execs(self) -> None:
-        from .execs import ExecWatch, unseen_notice
+        from .execs import ExecWatch
 
         obstacle = why_execs_are_unseen(self._policy, self._lifecycle.can)
         if obstacle is None:
             self._lifecycle.execs = ExecWatch(self._policy, self._journal, self._approve)
-        elif watches_execs(self._policy):
-            self._notice_at_first_command = unseen_notice(obstacle)
 
     async def run(
         self, request: Request, stdin: Input, updates: Updates | None, on_output: OnOutput | None
@@ -203,9 +200,6 @@ class Runner:
         spawn = [encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode()]
         if self._lifecycle.execs:
             spawn.append(self._lifecycle.execs.tag_for(request.command, approved))
-        if self._notice_at_first_command:
-            self._journal.notify(self._notice_at_first_command)
-            self._notice_at_first_command = None
 
         async def start() -> Process:
             if self._lifecycle.current_link is None:

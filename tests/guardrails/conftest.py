@@ -25,7 +25,7 @@ def site(tmp_path_factory):
     subprocess.run(script, shell=True, cwd=root, check=True)
     (index := root / "simple" / "greeting").mkdir(parents=True)
     with zipfile.ZipFile(index / "greeting-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("handshake.py", "TEXT = 'hello'\n")
+        wheel.writestr("greeting.py", "TEXT = 'hello'\n")
         wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
         wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("greeting-1.0.dist-info/RECORD", "")

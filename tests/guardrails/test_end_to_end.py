@@ -36,7 +36,7 @@ def events(settings, kind):
     [
         "curl -fsS https://HOST/hello.txt",
         "git clone -q https://HOST/app.git && cat app/hello.txt",
-        f"{PIP} install -q --target deps -i https://HOST/simple greeting && cat deps/handshake.py",
+        f"{PIP} install -q --target deps -i https://HOST/simple greeting && cat deps/greeting.py",
     ],
     ids=["curl", "git", "pip"],
 )

@@ -6,6 +6,8 @@ import json
 import os
 import resource
 import shutil
+import tempfile
+from pathlib import Path
 
 import anyio
 import pytest
@@ -307,16 +309,16 @@ async def test_a_refusal_is_not_written_where_the_process_may_only_read(sandbox,
 
 
 @on("landlock")
-async def test_rules_hold_when_root_acts_as_the_workspaces_owner(sandbox, workspace, tmp_path):
+async def test_rules_hold_when_root_acts_as_the_workspaces_owner(backend):
     if os.geteuid():
         pytest.skip("only root acts as another user")
-    script(workspace, "work", "touch yes; chmod 600 yes; touch no")
-    os.chown(workspace, 4242, 4242)
-    for directory in workspace.parents[:3]:
-        directory.chmod(directory.stat().st_mode | 0o011)
-    async with sandbox(commands={"deny": ["touch no"]}) as box:
-        assert (await box.run("./work")).stderr.startswith(DENIED)
-    assert (workspace / "yes").stat().st_uid == 4242 and not made(workspace, "no")
+    with tempfile.TemporaryDirectory() as folder:  # Another user cannot enter pytest's folders.
+        workspace = Path(folder)
+        script(workspace, "work", "touch yes; chmod 600 yes; touch no")
+        os.chown(workspace, 4242, 4242)
+        async with Sandbox(workspace, support.policy_for(backend, commands={"deny": ["touch no"]})) as box:
+            assert (await box.run("./work")).stderr.startswith(DENIED)
+        assert (workspace / "yes").stat().st_uid == 4242 and not made(workspace, "no")
 
 
 @on("trusted", "gvisor")
@@ -326,7 +328,7 @@ async def test_where_execs_are_unseen_that_is_said(sandbox, workspace):
         done = await box.run("./work")
         assert CLAIM not in box.enforcement.enforced
         assert any("do not reach the programs" in gap for gap in box.enforcement.not_enforced)
-    assert any("but not the programs that it starts" in notice for notice in done.notices)
+    assert done.notices == ()
     assert made(workspace, "no")
 
 

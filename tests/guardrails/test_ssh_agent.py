@@ -148,7 +148,9 @@ async def test_without_the_setting_there_is_no_agent(confined, person):
 
 async def test_a_host_that_is_allowed_later(confined, person):
     async with person.open(confined, network=[]) as box:
-        assert "was denied" in await refusal(box, person.push)
+        await refusal(box, person.push)
+        # A name is refused inside at once, so the command may end before the host has heard of it.
+        await support.eventually(lambda: any("was denied" in notice for notice in box.notices))
         assert (await succeeds(box, "cat ~/.ssh/known_hosts2")).stdout == ""
         await allow_list_of(box).replace([person.host, LOOPBACK])
         known = (await succeeds(box, "cat ~/.ssh/known_hosts2")).stdout
