@@ -10,8 +10,10 @@ import pytest
 from sandbox import PolicyError, SandboxPolicy, SyncSandbox
 from sandbox._backends.addresses import WITHHELD
 from sandbox._backends.setup import host
+from sandbox._backends.setup.following import Passed
 from sandbox._backends.setup.screening import screened
-from tests.support import on, policy_for, write_files
+from sandbox._state.formats import HOME
+from tests.support import SAMPLES, on, policy_for, write_files
 
 TOKEN = "k9X2mQ7vB4nZ8pL1wR5t"
 SKILL = "---\nname: one\n---\n"
@@ -257,3 +259,9 @@ def test_what_was_written_inside_before_the_set_up_came_is_kept(run, home):
     assert run(look) == "notes\nown\nthe host's\n"
     assert sum("That version is in" in notice for notice in run.notices) == 2
     assert (run(look), run.notices) == ("notes\nown\nthe host's\n", [])
+
+
+def test_the_record_of_what_was_brought_opens():
+    passed = Passed.from_fields(HOME.read(SAMPLES / "home-setup-2.json"))
+    assert ".claude/commands/go.md" in passed.files
+    assert ["model"] in passed.keys[".claude/settings.json"]
