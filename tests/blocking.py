@@ -38,7 +38,7 @@ ALLOWED = {
     # /dev/null is opened and closed.
     "_commands/descriptors.py": {"open"},
     # Once for each start, the time of each mount is read.
-    "_commands/handshake.py:_milliseconds": {"os.lstat"},
+    "_commands/handshake.py:_modification_times": {"os.lstat"},
     # Once for each opening, the audit log is resolved.
     "_engine/local.py:_start": {"os.lstat", "os.readlink"},
 }

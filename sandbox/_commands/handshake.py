@@ -26,10 +26,10 @@ async def handshake(boundary: Boundary, link: Link, plan: Plan) -> None:
     boundary.settings["report_times_of"] = [plan.inside(mount.path) for mount in mounts]
     sources = [mount.source for mount in mounts]
 
-    times_before = _milliseconds(sources)
+    times_before = _modification_times(sources)
     link.send(frames.START, 0, marshal.dumps(dict(boundary.settings), MARSHAL_VERSION))
     times_inside = await _wait_until_ready(link, len(mounts))
-    times_after = _milliseconds(sources)
+    times_after = _modification_times(sources)
     for before, inside, after in zip(times_before, times_inside, times_after, strict=True):
         if not before <= inside <= after:
             raise BackendError(str(boundary.other_filesystem), code=OTHER_FILESYSTEM)
@@ -56,8 +56,8 @@ async def _wait_until_ready(link: Link, expected_times: int) -> list[int]:
     return [nanoseconds // 1_000_000 for (nanoseconds,) in frames.NUMBER.iter_unpack(payload)]
 
 
-def _milliseconds(paths: list[str]) -> list[int]:
-    """The modification times on the host. An engine's file sharing may not keep finer ones."""
+def _modification_times(paths: list[str]) -> list[int]:
+    """On the host, in milliseconds. An engine's file sharing may not keep finer ones."""
     try:
         return [os.lstat(path).st_mtime_ns // 1_000_000 for path in paths]
     except OSError as error:

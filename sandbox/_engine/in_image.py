@@ -27,7 +27,8 @@ from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy
 from .._tools.results import cleaned
 from .._trees.changes import Change
-from .._workspace.distant import MAX_TRANSFER_BYTES, DistantWorkspace, checked, write_bounded
+from .._workspace.anywhere import MAX_TRANSFER_BYTES
+from .._workspace.distant import DistantWorkspace, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder, Workspace
 from .._workspace.mounts import Mount, MountKind
 from .interface import History

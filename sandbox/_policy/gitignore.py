@@ -7,10 +7,6 @@ match never loads pathspec.
 import functools
 from typing import NamedTuple
 
-from .folding import folded
-
-__all__ = ["Line", "folded", "translate"]
-
 # Every search reads the same .gitignore again, so translations are cached. These two bound that cache to a few MiB.
 _MAX_CACHED_LINES = 2048
 _MAX_CACHED_LENGTH = 100

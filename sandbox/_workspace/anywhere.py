@@ -5,7 +5,7 @@ import io
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, BinaryIO
@@ -14,6 +14,18 @@ from .._base.errors import RequestError
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Workspace
 
 MAX_TRANSFER_BYTES = 4 << 30
+
+
+def temporary_copy(fill: Callable[[BinaryIO], None]) -> BinaryIO:
+    """A file that `fill` has written, open for reading from its start. It goes when it is closed."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        fill(file)
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file
 
 
 def require_file_object(given: object, method: str) -> None:
@@ -73,14 +85,7 @@ class SandboxFiles(Workspace, ABC):
 
     def open_read(self, path: AnyPath) -> BinaryIO:
         """A copy of a regular file, open for reading."""
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            self.read_into(path, file)
-            file.seek(0)
-        except BaseException:
-            file.close()
-            raise
-        return file
+        return temporary_copy(lambda file: self.read_into(path, file))
 
     @contextmanager
     def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:

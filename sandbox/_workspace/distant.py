@@ -14,7 +14,7 @@ from typing import IO, Any, BinaryIO, Protocol, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from .._base.errors import BackendError, FileError
-from .anywhere import MAX_TRANSFER_BYTES as MAX_TRANSFER_BYTES
+from .anywhere import MAX_TRANSFER_BYTES, temporary_copy
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Kind, Recorder, Workspace
 
 _T = TypeVar("_T")
@@ -70,14 +70,7 @@ class DistantWorkspace(Workspace):
         return checked(str, self._ask("resolve", path=path))
 
     def open_read(self, path: AnyPath) -> BinaryIO:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            self._carrier.download(os.fspath(path), file, MAX_TRANSFER_BYTES)
-            file.seek(0)
-        except BaseException:
-            file.close()
-            raise
-        return file
+        return temporary_copy(lambda file: self._carrier.download(os.fspath(path), file, MAX_TRANSFER_BYTES))
 
     @contextmanager
     def open_write(self, path: AnyPath, *, mode: int | None = None) -> Iterator[BinaryIO]:

@@ -10,7 +10,7 @@ import anyio.from_thread
 
 from ..._base.errors import SandboxError
 from ..._base.text import valid_text
-from ..._policy.gitignore import folded
+from ..._policy.folding import folded
 from ..._workspace.files import Access, Workspace
 from ..._workspace.paths import ancestors
 
