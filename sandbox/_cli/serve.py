@@ -88,16 +88,25 @@ def serve(
 
 @tokens.command("create")
 def create_token(
-    tenant: Annotated[str, typer.Argument(help="Whose sandboxes it reaches.")], database: Database = None
+    tenant: Annotated[str | None, typer.Argument(help="Whose sandboxes it reaches.")] = None,
+    e2b: Annotated[bool, typer.Option("--e2b", help="In the form of E2B's keys, which some SDKs insist on.")] = False,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="An operator's: it sees and stops every sandbox, and opens none.")
+    ] = False,
+    database: Database = None,
 ) -> None:
     """Print a new token. Only its hash is kept."""
+    if admin and (tenant is not None or e2b):
+        raise typer.BadParameter("an operator's token has no tenant, and is not for E2B's SDKs. Give --admin alone.")
+    if not admin and tenant is None:
+        raise typer.BadParameter("name a tenant, or pass --admin for an operator's token.")
     with _tokens(database) as stored:
-        print(stored.create(tenant))
+        print(stored.create_admin() if tenant is None else stored.create(tenant, for_e2b=e2b))
 
 
 @tokens.command("list")
 def list_tokens(database: Database = None) -> None:
-    """Show each token's id, which is its middle part."""
+    """Show each token's id, which is the 12 characters after its prefix."""
     with _tokens(database) as stored:
         rows = [(each.id, each.tenant, _when(each.created), _when(each.revoked)) for each in stored.all()]
     print_table(("ID", "TENANT", "CREATED", "REVOKED"), rows)

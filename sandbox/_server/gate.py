@@ -23,6 +23,7 @@ from .hosted import Hosted
 from .ports import serve_port
 from .problems import Refusal, answer, as_refusal, gone, log, needs_the_tenant, not_held, shutting_down
 from .relay import relay
+from .roles import require_role
 from .store.tokens import SANDBOX_PREFIX, Caller
 from .targets import Target, port_host, target_of
 from .telemetry import Metrics
@@ -83,6 +84,7 @@ class Gate:
         try:
             caller = scope["caller"] = await self._authenticate(target)
             scope["tenant"] = caller.tenant
+            require_role(caller, target, scope["path"])
             stack.enter_context(self._counted(caller.tenant, target.counted_as))
             if target.sandbox_id is None:
                 return self._app
@@ -127,7 +129,7 @@ class Gate:
                 raise gone()  # its token went with it
             remedy = "Send 'Authorization: Bearer TOKEN', with one from `sandbox token create`."
             if target.front in ("e2b", "envd"):
-                remedy = "Set E2B_API_KEY to a token from `sandbox token create`."
+                remedy = "Set E2B_API_KEY to a token from `sandbox token create --e2b TENANT`."
             elif target.is_own_origin:
                 remedy = "Add ?sandbox_token=TOKEN to the address, with the sandbox's own token."
             raise Refusal(401, "unauthorized", "The token is unknown or revoked. " * bool(target.token) + remedy)

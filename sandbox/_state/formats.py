@@ -32,5 +32,5 @@ VIEW = Format(2)  # Version 2 can have a name.
 # Logs and databases, whose own modules upgrade them.
 AUDIT_LOG = Format(1)
 LEDGER = Format(1)
-SERVER_DATABASE = Format(3)
+SERVER_DATABASE = Format(4)
 STORE = Format(4)  # Versions 1 to 3 held only checkpoints.

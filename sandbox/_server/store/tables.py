@@ -64,3 +64,59 @@ snapshot_pieces = Table(
     Column("number", Integer, primary_key=True),
     Column("data", LargeBinary),
 )
+templates = Table(
+    "templates",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text),
+    Column("name", Text),
+    Column("created", Double),
+    Column("details", JSON),
+)
+tenants = Table(  # only those about which the operator has decided something
+    "tenants",
+    schema,
+    Column("name", Text, primary_key=True),
+    Column("stopped", Double),  # when
+    Column("limits", JSON),  # those that differ from the server's
+)
+meters = Table(  # how far each sandbox's usage has been recorded, and how it stood then
+    "meters",
+    schema,
+    Column("sandbox", Text, primary_key=True),
+    Column("time", Double),
+    Column("details", JSON),
+)
+readings = Table(  # the last minutes of each running sandbox
+    "readings",
+    schema,
+    Column("sandbox", Text, primary_key=True),
+    Column("time", Double, primary_key=True),
+    Column("tenant", Text),
+    Column("seconds", Double),  # since the reading before
+    Column("cpu", Double),  # in cores
+    Column("memory", Double),
+    Column("disk", Double),
+)
+usage = Table(  # these outlive their sandboxes
+    "usage",
+    schema,
+    Column("sandbox", Text, primary_key=True),
+    Column("hour", Double, primary_key=True),  # its start
+    Column("tenant", Text),
+    Column("policy", Text),
+    Column("metadata", JSON),
+    Column("running_seconds", Double),
+    Column("cpu_seconds", Double),
+    Column("memory_gib_seconds", Double),
+    Column("disk_gib_seconds", Double),
+)
+events = Table(  # denials and failures
+    "events",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("time", Double),
+    Column("tenant", Text),  # empty for the server's own
+    Column("kind", Text),
+    Column("details", JSON),
+)

@@ -1,4 +1,4 @@
-"""Who may call: the tokens of tenants, and those of single sandboxes. Only digests are stored."""
+"""Who may call: the tokens of operators, of tenants, and of single sandboxes. Only digests are stored."""
 
 import hashlib
 import hmac
@@ -15,6 +15,9 @@ from .database import Database
 from .tables import sandbox_tokens, tokens
 
 SANDBOX_PREFIX = "sbs_"
+# An operator's token has this in place of a tenant. No tenant can have the name, so the token owns no sandbox.
+ADMIN = "(admin)"
+TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}"
 _IS_LIVE = tokens.c.revoked.is_(None)
 _OF_A_TENANT = select(tokens.c.tenant, tokens.c.id, null()).where(_IS_LIVE, tokens.c.digest == bindparam("digest"))
 _OF_A_SANDBOX = select(tokens.c.tenant, tokens.c.id, sandbox_tokens.c.sandbox).where(
@@ -35,16 +38,24 @@ class Caller(NamedTuple):
     sandbox: str | None  # the only one that it opens
     token: str
 
+    @property
+    def is_admin(self) -> bool:
+        return self.tenant == ADMIN
+
 
 class Tokens:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def create(self, tenant: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,63}", tenant, re.ASCII):
+    def create(self, tenant: str, *, for_e2b: bool = False) -> str:
+        if not re.fullmatch(TENANT_NAME, tenant):
             raise RequestError(f"{tenant[:80]!r} cannot name a tenant. Use 1 to 64 letters, digits and '_.@-'.")
         with self._database.connected() as connection:
-            return _add(connection, tenant)
+            return _add(connection, tenant, for_e2b=for_e2b)
+
+    def create_admin(self) -> str:
+        with self._database.connected() as connection:
+            return _add(connection, ADMIN)
 
     def create_first(self, keep: Callable[[str], None]) -> None:
         """Unless there has ever been one. If `keep` fails, there still has not."""
@@ -82,9 +93,11 @@ class Tokens:
         return token
 
 
-def _add(connection: Connection, tenant: str) -> str:
-    name = secrets.token_hex(6)
-    token = f"sbx_{name}_{secrets.token_hex(32)}"
+def _add(connection: Connection, tenant: str, *, for_e2b: bool = False) -> str:
+    name, secret = secrets.token_hex(6), secrets.token_hex(32)
+    token = f"sbx_{name}_{secret}"
+    if for_e2b:  # Some of E2B's SDKs send no key that has another form.
+        token = f"e2b_{name}{secret}"
     connection.execute(insert(tokens), {"id": name, "tenant": tenant, "created": time.time(), "digest": _digest(token)})
     return token
 
