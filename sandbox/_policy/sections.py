@@ -145,12 +145,17 @@ class InstructionsFile(Section):
 
 
 class SettingsFile(Section):
-    plain_keys: KeyPaths = Field(default=(), description="Keys that pass as they are; '*' stands for any one name")
+    plain_keys: KeyPaths = Field(
+        default=(), description="Keys that pass but for an obvious credential; '*' is any one name"
+    )
     screened_keys: KeyPaths = Field(
         default=(), description="Keys of commands and addresses, which pass without what may be a credential"
     )
     rule_keys: KeyPaths = Field(
         default=(), description="Tables from patterns to decisions; an allow rule that may hold a credential stays out"
+    )
+    deny_keys: KeyPaths = Field(
+        default=(), description="Lists of rules that deny or ask, as Tool(pattern); each is cut off before a credential"
     )
     reference_keys: KeyPaths = Field(default=(), description="Keys that pass only if they refer to a variable")
     file_keys: KeyPaths = Field(default=(), description="Keys that name Markdown files, which come with them")

@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from sandbox._backends.setup import rules
+from sandbox._backends.addresses import WITHHELD
+from sandbox._backends.setup import credentials, markdown, rules, widening
 from sandbox._backends.setup.screening import screened
-from sandbox._backends.setup.settings import with_front_matter
 from tests.contract.test_setup import TOKEN, _usual_places, run  # noqa: F401
 from tests.support import on, write_files
 
@@ -176,5 +176,118 @@ def test_a_copy_is_made_again_when_other_keys_pass_and_a_template_keeps_its_head
 
 
 def test_a_comment_does_not_cut_a_list_of_denied_tools_short():
-    head = b"---\r\ndeny:\r\n- a\r\n# why\r\n- b\r\n---\r\n"
-    assert with_front_matter(head, ["deny"]) == head.replace(b"# why\r\n", b"")
+    head = "---\r\ndeny:\r\n- a\r\n# why\r\n- b\r\n---\r\n"
+    assert markdown.with_listed_keys(head, ["deny"]) == head.replace("# why\r\n", "")
+
+
+def _everywhere(token):
+    """For each preset, every kind of place that a token may be written into."""
+    curl = f"curl -H 'Authorization: Bearer {token}'"
+    text = f"Run `{curl}`.\r\n"
+    skill = f"---\nallowed-tools: Bash(tool {token}), Read\ndisallowed-tools:\n  - Bash(tool {token}:*)\n---\n{text}"
+    permission = {"bash": {f"{curl} *": "ask", f"tool {token}": "deny"}}
+    agent = f"---\napiKey: {token}\noptions:\n  a: {token}\npermission: {json.dumps(permission)}\n---\n{text}"
+    return {
+        "claude": {
+            ".claude/settings.json": json.dumps({"permissions": {key: [f"Bash({curl})"] for key in ("deny", "ask")}}),
+            ".claude/CLAUDE.md": text,
+            ".claude/skills/a/SKILL.md": skill,
+            ".claude/skills/a/run.py": f'API_KEY = "{token}"',
+            ".claude/commands/a.md": skill,
+            ".claude/agents/a.md": f"---\ntools: Bash(a {token})\ndisallowedTools: Bash(b {token})\n---\n",
+        },
+        "codex": {
+            ".codex/rules/a.rules": f"prefix_rule(['tool', '{token}'], 'prompt')\n"
+            f"for a in ['{token}']:\n    prefix_rule(['tool', a], 'forbidden')\n",
+            ".codex/config.toml": f"developer_instructions = {json.dumps(text)}",
+            ".codex/prompts/a.md": text,
+        },
+        "gemini": {
+            ".gemini/policies/a.toml": f"[[rule]]\ncommandPrefix = ['a', 'tool {token}']\ndecision = 'ask_user'\n"
+            f"[[rule]]\ncommandRegex = 'tool\\s+{token}'\ndecision = 'deny'\ndenyMessage = {json.dumps(text)}\n",
+            ".gemini/settings.json": json.dumps(
+                {"tools": {key: [f"run_shell_command({curl})"] for key in ("core", "exclude", "confirmationRequired")}}
+            ),
+            ".gemini/commands/a.toml": f"prompt = {json.dumps(text)}",
+        },
+        "opencode": {
+            ".config/opencode/opencode.json": json.dumps(
+                {"permission": permission, "command": {"a": {"template": text}}}
+            ),
+            ".config/opencode/agents/a.md": agent,
+            ".config/opencode/agent/b.md": agent.replace("\n", "\r\n"),
+        },
+    }
+
+
+@on("bubblewrap")
+@pytest.mark.parametrize("preset", ["claude", "codex", "gemini", "opencode"])
+def test_a_token_stays_out_wherever_it_is_written_and_its_file_still_comes(run, home, preset):
+    files = _everywhere(TOKEN)[preset]
+    write_files(home, files)
+    assert run(f"ls {' '.join(files)} >/dev/null; grep -r {TOKEN} .", preset) == ""
+    assert len(run.notices) >= len(files) and TOKEN not in str(run.notices)
+
+
+@pytest.mark.parametrize(
+    ("rule", "wider"),
+    [
+        (f"Bash({CURL} a.test:*)", "Bash(curl -H 'Authorization: Bearer *)"),
+        ("Bash(curl -u me:plain a.test)", "Bash(curl -u me*)"),
+        ("Bash(PGPASSWORD=plain psql *)", "Bash(PGPASSWORD=*)"),
+        ("Bash(mysql -uroot -pplain)", "Bash(mysql -uroot -p*)"),
+        ("Bash(tool Xk9#mQ2%vL7)", "Bash(tool *)"),
+        (f"Bash(git clone https://{TOKEN}@a.test/b)", "Bash(git clone https://*)"),
+        (f"run_shell_command(tool --key={TOKEN})", "run_shell_command(tool)"),
+        ("Read(~/.ssh/id_ed25519)", None),
+        ("Read(./secrets/**)", None),
+        ("Bash(ec2metadata:*)", None),
+        ("Bash(gh auth token:*)", None),
+        ("Bash(mysql -p:*)", None),
+        ("Bash(tool --token $TOKEN *)", None),
+        ("WebFetch(domain:a1b2c3d4e5f6a7b8.example.com)", None),
+    ],
+)
+def test_a_deny_rule_is_cut_off_before_its_credential_and_otherwise_stays(rule, wider):
+    assert widening.tool_rule(rule) == (wider or rule)
+
+
+def test_a_wider_rule_never_lets_more_through():
+    table = {"curl *": "deny", f"curl {TOKEN}": "ask", "curl a.test": "allow"}
+    assert rules.screened_table(table) == {"curl *": "deny", "curl a.test": "allow"}
+    assert widening.regular_expression(rf"tool\s+\-\-key\ {TOKEN}$") == r"tool\s+\-\-key\ "
+    assert widening.regular_expression(f"tool {TOKEN}|rm") == widening.regular_expression(f"a( {TOKEN})?") == ""
+    rule = "prefix_rule(['tool', '--password', 'plain', 'x'], 'forbidden', not_match=['tool --password'])"
+    assert rules.screened_file("a.rules", rule) == (b"prefix_rule(['tool', '--password'], 'forbidden')\n", False)
+
+
+@pytest.mark.parametrize(
+    ("form", "credential"),
+    [
+        ("Use {} here", f"ghp_{TOKEN}"),
+        ("Use {}.", f"sk-ant-api03-{TOKEN}"),
+        ("é “{}”", "AKIA" + "Q7X2M4B6N3Z5P2L7"),
+        ("The token is `{}`", TOKEN),
+        ("**API key:** {}", "0f8fad5b-d9cb-469f-a165-70867728950e"),
+        ('{{"x-api-key": "{}"}}', "9f86d081884c7d659a2feaa0c55ad015"),
+        ("https://a.test/b?access_token={}&c=d", TOKEN),
+        ("psql postgres://me:{}@a.test/b", "hunter2"),
+        ("mysql -u root -p{} shop", "Xk9#mQ2!vL7"),
+        ("https://hooks.slack.com/services/{}", f"T01/B02/{TOKEN}"),
+    ],
+)
+def test_in_text_only_the_credential_is_replaced(form, credential):
+    assert credentials.replaced(form.format(credential)) == form.format(WITHHELD)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Pass the --password option, or set OPENAI_API_KEY=sk-your-key-goes-right-here or ghp_xxxxxxxxxxxxxxxxxxxx.",
+        'curl -H "Authorization: Bearer $GITHUB_TOKEN" -u "$USER:${PASSWORD}" postgres://user:password@localhost',
+        "token = getAccessTokenForCurrentUser(); password = b64decode(form.password1); key = config.s3BucketName",
+        f"Revert 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b, as https://docs.example.com/d/{TOKEN} says.",
+    ],
+)
+def test_ordinary_text_stays_as_it_is(text):
+    assert credentials.replaced(text) == text

@@ -19,7 +19,7 @@ from ..._trees.entry import Entry
 from ..._workspace.paths import ancestors
 from ..addresses import WITHHELD
 from ..plan import Plan
-from . import rules, settings
+from . import credentials, markdown, rules, settings
 from .briefing import briefing
 from .caches import shown_caches
 from .host import Host, Source
@@ -37,6 +37,8 @@ _WORKSPACE = "{workspace}"
 # git reads this as well as ~/.gitconfig, which is left to commands once `git config --global` has changed it.
 _GIT_SETTINGS = ".config/git/config"
 _MAX_NOTICES = 8
+_SCREENING = "2"  # Raise this when more is taken out of copies, so that those of an earlier release are made again.
+_OTHERS_CODE = {"node_modules", "site-packages"}  # What looks like a key in a published package is no secret.
 
 
 @dataclass
@@ -63,8 +65,8 @@ class Gathered:
     def treatment(self, path: str) -> str:
         """What is taken out of this copy. If that changes, the copy is made again though its source is the same."""
         if self._holds_rules(path):
-            return "rules"
-        return " ".join(map(",".join, self._front_matter_lists(path)))
+            return f"{_SCREENING} rules"
+        return " ".join([_SCREENING, *map(",".join, self._front_matter_lists(path))])
 
     def _holds_rules(self, path: str) -> bool:
         folders = self.plan.policy.filesystem.setup.rule_folders
@@ -95,9 +97,29 @@ class Gathered:
         if _PRIVATE_KEY.search(content) or any(secret in content for secret in self.secrets):
             self.host.leave_out(source.path, "it holds a private key or one of the policy's secrets")
             return None
-        for keys in self._front_matter_lists(path):
-            content = settings.with_front_matter(content, keys)
+        try:
+            content = self._public_content(path, content)
+        except ValueError:
+            self.host.leave_out(source.path, "a rule at its head may hold a credential, and is not valid YAML")
+            return None
         return Entry.of(_PROGRAM if source.status.st_mode & stat.S_IXUSR else FILE, content)
+
+    def _public_content(self, path: str, content: bytes) -> bytes:
+        is_markdown = path.lower().endswith(".md")
+        is_binary = b"\0" in content and not is_markdown
+        if is_binary or path in self.cache_files or not _OTHERS_CODE.isdisjoint(path.split("/")):
+            return content
+        text = content.decode("latin-1")  # Whatever the encoding is, this keeps each other byte as it is.
+        for keys in self._front_matter_lists(path):
+            text = markdown.with_listed_keys(text, keys)
+        public = markdown.without_credentials(text) if is_markdown else credentials.replaced(text)
+        if public != text:
+            self.tell_of_credential(self.copies[path].path)
+        return public.encode("latin-1")
+
+    def tell_of_credential(self, place: str) -> None:
+        remedy = "To pass one, refer to a variable there, and declare that in the policy"
+        self.host.leave_out(f"What looks like a credential in {place}", f"it is replaced or cut off. {remedy}")
 
     def _read_rules(self, path: str, source: Source) -> Entry | None:
         if not path.endswith(rules.SUFFIXES):
@@ -114,7 +136,8 @@ class Gathered:
             self.broken.add(path)
             return None
         if not public.is_whole:
-            self.host.leave_out(f"A rule in {source.path}", "it may hold a credential")
+            reason = "it may hold a credential. One that denies or asks is only cut off, and so covers more"
+            self.host.leave_out(f"A rule in {source.path}", reason)
         # To leave the file out for a secret, as others are, would lose its deny rules.
         return Entry.of(FILE, self.without_secrets(public.content))
 
@@ -159,7 +182,11 @@ def gather(
             if path.endswith(settings.SUFFIXES):
                 found.settings[path] = _Picker(found, home, path, listed).pick()
     for path, instructions in setup.instructions.items():
-        text = own_instructions(host, path, instructions).rstrip() + "\n\n" + briefing(plan)
+        own = own_instructions(host, path, instructions)
+        public = credentials.replaced(own)
+        if public != own:
+            found.tell_of_credential(f"your instructions for ~/{path}")
+        text = public.rstrip() + "\n\n" + briefing(plan)
         found.texts[path] = found.without_secrets(os.fsencode(text.lstrip()))
     if setup.git_keys:
         found.texts[_GIT_SETTINGS] = found.without_secrets(config.render(list(_listed_for_git(found, git_settings))))
@@ -230,13 +257,17 @@ class _Picker:
             if public != value:
                 self._withheld.append(".".join(key))
             self._take(key, unit, self._with_paths_inside(public))
-        for key, unit, value in self._listed(table, self._rules.rule_keys):
-            public = rules.screened_table(value)
-            if public != value:
-                self._withheld.append(".".join(key))
-            self._take(key, unit, public)
-        for key, unit, value in self._listed(table, self._rules.plain_keys):
-            self._take(key, unit, value)
+        treatments: list[tuple[Iterable[str], Callable[[Any], object]]] = [
+            (self._rules.rule_keys, rules.screened_table),
+            (self._rules.deny_keys, rules.widened_list),
+            (self._rules.plain_keys, credentials.replaced_within),
+        ]
+        for patterns, make_public in treatments:
+            for key, unit, value in self._listed(table, patterns):
+                public = make_public(value)
+                if public != value:
+                    self._withheld.append(".".join(key))
+                self._take(key, unit, public)
         for key, unit, value in self._listed(table, self._rules.file_keys):
             names = value if isinstance(value, list) else [value]
             self._take(key, unit, [self._with_file(name) for name in names if isinstance(name, str)])

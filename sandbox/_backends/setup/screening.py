@@ -25,7 +25,7 @@ _NEVER_A_NAME = re.compile(r"[A-Za-z0-9]![A-Za-z0-9]|[A-Z0-9]{4,6}(?:-[A-Z0-9]{4
 _GIT_PLACEHOLDER = re.compile(r"%(?:[acg][A-Z]|x[0-9a-f]{2})(?![A-Za-z0-9])")
 _VERSION = re.compile(r"[@=][~^]?[0-9]{1,4}(?:\.[0-9]{1,4}){1,2}(?:(?:a|b|rc)[0-9]{1,2})?")
 # For most programs these flags mean something else, as in `mkdir -p`. `login` is that of Docker, Helm and others.
-_PASSWORD_FLAGS = {
+PASSWORD_FLAGS = {
     **dict.fromkeys(("mysql", "mysqldump", "mysqladmin", "mariadb", "mongo", "mongosh", "sshpass", "login"), "-p"),
     **dict.fromkeys(("redis-cli", "valkey-cli"), "-a"),
     **dict.fromkeys(("sqlcmd", "zip", "unzip"), "-P"),
@@ -84,7 +84,7 @@ class _Words:
         sets_upstream = text == "-u" and self._previous in ("push", "branch")
         self._previous = "" if sets_upstream else text
         program = re.split(r"[/(!;&|^]", text)[-1]
-        flag = _PASSWORD_FLAGS.get(program)
+        flag = PASSWORD_FLAGS.get(program)
         if flag and flag not in self._password_flags:
             self._password_flags += (flag,)
 
@@ -111,12 +111,12 @@ def _screened_word(word: str) -> str:
     without_host = re.sub(r"://[^/]*", "", public)
     has_password = re.search(r"\w:[^\s/@]+@\w", without_host) is not None and not word.startswith(("npm:", "jsr:"))
     is_assigned = _ASSIGNS.search(public) is not None and "://" in word
-    if has_password or is_assigned or _USER_WITH_PASSWORD.match(word) or not _reads_as_language(without_host):
+    if has_password or is_assigned or _USER_WITH_PASSWORD.match(word) or not reads_as_language(without_host):
         return WITHHELD
     return public
 
 
-def _reads_as_language(word: str) -> bool:
+def reads_as_language(word: str) -> bool:
     """The word is judged whole, since each piece of a password may be short enough to look like a name."""
     if _NEVER_A_NAME.search(word):
         return False

@@ -22,8 +22,6 @@ _MAX_YAML_BYTES = 1 << 18  # Its parser is slow.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
-_FRONT_MATTER_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(---(?:yaml)?[ \t\r]*+\n)")
-_FRONT_MATTER_END = re.compile(rb"\n---[ \t\r]*+(?:\n|\Z)")
 
 
 def parse(path: str, text: str) -> Table:
@@ -154,24 +152,3 @@ def _as_list(value: object) -> list[object]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
-
-
-def with_front_matter(content: bytes, keys: Sequence[str]) -> bytes:
-    """Markdown with only these keys at its head. It goes by lines, as agents accept heads that are no valid YAML."""
-    opening = _FRONT_MATTER_START.match(content)
-    if opening is None:
-        return content
-    closing = _FRONT_MATTER_END.search(content, opening.end() - 1)
-    if closing is None:
-        return content
-    end = closing.start() + 1
-    kept = [opening[1]]
-    passes = False
-    for line in content[opening.end() : end].splitlines(keepends=True):
-        if line.startswith(b"#"):
-            continue  # A comment does not end the list that it stands in, which may be of denied tools.
-        if not line.startswith((b" ", b"\t", b"-", b"\r", b"\n")):
-            passes = line.partition(b":")[0].strip(b" \t\"'").decode(errors="replace") in keys
-        if passes:
-            kept.append(line)
-    return b"".join(kept) + content[end:]
