@@ -50,6 +50,7 @@ __all__ = [
     "ToolResult",
     "ToolStatus",
     "ToolUpdate",
+    "TreePiece",
     "Workspace",
     "check_backend",
     "checkpoint_files",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from ._backends.enforcement import check_backend, remove_claim
     from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
     from ._base.results import Enforcement, ImageBlock, RunResult, TextBlock, ToolResult, ToolUpdate
+    from ._base.tree_pieces import TreePiece
     from ._checkpoints.types import Checkpoint
     from ._commands.forward import Forward
     from ._commands.jobs import Job, JobOutput, JobPiece
@@ -99,6 +101,7 @@ else:
         "._backends.enforcement": "check_backend remove_claim",
         "._base.errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
         "._base.results": "Enforcement ImageBlock RunResult TextBlock ToolResult ToolUpdate",
+        "._base.tree_pieces": "TreePiece",
         "._checkpoints.types": "Checkpoint",
         "._commands.forward": "Forward",
         "._commands.jobs": "Job JobOutput JobPiece",

@@ -29,6 +29,7 @@ from .._tools.pipeline import Hooks
 from .._tools.registry import Inventory
 from .._tools.tool import Tool, ToolList
 from .._workspace.files import AnyPath, Workspace
+from .harness import HarnessMethods
 from .history import HistoryMethods
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _HOST_EVENTS = (
 NOT_OPEN = "The sandbox is not open. Use it inside its `with` block."
 
 
-class Sandbox(HistoryMethods):
+class Sandbox(HarnessMethods, HistoryMethods):
     """A workspace under a policy, for asyncio or trio. Closing it ends every process that it started.
 
     Args:

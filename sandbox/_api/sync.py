@@ -187,6 +187,8 @@ class SyncSandbox(_Twin[Sandbox]):
 
     call = _blocking(Sandbox.call)
     run = _blocking(Sandbox.run)
+    upload = _blocking(Sandbox.upload)
+    download = _blocking(Sandbox.download)
     checkpoint = _blocking(Sandbox.checkpoint)
     checkpoints = _blocking(Sandbox.checkpoints)
     prune_checkpoints = _blocking(Sandbox.prune_checkpoints)

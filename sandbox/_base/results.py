@@ -1,9 +1,10 @@
 """What commands and tools give back."""
 
-from collections.abc import Iterable
+import base64
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, computed_field, model_validator
 
 from .errors import SandboxError
 
@@ -49,6 +50,45 @@ class RunResult(_Record):
     out_of_memory: bool = False
     duration: float = 0.0
     notices: tuple[str, ...] = ()  # what the sandbox has to say: denials, restored files, restarts
+    # The bytes of each stream that is not valid UTF-8. Any other is its text, and so costs nothing more.
+    _undecodable: dict[str, bytes] | None = PrivateAttr(None)
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        """`stdout` as the command wrote it. It is redacted and cut as the text is."""
+        return self._bytes_of("stdout", self.stdout)
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        """As `stdout_bytes`."""
+        return self._bytes_of("stderr", self.stderr)
+
+    def _bytes_of(self, stream: str, text: str) -> bytes:
+        return (self._undecodable or {}).get(stream) or text.encode(errors="replace")
+
+
+def result_with_output(stdout: bytes, stderr: bytes, **fields: Any) -> RunResult:
+    undecodable = {}
+    for stream, data in (("stdout", stdout), ("stderr", stderr)):
+        try:
+            fields[stream] = data.decode()
+        except UnicodeDecodeError:
+            fields[stream] = data.decode(errors="replace")
+            undecodable[stream] = data
+    result = RunResult(**fields)
+    if undecodable:
+        result._undecodable = undecodable
+    return result
+
+
+def bytes_as_json(result: RunResult) -> dict[str, str]:
+    """What the JSON form of a result lacks, for another process of ours. It is nearly always empty."""
+    return {stream: base64.b64encode(data).decode() for stream, data in (result._undecodable or {}).items()}
+
+
+def restore_bytes(result: RunResult, encoded: Mapping[str, str]) -> None:
+    if encoded:
+        result._undecodable = {stream: base64.b64decode(data) for stream, data in encoded.items()}
 
 
 class TextBlock(_Record):

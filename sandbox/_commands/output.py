@@ -40,14 +40,14 @@ class Capture:
     def truncated(self) -> bool:
         return self._total > self._limit
 
-    def text(self) -> str:
+    def data(self) -> bytes:
         if not self.truncated:
-            return self._kept.decode(errors="replace")
-        head, used = whole_characters(self._kept[: self._head])
+            return bytes(self._kept)
+        _, used = whole_characters(self._kept[: self._head])
         tail = self._kept[len(self._kept) - self._limit // 2 :]
         tail = tail[:3].lstrip(_CONTINUATION) + tail[3:]
         cut = self._total - used - len(tail)
-        return f"{head}\n[{cut:,} bytes cut; the limit is max_output_bytes]\n{tail.decode(errors='replace')}"
+        return b"".join((self._kept[:used], f"\n[{cut:,} bytes cut; the limit is max_output_bytes]\n".encode(), tail))
 
 
 class Updates:

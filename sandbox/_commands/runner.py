@@ -17,7 +17,7 @@ from .._backends.plan import DEFAULT_PROCESSES
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError
-from .._base.results import RunResult
+from .._base.results import RunResult, result_with_output
 from .._policy.model import SandboxPolicy, runs_commands
 from .._supervisor import frames
 from .._workspace.files import AnyPath
@@ -120,10 +120,10 @@ class Runner:
                     tasks.start_soon(_feed, process, stdin)
                     code, flags = await process.pump(gather)
         self.explain(flags)
-        return RunResult(
+        return result_with_output(
             exit_code=code,
-            stdout=captures["stdout"].text(),
-            stderr=captures["stderr"].text(),
+            stdout=captures["stdout"].data(),
+            stderr=captures["stderr"].data(),
             killed=bool(flags & frames.KILLED),
             timed_out=bool(flags & frames.TIMED_OUT),
             truncated=captures["stdout"].truncated or captures["stderr"].truncated,

@@ -10,9 +10,9 @@ import copy
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -21,11 +21,14 @@ import anyio.lowlevel
 
 from .._base.concurrency import is_on_the_loop
 from .._base.errors import BackendError, DeniedError, FileError, RequestError, SandboxError, file_error
+from .._base.places import is_within
+from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece, bounded, well_formed
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
 from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
 from .._workspace.distant import as_plain
 from .._workspace.files import AnyPath, Kind, Recorder, Workspace
+from . import tree_calls
 from .file_process import MAX_ANSWER_BYTES, FileProcess
 
 _PIECE = 1 << 20
@@ -62,6 +65,7 @@ class CommandFiles(SandboxFiles):
         filesystem = policy.filesystem
         protects = bool(filesystem.protected) or filesystem.unprotect != ("*",)
         self._has_rules = has_patterns or protects or self._hides  # Without any, a call is one round trip.
+        self._has_patterns = has_patterns
         self._loop = loop
 
     @property
@@ -117,6 +121,50 @@ class CommandFiles(SandboxFiles):
                 piece = following
             # The mode comes last, since it may forbid writing.
             self._ask("write", path, identity, offset, piece, mode, modified, is_change=True)
+
+    def read_tree(
+        self, path: AnyPath, *, max_bytes: int = MAX_TRANSFER_BYTES, max_entries: int = MAX_TREE_ENTRIES
+    ) -> Generator[TreePiece]:
+        with self._operation("read_tree", path=path):
+            self._check_read(path)
+            untrusted = tree_calls.read(partial(self._ask, "read_tree", path), partial(self._error_below, path))
+            pieces = bounded(well_formed(untrusted), max_bytes, max_entries)
+            if self._hides:
+                pieces = tree_calls.without(pieces, partial(self._is_hidden, self._real(path)))
+            yield from tree_calls.redacted(pieces, self._redactor) if self._redactor else pieces
+
+    def write_tree(self, path: AnyPath, pieces: Iterable[TreePiece]) -> None:
+        with self._operation("write_tree", path=path):
+            ask = partial(self._ask, "write_tree", path, is_change=True)
+            tree_calls.write(self._allowed(path, well_formed(pieces)), ask, partial(self._error_below, path))
+
+    def _allowed(self, top: AnyPath, pieces: Iterable[TreePiece]) -> Iterator[TreePiece]:
+        """Only the top is resolved inside, since a round trip for each entry would be slow."""
+        real = self._real(top) if self._has_patterns or self._hides else None
+        for piece in pieces:
+            if piece.kind in ("directory", "file", "link"):
+                if not piece.path:
+                    self._check_change(top, piece.kind)
+                elif real and is_within(path := os.path.join(real, piece.path), self._workdir):
+                    with _unless_outside():
+                        self._workspace.check_write(path, piece.kind)
+            yield piece
+
+    def _is_hidden(self, top: str, below: str) -> bool:
+        if not is_within(path := os.path.join(top, below), self._workdir):
+            return False
+        try:
+            with suppress(FileError):
+                self._workspace.stat(path, follow_links=False)
+        except DeniedError as error:
+            return error.code == "hidden"
+        return False
+
+    def _real(self, path: AnyPath) -> str:
+        return os.fsdecode(self._ask("resolve", path, True))
+
+    def _error_below(self, top: AnyPath, below: str, number: int) -> SandboxError:
+        return self._error(os.path.join(top, self._redactor.text(below)) if below else top, number)
 
     def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileStatus:
         self._check_read(path, follow=follow_links)
@@ -208,7 +256,7 @@ class CommandFiles(SandboxFiles):
             return set()
 
         given = os.path.normpath(os.fsdecode(self._absolute(top)))
-        real = os.fsdecode(self._ask("resolve", top, True))
+        real = self._real(top)
         shown = []
         for entry in entries:
             directory = Path(real, os.path.relpath(entry.path, given)).parent

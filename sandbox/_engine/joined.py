@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from .._base.concurrency import owned_tasks, resolved
 from .._base.errors import RequestError, SandboxError
-from .._base.results import Enforcement, Notice, RunResult, ToolResult, ToolUpdate
+from .._base.results import Enforcement, Notice, RunResult, ToolResult, ToolUpdate, restore_bytes
 from .._commands.journal import Journal
 from .._commands.output import OnUpdate, Stream, Updates
 from .._commands.process import OnOutput
@@ -134,6 +134,7 @@ class JoinedEngine:
         async with _delivering(updates):
             answer = await self._request("run", arguments, stdin=given, on_output=pass_on)
         done = RunResult(**answer["done"]).model_copy(update={"notices": self._note_notices(answer)})
+        restore_bytes(done, answer.get("bytes", {}))
         self._latest_hints = (done, answer["hints"])
         return done
 

@@ -9,7 +9,7 @@ import anyio
 
 from .._base.concurrency import owned_tasks
 from .._base.errors import RequestError, SandboxError, error_to_json
-from .._base.results import Notice, ToolUpdate
+from .._base.results import Notice, ToolUpdate, bytes_as_json
 from .._commands.journal import Journal, on_behalf_of_another
 from .._commands.process import terminal_size
 from .._commands.runner import Request
@@ -118,6 +118,7 @@ class Steering:
         )
         left_out = {"notices"} if captures else {"notices", "stdout", "stderr"}
         return {
+            "bytes": bytes_as_json(done) if captures else {},
             "done": done.model_dump(exclude=left_out),
             "notices": [_as_data(notice) for notice in self._journal.notices_since(told)],
             "hints": self._engine.hints(done),

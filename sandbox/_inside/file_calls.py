@@ -16,6 +16,10 @@ import sys
 
 _REQUEST = struct.Struct("!I")
 _ANSWER = struct.Struct("!iI")
+_PIECE = struct.Struct("!BHqHI")  # As in `_base/tree_pieces.py`, which has these kinds in this order.
+_DIRECTORY, _FILE, _MORE, _LINK, _OTHER, _FAILURE = range(6)
+_PIECE_BYTES = 1 << 20
+_MAX_NANOSECONDS = (1 << 63) - 1
 _NO_SUCH_USER = -1
 _CANNOT_CHANGE_USER = -2
 _MAX_ACCOUNTS_BYTES = 4 << 20
@@ -232,7 +236,129 @@ def _copy(source: bytes, copy: bytes) -> None:
     os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+def _piece(kind: int, path: bytes, mode: int = 0, modified: int = 0, data: bytes = b"") -> bytes:
+    modified = max(-_MAX_NANOSECONDS, min(modified, _MAX_NANOSECONDS))
+    return _PIECE.pack(kind, mode, modified, len(path), len(data)) + path + data
+
+
+def read_tree(top: bytes, last: bytes | None, offset: int, size: int) -> bytes:
+    """About `size` bytes of pieces, in the order of their names. None at all means the end.
+
+    The answer before this one ended with the entry `last`, of whose content `offset` bytes have been given.
+    """
+    answer = bytearray()
+    top = os.path.realpath(top)
+    path = last or b""
+    try:
+        pending = _names_after(top, last)
+        if offset:
+            answer += _content(top, path, offset, size)
+        while pending and len(answer) < size:
+            path = pending.pop()
+            try:
+                answer += _first_pieces(top, path, pending, size - len(answer))
+            except FileNotFoundError:
+                if not path:  # Anything else may go while the folder is read.
+                    raise
+    except OSError as error:
+        answer += _piece(_FAILURE, path, error.errno or errno.EIO)
+    return bytes(answer)
+
+
+def _below(top: bytes, path: bytes) -> bytes:
+    return os.path.join(top, path) if path else top
+
+
+def _children(top: bytes, path: bytes, after: bytes = b"") -> list[bytes]:
+    """With the first one last."""
+    names = sorted((name for name in os.listdir(_below(top, path)) if name > after), reverse=True)
+    return [os.path.join(path, name) for name in names]
+
+
+def _names_after(top: bytes, last: bytes | None) -> list[bytes]:
+    """What a walk still had to visit when it had reached `last`."""
+    if last is None:
+        return [b""]
+    pending = []
+    directory = b""
+    for name in last.split(b"/") if last else ():
+        pending += _children(top, directory, after=name)
+        directory = os.path.join(directory, name)
+    if os.path.isdir(_below(top, last)) and not os.path.islink(_below(top, last)):
+        pending += _children(top, last)
+    return pending
+
+
+def _first_pieces(top: bytes, path: bytes, pending: list[bytes], size: int) -> bytes:
+    status = os.lstat(_below(top, path))
+    facts = (path, stat.S_IMODE(status.st_mode), status.st_mtime_ns)
+    if stat.S_ISDIR(status.st_mode):
+        pending += _children(top, path)
+        return _piece(_DIRECTORY, *facts)
+    if stat.S_ISLNK(status.st_mode):
+        return _piece(_LINK, *facts, os.readlink(_below(top, path)))
+    if stat.S_ISREG(status.st_mode):
+        return _content(top, path, 0, size)
+    return _piece(_OTHER, *facts)
+
+
+def _content(top: bytes, path: bytes, offset: int, size: int) -> bytes:
+    """The pieces of a file from `offset` on, until it ends or they have `size` bytes."""
+    pieces = bytearray()
+    with open(_open_regular(_below(top, path), os.O_RDONLY), "rb") as file:
+        status = os.fstat(file.fileno())
+        if offset:
+            file.seek(offset)
+        else:
+            first = file.read(_PIECE_BYTES) or b""
+            pieces += _piece(_FILE, path, stat.S_IMODE(status.st_mode), status.st_mtime_ns, first)
+        while len(pieces) < size and (data := file.read(_PIECE_BYTES)):
+            pieces += _piece(_MORE, path, data=data)
+    return bytes(pieces)
+
+
+def write_tree(top: bytes, pieces: list[tuple[str, bytes, int, int, bytes]]) -> bytes:
+    """Answers with the folders that it made, and with what failed. A piece of the kind "last" ends a file or folder."""
+    answer = bytearray()
+    for kind, path, mode, modified, data in pieces:
+        target = _below(top, path)
+        try:
+            if not path:
+                _make_parents(target)
+            if kind == "directory" and not os.path.isdir(target):
+                os.mkdir(target, 0o700)
+                answer += _piece(_DIRECTORY, path, mode, modified)
+            elif kind == "link":
+                if os.path.lexists(target):
+                    os.unlink(target)
+                os.symlink(data, target)
+                os.utime(target, ns=(modified, modified), follow_symlinks=False)
+            elif kind in ("file", "more"):
+                with open(_open_anew(target) if kind == "file" else _open_regular(target, os.O_WRONLY), "ab") as file:
+                    file.write(data)
+            elif kind == "last" and os.stat(target).st_uid == os.geteuid():
+                os.utime(target, ns=(modified, modified))
+                os.chmod(target, mode)
+        except OSError as error:
+            return bytes(answer) + _piece(_FAILURE, path, error.errno or errno.EIO)
+    return bytes(answer)
+
+
+def _open_anew(path: bytes) -> int:
+    """What is there is replaced, be it a link or a running program. Only a file that cannot go is written in place."""
+    try:
+        if os.path.islink(path) or os.path.isfile(path):
+            os.unlink(path)
+        elif os.path.exists(path):
+            _require_regular(os.stat(path))
+    except OSError:  # It is a mount, as /etc/hosts is, or its folder is not ours.
+        return _open_regular(path, os.O_WRONLY | os.O_TRUNC)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
 _METHODS = {
+    "read_tree": read_tree,
+    "write_tree": write_tree,
     "read": read,
     "write": write,
     "describe": describe,

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from .._base.concurrency import ContextInATask, Signal, owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
-from .._base.results import Enforcement, RunResult, ToolResult, ToolUpdate
+from .._base.results import Enforcement, Notice, RunResult, ToolResult, ToolUpdate, restore_bytes
 from .._commands.forward import Forward, open_forward
 from .._commands.jobs import Job
 from .._commands.journal import Journal
@@ -34,7 +34,7 @@ from .history import RemoteHistory
 from .processes import Tunnel, converse, described
 from .standing import Hints, JobList, Loop, Variables
 
-_WITH_HINTS = "/process?hints=true"
+_WITH_HINTS = "/process?hints=true&exact=true"
 
 
 class RemoteEngine(Tooling):
@@ -190,15 +190,20 @@ class RemoteEngine(Tooling):
             await self._variables.settle()
             seconds = self._due_in(request.timeout)
             if stdin is None and not (on_update or on_output):
-                answer = await self._client.ask("POST", "/run", wanted, seconds=seconds, params={"hints": True})
+                query = {"hints": True, "exact": True}
+                answer = await self._client.ask("POST", "/run", wanted, seconds=seconds, params=query)
             else:
                 with self._client.silence.due_in(seconds):
                     answer = await converse(self._client, wanted, checked_input(stdin), pass_on, path=_WITH_HINTS)
         answer = checked(dict[str, Any], answer)
         hints = checked(list[str], answer.pop("hints", []))
+        encoded = checked(dict[str, str], answer.pop("bytes", {}))
+        codes = checked(dict[str, tuple[str, dict[str, str]]], answer.pop("notice_codes", {}))
         done = checked(RunResult, answer)
+        restore_bytes(done, encoded)
+        notices = [Notice(text, codes[text][0], **codes[text][1]) if text in codes else text for text in done.notices]
         self._hints.remember(done, hints)
-        return done.model_copy(update={"notices": self._note(done.notices, told)})
+        return done.model_copy(update={"notices": self._note(notices, told)})
 
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None

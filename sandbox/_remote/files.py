@@ -4,18 +4,19 @@ import builtins
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
 
-from .._base.errors import RequestError
+from .._base.errors import RequestError, error_from_json
+from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece, bounded, decode, encode, well_formed
 from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
 from .._workspace.distant import DistantWorkspace, as_plain, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder
-from .client import Client
+from .client import Client, parsed
 
 _IN_MEMORY_BYTES = 1 << 20
 
@@ -52,7 +53,8 @@ class RemoteFiles(SandboxFiles, DistantWorkspace):
 
     def __init__(self, client: Client, root: Path, recorded: Recorder, user: str | None = None) -> None:
         self._client = client
-        self._http = HttpCarrier(client, "/inside", "/inside/content", None if user is None else {"user": user})
+        self._query = {} if user is None else {"user": user}
+        self._http = HttpCarrier(client, "/inside", "/inside/content", self._query)
         DistantWorkspace.__init__(self, str(root), self._http, recorded)
 
     def _change(self, method: str, **arguments: AnyPath | bool) -> AbstractContextManager[None]:
@@ -75,11 +77,34 @@ class RemoteFiles(SandboxFiles, DistantWorkspace):
             shutil.copyfileobj(content, copy)
             self._http.upload(os.fspath(path), copy, mode, modified)
 
+    def read_tree(
+        self, path: AnyPath, *, max_bytes: int = MAX_TRANSFER_BYTES, max_entries: int = MAX_TREE_ENTRIES
+    ) -> Generator[TreePiece]:
+        query = self._query | {"name": _named(os.fspath(path))}
+        with (
+            self._change("read_tree", path=path),
+            self._client.stream_blocking("GET", "/inside/tree", params=query) as response,
+        ):
+            yield from bounded(well_formed(_unless_failed(decode(response.iter_bytes()))), max_bytes, max_entries)
+
+    def write_tree(self, path: AnyPath, pieces: Iterable[TreePiece]) -> None:
+        with self._change("write_tree", path=path), tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
+            for piece in well_formed(pieces):
+                copy.write(encode(piece))
+            HttpCarrier(self._client, "/inside", "/inside/tree", self._query).upload(os.fspath(path), copy, None, None)
+
     def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileStatus:
         return checked(FileStatus, self._ask("stat", path=path, follow_links=follow_links))
 
     def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileStatus]:  # type: ignore[override]
         return checked(builtins.list[FileStatus], self._http.ask("list", {"path": os.fspath(path), "depth": depth}))
+
+
+def _unless_failed(pieces: Iterable[TreePiece]) -> Iterator[TreePiece]:
+    for piece in pieces:
+        if piece.kind == "failure":
+            raise error_from_json(checked(dict[str, Any], parsed(piece.data)))
+        yield piece
 
 
 def _named(path: str) -> str:

@@ -5,12 +5,13 @@ import io
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, BinaryIO
 
 from .._base.errors import RequestError
+from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Workspace
 
 MAX_TRANSFER_BYTES = 4 << 30
@@ -74,6 +75,16 @@ class SandboxFiles(Workspace, ABC):
         self, path: AnyPath, content: IO[bytes], *, mode: int | None = None, modified: float | None = None
     ) -> None:
         """Fill a file from `content`, a piece at a time. Parents are created."""
+
+    @abstractmethod
+    def read_tree(
+        self, path: AnyPath, *, max_bytes: int = MAX_TRANSFER_BYTES, max_entries: int = MAX_TREE_ENTRIES
+    ) -> Generator[TreePiece]:
+        """A file or a folder in pieces, without what is hidden. A link is followed only at `path` itself."""
+
+    @abstractmethod
+    def write_tree(self, path: AnyPath, pieces: Iterable[TreePiece]) -> None:
+        """Make at `path` what a `read_tree`, of any sandbox, has given. A folder that is there is added to."""
 
     @abstractmethod
     def stat(self, path: AnyPath, *, follow_links: bool = True) -> FileStatus:

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from ... import Enforcement, RequestError, RunResult, Sandbox, ToolResult, ToolUpdate
+from ..._base.results import Notice, bytes_as_json
 from ..hosted import Hosted
 from ..streaming import NDJSON, Emit, Streamed, events
 from .common import SANDBOX, Command, Launch, Owned, binary
@@ -46,10 +47,13 @@ class Run(Launch):
 
 
 @router.post("/run", response_model=RunResult, responses={200: binary(NDJSON)})
-async def run_command(hosted: Owned, asked: Run, hints: bool = False) -> RunResult | Streamed | JSONResponse:
+async def run_command(
+    hosted: Owned, asked: Run, hints: bool = False, exact: bool = False
+) -> RunResult | Streamed | JSONResponse:
     """An exit code other than 0 is no error. Disconnecting kills the command; a job outlasts that.
 
     With `hints`, a result that comes whole and as text also has `hints`: what the route of that name would answer.
+    With `exact` too, it has `bytes`, which is each stream that is not UTF-8 in base64, and `notice_codes`.
     """
     if asked.stream:
         return events(partial(_stream, hosted, asked))
@@ -57,11 +61,20 @@ async def run_command(hosted: Owned, asked: Run, hints: bool = False) -> RunResu
         if asked.encoding != "text":
             return await _run_for_bytes(box, asked)
         done = await _run(box, asked)
-        return JSONResponse(with_hints(box, done)) if hints else done
+        return JSONResponse(with_hints(box, done, exact)) if hints else done
 
 
-def with_hints(box: Sandbox, done: RunResult) -> dict[str, Any]:
-    return done.model_dump(mode="json") | {"hints": box.hints(done)}
+def with_hints(box: Sandbox, done: RunResult, is_exact: bool) -> dict[str, Any]:
+    answer = done.model_dump(mode="json") | {"hints": box.hints(done)}
+    if is_exact:  # A client of an earlier release refuses a key that it does not know, and does not ask.
+        answer |= {"bytes": bytes_as_json(done), "notice_codes": _codes_of(box, done.notices)}
+    return answer
+
+
+def _codes_of(box: Sandbox, texts: tuple[str, ...]) -> dict[str, tuple[str, dict[str, str]]]:
+    """The code and details of each of these notices that has any, by its text."""
+    notices = box.notices if texts else []
+    return {each: (each.code, each.details) for each in notices if isinstance(each, Notice) and each in texts}
 
 
 @router.post("/tools/{name}", response_model=ToolResult, responses={200: binary(NDJSON)})

@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import IO, TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 from urllib.parse import unquote_to_bytes
@@ -14,7 +16,9 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ... import FileInfo, Sandbox, Workspace
+from ... import FileInfo, Sandbox, SandboxError, TreePiece, Workspace
+from ..._base import tree_pieces
+from ..._base.errors import error_to_json
 from ..archives import CHUNK, pack
 from ..hosted import Hosted
 from ..problems import Refusal, as_json, invalid, too_large
@@ -34,6 +38,7 @@ Method = Literal["resolve", "stat", "read_link", "list", "check_write", "mkdir",
 Mode = Annotated[int | None, Query(ge=0, le=0o777)]
 Modified = Annotated[float | None, Query(ge=0, le=1 << 33, description="Seconds since 1970")]
 User = Annotated[str | None, Query(description="A user of the sandbox; by default that of its commands")]
+_BLOCK = 4096  # Even an empty entry is taken to cost this much of the disk.
 _ADDING = ("mkdir", "symlink", "move")  # Removing goes on when the workspace is full.
 
 
@@ -194,6 +199,49 @@ async def upload_to_inside(
     async with received(request.stream()) as (body, size), hosted.call(writes=True) as box:
         await hosted.require_room(size)
         await run_sync(partial(_inside(box, user).write_from, path, body, mode=mode, modified=modified))
+
+
+@router.get("/inside/tree", response_class=Response, responses={200: binary(_BYTES)})
+async def download_tree(request: Request, hosted: Owned, name: Name, user: User = None) -> Response:
+    """A file or a folder that a command can read, in the Python client's own form."""
+    path = os.fsdecode(unquote_to_bytes(name))
+    limits = fleet_of(request).settings.limits
+
+    def fill(box: Sandbox, output: BinaryIO) -> None:
+        pieces = _inside(box, user).read_tree(path, max_bytes=limits.workspace, max_entries=limits.archive_entries)
+        with closing(pieces):
+            output.write(tree_pieces.encode(next(pieces)))
+            try:
+                for piece in pieces:
+                    output.write(tree_pieces.encode(piece))
+            except SandboxError as error:  # The status may have been sent.
+                output.write(
+                    tree_pieces.encode(TreePiece("failure", "", data=json.dumps(error_to_json(error)).encode()))
+                )
+
+    return download(hosted, _BYTES, fill)
+
+
+@router.put("/inside/tree", status_code=204, openapi_extra={"requestBody": binary(_BYTES)})
+async def upload_tree(request: Request, hosted: Owned, name: Name, user: User = None) -> None:
+    """The same, to any place that a command can write."""
+    path = os.fsdecode(unquote_to_bytes(name))
+    limit = fleet_of(request).settings.limits.archive_entries
+
+    def pieces() -> Iterator[TreePiece]:
+        body.seek(0)
+        return tree_pieces.well_formed(tree_pieces.decode(iter(partial(body.read, CHUNK), b"")))
+
+    def count_pieces() -> int:
+        count = 0
+        for count, _ in enumerate(pieces(), 1):
+            if count > limit:
+                raise too_large("The number of entries", limit, "archive_entries")
+        return count
+
+    async with received(request.stream()) as (body, size), hosted.call(writes=True) as box:
+        await hosted.require_room(size + _BLOCK * await run_sync(count_pieces))
+        await run_sync(lambda: _inside(box, user).write_tree(path, pieces()))
 
 
 @router.post("/inside/{method}", response_model=Any)

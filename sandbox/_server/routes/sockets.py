@@ -120,7 +120,7 @@ async def _run(
             require_timeout(box, asked.timeout)
             done = await box.run(asked.command, cwd=asked.cwd, timeout=asked.timeout, **options)
             if socket.query_params.get("hints") == "true":
-                return with_hints(box, done)
+                return with_hints(box, done, socket.query_params.get("exact") == "true")
             return done.model_dump(mode="json")
         if asked.cwd or asked.timeout:
             raise invalid("A terminal takes no cwd and no timeout here. Start a job with a size.")
