@@ -5,6 +5,7 @@ import pytest
 # These differ from `landlock` and `docker` only at the boundary, so the usual run tries only that.
 _VARIANTS = {"landlock-4", "landlock-1", "busybox", "gvisor"}
 _BOUNDARY = {"test_confinement.py", "test_owner.py", "test_docker.py", "test_docker_images.py", "test_local.py"}
+_BOUNDARY |= {"test_docker_run.py"}
 _EVERYWHERE = None
 # A file or a test, and the backends on which it is long.
 _LONG = {

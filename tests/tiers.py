@@ -28,7 +28,7 @@ _BY_PATH = {
         "surface/",
         "workspace/",
     ),
-    "docker": ("adapters/", "backends/test_docker", "backends/test_engines", "server/"),
+    "docker": ("adapters/", "backends/test_docker", "backends/test_engines", "machine/", "server/"),
 }
 
 

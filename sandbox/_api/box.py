@@ -373,6 +373,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
         cwd: AnyPath | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        user: str | int | None = None,
         on_update: OnUpdate | None = None,
         on_output: OnOutput | None = None,
     ) -> RunResult:
@@ -384,6 +385,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
             cwd: A directory inside the workspace.
             env: Further variables.
             timeout: Seconds; by default the policy's, and `math.inf` for none.
+            user: USER or USER:GROUP of a machine, by name or number.
             on_update: Gets lines, and loses some if it falls far behind.
             on_output: Awaited with a stream's name and its bytes. It gets them all, and the command waits for it.
 
@@ -395,7 +397,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
         Example:
             done = await box.run(["pytest", "-q"], timeout=600)
         """
-        return await self._engine.run(Request(command, cwd, env, timeout), stdin, on_update, on_output)
+        return await self._engine.run(Request(command, cwd, env, timeout, user=user), stdin, on_update, on_output)
 
     async def run_in_terminal(
         self,
@@ -406,6 +408,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
         size: tuple[int, int] = (24, 80),
         resizes: AsyncIterable[tuple[int, int]] | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
     ) -> int:
         """Run a command, or an interactive shell, on a terminal of the sandbox's own. Returns its exit code.
 
@@ -414,7 +417,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
         The output holds whatever control sequences the command wrote, so filter it before a real terminal gets it.
         """
         return await self._engine.converse(
-            Request(command, None, env, None, terminal_size(*size)), stdin, on_output, resizes
+            Request(command, None, env, None, terminal_size(*size), user), stdin, on_output, resizes
         )
 
     async def start(
@@ -426,6 +429,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
         cwd: AnyPath | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        user: str | int | None = None,
     ) -> Job:
         """Start a background job, on a terminal of `size` (rows, columns) if `pty`.
 
@@ -434,7 +438,8 @@ class Sandbox(HarnessMethods, HistoryMethods):
         Example:
             server = await box.start("python3 -m http.server")
         """
-        return await self._engine.start(Request(command, cwd, env, timeout, terminal_size(*size) if pty else None))
+        request = Request(command, cwd, env, timeout, terminal_size(*size) if pty else None, user)
+        return await self._engine.start(request)
 
     async def forward(self, port: int, *, host_port: int = 0) -> Forward:
         """Make a server on the sandbox's loopback reachable on the host's, at `host_port` or any free one.

@@ -29,9 +29,10 @@ def describe(
     if can.runs_commands:
         gaps += backend_for(can.mechanism).gaps(policy)
         gaps += _lending_gaps(policy)
+        gaps += _machine_gaps(policy, plan)
         gaps += further_gaps
         if watches_execs(policy):
-            obstacle = why_execs_are_unseen(policy, can)
+            obstacle = why_execs_are_unseen(policy, can, plan)
             claims["command rules and the audit log reach the programs that a command starts"] = obstacle is None
             gaps += _exec_gaps(policy, obstacle)
     if is_guarded:
@@ -52,10 +53,12 @@ def watches_execs(policy: SandboxPolicy) -> bool:
     return bool(commands.allow or commands.deny or commands.ask or policy.audit_log)
 
 
-def why_execs_are_unseen(policy: SandboxPolicy, can: Capabilities) -> str | None:
+def why_execs_are_unseen(policy: SandboxPolicy, can: Capabilities, plan: Plan | None) -> str | None:
     """As far as the policy tells. Only the supervisor finds out what its kernel refuses."""
     if not can.filters:
         return "nothing confines commands"
+    if plan and plan.is_whole_machine:
+        return "a machine has no filter of ours, since that would rule out set-id programs"
     runtime = os.path.basename(policy.container.runtime or "")
     if can.container and runtime.startswith(("runsc", "gvisor")):
         return "gVisor has no seccomp notifications"
@@ -71,7 +74,7 @@ def _exec_gaps(policy: SandboxPolicy, obstacle: str | None) -> list[str]:
         "if the kernel does not show the programs that a command starts, they run unjudged and unrecorded, "
         "with a notice",
     ]
-    if "SETUID" in policy.container.capabilities:
+    if "SETUID" in policy.container.capabilities or policy.container.machine:
         gaps.append("command rules do not judge what a process starts once it has become another user")
     return gaps
 
@@ -100,7 +103,8 @@ def _confinement_claims(
     confines_files = can.confines and filesystem.confine
     has_hidden_paths = bool(filesystem.hidden or filesystem.hidden_if_untracked)
     return {
-        "file tools stay inside the workspace, and off protected and hidden paths": True,
+        "file tools stay inside the workspace, and off protected and hidden paths": not policy.container.machine,
+        "file tools stay inside the machine, and off protected and hidden paths": policy.container.machine,
         "no command runs": not can.runs_commands,
         "a deadline or a cancellation kills all that a command started": can.runs_commands,
         "the environment is scrubbed": can.runs_commands and not policy.inherit_env,
@@ -137,6 +141,18 @@ def _lending_gaps(policy: SandboxPolicy) -> list[str]:
     if policy.gpus:
         gaps.append("commands can call the GPU's kernel driver, which widens the attack surface of the host's kernel")
         gaps.append("a GPU's memory and time are not limited, and are shared with its other users")
+    return gaps
+
+
+def _machine_gaps(policy: SandboxPolicy, plan: Plan | None) -> list[str]:
+    if not policy.container.machine:
+        return []
+    gaps = ["root inside can disturb the supervisor, and so end the sandbox, or falsify what a command reports"]
+    if plan and not plan.is_whole_machine:
+        gaps.append(
+            "a directory of the host is mounted, so unlike under `docker run`, sudo does not work, no file can be made "
+            "set-id, and root has only the capabilities that package managers need"
+        )
     return gaps
 
 

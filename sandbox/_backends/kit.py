@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from .._base.places import PACKAGE
-from .._supervisor import BOOT, FLAGS, pack
+from .._supervisor import BOOT, FLAGS, entrypoint, pack
 from . import runtime
 
 DIRECTORY = "/.sandbox-kit"
@@ -81,6 +81,9 @@ def archive() -> Iterator[IO[bytes]]:
             json.dump(files, listing)
         bundle = f"{scratch}/bundle"
         runtime.pack_into(bundle, listing.name)
+        with open(f"{bundle}/{entrypoint.SCRIPT_NAME}", "w") as script:
+            script.write(entrypoint.SCRIPT)
+            os.fchmod(script.fileno(), 0o755)
         with tarfile.open(fileobj=packed, mode="w") as tar:
             for name in os.listdir(bundle):
                 tar.add(f"{bundle}/{name}", name, filter=runtime.as_root)

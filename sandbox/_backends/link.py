@@ -46,6 +46,7 @@ _DATA_KINDS = (frames.DATA, frames.STDERR)
 _PAYLOAD_SIZES = {
     frames.EXIT: frames.PAIR.size,
     frames.GONE: frames.PAIR.size,
+    frames.USAGE: frames.USED.size,
     frames.END: 0,
     frames.CLOSE: 0,
     frames.ACCEPT: 0,
@@ -160,8 +161,12 @@ class Channel:
 
 
 class Link:
-    def __init__(self, stream: socket.socket, *, multiplexed: bool) -> None:
-        """A `multiplexed` stream carries the container's stdout and stderr in Docker's own frames."""
+    def __init__(self, stream: socket.socket, *, multiplexed: bool, beats: bool = True) -> None:
+        """A `multiplexed` stream carries the container's stdout and stderr in Docker's own frames.
+
+        Without `beats` there is no heartbeat, for a sandbox that has nothing of the host's to be watched.
+        """
+        self._beats = beats
         stream.setblocking(False)
         self._stream = stream
         self._docker_decoder = frames.Decoder(_MAX_DOCKER_FRAME, _DOCKER_HEADER) if multiplexed else None
@@ -204,7 +209,8 @@ class Link:
         if is_command:
             self.alive[channel.number] = math.inf if seconds is None else time.monotonic() + seconds
             self.became_busy.notify()
-            heartbeat.add(self._beat)
+            if self._beats:
+                heartbeat.add(self._beat)
         return channel
 
     def open_exec_channel(self) -> Channel:
@@ -224,7 +230,7 @@ class Link:
         """It may be called from any thread. Returns whether further beats are wanted."""
         with self._send_lock:
             since_last_beat = time.monotonic() - self._last_beat
-            if self.failure is not None:
+            if self.failure is not None or not self._beats:
                 return False
             if not self.alive:
                 return since_last_beat < _IDLE_SECONDS

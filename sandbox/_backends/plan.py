@@ -5,7 +5,7 @@ import socket
 import stat
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .._base.errors import PolicyError
 from .._base.places import is_within, state_root
@@ -120,7 +120,12 @@ class Plan:
         """Whether a container needs this whole package, and not only the supervisor. See `kit`."""
         # Before such a container is saved, the file server searches it for secrets.
         may_save_secrets = self.policy.container.writable_root and bool(self.policy.secrets)
-        return self.in_image or self.lends_python or may_save_secrets
+        return self.in_image or self.lends_python or may_save_secrets or self.policy.container.machine
+
+    @property
+    def is_whole_machine(self) -> bool:
+        """Whether it is a machine that has nothing of the host's mounted, so that root may do as it likes there."""
+        return self.in_image and is_machine_without_grants(self.policy)
 
     def can_write(self, path: str) -> bool:
         return any(is_within(path, directory) for directory in self.changeable)
@@ -136,8 +141,25 @@ class Plan:
         user = self.policy.container.user
         if user is None:
             return self.owner
-        uid, _, gid = user.replace("root", "0").partition(":")
-        return int(uid), int(gid or uid)
+        uid, _, gid = user.partition(":")
+        ids = ["0" if each == "root" else each for each in (uid, gid or uid)]
+        if not all(each.isdigit() for each in ids):
+            raise PolicyError(
+                f"container.user: {user!r} is a name, and this sandbox needs the numbers, as any with a directory of "
+                f"the host does. Write 'UID:GID', as `id {uid}` in the image shows them."
+            )
+        return int(ids[0]), int(ids[1])
+
+
+def is_machine_without_grants(policy: SandboxPolicy) -> bool:
+    return policy.container.machine and not (policy.filesystem.readable or policy.filesystem.writable)
+
+
+class StartUp(NamedTuple):
+    """What a machine runs before its first command."""
+
+    argv: list[str]
+    is_awaited: bool  # Its last argument is our own script, and commands wait until that runs.
 
 
 @dataclass
@@ -160,6 +182,7 @@ class Boundary:
     image: str | None = None  # By a name that always means the same image, unlike a tag.
     commit: Callable[[str], str] | None = None  # Blocks. Saves its files under a tag, and returns the image's name.
     mounter: Mounter | None = None  # Set if mounts can be added while it runs.
+    start_up: StartUp | None = None
     pid: int | None = None  # Of the process that was started, if that is on this machine.
 
 

@@ -49,6 +49,8 @@ class RunResult(_Record):
     truncated: bool = False
     out_of_memory: bool = False
     duration: float = 0.0
+    cpu_time: float = 0.0  # seconds, of all its processes that had ended by its exit
+    peak_memory: int = 0  # bytes, of the largest of those
     notices: tuple[str, ...] = ()  # what the sandbox has to say: denials, restored files, restarts
     # The bytes of each stream that is not valid UTF-8. Any other is its text, and so costs nothing more.
     _undecodable: dict[str, bytes] | None = PrivateAttr(None)

@@ -59,7 +59,7 @@ class ExecWatch:
 
     def __init__(self, policy: SandboxPolicy, journal: Journal, approve: Callable[[str, str], Awaitable[bool]]) -> None:
         self._commands = commands = policy.commands
-        self._may_change_user = "SETUID" in policy.container.capabilities
+        self._may_change_user = "SETUID" in policy.container.capabilities or policy.container.machine
         self._journal = journal
         self._approve = approve
         self._rules: ExecRules | None = None

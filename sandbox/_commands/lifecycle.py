@@ -18,7 +18,7 @@ import anyio.to_thread
 from .._backends import MECHANISMS, backend_for
 from .._backends.capabilities import NO_COMMANDS
 from .._backends.link import Link
-from .._backends.plan import Boundary, Plan
+from .._backends.plan import Boundary, Plan, StartUp
 from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
 from .._base.text import printable
 from .._supervisor import frames
@@ -33,6 +33,7 @@ from .provisioning import provision, with_caches
 if TYPE_CHECKING:
     from .._guardrails.authority import Authority
     from .._workspace.mounts import Mount
+    from .entrypoint import Entrypoint
     from .execs import ExecWatch
     from .ssh_agent import LentKeys
 
@@ -80,8 +81,14 @@ class Lifecycle:
         self.execs: ExecWatch | None = None  # If it is set before a start, that supervisor reports execs.
         self.workdir = plan.inside(plan.workspace)
         self.image: str | None = None  # By a name that always means the same image, unlike a tag.
+        self.entrypoint: Entrypoint | None = None
+        self.variables: dict[bytes, bytes] = {}  # What the entrypoint has exported.
         self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
         self.before_command: Callable[[], Awaitable[None]] | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def commit(self) -> Callable[[str], str]:
@@ -275,7 +282,8 @@ class Lifecycle:
 
     def _connect(self, boundary: Boundary, plan: Plan, authority: "Authority | None") -> Link:
         """Start carrying frames. The watches and the proxy run for as long as the link does."""
-        link = Link(boundary.stream, multiplexed=boundary.multiplexed)
+        is_watched = not boundary.settings.get("unwatched")
+        link = Link(boundary.stream, multiplexed=boundary.multiplexed, beats=is_watched)
         self._running = _Running(boundary, link)
         if boundary.mounter:
             self._protection.mount_later(boundary.mounter)
@@ -302,6 +310,17 @@ class Lifecycle:
             await self.after_start(link, self.workdir)
         if boundary.warning:
             self._journal.notify(boundary.warning)
+        if boundary.start_up:
+            await self._run_entrypoint(link, boundary.start_up)
+
+    async def _run_entrypoint(self, link: Link, start_up: StartUp) -> None:
+        from .entrypoint import Entrypoint
+
+        await self._check_protected_paths(link, between_commands=True)
+        self._protection.command_starts()
+        self.entrypoint = Entrypoint(start_up, self._journal)
+        seconds = self._plan.policy.container.entrypoint_timeout
+        self.variables = await self.entrypoint.start(link, self.workdir, seconds, self._tasks)
 
     # In the background
 

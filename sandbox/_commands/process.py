@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from .._backends.link import Channel
-from .._base.errors import BackendError, RequestError
+from .._base.errors import BackendError, DeniedError, RequestError, SandboxError
 from .._guardrails.redaction import Redactor
 from .._supervisor import frames
 from .lifecycle import Lifecycle
@@ -35,6 +35,9 @@ class Process:
         self._lifecycle = lifecycle
         self._redactor = redactor
         self.terminal = terminal
+        # As the supervisor reports them at the exit: seconds, and bytes.
+        self.cpu_time = 0.0
+        self.peak_memory = 0
 
     @property
     def has_processes(self) -> bool:
@@ -78,6 +81,10 @@ class Process:
             kind, payload = await self._channel.receive()
             if kind == frames.EXIT:
                 break
+            if kind == frames.USAGE:
+                microseconds, kibibytes = frames.USED.unpack(payload)
+                self.cpu_time = microseconds / 1e6
+                self.peak_memory = kibibytes << 10
             if kind not in _STREAMS:
                 continue
             data = filters[kind].feed(payload) if filters else payload
@@ -112,7 +119,16 @@ class Process:
         self._channel.send(frames.RESIZE, frames.PAIR.pack(*terminal_size(rows, columns)))
 
 
-def _start_error(error_number: int) -> RequestError | BackendError:
+def _start_error(error_number: int) -> SandboxError:
+    if error_number == frames.NO_SUCH_USER:
+        message = "The sandbox's /etc/passwd or /etc/group lacks that user or group. Add it, or give its number."
+        return RequestError(message, code="no_such_user")
+    if error_number == frames.CANNOT_CHANGE_USER:
+        return DeniedError(
+            "Commands cannot be another user here. Use the preset `machine` with no directory of the host, or set "
+            'container.user = "root", with SETUID, SETGID and KILL in container.capabilities.',
+            code="cannot_change_user",
+        )
     if error_number == errno.E2BIG:
         return RequestError("The command is too long: Linux takes 128 KiB an argument. Use stdin or a file.")
     return BackendError(

@@ -50,10 +50,12 @@ def provision(
     variables = git_variables(plan)
     variables |= {name: placeholder(name) for name, secret in policy.secrets.items() if secret.https}
     variables |= secrets_for_commands(policy, secrets)
-    settings["waiting_shell"] = policy.waiting_shell
+    settings["waiting_shell"] = policy.waiting_shell and not policy.container.machine
     if policy.container.bashrc:
         settings["bashrc"] = True
-    if plan.in_image:  # the home is the image's, so ours goes before the image's system-wide file
+    if (
+        plan.in_image and not policy.container.machine
+    ):  # the home is the image's, so ours goes before the image's system-wide file
         path = f"{boundary.scratch}/.gitconfig"
         settings["files"][path], settings["environment"][b"GIT_CONFIG_SYSTEM"] = git_system_file(), os.fsencode(path)
     if isinstance(policy.network, tuple):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ Command = str | Sequence[str]
 Input = bytes | str | AsyncIterable[bytes] | None
 MAX_COMMAND_BYTES = (1 << 20) + 4096  # 1 MiB of arguments, and room for a program's name.
 MAX_INPUT_BYTES = 50 << 20
+_USER = re.compile(r"[\w.$-]{1,64}(:[\w.$-]{1,64})?")
 _MAX_AT_ONCE = 128  # Further commands wait their turn, and their deadlines start when they do.
 _PROCESSES_PER_COMMAND = 8  # An allowance for its reaper, its shell and a pipeline.
 
@@ -42,6 +44,7 @@ class Request(NamedTuple):
     env: Mapping[str, str] | None = None
     timeout: float | None = None
     terminal_size: tuple[int, int] | None = None
+    user: str | int | None = None
 
     def audit_fields(self) -> dict[str, Any]:
         """For the audit log. Variables go by name only: their values may be secrets that the policy does not know."""
@@ -50,6 +53,8 @@ class Request(NamedTuple):
             record["cwd"] = str(self.cwd)
         if self.env:
             record["env"] = list(self.env)
+        if self.user is not None:
+            record["user"] = str(self.user)
         return record
 
 
@@ -88,7 +93,7 @@ class Runner:
     def _watch_execs(self) -> None:
         from .execs import ExecWatch
 
-        obstacle = why_execs_are_unseen(self._policy, self._lifecycle.can)
+        obstacle = why_execs_are_unseen(self._policy, self._lifecycle.can, self._lifecycle.plan)
         if obstacle is None:
             self._lifecycle.execs = ExecWatch(self._policy, self._journal, self._approve)
 
@@ -129,6 +134,8 @@ class Runner:
             truncated=captures["stdout"].truncated or captures["stderr"].truncated,
             out_of_memory=bool(flags & frames.OUT_OF_MEMORY),
             duration=time.monotonic() - began,
+            cpu_time=process.cpu_time,
+            peak_memory=process.peak_memory,
             notices=self._journal.notices_since(notices_before),
         )
 
@@ -192,19 +199,23 @@ class Runner:
         timeout = _checked_timeout(default_seconds if request.timeout is None else request.timeout)
         variables = self._variables_for(request)
         encoded_command, encoded_variables = _encode(request.command, variables)
+        user = self._checked_user(request.user)
         cwd = await self._directory_inside(request.cwd)
         approved: set[str] = set()
         if self._rules:
             approved = await self._authorise(["bash", "-i"] if request.command is None else request.command)
-        # These are the arguments of the supervisor's `starter.Request`.
-        spawn = [encoded_command, cwd, encoded_variables, timeout, has_input, request.terminal_size, mark.encode()]
+        tag = None
         if self._lifecycle.execs:
-            spawn.append(self._lifecycle.execs.tag_for(request.command, approved))
+            tag = self._lifecycle.execs.tag_for(request.command, approved)
 
         async def start() -> Process:
             if self._lifecycle.current_link is None:
                 require_spare()  # A start takes descriptors, and a lack of them is best told before it begins.
             link = await self._lifecycle.link()
+            all_variables = self._lifecycle.variables | encoded_variables
+            # These are the arguments of the supervisor's `starter.Request`.
+            size = request.terminal_size
+            spawn = (encoded_command, cwd, all_variables, timeout, has_input, size, mark.encode(), tag, user)
             channel = link.open(frames.SPAWN, spawn, timeout)
             has_terminal = request.terminal_size is not None
             return Process(channel, self._lifecycle, self._journal.redactor, terminal=has_terminal)
@@ -216,6 +227,18 @@ class Runner:
             setting = "read_only = true" if self._policy.allow_bash is None else "allow_bash = false"
             raise DeniedError(f"The policy runs no commands ({setting}). Use the file tools.", code="commands_disabled")
 
+    def _checked_user(self, user: str | int | None) -> bytes | None:
+        if user is None:
+            return None
+        if type(user) not in (str, int) or not _USER.fullmatch(str(user)):
+            raise RequestError("A user is a name or a number, or USER:GROUP.")
+        if not self._lifecycle.can.container:
+            # An unconfined supervisor may be the host's root.
+            raise DeniedError(
+                "`user` needs an image. Use the preset `machine`, or leave `user` out.", code="cannot_change_user"
+            )
+        return str(user).encode()
+
     def _variables_for(self, request: Request) -> Mapping[str, str]:
         if not request.env:
             return self.env
@@ -226,7 +249,7 @@ class Runner:
     async def _directory_inside(self, cwd: AnyPath | None) -> bytes:
         relative = "" if cwd is None else await self._resolve_directory(cwd)
         workdir = self._lifecycle.workdir
-        return os.fsencode(f"{workdir}/{relative}" if relative else workdir)
+        return os.fsencode(os.path.join(workdir, relative) if relative else workdir)
 
     async def _authorise(self, command: Command) -> set[str]:
         """Apply the policy's command rules. The verdict is in the audit log before anything runs.

@@ -127,6 +127,7 @@ class JoinedEngine:
             "cwd": None if request.cwd is None else os.fspath(request.cwd),
             "env": {**self._env, **(request.env or {})},
             "timeout": request.timeout,
+            "user": request.user,
             "has_input": given is not None,
             "streams": bool(on_update or on_output),
             "captures": True,
@@ -145,6 +146,7 @@ class JoinedEngine:
             "command": _words(request.command),
             "env": {**self._env, **(request.env or {})},
             "size": request.terminal_size,
+            "user": request.user,
         }
         keys = checked_input(stdin) or b""
         answer = await self._request("converse", arguments, stdin=keys, resizes=resizes, on_output=on_output)

@@ -106,6 +106,7 @@ class Steering:
         cwd: str | None = None,
         env: dict[str, str] | None = None,
         timeout: float | None = None,
+        user: str | int | None = None,
         has_input: bool = False,
         streams: bool = True,
         captures: bool = False,
@@ -114,7 +115,7 @@ class Steering:
         told = self._journal.told
         stdin = visitor.input_chunks() if has_input else None
         done = await self._engine.run(
-            Request(command, cwd, env, timeout), stdin, None, visitor.show if streams else None
+            Request(command, cwd, env, timeout, user=user), stdin, None, visitor.show if streams else None
         )
         left_out = {"notices"} if captures else {"notices", "stdout", "stderr"}
         return {
@@ -125,11 +126,16 @@ class Steering:
         }
 
     async def _converse(
-        self, visitor: Visitor, command: str | list[str] | None, env: dict[str, str], size: list[int]
+        self,
+        visitor: Visitor,
+        command: str | list[str] | None,
+        env: dict[str, str],
+        size: list[int],
+        user: str | int | None = None,
     ) -> wire.Message:
         await self._record(visitor, "shell" if command is None else "run")
         told = self._journal.told
-        request = Request(command, None, env, math.inf, terminal_size(*size))
+        request = Request(command, None, env, math.inf, terminal_size(*size), user)
         code = await self._engine.converse(request, visitor.input_chunks(), visitor.show, visitor.sizes())
         return {"exit_code": code, "notices": [_as_data(notice) for notice in self._journal.notices_since(told)]}
 

@@ -27,6 +27,7 @@ PRESETS = (
     "gemini",
     "opencode",
     "aider",
+    "machine",
     "hosted",
     "e2b",
     "e2b-interpreter",

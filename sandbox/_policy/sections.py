@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from .._base.text import suggestion
-from .._base.units import Size
+from .._base.units import Duration, Size
 from .gitignore import translate
 
 # What git reads without complaint, but not as its writer meant.
@@ -19,6 +19,7 @@ _MISTAKEN_PATTERNS = {
     r"(?<!\\)\[[^\[\]]*[^\x00-\x7f]": "has a class that is not ASCII, which matches bytes; write one pattern a name",
     r"^!? ": "starts with a space; remove it, or write '[ ]' if the name does too",
 }
+_ACCOUNT = r"(?:[0-9]{1,9}|[A-Za-z_][A-Za-z0-9_.$-]{0,63})"  # A user or a group.
 _TYPOGRAPHIC = r"(?:^|\s)[\u2010-\u2015\u2212\u2018\u201c\u201e]"
 
 
@@ -100,7 +101,7 @@ def _settings_path(path: str) -> str:
 
 def _workdir(path: str) -> str:
     top = os.path.normpath(path).split("/")[1:2]
-    if not path.startswith("/") or top[0] in ("", "proc", "sys", "dev") or top[0].startswith(".sandbox"):
+    if not path.startswith("/") or top[0] in ("proc", "sys", "dev") or top[0].startswith(".sandbox"):
         raise ValueError(f"{path!r} cannot be the workspace; write the whole path of a directory, such as '/testbed'")
     return os.path.normpath(path)
 
@@ -252,7 +253,7 @@ class Container(Section):
         default=None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'"
     )
     user: Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is int else user)] | None = Field(
-        default=None, description="'UID', 'UID:GID' or 'root'; the workspace's owner if unset"
+        default=None, description="USER or USER:GROUP, by name or number; else the workspace's owner, or the image's"
     )
     workdir: Annotated[Text, AfterValidator(_workdir)] | None = Field(
         default=None, description="Where commands see the workspace; with no host directory, the image's own"
@@ -264,11 +265,37 @@ class Container(Section):
     capabilities: tuple[Literal["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"], ...] = Field(
         default=(), description="Capabilities that a root user keeps, as package managers need"
     )
+    machine: bool = Field(default=False, description="The image behaves as under `docker run`; see the preset")
+    set_id: bool = Field(default=True, description="In a machine, set-id programs such as sudo can change the user")
+    entrypoint: tuple[Text, ...] | None = Field(
+        default=None, description="In place of the image's, which a machine runs at its start; [] for none"
+    )
+    command: Literal["image"] | tuple[Text, ...] | None = Field(
+        default=None, description="What a machine's entrypoint runs in the background; 'image' is the image's CMD"
+    )
+    entrypoint_timeout: Duration = Field(
+        default=60.0, description="How long a machine waits for its entrypoint to get to its command"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _give_a_machine_its_disk(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("machine") is True:
+            return {**data, "writable_root": True}
+        return data
+
+    @model_validator(mode="after")
+    def _check_start_up(self) -> Self:
+        if not self.machine and (self.entrypoint or self.command):
+            raise ValueError('only a machine runs an entrypoint or a command; add extends = "machine"')
+        if not self.machine and self.workdir and not self.workdir.strip("/"):
+            raise ValueError("workdir '/' cannot be the workspace; write the path of a directory, such as '/testbed'")
+        return self
 
     @model_validator(mode="after")
     def _check_user(self) -> Self:
-        if self.user is not None and not re.fullmatch(r"root|[0-9]{1,9}(:[0-9]{1,9})?", self.user):
-            raise ValueError(f"user {self.user!r} is not understood; write 'UID', 'UID:GID' or 'root'")
+        if self.user is not None and not re.fullmatch(f"{_ACCOUNT}(:{_ACCOUNT})?", self.user):
+            raise ValueError(f"user {self.user!r} is not understood; write a name, 'UID' or 'UID:GID'")
         if "SETUID" in self.capabilities and "KILL" not in self.capabilities:
             raise ValueError("with SETUID alone, another user's process would outlive its deadline; add 'KILL'")
         return self

@@ -215,6 +215,8 @@ class Command(Channel):
                 if not size:
                     break
                 room -= size
+        if not self.is_service:
+            self.send(frames.USAGE, frames.USED.pack(*self.reaper.used))
         self.send(frames.EXIT, frames.PAIR.pack(code, flags))
         # The pipes stay open and are drained, so that a process which lives on is not killed by SIGPIPE.
         self.discarding = True

@@ -2,6 +2,8 @@
 
 import os
 
+from .users import Account
+
 # Prints each exported variable to descriptor 3 with a NUL after it, and one more NUL at the end.
 _PRINT_EXPORTS = b'for name in $(compgen -e); do printf "%s=%s\\0" "$name" "${!name}"; done >&3; printf "\\0" >&3'
 # These describe that one shell, or would run a start-up file before each command.
@@ -9,16 +11,23 @@ _LEFT_OUT = {b"_", b"SHLVL", b"PWD", b"OLDPWD", b"PS1", b"BASH_ENV", b"ENV"}
 _MAX_BYTES = 1 << 20  # The start-up files are untrusted, and could print without end.
 
 
-def of_interactive(bash: bytes, environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+def of_interactive(bash: bytes, environment: dict[bytes, bytes], user: Account | None) -> dict[bytes, bytes]:
     """There is no timeout here, since the host has one for the supervisor's whole start."""
     source, sink = os.pipe()
-    actions: list[tuple[int | str, ...]] = [
-        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
-        (os.POSIX_SPAWN_DUP2, sink, 3),
-    ]
-    # It is no login shell, since Debian's /etc/profile would replace the image's PATH.
-    argv = [bash, b"-i", b"-c", _PRINT_EXPORTS]
-    pid = os.posix_spawn(bash, argv, environment, file_actions=actions, setsid=True)
+    if user:
+        environment = {b"HOME": user.home, **environment}
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            os.dup2(sink, 3)
+            if user and not user.is_ours():
+                user.become()
+            # It is no login shell, since Debian's /etc/profile would replace the image's PATH.
+            os.execve(bash, [bash, b"-i", b"-c", _PRINT_EXPORTS], environment)
+        finally:
+            os._exit(1)
     os.close(sink)
     listing = _read_listing(source)
     os.close(source)
@@ -27,7 +36,7 @@ def of_interactive(bash: bytes, environment: dict[bytes, bytes]) -> dict[bytes, 
     variables = {}
     for entry in listing.split(b"\0"):
         name, _, value = entry.partition(b"=")
-        if entry and name not in _LEFT_OUT:
+        if entry and name not in _LEFT_OUT and environment.get(name) != value:
             variables[name] = value
     return variables
 

@@ -34,6 +34,7 @@ STDERR = 21
 EXIT = 22  # With the exit code and flags.
 GONE = 23  # The last process that a command left behind has ended.
 ACCEPT = 24  # A connection is open.
+USAGE = 25  # With USED, just before a command's EXIT.
 
 # The data of this channel is itself frames, of the kinds below. In place of a channel, each has the number
 # that the supervisor gave an exec. See `execs`.
@@ -56,6 +57,7 @@ LOOKUP = b"LOOKUP"  # No connection follows: the program looked up a name that i
 HEADER = struct.Struct("!BII")  # The kind, the channel and the payload's length.
 NUMBER = struct.Struct("!q")
 PAIR = struct.Struct("!ii")
+USED = struct.Struct("!QQ")  # Microseconds of processor time, and the KiB of the largest process.
 
 # Flags beside an exit code.
 KILLED = 1
@@ -63,7 +65,9 @@ TIMED_OUT = 2
 OUT_OF_MEMORY = 4
 OUT_OF_PROCESSES = 8
 LINGERING = 16  # Processes outlive the command, and GONE follows.
-NOT_STARTED = 32  # The code is an errno.
+NOT_STARTED = 32  # The code is an errno, or one of these.
+NO_SUCH_USER = -1
+CANNOT_CHANGE_USER = -2
 
 CHUNK = 128 << 10  # The most data in one frame.
 WINDOW = 512 << 10  # The credit with which each direction of a channel starts.

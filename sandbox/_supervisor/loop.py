@@ -28,6 +28,7 @@ class Supervisor:
         stream: tuple[int, int],
         environment: dict[bytes, bytes],
         watchdog: socket.socket | None,
+        is_machine: bool,
     ) -> None:
         self._input, self._output = stream
         self._has_watchdog = watchdog is not None
@@ -39,7 +40,7 @@ class Supervisor:
         self._next_read: float | None = None  # When output that is being held back may be read.
         self.proxy_ports: ProxyPorts | None = None
         self.agent_socket: AgentSocket | None = None
-        self.starter = Starter(environment, watchdog, self._outbox, self._descriptors)
+        self.starter = Starter(environment, watchdog, self._outbox, self._descriptors, is_machine)
         self.commands = RunningCommands(self.starter, self._channels, self._outbox, self._input)
 
     def carry_exec_reports(self, mediator: socket.socket) -> None:

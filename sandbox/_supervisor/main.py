@@ -4,8 +4,9 @@ import marshal
 import os
 import resource
 import socket
+import stat
 
-from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, watchdog
+from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, users, watchdog
 from .agent_socket import AgentSocket
 from .loop import Supervisor
 from .mediator import Mediator
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
         environment: dict[bytes, bytes]
         container: bool  # Start from the image's environment, and watch the container's cgroup.
         bashrc: bool  # Add what the image's .bashrc exports.
+        machine: bool  # Commands get the image's variables and none of ours, and may kill their reapers.
+        command_user: bytes  # The supervisor is root, and commands are this user unless they name another.
+        unwatched: bool  # The host guards no files of its own, so commands go on while it is silent.
         waiting_shell: bool
         umask: int
         zone: tuple[str, str]  # The host's time zone by name, and as a rule for images that lack the name.
@@ -118,7 +122,9 @@ def main() -> None:
         problem = checks.first_problem(settings.get("expected", {}))
         if problem:
             raise SystemExit(problem)
-        supervisor = Supervisor(stream, _environment(settings), watchdog_socket)
+        supervisor = Supervisor(stream, _environment(settings), watchdog_socket, settings.get("machine", False))
+        supervisor.starter.default_user = _command_user(settings)
+        supervisor.commands.is_watched = not settings.get("unwatched")
         _prepare_files(settings)
         if "proxy_ports" in settings:
             supervisor.proxy_ports = ProxyPorts(*settings["proxy_ports"])
@@ -163,11 +169,30 @@ def _read_settings(stream: int) -> "Settings | None":
     return None
 
 
+def _command_user(settings: "Settings") -> bytes | None:
+    user = settings.get("command_user")
+    if user is not None and users.look_up(user) is None:
+        raise SystemExit(f"the image has no user {os.fsdecode(user)!r}. Add it, or correct container.user")
+    return user
+
+
+def _image_variables(settings: "Settings") -> dict[bytes, bytes]:
+    if not settings.get("container"):
+        return {}
+    image = dict(os.environb)
+    if not settings.get("machine"):
+        # The first two would run a start-up file before each command. Python set the third for itself.
+        left_out = {b"BASH_ENV", b"ENV", b"LC_CTYPE"}
+        return {name: value for name, value in image.items() if name not in left_out}
+    if image.get(b"LC_CTYPE") == b"C.UTF-8":  # Python sets this where there is no locale.
+        del image[b"LC_CTYPE"]
+    if "command_user" in settings:
+        image.pop(b"HOME", None)  # It is root's. Each command gets its own user's.
+    return image
+
+
 def _environment(settings: "Settings") -> dict[bytes, bytes]:
-    image = dict(os.environb) if settings.get("container") else {}
-    # The first two would run a start-up file before each command. Python set the third for itself.
-    for name in (b"BASH_ENV", b"ENV", b"LC_CTYPE"):
-        image.pop(name, None)
+    image = _image_variables(settings)
     environment = image | settings["environment"]
     environment |= locales.replacements(settings.get("locale", {}), image)
     if "zone" in settings:
@@ -185,7 +210,7 @@ def _prepare_files(settings: "Settings") -> None:
     if "umask" in settings:
         os.umask(settings["umask"])
     for directory in settings.get("directories", ()):
-        os.makedirs(directory, 0o700, exist_ok=True)
+        os.makedirs(directory, 0o755 if "command_user" in settings else 0o700, exist_ok=True)
     for path, content in settings.get("files", {}).items():
         with open(path, "wb") as file:
             file.write(content)
@@ -285,7 +310,11 @@ def _confine(settings: "Settings", *, watches_execs: bool) -> int | None:
         landlock.close_abstract_sockets()
     # The filter comes last, since it refuses some of the calls above.
     is_mediated = _paths_to_mediate(settings) is not None
-    return seccomp.install(abi, settings.get("network", False), is_mediated, watches_execs)
+    # Root in a machine can join any group, and so could leave a set-group-ID program on the host.
+    set_id_bits = stat.S_ISUID
+    if settings.get("machine") and os.geteuid() == 0:
+        set_id_bits |= stat.S_ISGID
+    return seccomp.install(abi, settings.get("network", False), is_mediated, watches_execs, set_id_bits)
 
 
 def _become_user(settings: "Settings") -> None:

@@ -20,6 +20,7 @@ _INSIDE_MODULES = """
 # From 3.13, `python -c` imports linecache.
 _SUPERVISOR_MODULES = (
     "_supervisor.main",
+    "_supervisor.entrypoint",
     "_supervisor.execs",
     "linecache",
     "encodings.ascii",

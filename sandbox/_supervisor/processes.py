@@ -27,6 +27,8 @@ _MARK_BASE = 1 << 50
 # count as descendants of whichever reaper is asked about first, so that they cannot escape a kill.
 _UNCLAIMED = -1
 
+largest_collected = 0  # The peak memory of the largest child, or descendant of one, that has been collected.
+
 
 def choose_how_to_find_orphans() -> None:
     """Try becoming a subreaper, in a child, so that this process does not become one."""
@@ -159,8 +161,10 @@ def shell_exit_code(status: int) -> int:
     return status
 
 
-def kill_descendants(roots: list[int]) -> bool:
+def kill_descendants(roots: list[int], spared: "set[int] | None" = None) -> bool:
     """Kill all below these subreapers, which must collect no child meanwhile. Returns whether all are dead.
+
+    Children of theirs that are in `spared` live on, with all that is below them.
 
     A zombie keeps its place under the limit on processes, which starves a fork bomb. It also keeps its ID,
     so no signal here reaches a stranger. A process that forks and exits while the table is read leaves a
@@ -172,6 +176,9 @@ def kill_descendants(roots: list[int]) -> bool:
     known: set[int] = set()
     while time.monotonic() < deadline:
         table = process_table()
+        if spared:
+            for root in roots:
+                table[root] = [child for child in table.get(root, ()) if child[0] not in spared]
         found = [process for root in roots for process in take_descendants(root, table)]
         if all(not is_alive and pid in known for pid, _, is_alive in found):
             return True
@@ -185,11 +192,20 @@ def kill_descendants(roots: list[int]) -> bool:
     return False
 
 
+def collect(options: int = 0) -> tuple[int, int]:
+    """As `os.waitpid` for any child. It keeps `largest_collected` up to date."""
+    global largest_collected
+    pid, status, usage = os.wait3(options)
+    if pid:
+        largest_collected = max(largest_collected, usage.ru_maxrss)
+    return pid, status
+
+
 def reap() -> bool:
     """Collect the children that have ended. Returns whether any still runs."""
     try:
         while True:
-            collected, _ = os.waitpid(-1, os.WNOHANG)
+            collected, _ = collect(os.WNOHANG)
             if not collected:
                 return True
     except ChildProcessError:
@@ -209,7 +225,7 @@ def wait_for_descendants() -> None:
         if orphans_are_marked:
             time.sleep(0.1)  # They are not our children, so they cannot be waited for.
         else:
-            os.wait()
+            collect()
 
 
 def count() -> int:

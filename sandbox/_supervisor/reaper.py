@@ -13,9 +13,11 @@ import os
 import resource
 import signal
 import socket
+import stat
+import struct
 import termios
 
-from . import frames, job_control, kernel, processes, tags
+from . import frames, job_control, kernel, processes, tags, users
 
 # What a reaper reports. Each event comes with one number.
 EXITED = 0  # With the exit code, or minus the signal. No process is left.
@@ -23,6 +25,8 @@ EXITED_LEAVING_CHILDREN = 1  # The same, but processes live on. LAST_CHILD_GONE 
 COULD_NOT_START = 2  # With the errno.
 STARTED = 3  # With the process ID, if that was asked for.
 LAST_CHILD_GONE = 4
+DIED = 5  # No message, but the end of its socket.
+_REPORT = struct.Struct("!iiQQ")  # The event, its number, and the fields of `frames.USED` so far.
 
 # A shell's exit codes.
 _CANNOT_EXECUTE = 126
@@ -31,6 +35,7 @@ _NOT_FOUND = 127
 # An ignored signal stays ignored across exec. We ignore the first ones, and Python the other two.
 _SIGNALS_TO_RESET = (*kernel.IGNORED_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 _VARIABLES_WITHOUT_TERMINAL = {b"GIT_EDITOR": b"true"}  # An editor would wait for ever.
+_MAXRSS_PER_KIB = 1 if kernel.LINUX else 1024  # macOS counts bytes.
 # This is read on import, before the supervisor raises its own limit. Commands get the original.
 _OPEN_FILES_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 _MAX_DESCRIPTORS = 4  # The three standard ones, and a waiting shell's start-up pipe.
@@ -49,6 +54,8 @@ class Program:
         report_pid: bool,
         stop_mark: bytes,
         tag: int | None = None,
+        user: bytes | None = None,
+        is_in_machine: bool = False,
     ) -> None:
         self.argv = argv
         self.cwd = cwd
@@ -57,10 +64,12 @@ class Program:
         self.report_pid = report_pid
         self.stop_mark = stop_mark
         self.tag = tag  # See `tags`. It is None where execs are not watched.
+        self.user = user  # See `users`. None is the supervisor's.
+        self.is_in_machine = is_in_machine  # It gets no variables of ours.
 
     def encode(self) -> bytes:
-        fields = (self.argv, self.cwd, self.variables, self.has_terminal, self.report_pid, self.stop_mark, self.tag)
-        return marshal.dumps(fields)
+        """The attributes are in the order of the arguments."""
+        return marshal.dumps(tuple(vars(self).values()))
 
 
 class Reaper:
@@ -71,6 +80,7 @@ class Reaper:
 
         It is None if another thread may open more at any moment. The child then looks for them itself.
         """
+        self.used = (0, 0)  # By its command, as of the last report.
         self.control, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
@@ -95,13 +105,19 @@ class Reaper:
         if sent < len(message):
             self.control.sendall(message[sent:])
 
-    def read_report(self) -> tuple[int, int]:
-        """Wait for the next event and its number."""
-        message = self.control.recv(frames.PAIR.size)
+    def read_report(self, *, may_die: bool = False) -> tuple[int, int]:
+        """Wait for the next event and its number. Unless it `may_die`, its death ends the whole sandbox."""
+        try:
+            message = self.control.recv(_REPORT.size)
+        except ConnectionResetError:
+            message = b""
+        if not message and may_die:
+            return DIED, 0
         if not message:
-            # Its processes can no longer be told apart, so the whole sandbox has to end.
             raise SystemExit("a command, or the kernel for lack of memory, killed the process that supervised it")
-        return frames.PAIR.unpack(message)
+        event, value, microseconds, kibibytes = _REPORT.unpack(message)
+        self.used = (microseconds, kibibytes)
+        return event, value
 
     def has_report(self) -> bool:
         try:
@@ -164,16 +180,32 @@ def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES_LIMIT)
     decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
     while request := _receive(control, decoder):
-        program, fds = request
-        event, value = _start(program, environment, fds)
-        if event == STARTED:
-            if program.report_pid:
-                control.sendall(frames.PAIR.pack(STARTED, value))
-            event, value = _wait_for_exit(value)
-        control.sendall(frames.PAIR.pack(event, value))
-        if event == EXITED_LEAVING_CHILDREN:
-            processes.wait_for_descendants()
-            control.sendall(frames.PAIR.pack(LAST_CHILD_GONE, 0))
+        _run(*request, environment, control)
+
+
+def _run(program: Program, fds: list[int], environment: dict[bytes, bytes], control: socket.socket) -> None:
+    """Returns when the last of its processes has ended."""
+    microseconds_before = _microseconds_of_children()
+    processes.largest_collected = 0
+
+    def report(event: int, value: int) -> None:
+        microseconds = _microseconds_of_children() - microseconds_before
+        control.sendall(_REPORT.pack(event, value, microseconds, processes.largest_collected // _MAXRSS_PER_KIB))
+
+    event, value = _start(program, environment, fds)
+    if event == STARTED:
+        if program.report_pid:
+            report(STARTED, value)
+        event, value = _wait_for_exit(value)
+    report(event, value)
+    if event == EXITED_LEAVING_CHILDREN:
+        processes.wait_for_descendants()
+        report(LAST_CHILD_GONE, 0)
+
+
+def _microseconds_of_children() -> int:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return round((usage.ru_utime + usage.ru_stime) * 1e6)
 
 
 def _receive(control: socket.socket, decoder: frames.Decoder) -> tuple[Program, list[int]] | None:
@@ -190,16 +222,24 @@ def _receive(control: socket.socket, decoder: frames.Decoder) -> tuple[Program, 
 
 def _start(program: Program, base_environment: dict[bytes, bytes], fds: list[int]) -> tuple[int, int]:
     """Returns STARTED with the process ID, or the report of the failure. It closes `fds`."""
-    environment = {**base_environment, b"PWD": program.cwd, **program.variables}
-    if not program.has_terminal:
-        environment = _VARIABLES_WITHOUT_TERMINAL | environment
+    environment = _environment_for(program, base_environment)
     subject = program.cwd  # What an error message names.
     try:
+        other_user = None
+        if program.user is not None:
+            account = users.look_up(program.user)
+            if account is None:
+                return COULD_NOT_START, frames.NO_SUCH_USER
+            environment.setdefault(b"HOME", account.home)
+            if not account.is_ours() and users.can_change():
+                other_user = account
+            elif account.uid != os.geteuid():
+                return COULD_NOT_START, frames.CANNOT_CHANGE_USER
         if program.tag is not None:
             tags.give_to_children(program.tag)
         os.chdir(program.cwd)
         subject = program.argv[0]
-        return STARTED, _spawn(program, environment, fds)
+        return STARTED, _spawn(program, environment, fds, other_user)
     except OSError as error:
         return _report_failure(error, subject, stderr=fds[2])
     finally:
@@ -207,23 +247,31 @@ def _start(program: Program, base_environment: dict[bytes, bytes], fds: list[int
             os.close(fd)
 
 
+def _environment_for(program: Program, base: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    if program.is_in_machine:
+        defaults = {b"TERM": b"xterm"} if program.has_terminal else {}  # As Docker does.
+        return {**defaults, **base, **program.variables}
+    defaults = {} if program.has_terminal else _VARIABLES_WITHOUT_TERMINAL
+    return {**defaults, **base, b"PWD": program.cwd, **program.variables}
+
+
 def _wait_for_exit(pid: int) -> tuple[int, int]:
     """Orphans that end in the meantime are collected too."""
     while True:
-        ended, status = os.wait()
+        ended, status = processes.collect()
         if ended == pid:
             break
     event = EXITED_LEAVING_CHILDREN if processes.has_descendants() else EXITED
     return event, os.waitstatus_to_exitcode(status)
 
 
-def _spawn(program: Program, environment: dict[bytes, bytes], fds: list[int]) -> int:
+def _spawn(program: Program, environment: dict[bytes, bytes], fds: list[int], user: users.Account | None) -> int:
     name = program.argv[0]
     path = find_program(name, environment) if name else None
     if path is None:
         raise OSError(errno.ENOENT, "command not found")
-    if program.has_terminal:
-        return _spawn_on_terminal(path, program, environment, fds)
+    if program.has_terminal or user:
+        return _fork(path, program, environment, fds, user)
     redirections = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
     return os.posix_spawn(
         path,
@@ -235,17 +283,23 @@ def _spawn(program: Program, environment: dict[bytes, bytes], fds: list[int]) ->
     )
 
 
-def _spawn_on_terminal(path: bytes, program: Program, environment: dict[bytes, bytes], fds: list[int]) -> int:
-    """This takes the slower fork, since posix_spawn cannot give a process a controlling terminal."""
+def _fork(
+    path: bytes, program: Program, environment: dict[bytes, bytes], fds: list[int], user: users.Account | None
+) -> int:
+    """This is slower, but posix_spawn can give a process neither a controlling terminal nor another user."""
     pid = os.fork()
     if pid != 0:
         return pid
     code = _CANNOT_EXECUTE
     try:
         os.setsid()
-        fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
+        if program.has_terminal:
+            fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
         for target, fd in enumerate(fds):
             os.dup2(fd, target)
+        if user:
+            _give_stdio_to(user.uid)
+            user.become()
         if program.stop_mark:
             job_control.fork_foreground_job(program.stop_mark)
         for number in _SIGNALS_TO_RESET:
@@ -255,6 +309,16 @@ def _spawn_on_terminal(path: bytes, program: Program, environment: dict[bytes, b
         _, code = _report_failure(error, path, stderr=2)
     finally:
         os._exit(code)
+
+
+def _give_stdio_to(uid: int) -> None:
+    """Otherwise that user could not open /dev/stdout. /dev/null stays as it is."""
+    for fd in (0, 1, 2):
+        if os.isatty(fd) or stat.S_ISFIFO(os.fstat(fd).st_mode):
+            try:
+                os.fchown(fd, uid, -1)
+            except OSError:
+                continue  # The descriptor itself works all the same.
 
 
 def _report_failure(error: OSError, subject: bytes, stderr: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The commands that still have a process: their deadlines, their limits, and the report of their exit."""
 
 import errno
+import os
 import select
 import signal
 import time
@@ -31,6 +32,7 @@ class RunningCommands:
         self._freezer = Freezer()
         self.pauses: set[int] = set()  # The channels on which the host has asked to stop all commands.
         self.host_last_heard = 0.0
+        self.is_watched = True  # The host guards files of its own while commands run.
 
         self.limits = Limits(None, [])
         self._next_limit_check: float | None = None  # None if there is no limit to watch.
@@ -79,8 +81,11 @@ class RunningCommands:
 
     def handle_report(self, command: Command) -> None:
         """Act on the next message from the command's reaper."""
-        event, value = command.reaper.read_report()
-        if event == reaper.STARTED:
+        # Only process 1 gets all orphans, and so can find those of a reaper that has died.
+        event, value = command.reaper.read_report(may_die=self._starter.is_machine and os.getpid() == 1)
+        if event == reaper.DIED:
+            self._handle_death_of_reaper(command)
+        elif event == reaper.STARTED:
             command.pid = value
         elif event == reaper.COULD_NOT_START:
             command.report_exit(value, frames.NOT_STARTED)
@@ -93,6 +98,21 @@ class RunningCommands:
             self._handle_exit_leaving_children(command, value)
         else:
             self._handle_last_child_gone(command)
+
+    def _handle_death_of_reaper(self, command: Command) -> None:
+        """`kill -9 -1` does this. A machine's files must outlast it, and the command must not outlast its deadline."""
+        others = [each.reaper for each in self.by_reaper.values() if each is not command]
+        spared = {each.pid for each in (*others, *self._starter.idle_reapers())}
+        if not processes.kill_descendants([os.getpid()], spared):
+            raise SystemExit("a process could not be killed")
+        processes.reap()
+        command.flags |= frames.KILLED
+        self._note_memory_kill(command, -signal.SIGKILL)
+        if command.exit_code is None:
+            command.exit_code = processes.shell_exit_code(-signal.SIGKILL)
+        self._handle_last_child_gone(command)
+        self._starter.idle_reapers().remove(command.reaper)
+        command.reaper.retire()
 
     def _handle_exit(self, command: Command, status: int) -> None:
         command.exit_code = processes.shell_exit_code(status)
@@ -161,7 +181,7 @@ class RunningCommands:
                 times.append(self._next_limit_check)
             if self._freezer.next_check is not None:
                 times.append(self._freezer.next_check)
-            else:
+            elif self.is_watched:
                 times.append(self.host_last_heard + frames.SILENCE_SECONDS)
         return times
 
@@ -216,7 +236,7 @@ class RunningCommands:
             self._freezer.thaw(reapers)
 
     def _host_is_silent(self) -> bool:
-        if time.monotonic() < self.host_last_heard + frames.SILENCE_SECONDS:
+        if not self.is_watched or time.monotonic() < self.host_last_heard + frames.SILENCE_SECONDS:
             return False
         if self._freezer.is_frozen:
             return True

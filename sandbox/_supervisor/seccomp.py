@@ -162,9 +162,9 @@ def _has_any_bit(argument: int, bits: int) -> Condition:
     return _is_not(argument, 0, mask=bits)
 
 
-def rules(landlock_abi: int, network: bool, is_mediated: bool) -> list[Rule]:
+def rules(landlock_abi: int, network: bool, is_mediated: bool, set_id_bits: int = stat.S_ISUID) -> list[Rule]:
     """`landlock_abi` is 0 where namespaces do the confining. The first rule that matches a call decides."""
-    found = _common_rules()
+    found = _common_rules(set_id_bits)
     if not _may_use_openat2(landlock_abi):
         found.append(Rule("openat2", error=errno.ENOSYS))
     if not landlock_abi:
@@ -183,7 +183,7 @@ def rules(landlock_abi: int, network: bool, is_mediated: bool) -> list[Rule]:
     return found
 
 
-def _common_rules() -> list[Rule]:
+def _common_rules(set_id_bits: int) -> list[Rule]:
     found = [
         # In a user namespace of its own, a command could shed the mounts over protected paths.
         Rule("unshare", _has_any_bit(0, _CLONE_NEWUSER)),
@@ -197,10 +197,10 @@ def _common_rules() -> list[Rule]:
     found += [Rule(call) for call in _KERNEL_SERVICES]
     # On the host, a set-user-ID program in the workspace would be a way in for every user of the machine.
     for call, mode in _MODE_ARGUMENT.items():
-        found.append(Rule(call, _has_any_bit(mode, stat.S_ISUID)))
+        found.append(Rule(call, _has_any_bit(mode, set_id_bits)))
     for call, flags in _FLAGS_ARGUMENT.items():
         creates = _has_any_bit(flags, _O_CREAT | _O_TMPFILE)
-        found.append(Rule(call, creates, _has_any_bit(flags + 1, stat.S_ISUID)))
+        found.append(Rule(call, creates, _has_any_bit(flags + 1, set_id_bits)))
     return found
 
 
@@ -256,9 +256,9 @@ def _scheduling_rules() -> list[Rule]:
 def _may_use_openat2(landlock_abi: int) -> bool:
     """A filter cannot see its flags and mode, so it can make a set-user-ID file, though only an empty one.
 
-    Without CAP_FSETID, which no sandbox has, whatever gives a file content takes that bit away. But before
-    Linux 6.1, `fallocate` did not do so on every file system. And under an old Landlock, the call would get
-    around `_truncation_rules`.
+    Without CAP_FSETID, which no sandbox with this filter has, whatever gives a file content takes that bit away.
+    But before Linux 6.1, `fallocate` did not do so on every file system. And under an old Landlock, the call
+    would get around `_truncation_rules`.
     """
     if 0 < landlock_abi < landlock.ABI_TRUNCATE:
         return False
@@ -329,9 +329,9 @@ def exec_rules() -> list[Rule]:
     return found
 
 
-def install(landlock_abi: int, network: bool, is_mediated: bool, watches_execs: bool) -> int | None:
+def install(landlock_abi: int, network: bool, is_mediated: bool, watches_execs: bool, set_id_bits: int) -> int | None:
     """Returns the descriptor on which the filter's notifications arrive, if there is one."""
-    chosen = rules(landlock_abi, network, is_mediated)
+    chosen = rules(landlock_abi, network, is_mediated, set_id_bits)
     if is_mediated or watches_execs:
         seccomp_call = number_of("seccomp")
         assert seccomp_call is not None

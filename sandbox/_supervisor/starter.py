@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 
-from . import exports, frames, kernel, processes, reaper, tags, waiting, watchdog
+from . import exports, frames, kernel, processes, reaper, tags, users, waiting, watchdog
 from .channels import Command, resize_terminal
 from .reaper import Program, Reaper
 from .waiting import WaitingShell
@@ -36,7 +36,8 @@ class Request:
         has_input: bool,
         terminal_size: tuple[int, int] | None,
         stop_mark: bytes = b"",
-        tag: int = tags.NONE,
+        tag: int | None = None,
+        user: bytes | None = None,
     ) -> None:
         self.command = command  # A script, a list of arguments, or None for an interactive shell.
         self.cwd = cwd
@@ -45,11 +46,12 @@ class Request:
         self.has_input = has_input
         self.terminal_size = terminal_size
         self.stop_mark = stop_mark  # See `job_control`.
-        self.tag = tag  # See `tags`.
+        self.tag = tags.NONE if tag is None else tag
+        self.user = user  # See `users`.
 
     def script_for_waiting_shell(self) -> bytes | None:
-        """A waiting shell has pipes, so it suits only a script that needs no terminal."""
-        if isinstance(self.command, bytes) and not self.terminal_size:
+        """A waiting shell has pipes, so it suits only a script that needs no terminal, and no other user."""
+        if isinstance(self.command, bytes) and not self.terminal_size and self.user is None:
             return self.command
         return None
 
@@ -70,7 +72,10 @@ class Starter:
         watchdog_socket: socket.socket | None,
         outbox: bytearray,
         loop_descriptors: "Callable[[], list[int]]",
+        is_machine: bool,
     ) -> None:
+        self.is_machine = is_machine
+        self.default_user: bytes | None = None
         self._environment = environment
         self._watchdog = watchdog_socket
         self._outbox = outbox
@@ -81,7 +86,10 @@ class Starter:
 
         self._bash = reaper.find_program(b"bash", _SYSTEM_PATH)
         self._shell = [self._bash, b"--norc"] if self._bash else [b"/bin/sh"]
-        environment.setdefault(b"SHELL", self._shell[0])
+        if is_machine:
+            self._shell = self._shell[:1]  # The image's start-up files apply, as under `docker run`.
+        else:
+            environment.setdefault(b"SHELL", self._shell[0])
 
         self._waiting: WaitingShell | None = None
         self._waiting_is_enabled = False
@@ -95,7 +103,8 @@ class Starter:
         """Take over its variables once, since activating an environment takes longer than most commands."""
         if not self._bash:
             raise SystemExit("container.bashrc is set, and the image has no bash")
-        self._environment |= exports.of_interactive(self._bash, self._environment)
+        user = users.look_up(self.default_user) if self.default_user else None
+        self._environment |= exports.of_interactive(self._bash, self._environment, user)
 
     def enable_waiting_shell(self) -> None:
         if kernel.LINUX and self._bash and waiting.can_wait_with(self._environment):
@@ -140,6 +149,9 @@ class Starter:
         while len(self._idle) > max(_MAX_IDLE_REAPERS, commands_running):
             self._idle.pop(0).retire()
 
+    def idle_reapers(self) -> list[Reaper]:
+        return self._idle
+
     def spare_reaper_descriptors(self) -> list[int]:
         """The sockets of the reapers that have no command. One that becomes readable means a death."""
         descriptors = [each.control.fileno() for each in self._idle]
@@ -168,6 +180,8 @@ class Starter:
             report_pid=request.has_input or not kernel.LINUX,
             stop_mark=request.stop_mark,
             tag=request.tag if self.watches_execs else None,
+            user=request.user or self.default_user,
+            is_in_machine=self.is_machine,
         )
         self._ensure_idle_reaper()
         if request.terminal_size:
@@ -189,7 +203,7 @@ class Starter:
             parts = [command[start : start + _MAX_ARGUMENT] for start in starts]
             joined = b"".join(b"${%d}" % (index + 1) for index in range(len(parts)))
             return [*self._shell, b"-c", b'eval "set --;%s"' % joined, self._shell[0], *parts], {}
-        if b"pgrep" in command or b"pkill" in command:
+        if not self.is_machine and (b"pgrep" in command or b"pkill" in command):
             # Among the shell's arguments, the pattern of `pkill -f` would match the shell itself.
             script = b'eval "unset -v SANDBOX_COMMAND;$SANDBOX_COMMAND"'
             return [*self._shell, b"-c", script], {b"SANDBOX_COMMAND": command}

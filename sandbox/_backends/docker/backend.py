@@ -1,6 +1,7 @@
 """The supervisor as a container's first process, reached through the engine's attach stream."""
 
 import os
+import re
 import socket
 import ssl
 import time
@@ -15,7 +16,7 @@ import docker.errors
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import pnpm, sockets
+from .. import machine, pnpm, sockets
 from ..bridge import bridge
 from ..environment import encode_variables
 from ..link import Ending
@@ -105,7 +106,9 @@ def start(plan: Plan) -> Boundary:
         multiplexed=True,
         pnpm_store=pnpm_store,
         other_filesystem=_OTHER_FILESYSTEM,
-        warning=container.warning(engine, plan),
+        warning=container.warning(engine, plan, image),
+        scratch=machine.SCRATCH if plan.is_whole_machine else Boundary.scratch,
+        start_up=machine.start_up(plan.policy, image.config),
         image=image.name,
         mounter=_mounter(engine, plan, container_id),
         commit=commit_container,
@@ -113,16 +116,18 @@ def start(plan: Plan) -> Boundary:
 
 
 def _user_and_image(engine: DockerEngine, plan: Plan) -> tuple[User | None, Image]:
-    """Who runs commands, and in which image. A user of None is the one that the image names."""
+    """Who runs commands, and in which image. A user of None is one that the engine looks up in the image."""
     settings = plan.policy.container
-    user = plan.container_user()
     if plan.in_image:
         details = base_image(engine.api, settings, plan.report)
         image = Image(details["Id"], details.get("Config") or {}, {})
-        if settings.user is None:
+        if settings.machine or settings.user is None or not re.fullmatch(r"root|[0-9:]+", settings.user):
             return None, image
-        return user, image
+        return plan.container_user(), image
 
+    if settings.workdir == "/":
+        raise PolicyError("container.workdir: a directory of the host cannot be mounted at '/'. Name another.")
+    user = plan.container_user()
     if engine.has("rootless"):
         if settings.user is None:
             user = (0, 0)  # A rootless engine shows the files of its own user as root's.
@@ -219,7 +224,9 @@ def _attach(api: docker.APIClient, container_id: str) -> socket.socket:
 
 
 def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Settings":
-    variables = {"TMPDIR": "/tmp"}
+    variables = {}
+    if not plan.policy.container.machine:
+        variables["TMPDIR"] = "/tmp"
     if not plan.in_image:
         variables["HOME"] = PRIVATE_HOME
     variables |= container.loader_variables(image)
@@ -227,11 +234,16 @@ def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Set
     settings: Settings = {
         "environment": encode_variables(variables),
         "container": True,
-        "seccomp": True,
+        "seccomp": not plan.is_whole_machine,  # Our filter would rule out set-id programs. The engine's stays.
         "expected": container.expected(engine, plan),
         "bounded": container.size_limited_paths(plan),
         "copies": container.volume_copies(plan, image),
     }
+    if plan.is_whole_machine:
+        settings |= machine.root_supervisor_settings(plan.policy, image.config)
+        settings["environment"] |= encode_variables(variables)
+    elif plan.policy.container.machine:
+        settings["machine"] = True
     if plan.in_image:
         settings["workdir"] = container.workdir_of(plan, image)
     if sockets.has_read_only_grants(plan):
@@ -247,7 +259,7 @@ def _mounter(engine: DockerEngine, plan: Plan, container_id: str) -> NamespaceMo
     if os.geteuid() != 0 and not engine.has("rootless"):
         return None
     # With either capability, a command could reach a mount point while it is being made.
-    capabilities = plan.policy.container.capabilities
+    capabilities = container.capabilities(plan)
     if "DAC_OVERRIDE" in capabilities or "FOWNER" in capabilities:
         return None
     if plan.in_image or container.has_own_kernel(engine, plan.policy):

@@ -8,7 +8,7 @@ from ..._base.places import PRIVATE_HOME, is_within
 from ..._policy.model import SandboxPolicy
 from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
-from .. import kit, runtime
+from .. import kit, machine, runtime
 from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, Plan
 from ..pnpm_store import Store
 from . import gpus
@@ -23,6 +23,12 @@ _LOADER_VARIABLES = ("LD_PRELOAD", "LD_AUDIT")
 # For each limit of the policy, the key of `docker info` that says whether the engine can enforce it.
 _LIMIT_SUPPORT = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "processes": "PidsLimit"}
 _HOST_KERNEL_RUNTIMES = ("runc", "crun", "nvidia", "io.containerd.runc.v2")
+_DOCKERS_SHM_BYTES = 64 << 20
+# Docker's defaults, by name, since Podman's are fewer.
+_DOCKERS_CAPABILITIES = (
+    *machine.CAPABILITIES_BESIDE_THE_HOST,
+    *("AUDIT_WRITE", "FSETID", "MKNOD", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETPCAP", "SYS_CHROOT"),
+)
 _MASK_VOLUME_TARGET = f"{runtime.DIRECTORY}/blanks"
 
 
@@ -75,8 +81,10 @@ def configuration(
     host_config["Mounts"] = _mounts(engine, plan, image, mask_volume, kit_volume)
     host_config["Tmpfs"] = _tmpfs_mounts(engine, plan, image, user)
 
-    if user is None:
-        user_name = image.config.get("User") or ""
+    if plan.is_whole_machine:
+        user_name = "0"  # The supervisor starts commands as any user, and must be able to kill those of all.
+    elif user is None:
+        user_name = plan.policy.container.user or image.config.get("User") or ""
     else:
         uid, gid = user
         user_name = f"{uid}:{gid}"
@@ -111,7 +119,9 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
     if _uses_proxy(policy):
         # The supervisor has no capabilities, and listens for the proxy on ports below 1024.
         sysctls["net.ipv4.ip_unprivileged_port_start"] = "0"
-    security_options = ["no-new-privileges"]
+    security_options = []
+    if not (plan.is_whole_machine and policy.container.set_id):
+        security_options.append("no-new-privileges")
     if _disables_selinux_labels(engine, plan):
         security_options.append("label=disable")
 
@@ -120,7 +130,7 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
         "AutoRemove": True,
         "Init": False,  # The supervisor must be process 1, which commands cannot kill.
         "CapDrop": ["ALL"],
-        "CapAdd": list(policy.container.capabilities),
+        "CapAdd": list(capabilities(plan)),
         "SecurityOpt": security_options,
         "UsernsMode": "host" if _disables_user_remapping(engine, plan) else "",
         "ReadonlyRootfs": not _has_writable_root(plan),
@@ -128,10 +138,19 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
         "IpcMode": "private",
         "LogConfig": {"Type": "none"},  # A log would copy the attach stream to the engine's disk.
         "Runtime": policy.container.runtime or "",
-        "ShmSize": _memory_limit(policy) // 16,
+        "ShmSize": _DOCKERS_SHM_BYTES if policy.container.machine else _memory_limit(policy) // 16,
         **_limits(engine, policy),
         **gpus.host_config(policy, is_podman=engine.is_podman),
     }
+
+
+def capabilities(plan: Plan) -> tuple[str, ...]:
+    """Those that root has in the container. Other users have none."""
+    if plan.is_whole_machine:
+        return _DOCKERS_CAPABILITIES
+    if plan.policy.container.machine:
+        return machine.CAPABILITIES_BESIDE_THE_HOST
+    return plan.policy.container.capabilities
 
 
 def loader_variables(image: Image) -> dict[str, str]:
@@ -148,7 +167,7 @@ def workdir_of(plan: Plan, image: Image) -> str:
     if plan.policy.container.workdir:
         return plan.policy.container.workdir
     image_workdir = os.path.normpath(image.config.get("WorkingDir") or "/")
-    if image_workdir == "/":
+    if image_workdir == "/" and not plan.policy.container.machine:
         return DEFAULT_WORKDIR
     return image_workdir
 
@@ -162,6 +181,11 @@ def _has_writable_root(plan: Plan) -> bool:
     if plan.in_image and plan.policy.read_only:
         return False  # The workspace is part of the root.
     return plan.policy.container.writable_root
+
+
+def _has_own_scratch(plan: Plan) -> bool:
+    """Whether /tmp and /var/tmp are the image's, with the files that it has there."""
+    return plan.policy.container.machine and _has_writable_root(plan)
 
 
 def _disables_selinux_labels(engine: DockerEngine, plan: Plan) -> bool:
@@ -285,6 +309,8 @@ def _scratch_directories(plan: Plan, image: Image) -> dict[str, _Tmpfs]:
     """What these hold counts as memory, so the sizes leave room to run when all of them are full."""
     memory = _memory_limit(plan.policy)
     scratch = {"/tmp": _Tmpfs(memory // 4, 0o1777), "/var/tmp": _Tmpfs(memory // 16, 0o1777)}
+    if _has_own_scratch(plan):
+        scratch = {}
     if not plan.in_image:  # With a workspace in the image, the user keeps the image's home.
         scratch[PRIVATE_HOME] = _Tmpfs(memory // 8, 0o700)
     # Left to the engine, each VOLUME of the image would let commands fill the engine's disk.
@@ -306,6 +332,8 @@ def size_limited_paths(plan: Plan) -> list[str]:
     not_tmpfs = set(_mounts_by_target(plan))
     if plan.in_image:
         not_tmpfs.add(PRIVATE_HOME)
+    if _has_own_scratch(plan):
+        not_tmpfs |= {"/tmp", "/var/tmp", "/dev/shm"}  # The last has a fixed size, so the notice's advice is wrong.
     return [path for path in FULL if path not in not_tmpfs]
 
 
@@ -372,9 +400,11 @@ def expected(engine: DockerEngine, plan: Plan) -> "Expected":
     return checks
 
 
-def warning(engine: DockerEngine, plan: Plan) -> str | None:
-    """In which ways this container is weaker than the caller might expect."""
+def warning(engine: DockerEngine, plan: Plan, image: Image) -> str | None:
+    """In which ways this container is weaker than the caller might expect, or does less."""
     parts = []
+    if skipped := machine.skipped_entrypoint(plan.policy, image.config):
+        parts.append(skipped)
     if unsupported := _unsupported_limits(engine):
         parts.append(f"This Docker engine cannot limit {', '.join(unsupported)}, so the defaults do not apply.")
     if _disables_user_remapping(engine, plan):

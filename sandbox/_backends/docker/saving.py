@@ -46,6 +46,9 @@ def _overlaps_a_volume(workdir: str, image: Image) -> bool:
 def _commit(engine: DockerEngine, container_id: str, image: Image, tag: str) -> None:
     # The new image gets the settings of the original, in place of those that start the supervisor.
     settings = {name: image.config.get(name) for name in ("Env", "Cmd", "Entrypoint")}
+    # The engine fills an empty setting from the container, whose user may be the supervisor's root.
+    settings["User"] = image.config.get("User")
+    settings["Entrypoint"] = settings["Entrypoint"] or []
     settings["Labels"] = cleared_owner_labels()
     query = {"container": container_id, "repo": REPOSITORY, "tag": tag}
     # The client's own `commit` takes no timeout, and its usual one is too short for a large container.
