@@ -20,6 +20,9 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list] # to see that none opens a sandbox's network
+  - apiGroups: [metrics.k8s.io]
+    resources: [pods]
+    verbs: [list] # for each sandbox's processor and memory
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Router
 
 from .._base.places import APPLICATION
+from .admin import routing
+from .admin.monitor import Monitor
 from .e2b import control, filesystem, processes, transfers
 from .fleet import Fleet
 from .gate import Gate, refusing
@@ -18,7 +20,7 @@ from .routes import calls, files, history, jobs, mcp, sandboxes, snapshots, sock
 from .telemetry import Metrics
 
 
-def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
+def create_app(fleet: Fleet, metrics: Metrics, monitor: Monitor) -> FastAPI:
     problem: dict[str, Any] = {"model": Problem}
     handlers: dict[Any, Any] = {HTTPException: _refused, RequestValidationError: _invalid}
     app = FastAPI(
@@ -35,9 +37,11 @@ def create_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
     for routes in (calls, sandboxes, files, jobs, sockets, history, snapshots, mcp):  # the busiest is matched first
         app.include_router(routes.router, prefix="/v1")
     app.include_router(control.router)
+    app.state.monitor = monitor
+    routing.add_routes(app)
     # E2B's routes inside a sandbox. A header says which one.
     envd = Router([*processes.routes, *filesystem.routes, *transfers.routes], redirect_slashes=False)
-    app.add_middleware(Gate, envd, fleet, metrics)
+    app.add_middleware(Gate, envd, fleet, metrics, monitor)
 
     @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})
     async def health() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What every request passes before its route: the token, the limits, and the way to whoever holds its sandbox."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import SandboxError
 from .._base.concurrency import owned_tasks
+from .admin.monitor import Monitor
 from .e2b import wire
 from .exchange import Exchange
 from .fleet import Fleet
@@ -23,12 +25,12 @@ from .hosted import Hosted
 from .ports import serve_port
 from .problems import Refusal, answer, as_refusal, gone, log, needs_the_tenant, not_held, shutting_down
 from .relay import relay
-from .roles import require_role
+from .roles import require_role, sandbox_to_end
 from .store.tokens import SANDBOX_PREFIX, Caller
 from .targets import Target, port_host, target_of
 from .telemetry import Metrics
 
-_PUBLIC = ("/healthz", "/readyz")
+_PUBLIC = re.compile(r"/healthz|/readyz|/console(/[a-z.]*)?")  # The console's own files hold no data.
 _CLIENT_LEFT = 499  # for the log only
 _RELAYED = "sandbox-relayed"  # a header, so that no request goes round
 _CONNECT_SECONDS, _RETRY_SECONDS = 1.0, 0.2
@@ -36,6 +38,7 @@ _CONNECT_SECONDS, _RETRY_SECONDS = 1.0, 0.2
 
 def refusing(scope: Scope, refusal: Refusal) -> Response:
     """In the form that the request's protocol has for errors."""
+    scope["refusal"] = refusal
     target: Target | None = scope.get("target")
     if target and (target.front in ("e2b", "envd") or "e2b-sandbox-id" in Headers(scope=scope)):
         if refusal.code == "invalid_request" and refusal.status_code in (
@@ -48,17 +51,25 @@ def refusing(scope: Scope, refusal: Refusal) -> Response:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, envd: ASGIApp, fleet: Fleet, metrics: Metrics) -> None:
-        self._app, self._envd, self._fleet, self._metrics = app, envd, fleet, metrics
+    def __init__(self, app: ASGIApp, envd: ASGIApp, fleet: Fleet, metrics: Metrics, monitor: Monitor) -> None:
+        self._app, self._envd, self._fleet, self._metrics, self._monitor = app, envd, fleet, metrics, monitor
         self._limits, self._port_domain = fleet.settings.limits, fleet.settings.port_domain
         self._counts: Counter[tuple[str, str | None]] = Counter()  # by kind, and by tenant or in all
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._limits)
-        is_inside = "e2b-sandbox-id" in exchange.headers or port_host(exchange.headers, self._port_domain)
-        if scope["path"] in _PUBLIC and not is_inside:
+        headers = Headers(scope=scope)
+        is_inside = "e2b-sandbox-id" in headers or port_host(headers, self._port_domain)
+        if _PUBLIC.fullmatch(scope["path"]) and not is_inside:
             return await self._app(scope, receive, send)
         began = time.monotonic()
+        with self._metrics.tracing.request(scope) as traced:
+            scope["traced"] = traced
+            status = await self._serve(scope, receive, traced.stamping(send))
+            return self._report(scope, status, time.monotonic() - began)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> int:
+        """Returns the answer's status."""
+        exchange = Exchange(scope, receive, send, self._limits)
         try:
             async with AsyncExitStack() as stack:
                 app = await self._admit(scope, exchange, stack)
@@ -72,12 +83,20 @@ class Gate:
             if exchange.status is None:  # otherwise the connection is cut, which tells the client that more was due
                 with suppress(OSError):
                     await refusing(scope, refusal)(scope, receive, send)
-            exchange.status = refusal.status_code
+            exchange.status, scope["refusal"] = refusal.status_code, refusal
+        return exchange.status or _CLIENT_LEFT
+
+    def _report(self, scope: Scope, status: int, seconds: float) -> None:
         route = scope.get("counted_as") or getattr(scope.get("route"), "name", "none")
-        status, seconds = exchange.status or _CLIENT_LEFT, time.monotonic() - began
         self._metrics.observe(route, status, seconds)
-        fields = {"tenant": scope.get("tenant"), "sandbox": scope.get("sandbox")}
-        return log.info("request", extra={"route": route, "status": status, "seconds": round(seconds, 4), **fields})
+        traced, tenant, sandbox_id = scope["traced"], scope.get("tenant"), scope.get("sandbox")
+        traced.fields = {"route": route, "status": status, "tenant": tenant, "sandbox": sandbox_id}
+        if refusal := scope.get("refusal"):
+            traced.fields["reason"] = refusal.code  # Its message may repeat what the tenant sent.
+            self._monitor.events.refused(refusal, tenant or "", sandbox_id, traced.id)
+        if hosted := scope.get("hosted"):
+            self._monitor.meter.look_at(hosted, began=time.time() - seconds)
+        log.info("request", extra=traced.fields | {"seconds": round(seconds, 4)})
 
     async def _admit(self, scope: Scope, exchange: Exchange, stack: AsyncExitStack) -> ASGIApp:
         target = scope["target"] = target_of(scope, exchange.headers, self._port_domain)
@@ -85,26 +104,42 @@ class Gate:
             caller = scope["caller"] = await self._authenticate(target)
             scope["tenant"] = caller.tenant
             require_role(caller, target, scope["path"])
-            stack.enter_context(self._counted(caller.tenant, target.counted_as))
-            if target.sandbox_id is None:
+            to_end = sandbox_to_end(target, scope)
+            # A server or a tenant that is at its limit of calls is when stopping is needed most.
+            stack.enter_context(self._counted(caller, None if to_end or caller.is_admin else target.counted_as))
+            if (sandbox_id := to_end or target.sandbox_id) is None:
                 return self._app
-            found = await self._reach(caller.tenant, target.sandbox_id, _RELAYED in exchange.headers)
+            found = await self._reach(await self._owner(caller, sandbox_id), sandbox_id, _RELAYED in exchange.headers)
         except (SandboxError, Refusal) as error:
             refusal = as_refusal(error)
             raise (refusal.not_begun() if refusal.status_code in (429, 503) else refusal) from None
-        scope["sandbox"] = target.sandbox_id
+        scope["sandbox"] = sandbox_id
         if not isinstance(found, Hosted):
             scope["counted_as"] = "relayed"
             address, stream = found
             return partial(self._relay, address, await stack.enter_async_context(stream))
-        scope["hosted"], exchange.further_headers = found, partial(_notice, found)
+        scope["hosted"] = found
+        self._monitor.meter.look_at(found)
+        if not to_end:  # The notice is for whoever uses the sandbox.
+            exchange.further_headers = partial(_notice, found)
         if target.front in ("envd", "port"):
             await wire.require_awake(found)
         return {"port": serve_port, "envd": self._envd}.get(target.front, self._app)
 
+    async def _owner(self, caller: Caller, sandbox_id: str) -> str:
+        """The tenant among whose sandboxes this one is looked for."""
+        if not caller.is_admin:
+            return caller.tenant
+        records = self._fleet.records
+        if (tenant := await records.run(records.usage.tenant_of, sandbox_id)) is None:
+            raise gone()
+        return tenant
+
     async def _relay(self, address: str, stream: ByteStream, scope: Scope, receive: Receive, send: Send) -> None:
         """A holder that has frozen keeps the connection open, so the request ends when its lease does."""
         records = self._fleet.records
+        ours = {name.encode(): value.encode() for name, value in (scope["traced"].onward | {_RELAYED: "true"}).items()}
+        headers = [each for each in scope["headers"] if each[0] not in ours] + list(ours.items())
 
         async def watch() -> None:
             is_served = True
@@ -117,7 +152,7 @@ class Gate:
         async with owned_tasks() as tasks:
             with anyio.CancelScope() as relaying:
                 tasks.start_soon(watch)
-                await relay(stream, [*scope["headers"], (_RELAYED.encode(), b"true")], 0, list, scope, receive, send)
+                await relay(stream, headers, 0, list, scope, receive, send)
         if relaying.cancelled_caught:
             problem = "The replica that held the sandbox stopped. The request may have done all or part of its work."
             raise Refusal(502, "connection_lost", problem)
@@ -152,12 +187,12 @@ class Gate:
         return found
 
     @contextmanager
-    def _counted(self, tenant: str, kind: str | None) -> Iterator[None]:
+    def _counted(self, caller: Caller, kind: str | None) -> Iterator[None]:
         if self._fleet.is_draining:
             raise shutting_down()
-        keys = {f"tenant_{kind}": (kind, tenant), kind: (kind, None)} if kind else {}
+        keys = {f"tenant_{kind}": (kind, caller.tenant), kind: (kind, None)} if kind else {}
         for name, key in keys.items():
-            if (count := self._counts[key]) >= getattr(self._limits, name):
+            if (count := self._counts[key]) >= (caller.limits or {}).get(name, getattr(self._limits, name)):
                 raise Refusal(429, "too_many_calls", f"{count} {kind} are open ({name}). Wait for one to end.")
         self._counts.update(keys.values())
         self._metrics.calls += kind != "connections"

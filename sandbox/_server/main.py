@@ -18,6 +18,7 @@ from .. import PolicyError
 from .._base.concurrency import owned_tasks
 from .._base.places import state_directory
 from .._state.locks import locked
+from .admin.monitor import Monitor
 from .app import create_app
 from .chores import Chores
 from .fleet import Fleet
@@ -69,7 +70,8 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
         async with owned_tasks() as tasks:
             fleet = Fleet(settings, records, address)
             metrics, chores = Metrics(fleet), Chores(fleet)
-            app = create_app(fleet, metrics)
+            monitor = Monitor(fleet)
+            app = create_app(fleet, metrics, monitor)
             config = uvicorn.Config(
                 app,
                 lifespan="off",
@@ -95,16 +97,19 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
                         await anext(signals)
                         break  # a second signal ends the wait
                 chores.scope.cancel()
+                await monitor.finish()
                 await fleet.close()
                 server.should_exit = True
 
             tasks.start_soon(chores.run)
+            tasks.start_soon(monitor.run)
             tasks.start_soon(fleet.lease.keep, fleet.give_up)
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
             async with app.state.mcp.run():
                 await server.serve([listener])
+    metrics.tracing.close()
     log.info("stopped")
 
 

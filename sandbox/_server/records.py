@@ -6,10 +6,13 @@ from pathlib import Path
 
 from .. import BackendError, PolicyError
 from .store.database import Database, open_database, sqlite_file
+from .store.events import Events
 from .store.sandboxes import Sandboxes
 from .store.sealing import Key, load_key, start_using
 from .store.snapshots import Snapshots
+from .store.tenants import Tenants
 from .store.tokens import Tokens
+from .store.usage import Usage
 
 
 class Records:
@@ -18,6 +21,7 @@ class Records:
     def __init__(self, database: Database, key: Key) -> None:
         self.run, self.is_shared = database.run, database.is_shared
         self.tokens, self.sandboxes, self.snapshots = Tokens(database), Sandboxes(database, key), Snapshots(database)
+        self.tenants, self.usage, self.events = Tenants(database), Usage(database), Events(database)
 
 
 @contextmanager

@@ -7,14 +7,16 @@ from datetime import UTC, datetime
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from .fleet import Fleet
+from .tracing import Tracing, current
 
-_FIELDS = ("route", "status", "seconds", "tenant", "sandbox", "policy", "reason", "url", "file")
+_FIELDS = ("route", "status", "seconds", "tenant", "sandbox", "policy", "reason", "url", "file", "by")
 _BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)
 
 
 class Metrics:
     def __init__(self, fleet: Fleet) -> None:
         self.calls = 0
+        self.tracing = Tracing()
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter("sandbox_requests", "Requests answered", ("route", "status"), registry=registry)
@@ -44,6 +46,10 @@ class _JsonLines(logging.Formatter):
             "event": record.getMessage(),
             **{name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None},
         }
+        if (request := current.get()) and not request.has_ended:
+            line["request"] = request.id
+            if request.trace:
+                line["trace"] = request.trace
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)

@@ -18,6 +18,7 @@ __all__ = [
     "AuditCheck",
     "AuditLine",
     "Checkpoints",
+    "Consumption",
     "Container",
     "Diagnosis",
     "Diff",
@@ -54,6 +55,7 @@ __all__ = [
     "list_questions",
     "list_running",
     "list_views",
+    "measure_containers",
     "open_checkpoints",
     "open_view",
     "policy_schema",
@@ -70,6 +72,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from .._backends.consumption import Consumption
     from .._control.finding import RunningSandbox
     from ._audit import AuditCheck, AuditLine, read_audit_log, verify_audit_log
     from ._checkpoints import Checkpoints, open_checkpoints
@@ -78,6 +81,7 @@ if TYPE_CHECKING:
     from ._doctor import Diagnosis, Probe, doctor
     from ._held import Accepted, HeldChange, accept_held, diff_held, drop_held, is_in_place, list_held
     from ._homes import Home, clear_home, list_homes
+    from ._measuring import measure_containers
     from ._policies import (
         Verdict,
         check_policy,
@@ -112,6 +116,7 @@ else:
         "._doctor": "Diagnosis Probe doctor",
         "._held": "Accepted HeldChange accept_held diff_held drop_held is_in_place list_held",
         "._homes": "Home clear_home list_homes",
+        "._measuring": "Consumption measure_containers",
         "._policies": "Verdict check_policy explain_command explain_policy grant_repository policy_schema "
         "without_credentials",
         "._pruning": "Pruned prune",

@@ -39,6 +39,11 @@ class Server:
         with mock.patch.dict(os.environ, self.environment), open_tokens(self.environment.get(DATABASE)) as tokens:
             return tokens.create(tenant)
 
+    def admin(self):
+        """A client with an operator's token."""
+        with mock.patch.dict(os.environ, self.environment), open_tokens(self.environment.get(DATABASE)) as tokens:
+            return self.client(token=tokens.create_admin())
+
     def client(self, tenant=None, token=None):
         headers = {"Authorization": f"Bearer {token or self.token(tenant)}"} if tenant or token else {}
         return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)

@@ -93,6 +93,12 @@ def list_containers() -> list[ListedContainer]:
     return listed
 
 
+def running_by_name() -> dict[str, str]:
+    """The ids of the containers that run, by their workspace."""
+    running = retried(lambda: connect().api.containers(filters={"label": _WORKSPACE_LABEL}))
+    return {container["Labels"][_WORKSPACE_LABEL]: container["Id"] for container in running}
+
+
 def prune_containers() -> list[ListedContainer]:
     """Remove the containers whose owner has gone, and return them."""
     orphans = [container for container in list_containers() if container.owner == "gone"]

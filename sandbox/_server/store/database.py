@@ -14,6 +14,7 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.util import CommandError
 from sqlalchemy import Connection, Double, Engine, Table, create_engine, event, insert, literal_column, make_url, select
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ... import BackendError, PolicyError
@@ -40,6 +41,10 @@ class Database:
     async def run(self, work: Callable[[*_Arguments], _T], *arguments: *_Arguments) -> _T:
         """SQLite answers sooner than a thread could be woken. It is never cancelled halfway."""
         return await shielded_in_a_thread(partial(work, *arguments)) if self.is_shared else work(*arguments)
+
+    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+        """One that can be told what to do with a row that is there already."""
+        return postgresql.insert(table) if self.is_shared else sqlite.insert(table)
 
     @contextmanager
     def connected(self) -> Iterator[Connection]:

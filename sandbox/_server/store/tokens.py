@@ -12,16 +12,21 @@ from sqlalchemy import Connection, bindparam, func, insert, null, select, update
 
 from ... import RequestError
 from .database import Database
-from .tables import sandbox_tokens, tokens
+from .tables import sandbox_tokens, tenants, tokens
 
 SANDBOX_PREFIX = "sbs_"
 # An operator's token has this in place of a tenant. No tenant can have the name, so the token owns no sandbox.
 ADMIN = "(admin)"
 TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}"
 _IS_LIVE = tokens.c.revoked.is_(None)
-_OF_A_TENANT = select(tokens.c.tenant, tokens.c.id, null()).where(_IS_LIVE, tokens.c.digest == bindparam("digest"))
-_OF_A_SANDBOX = select(tokens.c.tenant, tokens.c.id, sandbox_tokens.c.sandbox).where(
-    _IS_LIVE, sandbox_tokens.c.parent == tokens.c.id, sandbox_tokens.c.digest == bindparam("digest")
+_CALLERS = (
+    select(tokens.c.tenant, tokens.c.id, tenants.c.stopped, tenants.c.limits)
+    .select_from(tokens.outerjoin(tenants, tenants.c.name == tokens.c.tenant))
+    .where(_IS_LIVE)
+)
+_OF_A_TENANT = _CALLERS.add_columns(null().label("sandbox")).where(tokens.c.digest == bindparam("digest"))
+_OF_A_SANDBOX = _CALLERS.add_columns(sandbox_tokens.c.sandbox).where(
+    sandbox_tokens.c.parent == tokens.c.id, sandbox_tokens.c.digest == bindparam("digest")
 )
 
 
@@ -37,6 +42,8 @@ class Caller(NamedTuple):
     token_id: str
     sandbox: str | None  # the only one that it opens
     token: str
+    is_stopped: bool = False  # the tenant, by the operator
+    limits: dict[str, int] | None = None  # the tenant's, where they differ from the server's
 
     @property
     def is_admin(self) -> bool:
@@ -79,7 +86,7 @@ class Tokens:
         query = _OF_A_SANDBOX if token.startswith(SANDBOX_PREFIX) else _OF_A_TENANT
         with self._database.connected() as connection:
             row = connection.execute(query, {"digest": _digest(token)}).first()
-        return Caller(row[0], row[1], row[2], token) if row else None
+        return Caller(row.tenant, row.id, row.sandbox, token, row.stopped is not None, row.limits) if row else None
 
     def for_sandbox(self, caller: Caller, sandbox_id: str) -> str:
         """Derived from the caller's, so that asking again gives the same one."""

@@ -1,0 +1,13 @@
+"""Where the operator's routes are, and which of them a tenant has too."""
+
+from fastapi import FastAPI
+
+from ..roles import ADMIN_PREFIX, TENANT_PREFIX
+from . import actions, billing, reports
+
+
+def add_routes(app: FastAPI) -> None:
+    for router in (reports.router, billing.router, actions.for_tenants_too):
+        app.include_router(router, prefix=ADMIN_PREFIX)
+        app.include_router(router, prefix=TENANT_PREFIX, generate_unique_id_function=lambda route: f"own_{route.name}")
+    app.include_router(actions.router, prefix=ADMIN_PREFIX)
