@@ -18,6 +18,7 @@ class Capabilities:
     scopes: bool = False  # It can apply the policy's limits through a systemd scope.
     limits_processes: bool = False  # It limits the number of processes by itself, for each sandbox.
     adds_capabilities: bool = False  # It can grant the Linux capabilities in `container.capabilities`.
+    builds: bool = False  # It can build a Dockerfile, and run the services of a Compose file.
     carries_ssh: bool = False  # Commands can use a Unix socket of the supervisor's, and plain sockets reach the proxy.
     filters: bool = False  # Commands run under our seccomp filter, which can show each exec to the host.
 

@@ -86,6 +86,8 @@ def _resource_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Dem
             continue
         if name == "capabilities":
             yield "container.capabilities", can.adds_capabilities
+        elif name in ("dockerfile", "compose"):
+            yield f"container.{name}", can.builds
         else:
             yield f"container.{name}", can.container
     # A pod cannot ask for a limit on processes. Only its node's kubelet can have one.

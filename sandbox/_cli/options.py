@@ -59,6 +59,7 @@ class Choices:
     policy: PolicyOption = "default"
     backend: Annotated[str | None, option("--backend", "NAME", "auto, local, docker or kubernetes.")] = None
     image: Annotated[str | None, option("--image", "IMAGE", "Run in a container of this image.")] = None
+    dockerfile: Annotated[Path | None, option("--dockerfile", "FILE", "Run in an image built from this file.")] = None
     timeout: Annotated[
         str | None, option("--timeout", "DURATION", "A command's deadline, as 90 or 5m; 0 for none.")
     ] = None
@@ -118,6 +119,10 @@ class Choices:
                 "container": {"image": self.image},
                 **({"backend": "docker"} if policy.backend == "local" else {}),
             }
+        if self.dockerfile is not None:
+            changes.setdefault("container", {})["dockerfile"] = self.dockerfile
+            if policy.backend == "local":
+                changes["backend"] = "docker"
         if self.private:
             changes.setdefault("filesystem", {})["workspace"] = "private"
         if self.backend is not None:
@@ -256,11 +261,12 @@ def _handle_of_view(chosen: Choices, view_id: str) -> str:
 
 
 _FLAGS = {"hosts": "allow-host", "only": "tools", "paths": "tool-path", "untrusted": "untrusted-tools"}
-BACKEND = ("policy", "backend", "image")
+BACKEND = ("policy", "backend", "image", "dockerfile")
 _OF_THIS_MACHINE = (
     "workspace",
     "backend",
     "image",
+    "dockerfile",
     "audit_log",
     "repository",
     "hosts",

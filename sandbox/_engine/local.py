@@ -92,6 +92,10 @@ class LocalEngine(Tooling):
         if isinstance(secrets, ChangingSecrets):
             for name, source in place.plan.secret_sources.items():
                 secrets.set(name, source.value)
+        if policy.container.dockerfile and place.choice.can.runs_commands:
+            from .building import with_built_image
+
+            self._place = place = await with_built_image(place)
         if needs and needs.needs_python:
             self._place = place = replace(place, plan=replace(place.plan, lends_python=True))
         self._can, self.enforcement = (

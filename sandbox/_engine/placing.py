@@ -77,7 +77,8 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
         raise PolicyError('To go on in a view, name its directory and set filesystem.workspace = "private".')
     choice = choose_here(policy, host.owner[0] if host else None)
     rules = PathRules(policy.filesystem)
-    protection = Protection(policy, choice.can, host, rules, journal, setup.tool_paths, is_shared=is_shared)
+    obeyed = [*setup.tool_paths, *_recipe_files(policy)]
+    protection = Protection(policy, choice.can, host, rules, journal, obeyed, is_shared=is_shared)
     held.callback(protection.close)
     workdir = policy.container.workdir
     has_home = policy.filesystem.home == "persistent" and choice.can.runs_commands
@@ -126,6 +127,15 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     inner = PathRules(unprotected(policy.filesystem))
     inner.tracked, inner.hidden_aliases = rules.tracked, rules.hidden_aliases
     return Place(choice, protection, plan, Access(view.root, inner, read_only=policy.read_only), view)
+
+
+def _recipe_files(policy: SandboxPolicy) -> list[str]:
+    """They decide what a later sandbox is, as a policy file does."""
+    if not policy.container.dockerfile:
+        return []
+    from .._backends.building.recipe import recipe_of
+
+    return recipe_of(policy.container).files
 
 
 @contextmanager

@@ -38,6 +38,7 @@ _ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "r
 # These lists of `filesystem.setup` are long, and a policy that adds one entry should not have to repeat a preset's.
 _ACCUMULATING |= {"copied", "caches", "local_caches", "git_keys", "omitted"}
 _ACCUMULATING |= {"plain_keys", "screened_keys", "reference_keys", "file_keys"}
+_IMAGE_KEYS = {"image": ("image",), "dockerfile": ("dockerfile", "context", "build_args", "build_target")}
 
 
 class Layer(NamedTuple):
@@ -122,7 +123,9 @@ def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
         return os.path.normpath(directory / path) if isinstance(path, str) and path[:1] not in "~" else path
 
     filesystem = settings.get("filesystem")
-    for table, key in ((settings, "audit_log"), (filesystem, "readable"), (filesystem, "writable")):
+    paths = [(settings, "audit_log"), (filesystem, "readable"), (filesystem, "writable")]
+    paths += [(settings.get("container"), key) for key in ("dockerfile", "context")]
+    for table, key in paths:
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
 
@@ -135,11 +138,21 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
         if isinstance(below, dict) and isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
         if isinstance(below, dict) and isinstance(value, dict):
+            if key == "container":
+                below = _without_other_images(below, value)
             value = merge(below, value)
         elif key in _ACCUMULATING and isinstance(below, list | tuple) and isinstance(value, list | tuple):
             value = [*(each for each in below if each not in value), *value]
         merged[key] = value
     return merged
+
+
+def _without_other_images(below: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """One way to say what runs takes the place of another, so that --image overrules a policy's Dockerfile."""
+    if not any(over.get(way) for way in _IMAGE_KEYS):
+        return below
+    replaced = {key for way, keys in _IMAGE_KEYS.items() if not over.get(way) for key in keys}
+    return {key: value for key, value in below.items() if key not in replaced}
 
 
 def flatten(stack: list[Layer]) -> dict[str, Any]:

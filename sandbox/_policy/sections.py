@@ -249,6 +249,13 @@ class Limits(Section):
 
 class Container(Section):
     image: Text | None = Field(default=None, min_length=1, description="Any Linux image with a shell")
+    dockerfile: HostPath | None = Field(default=None, description="Build the image from this file")
+    context: HostPath | None = Field(default=None, description="The folder that it copies from; by default its own")
+    build_args: dict[VariableName, Text] = Field(default={}, description="Values for its ARG instructions")
+    build_target: Text | None = Field(default=None, description="The stage to build; by default the last")
+    build_network: Literal["auto", "open", "none"] = Field(
+        default="auto", description="'auto' is open, unless the build copies files that commands can change"
+    )
     runtime: Text | None = Field(
         default=None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'"
     )
@@ -290,6 +297,17 @@ class Container(Section):
             raise ValueError('only a machine runs an entrypoint or a command; add extends = "machine"')
         if not self.machine and self.workdir and not self.workdir.strip("/"):
             raise ValueError("workdir '/' cannot be the workspace; write the path of a directory, such as '/testbed'")
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.image, self.dockerfile, self.user, self.workdir))
+
+    @model_validator(mode="after")
+    def _check_image(self) -> Self:
+        if self.image and self.dockerfile:
+            raise ValueError("image and dockerfile both say what to run; keep one")
+        if not self.dockerfile and (self.context or self.build_args or self.build_target):
+            raise ValueError("context, build_args and build_target describe a build; set dockerfile too")
         return self
 
     @model_validator(mode="after")

@@ -87,7 +87,7 @@ def load_settings(
         if name in offered or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
             raise PolicyError(f"--policy {entry}: give each a name of its own, as in --policy NAME=FILE_OR_PRESET.")
         policy = _without_personal_things(SandboxPolicy.find(source))
-        if image and policy.container.image is None and policy.backend != "local":
+        if image and not (policy.container.image or policy.container.dockerfile) and policy.backend != "local":
             policy = policy.replace(container={"image": image})
         if policy.ssh_agent:  # No flag lifts this.
             raise PolicyError(f"The policy {name!r} would lend your ssh keys to every tenant. Remove ssh_agent.")

@@ -56,15 +56,27 @@ def _run(kind: str, sweep: Sweep) -> Pruned:
         return Pruned(kind, state="failed", reason=str(error))
 
 
-def _sweep_containers() -> list[str]:
+def _require_engine() -> None:
     from .._backends.docker.engine import connect
-    from .._backends.docker.owners import prune_containers
 
     try:
         connect()
     except BackendError as error:
         raise _NoEngineError(str(error)) from None
+
+
+def _sweep_containers() -> list[str]:
+    from .._backends.docker.owners import prune_containers
+
+    _require_engine()
     return [each.id for each in prune_containers()]
+
+
+def _sweep_built_images() -> list[str]:
+    from .._backends.building.builder import prune_built_images
+
+    _require_engine()
+    return prune_built_images()
 
 
 def _sweep_temporary(kind: str) -> list[str]:
@@ -100,6 +112,7 @@ _SWEEPS: dict[str, Sweep] = {
     "containers": _sweep_containers,
     "views": sweep_views,
     "snapshots": sweep_snapshots,
+    "builds": _sweep_built_images,
     "sessions": sweep_open_sandboxes,
     "running": sweep_running,
     "repositories": sweep_repositories,

@@ -35,6 +35,7 @@ DOCKER = Capabilities(
     container=True,
     limits_processes=True,
     adds_capabilities=True,
+    builds=True,
     carries_ssh=True,
     filters=True,
 )

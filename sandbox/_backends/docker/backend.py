@@ -57,6 +57,8 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("a limit that the policy does not name is dropped, with a notice, if the engine lacks its cgroup")
     if policy.network == "open":
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
+    if policy.container.dockerfile and policy.container.build_network != "none":
+        found.append("a build runs as under `docker build`, with no limits, and may reach whatever the engine can")
     if policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if container.is_gvisor(policy.container.runtime):

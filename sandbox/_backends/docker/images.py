@@ -28,6 +28,7 @@ from .pulling import PullProgress
 PREPARED = "workspace-sandbox-prepared"
 _DEFAULT_BASE = "python:3.13-slim"
 _MAX_ARCHIVE_BYTES = 256 << 20  # What is copied out of an image passes through this program's memory.
+_PULL_REMEDY = "Check container.image, or fetch it with `docker pull`."
 _BUILD_SECONDS = 1800
 _PACK_SECONDS = 120
 _VOLUME_COPIES = f"{runtime.DIRECTORY}/volumes"
@@ -57,11 +58,11 @@ class Image(NamedTuple):
 
 def base_image(api: docker.APIClient, policy: Container, report: Report) -> Details:
     if policy.image:
-        return _find_or_pull(api, policy.image, report)
+        return find_or_pull(api, policy.image, report)
     return _find_or_build_default(api, report)
 
 
-def _find(api: docker.APIClient, image: str) -> Details | None:
+def find_image(api: docker.APIClient, image: str) -> Details | None:
     with engine_errors(f"look up the image {image}"):
         try:
             return dict(retried(lambda: api.inspect_image(image)))
@@ -69,12 +70,11 @@ def _find(api: docker.APIClient, image: str) -> Details | None:
             return None
 
 
-def _find_or_pull(api: docker.APIClient, image: str, report: Report) -> Details:
+def find_or_pull(api: docker.APIClient, image: str, report: Report, remedy: str = _PULL_REMEDY) -> Details:
     def pull() -> Any:
         repository, tag = docker.utils.parse_repository_tag(image)
         return api.pull(repository, tag or "latest", stream=True, decode=True)
 
-    remedy = "Check container.image, or fetch it with `docker pull`."
     return _find_or_fetch(api, image, pull, "pull", remedy, report)
 
 
@@ -108,7 +108,7 @@ def _find_or_fetch(
     report: Report,
 ) -> Details:
     """`fetch` pulls or builds the image, as `verb` says, and returns the engine's events."""
-    if details := _find(api, image):
+    if details := find_image(api, image):
         return details
     report(f"{verb.capitalize()}ing the image {image}; this happens once")
     with engine_errors(f"{verb} the image {image}"):
@@ -124,7 +124,7 @@ def _find_or_fetch(
             problem = str(cause)
             remedy = "Install that helper, or take credsStore and credHelpers out of ~/.docker/config.json."
     # Whatever the engine said, what counts is whether the image is there now.
-    if details := _find(api, image):
+    if details := find_image(api, image):
         return details
     raise BackendError(f"Docker could not {verb} the image {image}: {problem}. {remedy}", code="image_unavailable")
 
@@ -162,10 +162,10 @@ def prepared_image(api: docker.APIClient, policy: Container, user: User, report:
     ingredients = f"{base['Id']} {user} {list(volumes)} {runtime.version()}"
     tag = hashlib.sha256(ingredients.encode()).hexdigest()[:24]
     name = f"{PREPARED}:{tag}"
-    if _find(api, name) is None:
+    if find_image(api, name) is None:
         with _prepare_lock, engine_errors(f"prepare the image {policy.image or 'default'}"):
             # Another thread may have made it while this one waited.
-            if _find(api, name) is None:
+            if find_image(api, name) is None:
                 _add_layer(api, base["Id"], tag, user, volumes, report)
     return Image(name, config, volumes)
 
@@ -226,7 +226,7 @@ def _copy_volume(api: docker.APIClient, container_id: str, path: str, copy: str)
 def _runtime_archive(api: docker.APIClient, report: Report) -> bytes:
     """The supervisor, with an interpreter to run it."""
     if sys.platform != "linux":
-        python_image = _find_or_pull(api, _DEFAULT_BASE, report)
+        python_image = find_or_pull(api, _DEFAULT_BASE, report)
         return borrowed_runtime(api, python_image["Id"])
     with tempfile.TemporaryDirectory() as scratch:
         runtime.pack_into(f"{scratch}/runtime")

@@ -1,0 +1,53 @@
+"""Building a sandbox's image as it opens.
+
+It is not left to the backend's start, which is repeated after a crash: a command could then cause a build.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import anyio.to_thread
+
+from .._backends.building.builder import Surroundings, built_image
+from .._backends.building.recipe import recipe_of
+from .._backends.plan import resolve_user_path
+from .._base.places import is_within
+from .placing import Place
+
+_T = TypeVar("_T")
+
+
+def surroundings_of(place: Place) -> Surroundings:
+    plan = place.plan
+    policy = plan.policy
+    changeable = [resolve_user_path(path) for path in policy.filesystem.writable]
+    if place.access is None:
+        return Surroundings(policy, plan.report, changeable)
+    workspace, rules = plan.origin or plan.workspace, place.access.rules
+
+    def is_hidden(path: str, is_directory: bool) -> bool:
+        return is_within(path, workspace) and rules.is_hidden(os.path.relpath(path, workspace), is_directory)
+
+    if not policy.read_only:
+        changeable.append(workspace)  # What is applied from a private view ends up there too.
+    return Surroundings(policy, plan.report, changeable, is_hidden)
+
+
+async def in_a_thread(work: Callable[[], _T], surroundings: Surroundings) -> _T:
+    """A build can take minutes, so a cancellation tells the thread to give up, and does not wait for it."""
+    try:
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    except BaseException:
+        surroundings.abandoned.set()
+        raise
+
+
+async def with_built_image(place: Place) -> Place:
+    """The same place, with a plan that names the image of `container.dockerfile`."""
+    policy = place.plan.policy
+    surroundings = surroundings_of(place)
+    image = await in_a_thread(lambda: built_image(recipe_of(policy.container), surroundings), surroundings)
+    container = policy.container.model_copy(update={"image": image})
+    return replace(place, plan=replace(place.plan, policy=policy.model_copy(update={"container": container})))

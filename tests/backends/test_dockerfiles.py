@@ -1,0 +1,171 @@
+"""`container.dockerfile`: what is built, when it is built again, and what a build may not get."""
+
+import os
+
+import pytest
+
+from sandbox import BackendError, PolicyError, SandboxPolicy, SyncSandbox
+from sandbox._backends.building import builder
+from sandbox._backends.building.plain import rewrite
+from sandbox._backends.building.recipe import recipe_of
+from sandbox._backends.docker.engine import connect
+from tests import support
+from tests.support import BUSYBOX, write_files
+
+FEATURES = """# syntax=docker/dockerfile:1
+ARG BASE=rig/busybox
+FROM $BASE AS first
+RUN --mount=type=cache,target=/cache echo staged \\
+    # a comment between lines
+    >/staged
+FROM ${BASE}
+ARG WHO TARGETOS
+ENV GREETING="hello $WHO"
+COPY --from=first /staged /out/
+COPY --link --chmod=751 ["a b.txt", "/out/"]
+COPY . /all/
+COPY <<EOF <<-'RAW' /out/
+"$GREETING" on ${TARGETOS:-nothing} for \\$5
+EOF
+\t$GREETING
+\tRAW
+RUN <<EOF
+echo "$WHO" >/out/script
+EOF
+RUN cat <<'END' >/out/redirected
+$WHO
+END
+"""
+
+
+@pytest.fixture
+def task(tmp_path, monkeypatch):
+    """A folder for a recipe. The images that are built from it are removed."""
+    support.require("busybox")
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "none")
+    folder = tmp_path / "task"
+    folder.mkdir()
+    (folder / "unique").write_text(str(folder) + os.urandom(8).hex())
+    yield folder
+    api = connect().api
+    for image in api.images(filters={"label": builder._LABEL}):
+        if str(folder).encode().hex() in image["Labels"][builder._LABEL]:
+            for tag in image["RepoTags"] or ():
+                api.remove_image(tag, force=True)
+
+
+def policy(task, **container):
+    return SandboxPolicy(backend="docker", container={"dockerfile": task / "Dockerfile", **container})
+
+
+def build(task, reports=None, **container):
+    chosen = policy(task, **container)
+    surroundings = builder.Surroundings(chosen, (reports if reports is not None else []).append)
+    return builder.built_image(recipe_of(chosen.container), surroundings)
+
+
+@pytest.mark.parametrize("engine", [None, pytest.param("newer-docker", marks=pytest.mark.long)])
+def test_newer_syntax_is_built_and_no_link_is_followed(engine, monkeypatch, task, tmp_path):
+    if engine:
+        support.use_engine(engine, monkeypatch)
+    files = {"a b.txt": "spaced\n", "logs/old": "", "logs/kept": "", ".dockerignore": "logs\r\n!logs/kept\r\n"}
+    write_files(task, {"Dockerfile": "\ufeff" + FEATURES.replace("\n", "\r\n"), **files})
+    write_files(tmp_path, {"outside/key": "private"})
+    (task / "file-link").symlink_to(tmp_path / "outside/key")
+    (task / "folder-link").symlink_to("../outside")
+
+    with SyncSandbox(None, policy(task, build_args={"WHO": "you"})) as box:
+        made = box.run("cd /out; cat staged 'a b.txt' EOF RAW script redirected; stat -c %a 'a b.txt'").stdout
+        copied = box.run("cd /all; find . -type f | sort; find . -type l | sort").stdout
+    assert made == 'staged\nspaced\n"hello you" on linux for $5\n$GREETING\nyou\n$WHO\n751\n'
+    regular = ["./.dockerignore", "./Dockerfile", "./a b.txt", "./logs/kept", "./unique"]
+    assert copied.splitlines() == [*regular, "./file-link", "./folder-link"]
+
+
+@pytest.mark.long
+def test_podman_builds_too(monkeypatch, task):
+    """With no RUN, since Podman's builder raises the limit on open files, which not every machine allows."""
+    support.use_engine("newer-podman", monkeypatch)
+    stages = f"FROM {BUSYBOX} AS first\nCOPY --chmod=700 unique /\nFROM {BUSYBOX}\nCOPY --from=first /unique /\n"
+    write_files(task, {"Dockerfile": stages + "COPY <<END /text\nhere\nEND\n"})
+    with SyncSandbox(None, policy(task)) as box:
+        assert box.run("cat /text; stat -c %a /unique").stdout == "here\n700\n"
+
+
+def test_an_image_is_built_again_only_for_new_content(task):
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nARG A\nCOPY unique /\n"})
+    reports = []
+    first = build(task, reports)
+    assert reports[0].startswith("Building the image of") and reports[-1].endswith("100%")
+
+    reports.clear()
+    write_files(task, {"not-copied": "x"})
+    os.utime(task / "unique", (0, 0))
+    assert build(task, reports, build_args={"UNDECLARED": "1"}) == first
+    assert reports == []
+
+    with_argument = build(task, build_args={"A": "1"})
+    (task / "unique").chmod(0o600)
+    assert len({first, with_argument, build(task)}) == 3
+
+
+def test_a_failure_shows_its_step_and_output(task):
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\n\nRUN printf 'no\\033]0;x\\007 %s\\n' luck; exit 3\nUSER 1\n"})
+    with pytest.raises(BackendError, match=r"(?s)Line 3 failed: RUN printf.* luck\n.*3") as caught:
+        build(task)
+    assert "\x1b" not in str(caught.value)
+
+
+def test_a_recipe_in_the_workspace_is_protected_and_gets_no_hidden_file_or_network(task, monkeypatch):
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    recipe = f"FROM {BUSYBOX}\nCOPY . /copied\nRUN ls /sys/class/net >/interfaces\n"
+    write_files(task, {"Dockerfile": recipe, "key.pem": "private"})
+    with SyncSandbox(task, policy(task).replace(filesystem={"hidden": ["*.pem"]})) as box:
+        assert box.run("ls /copied; cat /interfaces").stdout == "Dockerfile\nunique\nlo\n"
+        box.run("echo 'RUN evil' >>Dockerfile; echo '!x' >.dockerignore; echo changed >unique")
+    assert (task / "unique").read_text() == "changed\n"
+    assert (task / "Dockerfile").read_text() == recipe
+    assert not (task / ".dockerignore").exists()
+
+
+def test_a_dockerfile_that_is_a_link_to_elsewhere_is_not_read(task, tmp_path):
+    write_files(tmp_path, {"key": "private"})
+    (task / "Dockerfile").symlink_to(tmp_path / "key")
+    with pytest.raises(PolicyError, match="Replace the link"):
+        build(task)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("FROM scratch\nRUN --mount=type=secret,id=a true", "line 2: RUN --mount=type=secret,id=a is not supported"),
+        ("FROM scratch\nRUN --network=host true", "line 2: RUN --network=host is not supported"),
+        ("FROM scratch\nCOPY --parents a /b", "line 2: COPY --parents is not supported"),
+        ("FROM scratch\nRUN <<EOF\ntrue", "line 2: the here-document never ends"),
+        ("FROM scratch\nRUN a\n  b", "line 3: 'B' is no instruction"),
+        ("RUN true", "line 1: a Dockerfile begins with FROM"),
+        ("", "no FROM"),
+    ],
+)
+def test_what_cannot_be_built_is_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        rewrite(text, {}, None, "amd64", find_image=None)
+
+
+def test_the_keys_in_a_policy_file(tmp_path):
+    write_files(tmp_path, {"p/policy.toml": '[container]\ndockerfile = "a/Dockerfile"\ncontext = ".."\n'})
+    loaded = SandboxPolicy.load(tmp_path / "p/policy.toml")
+    assert (loaded.container.dockerfile, loaded.container.context) == (f"{tmp_path}/p/a/Dockerfile", str(tmp_path))
+    assert loaded.replace(container={"image": "other"}).container.dockerfile is None
+    with pytest.raises(PolicyError, match="keep one"):
+        loaded.replace(container={"image": "other", "dockerfile": "x"})
+    for backend in ("kubernetes", "local"):
+        with pytest.raises(PolicyError, match=r"cannot enforce.*container\.dockerfile"):
+            SyncSandbox(tmp_path, loaded.replace(backend=backend)).open()
+
+
+@pytest.mark.long
+def test_the_flag(task):
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nCOPY unique /\n", "work/file": ""})
+    done = support.cli("run", "--dockerfile", "../Dockerfile", "--", "cat", "/unique", cwd=task / "work")
+    assert done.stdout == (task / "unique").read_text(), done.stderr
