@@ -58,6 +58,9 @@ def serve(
     allow_uncontained: Annotated[
         bool, _option("allow-uncontained", None, "Accept policies that run outside a container, or as root.")
     ] = False,
+    allow: Annotated[
+        list[str] | None, _option("allow", "NAME", "Let tenants have root, public-ports or templates; repeatable.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, _option("allow-origin", "ORIGIN", "Accept MCP requests with this Origin; repeatable.")
     ] = None,
@@ -80,7 +83,7 @@ def serve(
     from .._server.settings import load_settings
 
     offered, further = policy or ["hosted", "untrusted"], (allow_origin or (), pool or (), port_domain, key_file)
-    settings = load_settings(offered, limit or (), workspaces, user, image, allow_uncontained, *further)
+    settings = load_settings(offered, limit or (), workspaces, user, image, allow_uncontained, *further, allow or ())
     from .._server import main
 
     main.serve(settings, host, port, first_token, database, advertise)

@@ -9,12 +9,14 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from .._policy.denials import Denials, allowing
 from .._policy.destinations import DEFAULT_PORTS, Destination, parse_destination
 from .._policy.model import SandboxPolicy
 from .secrets import plain_gateway
 from .targets import HTTP_PORT, HTTPS_PORT, LOOPBACK, SSH_PORT, Address, Refusal, Target, is_public, parse_target
 
 _MAX_QUOTED_ENTRIES = 20  # A longer list would bury the remedy in a notice.
+_DENIED = "a rule of this sandbox denies it. Whoever set its network can take that rule out."
 
 
 def _matches_host(entry: Destination, host: str | Address) -> bool:
@@ -67,14 +69,21 @@ class NetworkRules:
 
     def set_entries(self, entries: tuple[str, ...]) -> None:
         self._written_entries = entries
-        self._entries = [parse_destination(entry) for entry in entries]
+        self._entries = allowing(entries)
+        self._denials = Denials(entries)
 
     def allows(self, target: Target) -> bool:
+        return self.lists(target) and not self._denials.deny(target.port, target.host)
+
+    def lists(self, target: Target) -> bool:
+        """Whether a plain entry names it. A denial may still take it away."""
         on_port = (entry for entry in self._entries if target.port in entry.ports)
         return any(_matches_host(entry, target.host) for entry in on_port)
 
     def require(self, target: Target) -> None:
         """Raise `Refusal` unless the target is on the list."""
+        if self._denials.deny(target.port, target.host):
+            raise Refusal(_DENIED)
         if not self.allows(target):
             raise self._denial("it is not on the allow-list.", target)
 
@@ -87,11 +96,15 @@ class NetworkRules:
         dialable = [address for address in addresses if self._may_resolve_to(target, address)]
         if addresses and not dialable:
             first = addresses[0]
+            if self._denials.deny(target.port, target.host, first):
+                raise Refusal(_DENIED)
             reason = f"it resolves to {first}, which is not a public address."
             raise self._denial(reason, Target(first, target.port))
         return dialable
 
     def _may_resolve_to(self, target: Target, address: Address) -> bool:
+        if self._denials.deny(target.port, target.host, address):
+            return False
         if is_public(address):
             return True
         resolved = Target(address, target.port)

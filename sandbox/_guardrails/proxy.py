@@ -457,7 +457,7 @@ class _Handler:
         allow-list names is the host's.
         """
         dial_inside = self._shared.dial_inside
-        if dial_inside is None or not target.is_loopback or self._reach.allows(target):
+        if dial_inside is None or not target.is_loopback or self._reach.lists(target):
             return None
         addresses = LOOPBACK if isinstance(target.host, str) else (target.host,)
         server = await dial_inside([str(address) for address in addresses], target.port)

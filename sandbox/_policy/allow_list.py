@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from .._base.errors import RequestError
-from .destinations import parse_destination
+from .denials import parse_entry
 
 
 class Follower(NamedTuple):
@@ -54,7 +54,7 @@ def _checked(entries: object) -> tuple[str, ...]:
         raise RequestError('An allow-list is a list of destinations, such as ["api.example.com"].')
     for entry in entries:
         try:
-            parse_destination(entry)
+            parse_entry(entry)
         except ValueError as error:
             raise RequestError(f"{error}.") from None
     return tuple(dict.fromkeys(entries))

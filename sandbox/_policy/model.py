@@ -19,10 +19,11 @@ from pydantic import (
 from .._base.errors import PolicyError, RequestError
 from .._base.units import Duration, Size, parse_duration
 from . import files
+from .denials import allowing
 from .destinations import parse_destination
 from .grants import Gpus, KeyName
 from .kubernetes import Kubernetes
-from .network import Destinations, ProxyAddress, Secret
+from .network import Entries, ProxyAddress, Secret
 from .sections import (
     Commands,
     Container,
@@ -52,7 +53,7 @@ def _redaction_pattern(pattern: str) -> str:
 
 
 _Network = Annotated[
-    Annotated[Literal["none", "open"], Tag("[word]")] | Annotated[Destinations, Tag("[list]")],
+    Annotated[Literal["none", "open"], Tag("[word]")] | Annotated[Entries, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[word]"),
 ]
 
@@ -186,7 +187,7 @@ class SandboxPolicy(Section):
     def _check_agreement(self) -> Self:
         if self.max_timeout < self.bash_timeout:
             raise ValueError("max_timeout is below bash_timeout; raise the one or lower the other")
-        allowed = [parse_destination(entry) for entry in self.network] if isinstance(self.network, tuple) else []
+        allowed = allowing(self.network) if isinstance(self.network, tuple) else []
         for name, secret in self.secrets.items():
             for entry in secret.hosts:
                 host = parse_destination(entry).host

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from .._base.units import Duration
+from .denials import parse_entry
 from .destinations import parse_destination
 from .sections import HomePath, Section, Text, VariableName
 
@@ -21,6 +22,11 @@ _HEADER_TEMPLATE = re.compile(r"[A-Za-z0-9_-]+:[ -~]*\{value\}[ -~]*")
 
 def _check_destination(entry: str) -> str:
     parse_destination(entry)
+    return entry
+
+
+def _check_entry(entry: str) -> str:
+    parse_entry(entry)
     return entry
 
 
@@ -85,6 +91,7 @@ def why_unusable(value: str, *, goes_in_header: bool) -> str | None:
 
 
 Destinations = tuple[Annotated[str, AfterValidator(_check_destination)], ...]
+Entries = tuple[Annotated[str, AfterValidator(_check_entry)], ...]
 ProxyAddress = Annotated[str, AfterValidator(_check_proxy_address)]
 
 

@@ -12,6 +12,7 @@ from .. import BackendError, SandboxError, check_backend
 from .fleet import Fleet
 from .hosted import Hosted
 from .problems import Refusal, log
+from .snapshots import discard
 from .store.sandboxes import OWN_TENANT
 
 _T = TypeVar("_T")
@@ -51,8 +52,7 @@ class Chores:
     async def _check_size(self, hosted: Hosted) -> None:
         before = hosted.size or 0
         # One that is over the limit but no longer grows stays open, so that its files can be fetched and deleted.
-        if hosted.box and await hosted.measure() > max(before, self._limits.workspace):
-            log.warning("workspace over its limit", extra={"sandbox": hosted.record.id})
+        if hosted.box and await hosted.measure() > max(before, hosted.disk_limit):
             await hosted.stop(hosted.full(), "The workspace outgrew its limit.")
 
     async def _take_over(self) -> None:
@@ -61,6 +61,8 @@ class Chores:
             with suppress(BackendError):  # readiness reports it
                 for sandbox_id in await records.run(records.sandboxes.neglected):
                     await _logged(self._adopt, sandbox_id, sandbox_id)
+                for snapshot_id in await records.run(records.snapshots.abandoned):
+                    await discard(self._fleet, snapshot_id)
             await anyio.sleep(self._limits.check_every)
 
     async def _adopt(self, sandbox_id: str) -> None:

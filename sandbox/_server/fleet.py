@@ -17,12 +17,17 @@ from .hosted import Hosted
 from .lease import Lease
 from .problems import Refusal, gone, invalid, log, not_held, shutting_down
 from .records import Records
-from .settings import Settings
+from .settings import Limits, Settings
+from .shaping import fits_a_pool, require_allowed
 from .storage import details_for
 from .store.sandboxes import OWN_TENANT, Elsewhere, Record
 
 _RESTARTED = "The server that held the sandbox stopped."
 _HEAD_START = 0.05  # seconds in which whoever drew from a pool has the processor before the next start does
+
+
+def _is_an_id(text: str) -> bool:
+    return len(text) == 24 and text.isascii() and text.isalnum()
 
 
 class Fleet:
@@ -42,10 +47,23 @@ class Fleet:
     async def of(self, tenant: str) -> list[Record]:
         return await self.records.run(self.records.sandboxes.of, tenant)
 
+    async def limits_of(self, tenant: str) -> Limits:
+        return self.settings.limits
+
+    async def public_tenant(self, sandbox_id: str, port: int) -> str | None:
+        """Whose sandbox it is, if anybody may reach this port of it."""
+        if "public-ports" not in self.settings.allowed or not _is_an_id(sandbox_id):
+            return None
+        record = await self.records.run(self.records.sandboxes.get, sandbox_id)
+        if record is None or record.tenant == OWN_TENANT:
+            return None
+        ports = record.details.public_ports
+        is_public = ports if isinstance(ports, bool) else port in ports
+        return record.tenant if is_public else None
+
     async def find(self, tenant: str, sandbox_id: str) -> Hosted | Elsewhere:
         """Another tenant's sandbox looks like none at all."""
-        is_possible = len(sandbox_id) == 24 and sandbox_id.isascii() and sandbox_id.isalnum()
-        found = await self.hold(sandbox_id, tenant) if is_possible else None
+        found = await self.hold(sandbox_id, tenant) if _is_an_id(sandbox_id) else None
         if isinstance(found, Hosted) and found.record.tenant == tenant:
             await self.expire_if_due(found)
         if found is None or (isinstance(found, Hosted) and (found.record.tenant != tenant or found.record.doomed)):
@@ -73,7 +91,7 @@ class Fleet:
         if found is None or isinstance(found, Elsewhere):
             return found
         record, was_orphaned = found
-        hosted = Hosted(record, self.settings, self.records, holder)
+        hosted = Hosted(record, self.settings, self.records, holder, self.limits_of)
         if record.details.is_open or (was_orphaned and record.doomed):
             await hosted.storage.evict()
             await hosted.stop(not_held(), _RESTARTED)
@@ -94,19 +112,20 @@ class Fleet:
         **details: Any,
     ) -> Hosted:
         """It is the server's own until it is whole, so that a kill on the way leaves the tenant nothing half made."""
-        limits, offered, records = self.settings.limits, list(self.settings.policies), self.records
+        limits, offered, records = await self.limits_of(tenant), list(self.settings.policies), self.records
         if policy is not None and policy not in offered:
             raise Refusal(400, "unknown_policy", f"No policy is named {policy!r}; {suggestion(policy, offered)}")
         if lifetime and lifetime > limits.lifetime:
             raise invalid(f"Ask for a lifetime of at most {limits.lifetime:g} seconds.")
         await records.run(records.sandboxes.require_room, tenant, limits)
         policy = policy or offered[0]
-        waiting = self.pools[policy].take() if policy in self.pools else None
+        require_allowed(details, self.settings.policies[policy], self.settings)
+        waiting = self.pools[policy].take() if policy in self.pools and fits_a_pool(details) else None
         hosted = waiting or await self.add(policy)
         try:
+            vars(hosted.record.details).update(details)
             if fill:
                 await fill(hosted)
-            vars(hosted.record.details).update(details)
             now = time.time()
             given = {"tenant": tenant, "created": now, "expires": now + (lifetime or limits.lifetime)}
             await records.run(records.sandboxes.assign, hosted.record.row() | given, hosted.holder, limits)
@@ -124,7 +143,7 @@ class Fleet:
         """One of the server's own."""
         record = Record(secrets.token_hex(12), OWN_TENANT, policy, time.time(), 0)
         record = replace(record, details=details_for(self.settings.policies[policy]))
-        hosted = self._keep(Hosted(record, self.settings, self.records, self.lease.id))
+        hosted = self._keep(Hosted(record, self.settings, self.records, self.lease.id, self.limits_of))
         try:
             await self.records.run(self.records.sandboxes.add, record.row(), hosted.holder)
             hosted.storage.make()
@@ -160,8 +179,10 @@ class Fleet:
         record, now = hosted.record, time.time()
         if now >= record.expires and not record.doomed:
             log.info("expired", extra={"sandbox": record.id})
-            has_time_left = now < record.created + self.settings.limits.lifetime
-            await (hosted.pause() if record.details.pauses_at_expiry and has_time_left else self.delete(hosted))
+            if record.details.pauses_at_expiry and not record.details.is_paused:
+                await hosted.pause(at_expiry=True)
+            else:
+                await self.delete(hosted)
 
     async def delete(self, hosted: Hosted) -> None:
         if hosted in self._deleting:

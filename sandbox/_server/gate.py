@@ -19,6 +19,7 @@ from .. import SandboxError
 from .._base.concurrency import owned_tasks
 from .admin.monitor import Monitor
 from .e2b import wire
+from .e2b.interpreter import INTERPRETER_PORT
 from .exchange import Exchange
 from .fleet import Fleet
 from .hosted import Hosted
@@ -123,7 +124,7 @@ class Gate:
         if not to_end:  # The notice is for whoever uses the sandbox.
             exchange.further_headers = partial(_notice, found)
         if target.front in ("envd", "port"):
-            await wire.require_awake(found)
+            await found.wake()
         return {"port": serve_port, "envd": self._envd}.get(target.front, self._app)
 
     async def _owner(self, caller: Caller, sandbox_id: str) -> str:
@@ -159,6 +160,10 @@ class Gate:
 
     async def _authenticate(self, target: Target) -> Caller:
         records = self._fleet.records
+        # The interpreter's port runs code for whoever reaches it, so it is never public.
+        may_be_public = target.front == "port" and not target.token and target.port != INTERPRETER_PORT
+        if may_be_public and (tenant := await self._fleet.public_tenant(target.sandbox_id or "", target.port)):
+            return Caller(tenant, "", target.sandbox_id, "")
         if not target.token or not (caller := await records.run(records.tokens.caller, target.token)):
             if target.front != "own" and target.token.startswith(f"{SANDBOX_PREFIX}{target.sandbox_id}_"):
                 raise gone()  # its token went with it

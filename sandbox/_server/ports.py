@@ -74,7 +74,8 @@ def _without_tokens(headers: Fields, target: Target) -> Fields:
             name = b"x-forwarded-host"
         elif name == b"origin":  # it was checked, and must go on matching the host
             value = b"http://" + kept[0][1]
-        if value and name not in _OURS and target.token.encode() not in value:
+        has_token = bool(target.token) and target.token.encode() in value
+        if value and name not in _OURS and not has_token:
             kept.append((name, value))
     return kept
 

@@ -8,19 +8,28 @@ from pathlib import Path
 from typing import Annotated
 
 import platformdirs
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from .. import PolicyError, SandboxPolicy
 from .._base.places import APPLICATION, is_within, state_root
 from .._base.text import suggestion
 from .._base.units import Duration, Size
+from .problems import Refusal
 
 _DEFAULT_USER = "10001"
+# What `--allow` can turn on, and how a refusal names it.
+_PERMISSIONS = {
+    "root": "root inside a sandbox",
+    "public-ports": "ports that need no token",
+    "templates": "templates of a tenant's own",
+}
 
 
 class Limits(BaseModel, frozen=True):
     sandboxes: PositiveInt = 200
     tenant_sandboxes: PositiveInt = 20
+    paused: PositiveInt = 1000
+    tenant_paused: PositiveInt = 100
     calls: PositiveInt = 256
     tenant_calls: PositiveInt = 32
     connections: PositiveInt = 2048
@@ -32,8 +41,11 @@ class Limits(BaseModel, frozen=True):
     unpacked: Size = 1 << 30
     archive_entries: PositiveInt = 200_000
     workspace: Size = 4 << 30
+    cpus: PositiveFloat | None = None  # the most that one sandbox may ask for; by default its policy's
+    memory: Size | None = None
     idle: Duration = 600.0
     lifetime: Duration = 86400.0
+    paused_lifetime: Duration = 30 * 86400.0
     stall: Duration = 60.0
     drain: Duration = 25.0
     check_every: Duration = 5.0
@@ -50,6 +62,16 @@ class Settings:
     pools: dict[str, int]  # how many sandboxes of a policy wait, started
     port_domain: str | None  # below which browsers reach the ports of sandboxes
     key_file: Path | None = None  # for the tenants' variables, if the operator supplies the key
+    allowed: frozenset[str] = frozenset()  # what the operator has turned on by name
+
+    def require(self, permission: str) -> None:
+        if permission not in self.allowed:
+            raise not_allowed(permission)
+
+
+def not_allowed(permission: str) -> Refusal:
+    problem = f"This server does not allow {_PERMISSIONS[permission]}. Its operator can pass --allow {permission}."
+    return Refusal(403, "not_allowed", problem)
 
 
 def parse_limits(entries: Iterable[str]) -> Limits:
@@ -78,6 +100,7 @@ def load_settings(
     pools: Iterable[str] = (),
     port_domain: str | None = None,
     key_file: Path | None = None,
+    allow: Iterable[str] = (),
 ) -> Settings:
     owner = _owner(user)
     directory = _workspaces_directory(workspaces)
@@ -95,8 +118,24 @@ def load_settings(
             raise PolicyError(f"The policy {name!r} names one claim for all. Set kubernetes.own_claim_size instead.")
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory, key_file)
     sizes = dict(_pool(entry, list(offered)) for entry in pools)
-    allowed = frozenset(map(_origin, origins))
-    return Settings(offered, parse_limits(limits), directory, owner, allowed, sizes, _domain(port_domain), key_file)
+    return Settings(
+        policies=offered,
+        limits=parse_limits(limits),
+        workspaces=directory,
+        owner=owner,
+        origins=frozenset(map(_origin, origins)),
+        pools=sizes,
+        port_domain=_domain(port_domain),
+        key_file=key_file,
+        allowed=frozenset(map(_permission, allow)),
+    )
+
+
+def _permission(given: str) -> str:
+    name = given.strip().lower().replace("_", "-")
+    if name not in _PERMISSIONS:
+        raise PolicyError(f"--allow {given}: there is no such thing to allow; {suggestion(name, list(_PERMISSIONS))}")
+    return name
 
 
 def _pool(entry: str, offered: list[str]) -> tuple[str, int]:

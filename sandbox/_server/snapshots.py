@@ -3,13 +3,14 @@
 import gzip
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import IO, Any
 
+import anyio
 from anyio.to_thread import run_sync
 
-from .. import Workspace
+from .. import SandboxError, Workspace
 from .._base.errors import file_error
 from .._base.places import state_directory
 from .archives import pack
@@ -52,13 +53,30 @@ async def _fill(archive: IO[bytes], hosted: Hosted) -> None:
     await hosted.unpack(archive, ".")
 
 
-async def take(fleet: Fleet, hosted: Hosted, label: str) -> Stored:
+async def take(fleet: Fleet, hosted: Hosted, label: str, notes: dict[str, Any] | None = None) -> Stored:
+    """`notes` are the caller's own, and come back with the snapshot."""
     if not label.isprintable():
         raise invalid("A label is one line of printable characters.")
-    snapshots, limit = fleet.records.snapshots, fleet.settings.limits.tenant_snapshots
-    await run_sync(snapshots.require_room, hosted.record.tenant, limit)
-    async with _packed(fleet, hosted) as archive:
-        return await run_sync(snapshots.add, hosted.record, label, archive, limit)
+    snapshots, limits = fleet.records.snapshots, await fleet.limits_of(hosted.record.tenant)
+    new = await fleet.records.run(snapshots.begin, hosted.record, label, limits.tenant_snapshots)
+    try:
+        async with _packed(fleet, hosted) as archive:
+            new = new._replace(size=await run_sync(snapshots.write, new, archive), notes=notes or {})
+        await fleet.records.run(snapshots.finish, new)
+    except BaseException:
+        with anyio.CancelScope(shield=True), suppress(SandboxError):  # A chore then finds it.
+            await discard(fleet, new.id)
+        raise
+    return new
+
+
+async def remove(fleet: Fleet, tenant: str, snapshot_id: str) -> None:
+    found = await fleet.records.run(fleet.records.snapshots.find, tenant, snapshot_id)
+    await discard(fleet, found.id)
+
+
+async def discard(fleet: Fleet, snapshot_id: str) -> None:
+    await fleet.records.run(fleet.records.snapshots.forget, snapshot_id)
 
 
 def filler_of(fleet: Fleet, snapshot: Stored) -> Filler:

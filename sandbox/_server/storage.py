@@ -20,6 +20,7 @@ from .. import (
 )
 from .problems import Refusal
 from .settings import Settings
+from .shaping import shaped
 from .store.sandboxes import Details, Record
 
 _MEASURE_SECONDS = 60
@@ -57,6 +58,7 @@ class Storage:
                 raise withdrawn(record.policy)
             hidden = record.details.hidden or _hidden(SandboxPolicy.preset("untrusted"))
             policy = policy.replace(read_only=True, allow_bash=True, filesystem=hidden)
+        policy = shaped(policy, record, self._settings)
         return policy if self.directory else policy.replace(kubernetes={"own_claim": f"sandbox-{record.id}"})
 
     @property

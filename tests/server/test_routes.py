@@ -56,12 +56,14 @@ _EVERY_ROUTE = {
     "post /jobs/{job_id}/signal": {"json": {"signal": 18}},
     "delete /jobs/{job_id}": {},
     "patch ": {"json": {"lifetime": 100}},
+    "post /pause": {},
+    "post /resume": {},
     "post /token": {},
     "post /snapshots": {},
     "post /fork": {},
     "delete ": {},
 }
-_FOR_THE_TENANT = {"patch ", "post /token", "post /snapshots", "post /fork", "delete "}
+_FOR_THE_TENANT = {"patch ", "post /pause", "post /resume", "post /token", "post /snapshots", "post /fork", "delete "}
 
 
 def _operations(client):
@@ -217,12 +219,17 @@ def test_a_tenant_at_its_limits_is_refused_and_others_are_not(server, client, pa
         assert next(events)["error"] == "no_such_sandbox"
 
 
-def test_a_workspace_that_outgrows_its_limit_stops_until_there_is_room(client, path):
+def test_a_workspace_that_outgrows_its_limit_stops_until_there_is_room(server, client, path):
     with running(client, path, "head -c 17000000 /dev/urandom > big; sleep 60") as events:
         assert next(events)["error"] == "workspace_full"
+    assert path[-24:] in [each["sandbox"] for each in server.events("workspace full")]
+    assert run(client, path, "rm big")["exit_code"] == 0
+    with running(client, path, "head -c 17000000 /dev/urandom > big; sleep 60") as events:
+        assert next(events)["error"] == "workspace_full"
+    assert refusal(client.put(f"{path}/files/a", content=b"1")) == (413, "workspace_full")
+    (server.workspaces / path[-24:] / "big").write_bytes(os.urandom(20_000_000))  # As a further command would.
     assert refusal(client.post(f"{path}/run", json={"command": "true"})) == (413, "workspace_full")
     assert refusal(client.post(f"{path}/tools/bash", json={"command": "true"})) == (413, "workspace_full")
-    assert refusal(client.put(f"{path}/files/a", content=b"1")) == (413, "workspace_full")
     assert client.post(f"{path}/tools/glob", json={"pattern": "*"}).json()["details"]["matches"] == ["big"]
     assert client.delete(f"{path}/files/big").status_code == 204
     assert run(client, path, "true")["exit_code"] == 0

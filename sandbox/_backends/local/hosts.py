@@ -7,12 +7,12 @@ that has no route from inside, so only the names that mean the sandbox itself ar
 from ipaddress import ip_address
 
 from ..._git.disk import Disk
-from ..._policy.destinations import parse_destination
+from ..._policy.denials import allowing
 
 
 def hosts_file(allow_list: tuple[str, ...]) -> bytes:
     """The file's content. It blocks."""
-    destinations = [parse_destination(entry) for entry in allow_list]
+    destinations = allowing(allow_list)
     # A bare `*` means public hosts, and so takes no loopback name away.
     allowed = [each for each in destinations if each.host != "*"]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..._policy.destinations import parse_destination
+from ..._policy.denials import allowing
 from ..._policy.model import SandboxPolicy
 from ..network_rules import NetworkRules
 from ..targets import SSH_PORT, Refusal, Target, parse_target
@@ -68,7 +68,7 @@ def _known_as(target: Target) -> str:
 
 
 def _targets_spelled_out(entries: Sequence[str]) -> Iterator[Target]:
-    for host, ports in map(parse_destination, entries):
+    for host, ports in allowing(entries):
         for port in ports:
             if isinstance(host, str):
                 if not host.startswith("*"):

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from ..snapshots import take
+from ..snapshots import remove, take
 from ..store.snapshots import Stored
 from .common import SANDBOX, Body, Owned, fleet_of, require_tenant
 
@@ -47,5 +47,4 @@ async def list_snapshots(request: Request) -> list[SnapshotInfo]:
 @router.delete("/snapshots/{snapshot_id}", status_code=204)
 async def delete_snapshot(request: Request, snapshot_id: str) -> None:
     """The sandboxes that started from it are not touched."""
-    records = fleet_of(request).records
-    await records.run(records.snapshots.remove, request.scope["tenant"], snapshot_id)
+    await remove(fleet_of(request), request.scope["tenant"], snapshot_id)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, delete, func, insert, or_, select, update
 
 from ..problems import Refusal, not_held
 from ..settings import Limits
@@ -14,6 +14,13 @@ from .sealing import Key
 from .tables import replicas, sandbox_tokens, sandboxes
 
 OWN_TENANT = ""  # of those that wait in a pool, or are being filled; no token has it
+
+
+class Network(BaseModel, frozen=True, extra="forbid"):
+    """All that the policy allows, less `deny`. What is in `allow` is not denied."""
+
+    allow: list[str] = []
+    deny: list[str] = []
 
 
 class Details(BaseModel, extra="allow"):
@@ -29,6 +36,17 @@ class Details(BaseModel, extra="allow"):
     pauses_at_expiry: bool = False
     resumes_on_use: bool = False
     is_paused: bool = False
+    paused_at: float | None = None
+    resumed_at: float | None = None  # from when its lifetime counts
+    full_at: int | None = None  # its size when it was first found to be over its limit
+    is_machine: bool = False  # its files are its container's disk
+    # The tenant's own settings, which `shaping.py` checks. None leaves the policy's.
+    network: Network | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    disk: int | None = None
+    public_ports: bool | list[int] = False
+    of_fronts: dict[str, Any] = {}
 
 
 @dataclass
@@ -86,6 +104,11 @@ class Sandboxes:
             query = select(sandboxes).filter_by(tenant=tenant, doomed=0).order_by(sandboxes.c.created)
             return [self._record(row) for row in connection.execute(query)]
 
+    def get(self, sandbox_id: str) -> Record | None:
+        with self._database.connected() as connection:
+            row = connection.execute(select(sandboxes).filter_by(id=sandbox_id, doomed=0)).first()
+            return None if row is None else self._record(row)
+
     def neglected(self) -> list[str]:
         """Those whose holder has died, and those with none that are due to go."""
         is_orphan = sandboxes.c.holder.is_not(None) & sandboxes.c.holder.not_in(self._living)
@@ -128,11 +151,12 @@ class Sandboxes:
 
     def require_room(self, tenant: str, limits: Limits) -> None:
         with self._database.connected() as connection:
-            _require_room(connection, tenant, limits)
+            _require_room(connection, tenant, limits, is_paused=False, is_new=True)
 
     def assign(self, row: dict[str, Any], replica: str, limits: Limits) -> None:
+        """Save one that is joining its tenant's running sandboxes, or the paused ones, if their quota has room."""
         with self._database.alone() as connection:
-            _require_room(connection, row["tenant"], limits)
+            _require_room(connection, row["tenant"], limits, is_paused=bool(row["details"].get("is_paused")))
             _save(connection, self._sealed(row), replica)
 
     def forget(self, sandbox_id: str) -> None:
@@ -154,12 +178,22 @@ def _save(connection: Connection, row: dict[str, Any], replica: str) -> None:
         raise not_held()
 
 
-def _require_room(connection: Connection, tenant: str, limits: Limits) -> None:
-    whose: dict[str, ColumnElement[bool]] = {
-        "tenant_sandboxes": sandboxes.c.tenant == tenant,
-        "sandboxes": sandboxes.c.tenant != OWN_TENANT,
+def _require_room(
+    connection: Connection, tenant: str, limits: Limits, *, is_paused: bool, is_new: bool = False
+) -> None:
+    paused = func.coalesce(sandboxes.c.details["is_paused"].as_boolean(), False)
+    own, anyones = sandboxes.c.tenant == tenant, sandboxes.c.tenant != OWN_TENANT
+    counted = {
+        "tenant_sandboxes": own & ~paused,
+        "sandboxes": anyones & ~paused,
+        "tenant_paused": own & paused,
+        "paused": anyones & paused,
     }
-    counts = select(*(func.count().filter(each) for each in whose.values())).where(sandboxes.c.doomed == 0)
-    for name, count in zip(whose, connection.execute(counts).one(), strict=True):
-        if count >= getattr(limits, name):
-            raise Refusal(429, "too_many_sandboxes", f"The limit of {count} ({name}) is reached. Delete one first.")
+    query = select(*(func.count().filter(each) for each in counted.values())).where(sandboxes.c.doomed == 0)
+    for name, count in zip(counted, connection.execute(query).one(), strict=True):
+        limit = getattr(limits, name)
+        is_joining = name.endswith("paused") == is_paused
+        # One that pauses at its expiry is never refused, since it would be lost. So new ones wait instead.
+        is_overfull = is_new and count > limit
+        if is_overfull or (is_joining and count >= limit):
+            raise Refusal(429, "too_many_sandboxes", f"The limit of {limit} ({name}) is reached. Delete one first.")
