@@ -143,7 +143,8 @@ class Sandbox(HarnessMethods, HistoryMethods):
         found = find_snapshot(snapshot)
         policy = found.policy if policy is None else policy_from(policy)
         if found.image:
-            policy = policy.replace(backend="docker", container={"image": found.image, "workdir": found.workspace})
+            backend = "local" if found.policy.backend == "local" else "docker"
+            policy = policy.replace(backend=backend, container={"image": found.image, "workdir": found.workspace})
         box = cls(None, policy, **options)
         box._setup.snapshot = found
         return box

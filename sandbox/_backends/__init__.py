@@ -8,7 +8,7 @@ How they work
     1. Each mechanism declares its `capabilities` as data. `choice` picks the lightest one that meets every
        rule of the policy and works here, and `enforcement` describes the result.
     2. Its module is given a `Plan`: the policy, the workspace and a list of mounts. It turns that into
-       options for bubblewrap, Landlock, Docker or Kubernetes, and starts the supervisor. It returns a
+       options for bubblewrap, Landlock, an image, Docker or Kubernetes, and starts the supervisor. It returns a
        `Boundary`: a socket to the supervisor, the supervisor's settings, and a function that ends it all.
     3. `link` speaks the supervisor's protocol on that socket, and bounds all that arrives.
 
@@ -26,12 +26,13 @@ from importlib import import_module
 from typing import cast
 
 from .docker import DOCKER
+from .image import IMAGE
 from .kubernetes import KUBERNETES
 from .local import BUBBLEWRAP, LANDLOCK, PROCESS
 from .plan import Backend, ContainerBackend
 
 # The lightest comes first, since `choice` takes the first that will do.
-MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, DOCKER, KUBERNETES)}
+MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, IMAGE, DOCKER, KUBERNETES)}
 
 
 def backend_for(mechanism: str) -> Backend:

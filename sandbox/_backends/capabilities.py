@@ -14,7 +14,8 @@ class Capabilities:
     shadows: bool = False  # It can mount a copy from the state directory over a protected path.
     overlays: bool = False  # It can be started in the namespaces that hold an overlay file system.
     host_paths: bool = True  # It can be granted further paths of the host.
-    container: bool = False  # It runs an image, with limits on memory and processor time.
+    container: bool = False  # It runs an image.
+    container_keys: tuple[str, ...] | None = None  # The keys of [container] that it has, if not all of them.
     scopes: bool = False  # It can apply the policy's limits through a systemd scope.
     limits_processes: bool = False  # It limits the number of processes by itself, for each sandbox.
     adds_capabilities: bool = False  # It can grant the Linux capabilities in `container.capabilities`.
@@ -25,6 +26,11 @@ class Capabilities:
     @property
     def runs_commands(self) -> bool:
         return bool(self.module)
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether it leaves images to an engine, which limits memory and processor time unasked."""
+        return self.container and self.backend != "local"
 
     @property
     def shares_hosts_view(self) -> bool:

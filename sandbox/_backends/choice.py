@@ -89,10 +89,11 @@ def _resource_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Dem
         elif name in ("dockerfile", "compose"):
             yield f"container.{name}", can.builds
         else:
-            yield f"container.{name}", can.container
+            has_key = can.container_keys is None or name in can.container_keys
+            yield f"container.{name}", can.container and has_key
     # A pod cannot ask for a limit on processes. Only its node's kubelet can have one.
     wanted = policy.limits.processes
-    if wanted is not None and can.container and not can.limits_processes:
+    if wanted is not None and can.has_engine and not can.limits_processes:
         declared = policy.kubernetes.pod_pids_limit
         rule = f"limits.processes unless kubernetes.pod_pids_limit declares a kubelet limit of at most {wanted}"
         yield rule, declared is not None and declared <= wanted
@@ -137,7 +138,7 @@ def choose(policy: SandboxPolicy, obstacle: Callable[[str], str | None]) -> Choi
     if not runs_commands(policy):
         return Choice(NO_COMMANDS, "the policy allows no commands, and file tools need no backend")
     passed_over = []
-    for can in _candidates(policy.backend):
+    for can in _candidates(policy):
         unmet = [rule for rule, is_enforced in _demands(policy, can) if not is_enforced]
         if unmet:
             passed_over.append(f"{can.mechanism} cannot enforce {', '.join(unmet)}")
@@ -152,10 +153,14 @@ def choose(policy: SandboxPolicy, obstacle: Callable[[str], str | None]) -> Choi
     raise _unenforceable(policy.backend, passed_over)
 
 
-def _candidates(backend: str) -> list[Capabilities]:
-    if backend == "auto":
+def _candidates(policy: SandboxPolicy) -> list[Capabilities]:
+    if policy.backend == "auto":
         return [can for can in MECHANISMS.values() if can.is_automatic]
-    return [can for can in MECHANISMS.values() if can.backend == backend]
+    named = [can for can in MECHANISMS.values() if can.backend == policy.backend]
+    if policy.backend == "local":
+        # Either the host's programs run or an image's, and neither can stand in for the other.
+        return [can for can in named if can.container == (policy.container.image is not None)]
+    return named
 
 
 def _unenforceable(backend: str, passed_over: list[str]) -> PolicyError:

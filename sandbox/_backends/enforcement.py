@@ -123,11 +123,11 @@ def _confinement_claims(
 
 def _limit_claims(policy: SandboxPolicy, can: Capabilities) -> dict[str, bool]:
     limits = policy.limits
-    kubelet_limits_processes = can.container and policy.kubernetes.pod_pids_limit is not None
+    kubelet_limits_processes = can.has_engine and policy.kubernetes.pod_pids_limit is not None
     scope_limits_processes = can.scopes and bool(limits.processes)
     limits_processes = can.limits_processes or kubelet_limits_processes or scope_limits_processes
     return {
-        "memory and processor time are limited": can.container,
+        "memory and processor time are limited": can.has_engine,
         "memory is limited": can.scopes and bool(limits.memory),
         "processor time is limited": can.scopes and bool(limits.cpus),
         "the number of processes is limited": limits_processes,

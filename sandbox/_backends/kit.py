@@ -68,22 +68,28 @@ def version() -> str:
     return digest.hexdigest()[:16]
 
 
+def pack_into(bundle: str) -> None:
+    """Copy the bundle's content into this directory, whose parent must be ours too. It blocks."""
+    files = _own_files() | _dependency_files()
+    files["handover.py"] = str(PACKAGE / "_backends/kubernetes/handover.py")
+    with open(f"{bundle}.json", "w") as listing:
+        json.dump(files, listing)
+    runtime.pack_into(bundle, listing.name)
+    os.unlink(listing.name)
+    with open(f"{bundle}/{entrypoint.SCRIPT_NAME}", "w") as script:
+        script.write(entrypoint.SCRIPT)
+        os.fchmod(script.fileno(), 0o755)
+
+
 @contextmanager
 def archive() -> Iterator[IO[bytes]]:
     """A tar of the bundle's content."""
     import tarfile
     import tempfile
 
-    files = _own_files() | _dependency_files()
-    files["handover.py"] = str(PACKAGE / "_backends/kubernetes/handover.py")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as packed:
-        with open(f"{scratch}/files.json", "w") as listing:
-            json.dump(files, listing)
         bundle = f"{scratch}/bundle"
-        runtime.pack_into(bundle, listing.name)
-        with open(f"{bundle}/{entrypoint.SCRIPT_NAME}", "w") as script:
-            script.write(entrypoint.SCRIPT)
-            os.fchmod(script.fileno(), 0o755)
+        pack_into(bundle)
         with tarfile.open(fileobj=packed, mode="w") as tar:
             for name in os.listdir(bundle):
                 tar.add(f"{bundle}/{name}", name, filter=runtime.as_root)

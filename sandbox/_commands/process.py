@@ -126,7 +126,8 @@ def _start_error(error_number: int) -> SandboxError:
     if error_number == frames.CANNOT_CHANGE_USER:
         return DeniedError(
             "Commands cannot be another user here. Use the preset `machine` with no directory of the host, or set "
-            'container.user = "root", with SETUID, SETGID and KILL in container.capabilities.',
+            'container.user = "root", with SETUID, SETGID and KILL in container.capabilities. '
+            "With no daemon, other users also need subordinate ids.",
             code="cannot_change_user",
         )
     if error_number == errno.E2BIG:

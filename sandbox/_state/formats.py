@@ -16,6 +16,7 @@ def _without_tips(session: Fields) -> Fields:
 # JSON records.
 EXCHANGE_BASE = Format(1)
 HOME = Format(2, {1: _with_project})
+IMAGE = Format(1, remedy="Delete that file. An image is then pulled again, and a snapshot of one is lost.")
 # An open sandbox now keeps a store instead. This is read only where an earlier release was killed.
 OPEN_SANDBOX = Format(
     2,

@@ -29,6 +29,7 @@ from .secrets import file_holding
 _KIND = "snapshots"
 _MAX_LABEL = 200
 _IMAGE_MARK = "has-image"  # made before the engine is asked for an image, whose tag is the folder's name
+_LAYER_MARK = "has-layer"  # The same with no daemon, where the image is a record and a layer in the store of images.
 
 
 class Snapshot(BaseModel):
@@ -69,7 +70,7 @@ def take(
             if files:
                 _copy(files, folder / "files", secrets)
             if commit:
-                replace_file(folder / _IMAGE_MARK, b"")
+                replace_file(folder / (_LAYER_MARK if policy.backend == "local" else _IMAGE_MARK), b"")
             taken = Snapshot(
                 id=folder.name,
                 created=datetime.now(UTC),
@@ -99,6 +100,7 @@ def _has_record(folder: Path) -> bool:
 def _remove_unfinished(folder: Path) -> bool:
     """Returns whether it is all gone."""
     remove_workspace(folder / "files")
+    _remove_layer(folder)
     mark = folder / _IMAGE_MARK
     if mark.exists():
         from .._backends.docker.saving import COMMIT_SECONDS, remove_unfinished
@@ -109,6 +111,13 @@ def _remove_unfinished(folder: Path) -> bool:
             return False
     remove_workspace(folder)
     return True
+
+
+def _remove_layer(folder: Path) -> None:
+    if (folder / _LAYER_MARK).exists():
+        from .._backends.image.store import remove_snapshot
+
+        remove_snapshot(folder.name)
 
 
 def _copy(files: Access, directory: Path, secrets: Collection[str]) -> None:
@@ -168,12 +177,12 @@ def remove_snapshot(snapshot: Snapshot | str) -> Snapshot:
     folder = _folder(snapshot)
     with folders.locked(folder):
         found = _read(folder)
-        if found.image:
+        if found.image and not (folder / _LAYER_MARK).exists():
             from .._backends.docker.saving import remove_image
 
             remove_image(found.image)
         (folder / _IMAGE_MARK).unlink(missing_ok=True)
         (folder / folders.RECORD).unlink()
-        with suppress(SandboxError):
-            remove_workspace(folder)
+        with suppress(SandboxError):  # A later sweep tries again.
+            _remove_unfinished(folder)
     return found

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
+from .._backends.image import store
 from .._base.errors import BackendError, SandboxError
 from .._base.places import state_root
 from .._control.listing import sweep_running
@@ -39,12 +40,18 @@ class _NoEngineError(Exception):
     """Many machines have none, so it is no failure."""
 
 
-def prune() -> list[Pruned]:
+def prune(*, images: bool = False) -> list[Pruned]:
     """Remove what killed programs have left. Nothing that holds a person's work, or is in use, is removed.
 
     A kind that fails does not stop the others. Containers are skipped where no engine answers.
+
+    Args:
+        images: Also remove the images that were pulled with no daemon, unless a sandbox is running them.
     """
-    return [_run(kind, sweep) for kind, sweep in _SWEEPS.items()]
+    sweeps = dict(_SWEEPS)
+    if images:
+        sweeps["images"] = store.remove_unused_images
+    return [_run(kind, sweep) for kind, sweep in sweeps.items()]
 
 
 def _run(kind: str, sweep: Sweep) -> Pruned:
@@ -113,6 +120,7 @@ _SWEEPS: dict[str, Sweep] = {
     "views": sweep_views,
     "snapshots": sweep_snapshots,
     "builds": _sweep_built_images,
+    "layers": store.sweep,
     "sessions": sweep_open_sandboxes,
     "running": sweep_running,
     "repositories": sweep_repositories,

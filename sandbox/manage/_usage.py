@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from .._base.errors import SandboxError
 from .._base.places import state_root
 
 _BLOCK_BYTES = 512  # the unit of st_blocks
@@ -23,6 +24,7 @@ _KINDS = {
     "etc": _Kind("*", "sandbox prune"),
     "handovers": _Kind("*", "sandbox prune"),
     "homes": _Kind("*/home", "sandbox home list"),
+    "images": _Kind("records/*", "sandbox prune --images"),
     "repositories": _Kind("*/", "sandbox prune"),
     "running": _Kind("*/[0-9a-f]*", "sandbox ps"),
     "sessions": _Kind("*/", "sandbox prune"),
@@ -55,8 +57,17 @@ def state_usage() -> list[Usage]:
             continue
         kind = _KINDS.get(folder.name, _Kind())
         count = len(list(folder.glob(kind.items)))
-        found.append(Usage(folder.name, str(folder), count, bytes_on_disk(folder), kind.command))
+        found.append(Usage(folder.name, str(folder), count, _size(folder), kind.command))
     return sorted(found, key=lambda usage: (-usage.bytes, usage.kind))
+
+
+def _size(folder: Path) -> int:
+    if folder.name == "images" and (folder / "layers").exists():
+        from .._backends.image.store import bytes_in_layers
+
+        with suppress(SandboxError, OSError):  # What the user can see is then the best figure.
+            return bytes_in_layers() + bytes_on_disk(folder / "work")
+    return bytes_on_disk(folder)
 
 
 def bytes_on_disk(folder: Path) -> int:

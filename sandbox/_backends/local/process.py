@@ -51,16 +51,21 @@ def launch(
     home: str | None,
     wrapper: Sequence[str] = (),
     package: str = str(PACKAGE),
+    program: Sequence[str] | None = None,
     fds: Sequence[int] = (),
 ) -> Boundary:
-    """Start the supervisor behind the `wrapper` command, where it finds its code in `package`."""
+    """Start the supervisor behind the `wrapper` command, where it finds its code in `package`.
+
+    A `program` is started in its place, and must execute a supervisor itself.
+    """
+    program = program or [INTERPRETER, *FLAGS, "-c", BOOT, package]
     stream, their_stream = socket.socketpair()
     stderr, their_stderr = socket.socketpair()
     stderr.setblocking(False)
     with their_stream, their_stderr:
         try:
             child = subprocess.Popen(
-                [*wrapper, INTERPRETER, *FLAGS, "-c", BOOT, package],
+                [*wrapper, *program],
                 stdin=their_stream.fileno(),
                 stdout=their_stream.fileno(),
                 stderr=their_stderr.fileno(),

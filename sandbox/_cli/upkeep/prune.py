@@ -16,6 +16,10 @@ def prune(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Remove nothing, and only show what the state directory holds.")
     ] = False,
+    images: Annotated[
+        bool,
+        typer.Option("--images", help="Also remove the images that were pulled with no daemon and are not in use."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Remove what killed programs have left, and show what the state directory holds. Your work is never removed.
@@ -29,7 +33,7 @@ def prune(
         else:
             _print_usage()
         return
-    results = {each.kind: each for each in manage.prune()}
+    results = {each.kind: each for each in manage.prune(images=images)}
     if as_json:
         print(json.dumps(results["containers"].removed))
     else:
