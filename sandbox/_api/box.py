@@ -31,6 +31,7 @@ from .._tools.tool import Tool, ToolList
 from .._workspace.files import AnyPath, Workspace
 from .harness import HarnessMethods
 from .history import HistoryMethods
+from .keeping import KeepingMethods, checked_keep
 
 if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
@@ -43,7 +44,7 @@ _HOST_EVENTS = (
 NOT_OPEN = "The sandbox is not open. Use it inside its `with` block."
 
 
-class Sandbox(HarnessMethods, HistoryMethods):
+class Sandbox(HarnessMethods, HistoryMethods, KeepingMethods):
     """A workspace under a policy, for asyncio or trio. Closing it ends every process that it started.
 
     Args:
@@ -59,6 +60,8 @@ class Sandbox(HarnessMethods, HistoryMethods):
         log_execs: Let `sandbox logs` show each program that a command starts, as it does with rules or an audit log.
         on_stop: Hears `sandbox stop`, and must then close the sandbox. Without it, the sandbox closes itself.
         view: Go on in a private view that was kept, given by its name or the start of its id.
+        keep_as: An id under which its container and disk are kept. Opening with it again takes the sandbox over.
+        linger: For how many seconds a kept sandbox runs on after `detach` or its owner's death.
         only_tools: Offer only the tools of these names.
         before_call: Given a `ToolCall`; blocks it by returning a reason or False. Plain or async, as are the next two.
         after_call: Given a `ToolCall` and its `ToolResult`; may return another result.
@@ -97,6 +100,8 @@ class Sandbox(HarnessMethods, HistoryMethods):
         joinable: bool = True,
         log_execs: bool = False,
         on_stop: Callable[[], Any] | None = None,
+        keep_as: str | None = None,
+        linger: float = 300,
     ) -> None:
         if name is not None:
             require_valid_name(name)
@@ -120,6 +125,7 @@ class Sandbox(HarnessMethods, HistoryMethods):
             joinable=joinable,
             log_execs=log_execs,
             on_stop=on_stop,
+            keep=checked_keep(keep_as, linger),
         )
         self._held: ContextInATask[Engine] | None = None
         self._last_engine: Engine | None = None  # it still answers for its notices after closing
@@ -431,15 +437,17 @@ class Sandbox(HarnessMethods, HistoryMethods):
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
         user: str | int | None = None,
+        note: str = "",
     ) -> Job:
         """Start a background job, on a terminal of `size` (rows, columns) if `pty`.
 
-        It has no deadline by default. The other arguments and the errors are those of `run`.
+        It has no deadline by default. `note` stays with it, also for a kept sandbox's next owner.
+        The other arguments and the errors are those of `run`.
 
         Example:
             server = await box.start("python3 -m http.server")
         """
-        request = Request(command, cwd, env, timeout, terminal_size(*size) if pty else None, user)
+        request = Request(command, cwd, env, timeout, terminal_size(*size) if pty else None, user, note)
         return await self._engine.start(request)
 
     async def forward(self, port: int, *, host_port: int = 0) -> Forward:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 import anyio.from_thread
 
+from .._backends.plan import Found
 from .._base.concurrency import invoke
 from .._base.errors import RequestError
 from .._base.results import Enforcement, RunResult
@@ -93,6 +94,7 @@ class SyncJob(_Twin[Job]):
     stop = _blocking(Job.stop)
     id = _Same[str]()
     command = _Same[Command]()
+    note = _Same[str]()
     running = _Same[bool]()
     exit_code = _Same[int | None]()
 
@@ -202,6 +204,13 @@ class SyncSandbox(_Twin[Sandbox]):
     warm_up = _blocking(Sandbox.warm_up)
     set_network = _blocking(Sandbox.set_network)
     emit = _blocking(Sandbox.emit)
+    pause = _blocking(Sandbox.pause)
+    resume = _blocking(Sandbox.resume)
+
+    def detach(self) -> None:
+        """As `Sandbox.detach`."""
+        _blocking(Sandbox.detach)(self)
+        self.close()
 
     def start(self, *arguments: Any, **options: Any) -> SyncJob:
         """As `Sandbox.start`."""
@@ -240,6 +249,8 @@ class SyncSandbox(_Twin[Sandbox]):
     enforcement = _Same[Enforcement]()
     notices = _Same[list[str]]()
     session = _Same[Session]()
+    found = _Same[Found]()
+    is_paused = _Same[bool]()
 
     @property
     def jobs(self) -> list[SyncJob]:

@@ -23,13 +23,17 @@ Why
 """
 
 from importlib import import_module
-from typing import cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from .docker import DOCKER
 from .image import IMAGE
 from .kubernetes import KUBERNETES
 from .local import BUBBLEWRAP, LANDLOCK, PROCESS
 from .plan import Backend, ContainerBackend
+
+if TYPE_CHECKING:
+    from .._policy.model import SandboxPolicy
+    from .keeping import KeptSandbox
 
 # The lightest comes first, since `choice` takes the first that will do.
 MECHANISMS = {each.mechanism: each for each in (PROCESS, BUBBLEWRAP, LANDLOCK, IMAGE, DOCKER, KUBERNETES)}
@@ -41,3 +45,15 @@ def backend_for(mechanism: str) -> Backend:
 
 def container_backend_for(mechanism: str) -> ContainerBackend:
     return cast(ContainerBackend, backend_for(mechanism))
+
+
+class KeepingBackend(Protocol):
+    """The module `kept` beside a backend that can keep sandboxes."""
+
+    def list_kept(self, policy: "SandboxPolicy") -> "list[KeptSandbox]": ...
+
+    def remove_kept(self, id: str, policy: "SandboxPolicy") -> bool: ...
+
+
+def keeping_backend_for(mechanism: str) -> KeepingBackend:
+    return import_module(f"{__name__}.{mechanism}.kept")

@@ -21,6 +21,7 @@ class Capabilities:
     adds_capabilities: bool = False  # It can grant the Linux capabilities in `container.capabilities`.
     builds: bool = False  # It can build a Dockerfile, and run the services of a Compose file.
     carries_ssh: bool = False  # Commands can use a Unix socket of the supervisor's, and plain sockets reach the proxy.
+    keeps: bool = False  # Its sandboxes can outlive their owner.
     filters: bool = False  # Commands run under our seccomp filter, which can show each exec to the host.
 
     @property

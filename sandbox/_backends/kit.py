@@ -71,7 +71,6 @@ def version() -> str:
 def pack_into(bundle: str) -> None:
     """Copy the bundle's content into this directory, whose parent must be ours too. It blocks."""
     files = _own_files() | _dependency_files()
-    files["handover.py"] = str(PACKAGE / "_backends/kubernetes/handover.py")
     with open(f"{bundle}.json", "w") as listing:
         json.dump(files, listing)
     runtime.pack_into(bundle, listing.name)

@@ -39,6 +39,7 @@ _MAX_UNSENT = 256 << 20  # Far more than the windows of all channels.
 # Connections that the supervisor has forgotten may still be winding down here, so there is room to spare.
 _MAX_CHANNELS = 16 * frames.MAX_CONNECTIONS
 _MAX_DIAGNOSTICS = 2000
+_MAX_KEPT_BYTES = 16 << 20  # Far more than the labels of all jobs.
 _ANSWER_SECONDS = 30  # An honest supervisor answers at once, unless the machine is overloaded.
 _IDLE_SECONDS = 30  # The heartbeat outlasts a command, so that the next need not start its thread.
 _DATA_KINDS = (frames.DATA, frames.STDERR)
@@ -166,7 +167,7 @@ class Link:
 
         Without `beats` there is no heartbeat, for a sandbox that has nothing of the host's to be watched.
         """
-        self._beats = beats
+        self.beats = beats
         stream.setblocking(False)
         self._stream = stream
         self._docker_decoder = frames.Decoder(_MAX_DOCKER_FRAME, _DOCKER_HEADER) if multiplexed else None
@@ -192,6 +193,10 @@ class Link:
         self.background_flags = 0  # Why the supervisor ended processes that had outlived their command.
         self.ready_payload: bytes | None = None  # None until the supervisor is ready.
 
+        self.kept: dict[int, bytes] = {}  # The labels that an earlier host gave its channels.
+        self._kept_bytes = 0
+        self.paused_since: float | None = None
+
         self.failure: BackendError | None = None
         self.ended_by_itself = False  # The other side closed the stream first.
         self.diagnostics = b""  # The end of a container's standard error.
@@ -209,7 +214,7 @@ class Link:
         if is_command:
             self.alive[channel.number] = math.inf if seconds is None else time.monotonic() + seconds
             self.became_busy.notify()
-            if self._beats:
+            if self.beats:
                 heartbeat.add(self._beat)
         return channel
 
@@ -230,7 +235,7 @@ class Link:
         """It may be called from any thread. Returns whether further beats are wanted."""
         with self._send_lock:
             since_last_beat = time.monotonic() - self._last_beat
-            if self.failure is not None or not self._beats:
+            if self.failure is not None or not self.beats:
                 return False
             if not self.alive:
                 return since_last_beat < _IDLE_SECONDS
@@ -258,14 +263,31 @@ class Link:
         """All commands are stopped during the block."""
         channel = self.open(frames.PAUSE, None)
         try:
-            with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
-                await channel.receive()
-            if waiting.cancelled_caught:
-                raise BackendError("The supervisor does not answer.")
+            await _answer_on(channel)
             yield
         finally:
             channel.send(frames.CLOSE)
             channel.release()
+
+    async def pause(self) -> None:
+        """Stop all commands until `resume`, which a later host may call."""
+        if self.paused_since is not None:
+            return
+        self.paused_since = time.monotonic()
+        channel = self.channels[frames.LASTING_PAUSE] = Channel(self, frames.LASTING_PAUSE)
+        channel.send(frames.PAUSE)
+        try:
+            await _answer_on(channel)
+        finally:
+            channel.release()
+
+    def resume(self) -> None:
+        if self.paused_since is None:
+            return
+        for number in self.alive:
+            self.alive[number] += time.monotonic() - self.paused_since
+        self.paused_since = None
+        self.send(frames.CLOSE, frames.LASTING_PAUSE)
 
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
         """It never waits, so that a kill can be sent from anywhere. On a failed link it does nothing."""
@@ -382,6 +404,10 @@ class Link:
         if kind == frames.READY and self.ready_payload is None:
             self.ready_payload = payload
             self.changed.notify()
+        elif kind == frames.KEPT and self.ready_payload is None:
+            self._note_kept(number, payload)
+        elif kind == frames.REPLACED:
+            self.fail(BackendError("Another program has taken the sandbox over.", code="taken_over"))
         elif kind == frames.BEAT:
             self._postpone_deadlines()
         elif kind == frames.ACCEPT and number >= frames.FIRST_INBOUND_CHANNEL:
@@ -391,6 +417,21 @@ class Link:
                 self._note_exit(kind, number, payload)
             if channel := self.channels.get(number):
                 channel.deliver(kind, payload)
+
+    def _note_kept(self, number: int, label: bytes) -> None:
+        """The supervisor names the channels in ascending order."""
+        self._kept_bytes += len(label) + frames.HEADER.size
+        if self._kept_bytes > _MAX_KEPT_BYTES or len(self.channels) > _MAX_CHANNELS:
+            raise ValueError("too many kept commands")
+        self.kept[number] = label
+        if number == frames.LASTING_PAUSE:
+            self.paused_since = time.monotonic()
+        if 0 < number < frames.FIRST_RESERVED_CHANNEL:
+            self._numbers = itertools.count(number + 1)
+            if label:
+                self.channels[number] = Channel(self, number)
+                self.alive[number] = math.inf  # Its deadline is known only to the supervisor.
+                self.became_busy.notify()
 
     def _accept(self, number: int) -> None:
         if number in self.channels or len(self.channels) > _MAX_CHANNELS:
@@ -412,6 +453,13 @@ class Link:
         else:
             self.alive.pop(number, None)
             self.changed.notify()
+
+
+async def _answer_on(channel: Channel) -> None:
+    with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
+        await channel.receive()
+    if waiting.cancelled_caught:
+        raise BackendError("The supervisor does not answer.")
 
 
 class Tunnel(anyio.abc.ByteStream):

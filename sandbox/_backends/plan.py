@@ -5,7 +5,7 @@ import socket
 import stat
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from .._base.errors import PolicyError
 from .._base.places import is_within, state_root
@@ -41,6 +41,16 @@ class Overlay(Protocol):
     def entrance(self) -> list[str]: ...
 
 
+Found = Literal["new", "stopped", "running"]
+
+
+class Keep(NamedTuple):
+    """The sandbox outlives its owner. See `keeping`."""
+
+    id: str
+    linger: float  # How many seconds it runs on with no owner.
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that a backend needs to know to start a sandbox. Paths are the host's."""
@@ -57,6 +67,7 @@ class Plan:
     origin: str | None = None  # The directory of which the workspace is a private view.
     overlay: Overlay | None = None
     lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
+    keep: Keep | None = None
     # What is allowed now, if `policy.network` is a list. Every copy of a plan has the same one.
     allow_list: AllowList | None = None
     # The secrets that come from a file or a command. Every copy of a plan has the same ones.
@@ -183,6 +194,7 @@ class Boundary:
     commit: Callable[[str], str] | None = None  # Blocks. Saves its files under a tag, and returns the image's name.
     mounter: Mounter | None = None  # Set if mounts can be added while it runs.
     start_up: StartUp | None = None
+    found: Found = "new"  # Of a kept sandbox. One that is running has been set up by an earlier owner.
     pid: int | None = None  # Of the process that was started, if that is on this machine.
 
 

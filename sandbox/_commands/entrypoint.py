@@ -13,6 +13,7 @@ from .._base.errors import BackendError
 from .._base.text import printable
 from .._supervisor import FLAGS, frames, pack
 from .._supervisor.entrypoint import MAX_BYTES
+from . import keeping
 from .journal import Journal
 
 _WAIT_PROGRAM = "import sys;sys.path.append(sys.argv[1]);from _supervisor.entrypoint import main;main()"
@@ -39,7 +40,9 @@ class Entrypoint:
         """Returns the variables for commands, once it has got to its command, or ended, or taken `seconds`."""
         cwd = os.fsencode(workdir)
         argv = [os.fsencode(word) for word in self._start_up.argv]
-        tasks.start_soon(self._follow, link.open(frames.SPAWN, (argv, cwd, {}, None, False, None)))
+        channel = link.open(frames.SPAWN, (argv, cwd, {}, None, False, None))
+        keeping.remember(link, channel.number, keeping.ENTRYPOINT_LABEL)
+        tasks.start_soon(self._follow, channel)
         if not self._start_up.is_awaited:
             return {}
 
@@ -48,7 +51,9 @@ class Entrypoint:
         self._waiting.deadline = anyio.current_time() + seconds
         try:
             with self._waiting:
-                return await _read_variables(waiter)
+                listing = await _read_listing(waiter)
+                keeping.remember(link, frames.VARIABLES, listing)
+                return _variables(listing)
         finally:
             waiter.send(frames.KILL)
             waiter.release()
@@ -59,6 +64,13 @@ class Entrypoint:
                 'container.command = "image".'
             )
         return {}
+
+    def take_over(self, link: Link, tasks: anyio.abc.TaskGroup) -> dict[bytes, bytes]:
+        """In place of `start`, if an earlier owner has run it."""
+        for number, label in link.kept.items():
+            if label == keeping.ENTRYPOINT_LABEL and number in link.channels:
+                tasks.start_soon(self._follow, link.channels[number])
+        return _variables(link.kept.get(frames.VARIABLES, b""))
 
     async def _follow(self, channel: Channel) -> None:
         redacting = self._journal.redactor.stream() if self._journal.redactor else None
@@ -83,7 +95,7 @@ class Entrypoint:
             self._journal.notify(f"The entrypoint ({self._name}) ended with exit code {code}. {self.output}".rstrip())
 
 
-async def _read_variables(waiter: Channel) -> dict[bytes, bytes]:
+async def _read_listing(waiter: Channel) -> bytes:
     listing = b""
     while True:
         kind, data = await waiter.receive()
@@ -97,6 +109,10 @@ async def _read_variables(waiter: Channel) -> dict[bytes, bytes]:
             f"The entrypoint's variables could not be read (exit code {code}). They may take {MAX_BYTES:,} bytes. "
             "Export less, or skip it with container.entrypoint = []."
         )
+    return listing[:MAX_BYTES]
+
+
+def _variables(listing: bytes) -> dict[bytes, bytes]:
     variables = {}
     for entry in listing.split(b"\0"):
         name, _, value = entry.partition(b"=")

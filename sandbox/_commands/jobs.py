@@ -1,6 +1,7 @@
 """Commands that go on in the background."""
 
 import math
+import os
 import signal as signals
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,9 +11,11 @@ from dataclasses import dataclass
 import anyio
 import anyio.abc
 
+from .._backends.link import Link
 from .._base.concurrency import Signal
 from .._base.errors import RequestError, SandboxError
 from .._base.text import whole_characters
+from . import keeping
 from .descriptors import ShortageExplained
 from .journal import Journal
 from .output import Stream
@@ -46,6 +49,8 @@ class JobPiece:
 
 class Job:
     """A handle on a background command, from `Sandbox.start`."""
+
+    note = ""  # As it was given to `start`.
 
     def __init__(self, id: str, command: Command, process: Process, buffer_bytes: int, journal: Journal) -> None:
         self.id, self.command = id, command
@@ -216,8 +221,11 @@ class Jobs:
         self._runner, self._tasks, self._buffer_bytes, self._journal = runner, tasks, buffer_bytes, journal
         self.by_id: dict[str, Job] = {}
         self._count = self._starting = 0
+        self.are_kept = False  # They outlive this owner.
 
     async def start(self, request: Request) -> Job:
+        if not isinstance(request.note, str) or len(request.note) > keeping.MAX_NOTE_CHARACTERS:
+            raise RequestError(f"A job's note is text of at most {keeping.MAX_NOTE_CHARACTERS:,} characters.")
         ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_processes]
         if len(self.by_id) - len(ended) + self._starting >= self.MAX_RUNNING:
             raise RequestError(f"{self.MAX_RUNNING} jobs are running already. Stop one first.", code="too_many_jobs")
@@ -229,8 +237,24 @@ class Jobs:
         finally:
             self._starting -= 1
         self._count += 1
-        id = str(self._count)
-        job = self.by_id[id] = Job(id, request.command or "", process, self._buffer_bytes, self._journal)
+        command = request.command or ""
+        if self.are_kept:
+            words = command if isinstance(command, str) else [os.fsdecode(word) for word in command]
+            label = keeping.JobLabel(id=self._count, command=words, note=request.note, has_terminal=process.terminal)
+            keeping.remember_job(process.channel.link, process.channel.number, label)
+        return self._add(self._count, command, request.note, process)
+
+    def take_over(self, link: Link) -> None:
+        """Go on with the jobs that the supervisor has kept."""
+        self._count = max(self._count, keeping.kept_job_count(link))
+        for number, label in keeping.kept_jobs(link).items():
+            process = self._runner.adopt(link.channels[number], has_terminal=label.has_terminal)
+            self._add(label.id, label.command, label.note, process)
+
+    def _add(self, number: int, command: Command, note: str, process: Process) -> Job:
+        id = str(number)
+        job = self.by_id[id] = Job(id, command, process, self._buffer_bytes, self._journal)
+        job.note = note
         self._tasks.start_soon(job._follow, self._runner.explain)
         return job
 

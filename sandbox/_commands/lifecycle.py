@@ -18,7 +18,7 @@ import anyio.to_thread
 from .._backends import MECHANISMS, backend_for
 from .._backends.capabilities import NO_COMMANDS
 from .._backends.link import Link
-from .._backends.plan import Boundary, Plan, StartUp
+from .._backends.plan import Boundary, Found, Plan, StartUp
 from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
 from .._base.text import printable
 from .._supervisor import frames
@@ -39,12 +39,16 @@ if TYPE_CHECKING:
 
 _START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
 _WATCH_SECONDS = 0.05
-# For how many rounds of `_watch` a command may outlive its deadline, which makes 10 s. Rounds are counted
-# rather than timed, since a busy event loop is not the supervisor's fault.
-_MAX_OVERDUE_ROUNDS = 200
+_UNWATCHED_SECONDS = 0.5  # With no file of the host's to guard, only deadlines are looked at.
+# For how long a command may outlive its deadline. The pauses of `_watch` are added up, rather than the time
+# measured, since a busy event loop is not the supervisor's fault.
+_MAX_OVERDUE_SECONDS = 10
 _MAX_REASON_CHARACTERS = 500
 _FRESH = "The sandbox's processes and temporary files are gone, and commands start afresh in the same workspace."
 _LOST = "All changes to the sandbox's files are gone with its container, and commands start afresh from the image."
+_DISK_IS_KEPT = "The sandbox's processes are gone, and it has started again from its disk."
+# A kept sandbox whose link ends with one of these is no longer ours to stop.
+_LEFT_RUNNING = ("detached", "taken_over")
 
 
 class _Running(NamedTuple):
@@ -83,6 +87,12 @@ class Lifecycle:
         self.image: str | None = None  # By a name that always means the same image, unlike a tag.
         self.entrypoint: Entrypoint | None = None
         self.variables: dict[bytes, bytes] = {}  # What the entrypoint has exported.
+        self.found: Found = "new"  # At the latest start.
+        self.is_paused = False
+        self._has_started = False
+        self._is_leaving = False
+        self._left: _Running | None = None  # A kept sandbox whose stream has gone, and which may still run.
+        self.on_take_over: Callable[[Link], None] | None = None
         self.after_start: Callable[[Link, str], Awaitable[None]] | None = None
         self.before_command: Callable[[], Awaitable[None]] | None = None
 
@@ -109,6 +119,7 @@ class Lifecycle:
         async with self._lock:
             if self.is_closed:
                 raise RequestError("The sandbox is closed. Use it inside its `with` block.", code="closed")
+            self._require_ownership()
             if self.before_command:
                 await self.before_command()
             # Even a new supervisor is inspected, since the user may save a protected file while it starts.
@@ -133,9 +144,36 @@ class Lifecycle:
                 self._running.link.fail(BackendError("The sandbox is getting its masks."))
                 await self._tear_down()
 
+    async def set_paused(self, is_paused: bool) -> None:
+        link = await self.link()
+        self.is_paused = is_paused
+        if is_paused:
+            await link.pause()
+        else:
+            link.resume()
+
+    def require_awake(self) -> None:
+        if self.is_paused:
+            raise RequestError("The sandbox is paused. Resume it first.", code="paused")
+
+    def leave_running(self) -> None:
+        """Have `close` only let go."""
+        if self._plan.keep is None:
+            raise RequestError("Only a sandbox that was opened with `keep_as` can outlive its owner.")
+        self._is_leaving = True
+
+    def _require_ownership(self) -> None:
+        """A sandbox that was taken over is never taken back, or two owners would fight over it."""
+        latest = self._running or self._left
+        failure = latest.link.failure if latest else None
+        if self._plan.keep and failure and failure.code == "taken_over":
+            raise BackendError(str(failure), code=failure.code)
+
     async def close(self) -> None:
         self.is_closed = True
         reason = BackendError("The sandbox was closed.", code="closed")
+        if self._is_leaving:
+            reason = BackendError("The sandbox was left to its next owner.", code="detached")
         if self._running:
             # This kills commands at once, and wakes whoever holds the lock while waiting on the link.
             self._running.link.fail(reason)
@@ -144,6 +182,17 @@ class Lifecycle:
                 if self._running:  # It may be a new one, whose start held the lock.
                     self._running.link.fail(reason)
                     await self._tear_down()
+                if self._left and not self._is_leaving:
+                    await self._stop_what_was_left(self._left)
+
+    async def _stop_what_was_left(self, left: _Running) -> None:
+        """Only its stream was cut. An opening that failed, however, leaves a running sandbox as it found it."""
+        link = left.link
+        if link.ended_by_itself and link.ready_payload is not None:
+            try:
+                await anyio.to_thread.run_sync(left.boundary.stop)
+            except BackendError as error:
+                self._journal.warn(str(error))
 
     # Checks, under the lock
 
@@ -190,6 +239,9 @@ class Lifecycle:
             self._journal.notify(notice)
 
     def _report_restart(self, link: Link) -> None:
+        if self._plan.keep:  # Only the next start finds out what is left.
+            self._journal.record("restart", reason=str(link.failure))
+            return
         workspace_is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
         consequence = _LOST if workspace_is_lost else _FRESH
         self._journal.notify(f"{link.failure} {consequence}")
@@ -208,7 +260,10 @@ class Lifecycle:
                     link.ending = await anyio.to_thread.run_sync(boundary.explain)
                     link.failure = _explain_unexpected_end(link)
                 await link.close()
-                await anyio.to_thread.run_sync(boundary.stop)
+                if self._may_live_on(boundary, link):
+                    self._left = _Running(boundary, link)
+                else:
+                    await anyio.to_thread.run_sync(boundary.stop)
             except BackendError as error:
                 # This is only a warning, since a supervisor whose stream is closed ends by itself.
                 self._journal.warn(str(error))
@@ -217,9 +272,18 @@ class Lifecycle:
             finally:
                 await self._protection.disarm()
 
+    def _may_live_on(self, boundary: Boundary, link: Link) -> bool:
+        """A kept sandbox is stopped only on purpose, or if its supervisor has failed."""
+        if self._plan.keep is None or link.failure is None:
+            return False
+        if link.ready_payload is None and boundary.found != "running":
+            return False
+        return link.ended_by_itself or link.failure.code in _LEFT_RUNNING
+
     async def _ensure_started(self) -> Link:
         if self._running:
             return self._running.link
+        self._require_ownership()
         return await self._start(_START_ATTEMPTS)
 
     async def _start(self, attempts: int) -> Link:
@@ -244,7 +308,11 @@ class Lifecycle:
         try:
             await self._set_up(boundary, link, plan, authority)
         except BaseException as error:
-            link.fail(error if isinstance(error, BackendError) else BackendError("The start was interrupted."))
+            link.fail(
+                error
+                if isinstance(error, BackendError)
+                else BackendError("The start was interrupted.", code="detached")
+            )
             await self._tear_down()
             if self._protection.do_without_shadows(error, mounts):
                 return await self._start(attempts)
@@ -271,7 +339,8 @@ class Lifecycle:
             boundary = backend_for(self._mechanism).start(plan)
             if is_abandoned:
                 boundary.stream.close()
-                boundary.stop()
+                if boundary.found != "running":
+                    boundary.stop()
             return boundary, authority
 
         try:
@@ -285,6 +354,7 @@ class Lifecycle:
         is_watched = not boundary.settings.get("unwatched")
         link = Link(boundary.stream, multiplexed=boundary.multiplexed, beats=is_watched)
         self._running = _Running(boundary, link)
+        self._left = None
         if boundary.mounter:
             self._protection.mount_later(boundary.mounter)
         services = [partial(self._watch, link)]
@@ -304,6 +374,8 @@ class Lifecycle:
         if self._lent_keys:
             await anyio.to_thread.run_sync(self._lent_keys.provision, boundary)
         await handshake(boundary, link, plan)
+        if plan.keep:
+            self._note_what_was_found(boundary, link)
         self.workdir = boundary.settings.get("workdir", self.workdir)
         self.image = boundary.image
         if self.after_start:
@@ -311,14 +383,32 @@ class Lifecycle:
         if boundary.warning:
             self._journal.notify(boundary.warning)
         if boundary.start_up:
-            await self._run_entrypoint(link, boundary.start_up)
+            await self._run_entrypoint(link, boundary.start_up, has_run=boundary.found == "running")
+        if self.is_paused:
+            await link.pause()
 
-    async def _run_entrypoint(self, link: Link, start_up: StartUp) -> None:
+    def _note_what_was_found(self, boundary: Boundary, link: Link) -> None:
+        is_restart = self._has_started
+        self._has_started = True
+        self.found = boundary.found
+        if boundary.found == "running":
+            self.is_paused = link.paused_since is not None
+            if self.on_take_over:
+                self.on_take_over(link)
+        elif is_restart and not self._plan.in_image:
+            self._journal.notify(_FRESH)
+        elif is_restart:
+            self._journal.notify(_DISK_IS_KEPT if boundary.found == "stopped" else _LOST)
+
+    async def _run_entrypoint(self, link: Link, start_up: StartUp, *, has_run: bool) -> None:
         from .entrypoint import Entrypoint
 
+        self.entrypoint = Entrypoint(start_up, self._journal)
+        if has_run:
+            self.variables = self.entrypoint.take_over(link, self._tasks)
+            return
         await self._check_protected_paths(link, between_commands=True)
         self._protection.command_starts()
-        self.entrypoint = Entrypoint(start_up, self._journal)
         seconds = self._plan.policy.container.entrypoint_timeout
         self.variables = await self.entrypoint.start(link, self.workdir, seconds, self._tasks)
 
@@ -329,12 +419,13 @@ class Lifecycle:
 
         Checks and clearing up get tasks of their own, since a failed link cancels this one.
         """
-        overdue_rounds = 0
+        pause = _WATCH_SECONDS if link.beats else _UNWATCHED_SECONDS
+        overdue_seconds = 0.0
         while True:
             while not self._needs_watching(link):
                 await link.became_busy.wait()
                 self._check_has_failed = False
-            await anyio.sleep(_WATCH_SECONDS)
+            await anyio.sleep(pause)
             await self._protection.renew_mounts()
             if not self._is_checking and self._protection.needs_a_check(link):
                 self._is_checking = True
@@ -342,11 +433,11 @@ class Lifecycle:
 
             # The supervisor enforces deadlines, but a command may have stopped it or taken it over.
             earliest_deadline = min(link.alive.values(), default=math.inf)
-            if earliest_deadline < time.monotonic():
-                overdue_rounds += 1
+            if earliest_deadline < time.monotonic() and link.paused_since is None:
+                overdue_seconds += pause
             else:
-                overdue_rounds = 0
-            if overdue_rounds > _MAX_OVERDUE_ROUNDS:
+                overdue_seconds = 0.0
+            if overdue_seconds > _MAX_OVERDUE_SECONDS:
                 link.fail(BackendError("The supervisor did not end a command in time."))
                 self._tasks.start_soon(self._settle_quietly, link)
 
@@ -377,6 +468,8 @@ class Lifecycle:
 
 
 def _lost_a_race(boundary: Boundary, link: Link) -> bool:
+    if boundary.found == "running" and link.ended_by_itself:
+        return True  # It may have stopped just then, for want of an owner.
     return boundary.retry_on_message is not None and boundary.retry_on_message in link.ending.reason
 
 

@@ -40,6 +40,10 @@ class Process:
         self.peak_memory = 0
 
     @property
+    def channel(self) -> Channel:
+        return self._channel
+
+    @property
     def has_processes(self) -> bool:
         """Whether the command, or anything that it started, still runs."""
         link = self._channel.link
@@ -54,7 +58,7 @@ class Process:
             if link.ending.out_of_memory:
                 # The kernel ended the whole sandbox. To the caller, that is this command's result.
                 return Exit(_KILLED_EXIT_CODE, frames.KILLED | frames.OUT_OF_MEMORY)
-            if link.failure is None or link.failure.code == "closed":
+            if link.failure is None or link.failure.code in ("closed", "detached", "taken_over"):
                 raise
             raise BackendError(f"{link.failure} {_CUT_SHORT}", code=link.failure.code) from None
 

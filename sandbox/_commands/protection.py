@@ -259,6 +259,10 @@ class Protection:
         self._may_have_run = True
 
     @property
+    def needs_an_owner(self) -> bool:
+        return self._checker is not None
+
+    @property
     def is_unsettled(self) -> bool:
         """Whether what the last processes did has yet to be checked."""
         return self._checker is not None and self._may_have_run

@@ -79,6 +79,17 @@ def provision(
         container and not plan.in_image and plan.container_user() == plan.owner
     ):  # another user's files would be closed to the host
         settings["umask"] = host_umask()
+    if boundary.found == "running":
+        _leave_home_alone(boundary)
+
+
+def _leave_home_alone(boundary: Boundary) -> None:
+    """An earlier owner has set it up, and commands may have changed it since. Only our own folder is written anew."""
+    settings = boundary.settings
+    ours = f"{boundary.scratch}/.sandbox"
+    settings["directories"] = [path for path in settings["directories"] if path.startswith(ours)]
+    settings["files"] = {path: content for path, content in settings["files"].items() if path.startswith(ours)}
+    settings["links"] = {}
 
 
 def _provision_home(

@@ -14,6 +14,7 @@ import anyio.to_thread
 
 from .._backends.enforcement import watches_execs, why_execs_are_unseen
 from .._backends.environment import encode_variables
+from .._backends.link import Channel
 from .._backends.plan import DEFAULT_PROCESSES
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
@@ -45,6 +46,7 @@ class Request(NamedTuple):
     timeout: float | None = None
     terminal_size: tuple[int, int] | None = None
     user: str | int | None = None
+    note: str = ""  # A job's.
 
     def audit_fields(self) -> dict[str, Any]:
         """For the audit log. Variables go by name only: their values may be secrets that the policy does not know."""
@@ -212,6 +214,7 @@ class Runner:
             if self._lifecycle.current_link is None:
                 require_spare()  # A start takes descriptors, and a lack of them is best told before it begins.
             link = await self._lifecycle.link()
+            self._lifecycle.require_awake()
             all_variables = self._lifecycle.variables | encoded_variables
             # These are the arguments of the supervisor's `starter.Request`.
             size = request.terminal_size
@@ -221,6 +224,10 @@ class Runner:
             return Process(channel, self._lifecycle, self._journal.redactor, terminal=has_terminal)
 
         return start
+
+    def adopt(self, channel: Channel, *, has_terminal: bool) -> Process:
+        """A command that an earlier owner started."""
+        return Process(channel, self._lifecycle, self._journal.redactor, terminal=has_terminal)
 
     def _require_commands_enabled(self) -> None:
         if not runs_commands(self._policy):

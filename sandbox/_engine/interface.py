@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 from anyio.abc import ByteStream
 from pydantic import BaseModel
 
+from .._backends.plan import Keep
 from .._base.errors import RequestError
 from .._base.results import Enforcement, RunResult, ToolResult
 from .._checkpoints.types import Checkpoint
@@ -66,6 +67,7 @@ class Setup:
     joinable: bool = True
     log_execs: bool = False
     on_stop: Callable[[], Any] | None = None
+    keep: Keep | None = None
     joined: str | None = None  # the name or id of another process's sandbox
 
 

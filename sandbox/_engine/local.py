@@ -41,7 +41,7 @@ from .checkpointing import checkpoint_at_opening, keep_checkpointing
 from .files import HostFiles
 from .history import HostHistory
 from .interface import Files, History, Setup
-from .placing import Place, placed, with_files_shown
+from .placing import Place, placed, to_be_kept, with_files_shown
 from .presence import Presence
 from .tooling import Tooling
 
@@ -96,6 +96,8 @@ class LocalEngine(Tooling):
             from .building import with_built_image
 
             self._place = place = await with_built_image(place)
+        if setup.keep:
+            self._place = place = to_be_kept(place, setup.keep)
         if needs and needs.needs_python:
             self._place = place = replace(place, plan=replace(place.plan, lends_python=True))
         self._can, self.enforcement = (
@@ -125,6 +127,10 @@ class LocalEngine(Tooling):
         )
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
+        if setup.keep:
+            self._jobs.are_kept = True
+            self.lifecycle.on_take_over = self._jobs.take_over
+            await self.lifecycle.link()  # The caller learns at once what was found.
         if place.plan.in_image:
             from .in_image import InImageFiles
 
@@ -219,7 +225,7 @@ class LocalEngine(Tooling):
             audit_log=None, container={"image": self.lifecycle.image}, kubernetes={"own_claim": None}
         )
         hooks = Hooks(None, None, None, False)
-        twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks))
+        twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks, keep=None))
         async with AsyncExitStack() as stack:
             await twin._start(stack)
             yield twin._files
@@ -319,7 +325,13 @@ class LocalEngine(Tooling):
             self._require_loopback()
             return await self.dial(port)
 
+    async def set_paused(self, is_paused: bool) -> None:
+        async with self._pipeline.operation("pause" if is_paused else "resume", {}):
+            if self._can.runs_commands:
+                await self.lifecycle.set_paused(is_paused)
+
     async def dial(self, port: int) -> ByteStream:
+        self.lifecycle.require_awake()
         return await connect_inside(self.lifecycle, port)
 
     def _require_loopback(self) -> None:

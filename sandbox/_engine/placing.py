@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .._backends.choice import Choice, choose_here
-from .._backends.plan import DEFAULT_WORKDIR, Plan
+from .._backends.enforcement import watches_execs, why_execs_are_unseen
+from .._backends.plan import DEFAULT_WORKDIR, Keep, Plan
 from .._base.errors import PolicyError, file_error
 from .._base.places import is_within, writing_state
 from .._commands.journal import Journal
@@ -52,6 +53,34 @@ def with_files_shown(policy: SandboxPolicy, directory: str | None) -> SandboxPol
         if folder := next((above for above in ancestors(path) if rules.is_hidden(above, True)), None):
             raise PolicyError(f"{path!r} cannot be shown alone, since all of {folder!r} is hidden. Name that instead.")
     return policy.model_copy(update={"filesystem": filesystem})
+
+
+def to_be_kept(place: Place, keep: Keep) -> Place:
+    """A sandbox can outlive its owner only if no rule of its policy needs one."""
+    plan, can = place.plan, place.choice.can
+    policy = plan.policy
+    filesystem = policy.filesystem
+    obstacles = {
+        "it needs Docker, Podman or Kubernetes": not can.keeps,
+        "a private view ends with its owner": place.view is not None,
+        "only an owner can guard protected and hidden paths": place.protection.needs_an_owner,
+        "only an owner can mask hidden paths": bool(filesystem.hidden or filesystem.hidden_if_untracked),
+        "only an owner can judge and record each program that starts": (
+            watches_execs(policy) and why_execs_are_unseen(policy, can, plan) is None
+        ),
+        "only an owner can lend ssh keys": bool(policy.ssh_agent),
+        "with no directory of the host, it must be a machine": (
+            plan.in_image and not (policy.container.writable_root or policy.kubernetes.own_claim)
+        ),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise PolicyError(
+                f"This sandbox cannot be kept, since {obstacle}. Use the preset `machine` or `hosted`, or leave out "
+                "`keep_as`.",
+                code="cannot_keep",
+            )
+    return replace(place, plan=replace(plan, keep=keep))
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 What it promises
     It has confined itself before the first command starts, and every command inherits that confinement. A
     deadline or a kill ends every process that a command started, even one that left its session. When the
-    host's stream closes, everything ends. The host relies on none of its answers: commands run as the same
-    user, so the host treats each frame from here as untrusted.
+    host's stream closes, everything ends, unless the sandbox is kept. The host relies on none of its answers:
+    commands may run as the same user, so the host treats each frame from here as untrusted.
 
 How it works
     The host holds one byte stream to it, which carries numbered channels (`frames`, `channels`).
@@ -21,6 +21,9 @@ How it works
        host's proxy. With lent ssh keys, `agent_socket` does the same for the host's filtering agent.
     6. With command rules or an audit log, the filter suspends each exec. The `mediator`'s thread reads it
        (`callers`) and passes it to the host (`execs`), with the number that the process has inherited (`tags`).
+
+    In a machine it is root, and starts each command as one of the image's `users`. `entrypoint` waits for the
+    image's own start. In a kept sandbox it outlives the host's stream, and waits for another (`keeping`, `handover`).
 
     Where no PID namespace ends with the supervisor, it first forks, and the parent stays as a `watchdog`
     that kills whatever is left. Under Landlock the watchdog also answers the system calls that Landlock does

@@ -6,6 +6,10 @@ since the host distrusts it, and `marshal` is not safe on untrusted input.
 
 import struct
 
+# Raise this with any change that a supervisor or a file server of the last release would not understand. A kept
+# sandbox of another number is not taken over, but started again from its disk.
+PROTOCOL = 1
+
 # Sent by either side.
 DATA = 1
 END = 2  # No more DATA follows in this direction.
@@ -27,6 +31,7 @@ SIGNAL = 14
 RESIZE = 15
 SERVE = 17  # As SPAWN, for a program of ours that only answers requests, and is never paused.
 PAUSE = 18  # Stop all commands until this channel is closed. END is the answer.
+REMEMBER = 19  # With a label for this channel, which a kept sandbox gives its next host. See `keeping`.
 
 # Sent by the supervisor.
 READY = 20
@@ -35,6 +40,8 @@ EXIT = 22  # With the exit code and flags.
 GONE = 23  # The last process that a command left behind has ended.
 ACCEPT = 24  # A connection is open.
 USAGE = 25  # With USED, just before a command's EXIT.
+KEPT = 26  # Before READY, to a host that takes over: this channel is in use, and has this label.
+REPLACED = 27  # Another host has taken over.
 
 # The data of this channel is itself frames, of the kinds below. In place of a channel, each has the number
 # that the supervisor gave an exec. See `execs`.
@@ -76,6 +83,10 @@ MAX_TRUSTED_PAYLOAD = 1 << 30  # For frames from the host. The host itself takes
 MAX_CONNECTIONS = 256
 SILENCE_SECONDS = 0.5  # A host that sends nothing for this long is taken to be suspended.
 FIRST_INBOUND_CHANNEL = 1 << 31  # The supervisor numbers channels from here, and the host from 1.
+FIRST_RESERVED_CHANNEL = FIRST_INBOUND_CHANNEL - 16
+LASTING_PAUSE = FIRST_RESERVED_CHANNEL  # Deadlines are postponed by a pause on it, which outlasts the host.
+VARIABLES = FIRST_RESERVED_CHANNEL + 1  # Its label has what the entrypoint exported.
+JOB_COUNT = FIRST_RESERVED_CHANNEL + 2
 
 
 def encode(kind: int, channel: int, payload: bytes = b"") -> bytes:

@@ -12,7 +12,6 @@ from . import processes
 # A process that is inside the kernel stops when it comes out. It runs none of its own code before that, so
 # it need not be waited for any longer than this.
 _STOP_SECONDS = 0.5
-_CHECK_SECONDS = 0.1
 _MAX_GENERATIONS = 64  # What lies deeper is stopped too, but in no order.
 # A command can set a timer that sends it SIGCONT. A process that wakes this often is killed.
 _MAX_WAKINGS = 5
@@ -29,7 +28,7 @@ class Freezer:
     def is_frozen(self) -> bool:
         return self.next_check is not None
 
-    def freeze(self, reapers: list[int]) -> None:
+    def freeze(self, reapers: list[int], check_seconds: float) -> None:
         """Call it again at `next_check`, for as long as all is to stay stopped."""
         if self.next_check is None:
             self._stopped_by_others = {pid for pid, _ in _living_below(reapers) if processes.is_stopped(pid)}
@@ -39,7 +38,7 @@ class Freezer:
             return
         elif not self._is_still_stopped():
             self._stop_the_rest(reapers)
-        self.next_check = time.monotonic() + _CHECK_SECONDS
+        self.next_check = time.monotonic() + check_seconds
 
     def thaw(self, reapers: list[int]) -> None:
         if not self.is_frozen:

@@ -13,10 +13,17 @@ from .proxy_ports import ProxyPorts
 from .running import RunningCommands
 from .starter import Request, Starter
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .keeping import Keeper
+
 # Past this size no further output is read, so that the answer to a kill never queues behind much.
 _OUTBOX_LIMIT = 256 << 10
 # A distant deadline would overflow the timeout of poll().
 _MAX_WAIT_SECONDS = 3600
+_NO_STREAM = -1
 _LAST_CHANNEL = (1 << 32) - 1
 
 
@@ -30,7 +37,8 @@ class Supervisor:
         watchdog: socket.socket | None,
         is_machine: bool,
     ) -> None:
-        self._input, self._output = stream
+        self._input, self._output = stream  # Both are `_NO_STREAM` while a kept sandbox has no host.
+        self._keeper: Keeper | None = None
         self._has_watchdog = watchdog is not None
         self._decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
         self._outbox = bytearray()  # Encoded frames that the host has not taken yet.
@@ -47,6 +55,11 @@ class Supervisor:
         self._channels[frames.EXEC_CHANNEL] = ExecReports(self._outbox, mediator)
         self.starter.watches_execs = True
 
+    def keep(self, keeper: "Keeper", apply_settings: "Callable[[bytes], bytes]") -> None:
+        """Outlive the host. `apply_settings` takes the START payload of a later one, and returns that of READY."""
+        self._keeper = keeper
+        self._apply_settings = apply_settings
+
     def report_execs_unavailable(self, reason: str) -> None:
         self._send(frames.DATA, frames.EXEC_CHANNEL, frames.encode(frames.EXEC_UNAVAILABLE, 0, reason.encode()))
 
@@ -55,13 +68,24 @@ class Supervisor:
         os.set_blocking(self._output, False)
         self._send(frames.READY, 0, ready_payload)
         try:
-            while self._run_once():
+            while self._goes_on():
                 pass
-        except (BrokenPipeError, ConnectionResetError):
-            pass
         finally:
             self.starter.kill_waiting_shell()
             self.commands.kill_before_exit(has_watchdog=self._has_watchdog)
+
+    def _goes_on(self) -> bool:
+        try:
+            has_host = self._run_once()
+        except (BrokenPipeError, ConnectionResetError):
+            has_host = False
+        keeper = self._keeper
+        if keeper is None:
+            return has_host
+        if not has_host:
+            self._leave_host(keeper)
+        keeper.trim()
+        return keeper.deadline is None or time.monotonic() < keeper.deadline
 
     def _send(self, kind: int, number: int, payload: bytes = b"") -> None:
         self._outbox += frames.encode(kind, number, payload)
@@ -102,10 +126,10 @@ class Supervisor:
             elif self.proxy_ports:
                 self._serve_proxy_port(self.proxy_ports, fd)
         self.commands.enforce()
-        return True
+        return self._keeper is None or self._serve_keeper(self._keeper, ready)
 
     def _flush(self) -> None:
-        if not self._outbox:
+        if not self._outbox or self._output == _NO_STREAM:
             return
         try:
             written = os.write(self._output, self._outbox)
@@ -113,11 +137,59 @@ class Supervisor:
             return
         del self._outbox[:written]
 
+    # The hosts of a kept sandbox
+
+    def _serve_keeper(self, keeper: "Keeper", ready: list[int]) -> bool:
+        """Returns False at the end of the stream."""
+        if keeper.has_lost_sender(ready):
+            return False
+        if stream := keeper.next_stream(ready):
+            self._send(frames.REPLACED, 0)
+            try:  # noqa: SIM105 - importing contextlib would slow every start
+                self._flush()
+            except OSError:
+                pass
+            self._leave_host(keeper)
+            keeper.sender, self._input, self._output = stream
+            os.set_blocking(self._output, False)
+        return True
+
+    def _leave_host(self, keeper: "Keeper") -> None:
+        """Forget all that only this host knew of."""
+        for fd in {self._input, self._output} - {_NO_STREAM}:
+            os.close(fd)
+        self._input = self._output = _NO_STREAM
+        self._decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
+        self._outbox.clear()
+        for number, channel in list(self._channels.items()):
+            if not isinstance(channel, Command):
+                self._channels.pop(number).close()
+        while self._dials:
+            _, dial = self._dials.popitem()
+            dial.close()
+        for number in self.commands.pauses.keys() - {frames.LASTING_PAUSE}:
+            self.commands.end_pause(number)
+        keeper.host_has_gone(list(self.commands.by_reaper.values()))
+
+    def _greet_host(self, keeper: "Keeper", settings: bytes) -> None:
+        ready_payload = self._apply_settings(settings)
+        if frames.LASTING_PAUSE in self.commands.pauses:
+            self._send(frames.KEPT, frames.LASTING_PAUSE)
+        keeper.hand_to_host(list(self.commands.by_reaper.values()), self._outbox)
+        self._send(frames.READY, 0, ready_payload)
+
     # What to wait for
 
     def _register_own_descriptors(self, poller: "select.poll") -> None:
-        for fd in (self._input, *self.commands.by_reaper, *self.starter.spare_reaper_descriptors()):
+        for fd in (*self.commands.by_reaper, *self.starter.spare_reaper_descriptors()):
             poller.register(fd, select.POLLIN)
+        if self._input != _NO_STREAM:
+            poller.register(self._input, select.POLLIN)
+        if self._keeper:
+            for fd in self._keeper.descriptors():
+                poller.register(fd, select.POLLIN)
+            if self._keeper.deadline is not None:
+                return  # Connections to the proxy wait in the kernel's backlog for the next host.
         if self._outbox:
             poller.register(self._output, select.POLLOUT)
         # At the limit, further connections wait in the kernel's backlog.
@@ -160,7 +232,8 @@ class Supervisor:
         times = self.commands.wake_up_times()
         for dial in self._dials.values():
             times.append(dial.deadline)
-        for moment in (self._next_read, self._time_to_start_shell()):
+        linger_deadline = self._keeper.deadline if self._keeper else None
+        for moment in (self._next_read, self._time_to_start_shell(), linger_deadline):
             if moment is not None:
                 times.append(moment)
         if not times:
@@ -197,11 +270,16 @@ class Supervisor:
                 self.commands.postpone_deadlines(suspended_nanoseconds / 1e9)
                 self._send(frames.BEAT, 0)
         elif kind == frames.PAUSE:
-            self.commands.pauses.add(number)
+            self.commands.pauses.setdefault(number, time.monotonic())
             self.commands.freeze_or_thaw()
             self._send(frames.END, number)
         elif kind == frames.CLOSE and number in self.commands.pauses:
-            self.commands.pauses.remove(number)
+            self.commands.end_pause(number)
+        elif kind == frames.REMEMBER and self._keeper:
+            self._keeper.labels[number] = marshal.loads(payload)
+            self._keeper.forget_labels_but(set(self._channels))
+        elif kind == frames.START and self._keeper:
+            self._greet_host(self._keeper, payload)
         elif kind == frames.SET_ALLOWED and self.proxy_ports:
             self.proxy_ports.set_allowed(marshal.loads(payload))
             self._send(frames.END, number)
@@ -313,6 +391,8 @@ class Supervisor:
     def _descriptors(self) -> list[int]:
         """What a new reaper inherits and must close, or the other ends would never see these close."""
         descriptors = [self._input, self._output, *self.commands.by_reaper]
+        if self._keeper:
+            descriptors += self._keeper.descriptors()
         for channel in self._channels.values():
             descriptors += channel.descriptors()
         for dial in self._dials.values():

@@ -51,6 +51,8 @@ if TYPE_CHECKING:
         proxy_ports: tuple[int, Allowed]  # The arguments of `ProxyPorts`: the proxy's port, and the allow-list.
         ssh_agent: tuple[str, str]  # The arguments of `AgentSocket`.
 
+        kept: tuple[bytes, float]  # The arguments of `Keeper`: its key, and how long it waits for a host.
+
         # Limits.
         cgroup: bool  # Watch the cgroup's counts of limits hit.
         max_processes: int
@@ -138,15 +140,43 @@ def main() -> None:
         exec_watch.connect(supervisor, has_listener=listener is not None)
         if "ssh_agent" in settings:  # Landlock would close a socket that was made before the confinement.
             supervisor.agent_socket = AgentSocket(*settings["ssh_agent"])
+        if "kept" in settings:
+            _keep(supervisor, *settings["kept"])
         if settings.get("bashrc"):
             supervisor.starter.load_bashrc()
         if settings.get("waiting_shell"):
             supervisor.starter.enable_waiting_shell()
     except OSError as error:
         raise SystemExit(f"the supervisor could not be set up: {error}") from None
-    times = [_modification_time(path) for path in settings.get("report_times_of", ())]
-    supervisor.run(b"".join(frames.NUMBER.pack(each) for each in times))
+    supervisor.run(_ready_payload(settings))
     os._exit(0)
+
+
+def _ready_payload(settings: "Settings") -> bytes:
+    times = [_modification_time(path) for path in settings.get("report_times_of", ())]
+    return b"".join(frames.NUMBER.pack(each) for each in times)
+
+
+def _keep(supervisor: Supervisor, key: bytes, linger_seconds: float) -> None:
+    from .keeping import Keeper  # Only containers are kept, and there nothing is out of reach.
+
+    keeper = Keeper(key, linger_seconds)
+
+    def apply_settings(payload: bytes) -> bytes:
+        """The confinement stays. A host that needs another does not take over."""
+        settings: Settings = marshal.loads(payload)
+        _, keeper.linger_seconds = settings["kept"]
+        supervisor.starter.set_environment(_environment(settings))
+        if supervisor.proxy_ports:
+            _, allowed = settings["proxy_ports"]
+            supervisor.proxy_ports.set_allowed(allowed)
+        try:  # noqa: SIM105 - importing contextlib would slow every start
+            _write_files(settings)
+        except OSError:
+            pass  # A command has put something in their way, which is no reason to end the others.
+        return _ready_payload(settings)
+
+    supervisor.keep(keeper, apply_settings)
 
 
 def _take_stream() -> tuple[int, int]:
@@ -209,6 +239,10 @@ def _prepare_files(settings: "Settings") -> None:
         raise SystemExit(f"user {os.getuid()} cannot read {settings['workdir']}. Check container.workdir and .user")
     if "umask" in settings:
         os.umask(settings["umask"])
+    _write_files(settings)
+
+
+def _write_files(settings: "Settings") -> None:
     for directory in settings.get("directories", ()):
         os.makedirs(directory, 0o755 if "command_user" in settings else 0o700, exist_ok=True)
     for path, content in settings.get("files", {}).items():

@@ -22,6 +22,7 @@ _SUPERVISOR_MODULES = (
     "_supervisor.main",
     "_supervisor.entrypoint",
     "_supervisor.execs",
+    "_supervisor.keeping",
     "linecache",
     "encodings.ascii",
     "encodings.latin_1",

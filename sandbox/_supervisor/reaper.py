@@ -80,6 +80,7 @@ class Reaper:
 
         It is None if another thread may open more at any moment. The child then looks for them itself.
         """
+        self.environment = environment
         self.used = (0, 0)  # By its command, as of the last report.
         self.control, theirs = socket.socketpair()
         self.pid = os.fork()
@@ -270,7 +271,8 @@ def _spawn(program: Program, environment: dict[bytes, bytes], fds: list[int], us
     path = find_program(name, environment) if name else None
     if path is None:
         raise OSError(errno.ENOENT, "command not found")
-    if program.has_terminal or user:
+    # posix_spawn leaves two of the C library's signals ignored, and starts no session, unlike `docker run`.
+    if program.has_terminal or user or program.is_in_machine:
         return _fork(path, program, environment, fds, user)
     redirections = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
     return os.posix_spawn(

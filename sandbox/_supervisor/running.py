@@ -13,6 +13,9 @@ from .limits import OVER_MEMORY_SHARE, Limits
 from .starter import Request, Starter
 
 _LIMIT_CHECK_SECONDS = 0.1
+# How often stopped commands are looked at. One that wakes can do harm only to files that the host guards.
+_WATCHED_PAUSE_SECONDS = 0.1
+_UNWATCHED_PAUSE_SECONDS = 1.0
 # Output is left in its pipe for this long. A command that ends meanwhile is answered in one message,
 # which halves the host's wake-ups.
 _HOLD_OUTPUT_SECONDS = 0.005
@@ -30,7 +33,7 @@ class RunningCommands:
         self.by_reaper: dict[int, Command] = {}  # By the descriptor of their reaper's socket.
 
         self._freezer = Freezer()
-        self.pauses: set[int] = set()  # The channels on which the host has asked to stop all commands.
+        self.pauses: dict[int, float] = {}  # The channels on which the host has asked to stop all commands, and when.
         self.host_last_heard = 0.0
         self.is_watched = True  # The host guards files of its own while commands run.
 
@@ -111,8 +114,7 @@ class RunningCommands:
         if command.exit_code is None:
             command.exit_code = processes.shell_exit_code(-signal.SIGKILL)
         self._handle_last_child_gone(command)
-        self._starter.idle_reapers().remove(command.reaper)
-        command.reaper.retire()
+        self._starter.discard(command.reaper)
 
     def _handle_exit(self, command: Command, status: int) -> None:
         command.exit_code = processes.shell_exit_code(status)
@@ -177,7 +179,7 @@ class RunningCommands:
         """The times at which `enforce` may have something to do."""
         times = [deadline for deadline, _ in self._deadlines()]
         if self.is_busy():
-            if self._next_limit_check is not None:
+            if self._next_limit_check is not None and not self._freezer.is_frozen:
                 times.append(self._next_limit_check)
             if self._freezer.next_check is not None:
                 times.append(self._freezer.next_check)
@@ -227,11 +229,16 @@ class RunningCommands:
 
     # Pauses
 
+    def end_pause(self, number: int) -> None:
+        began = self.pauses.pop(number)
+        if number == frames.LASTING_PAUSE:
+            self.postpone_deadlines(time.monotonic() - began)
+
     def freeze_or_thaw(self) -> None:
         """A suspended host cannot watch protected paths, so commands must not run while it is silent."""
         reapers = [each.reaper.pid for each in self.by_reaper.values() if not each.is_service]
         if reapers and (self.pauses or self._host_is_silent()):
-            self._freezer.freeze(reapers)
+            self._freezer.freeze(reapers, _WATCHED_PAUSE_SECONDS if self.is_watched else _UNWATCHED_PAUSE_SECONDS)
         else:
             self._freezer.thaw(reapers)
 

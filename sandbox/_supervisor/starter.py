@@ -77,6 +77,7 @@ class Starter:
         self.is_machine = is_machine
         self.default_user: bytes | None = None
         self._environment = environment
+        self._from_host = set(environment)
         self._watchdog = watchdog_socket
         self._outbox = outbox
         self._loop_descriptors = loop_descriptors
@@ -105,6 +106,17 @@ class Starter:
             raise SystemExit("container.bashrc is set, and the image has no bash")
         user = users.look_up(self.default_user) if self.default_user else None
         self._environment |= exports.of_interactive(self._bash, self._environment, user)
+
+    def set_environment(self, environment: dict[bytes, bytes]) -> None:
+        """For a new host. A reaper has the variables of the time when it was forked."""
+        self._discard_waiting_shell()
+        self._next_context = None
+        while self._idle:
+            self._idle.pop().retire()
+        self._environment = self._environment | environment
+        for name in self._from_host - environment.keys():
+            del self._environment[name]
+        self._from_host = set(environment)
 
     def enable_waiting_shell(self) -> None:
         if kernel.LINUX and self._bash and waiting.can_wait_with(self._environment):
@@ -146,8 +158,15 @@ class Starter:
         self._last_command_ended = time.monotonic()
         self._start_shell_at = self._last_command_ended + self._shell_delay
         self._idle.append(finished)
+        if finished.environment is not self._environment:  # It was forked under an earlier host.
+            self._idle.pop().retire()
         while len(self._idle) > max(_MAX_IDLE_REAPERS, commands_running):
             self._idle.pop(0).retire()
+
+    def discard(self, dead: Reaper) -> None:
+        if dead in self._idle:
+            self._idle.remove(dead)
+            dead.retire()
 
     def idle_reapers(self) -> list[Reaper]:
         return self._idle

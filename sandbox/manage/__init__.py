@@ -25,6 +25,7 @@ __all__ = [
     "Discarded",
     "HeldChange",
     "Home",
+    "KeptSandbox",
     "Probe",
     "Pruned",
     "Question",
@@ -49,6 +50,7 @@ __all__ = [
     "find_running",
     "grant_repository",
     "is_in_place",
+    "kept_sandboxes",
     "list_containers",
     "list_held",
     "list_homes",
@@ -63,6 +65,7 @@ __all__ = [
     "publish_port",
     "read_audit_log",
     "read_logs",
+    "remove_kept",
     "revoke_tools",
     "state_usage",
     "stop_running",
@@ -73,6 +76,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .._backends.consumption import Consumption
+    from .._backends.keeping import KeptSandbox
     from .._control.finding import RunningSandbox
     from ._audit import AuditCheck, AuditLine, read_audit_log, verify_audit_log
     from ._checkpoints import Checkpoints, open_checkpoints
@@ -81,6 +85,7 @@ if TYPE_CHECKING:
     from ._doctor import Diagnosis, Probe, doctor
     from ._held import Accepted, HeldChange, accept_held, diff_held, drop_held, is_in_place, list_held
     from ._homes import Home, clear_home, list_homes
+    from ._kept import kept_sandboxes, remove_kept
     from ._measuring import measure_containers
     from ._policies import (
         Verdict,
@@ -117,6 +122,7 @@ else:
         "._held": "Accepted HeldChange accept_held diff_held drop_held is_in_place list_held",
         "._homes": "Home clear_home list_homes",
         "._measuring": "Consumption measure_containers",
+        "._kept": "KeptSandbox kept_sandboxes remove_kept",
         "._policies": "Verdict check_policy explain_command explain_policy grant_repository policy_schema "
         "without_credentials",
         "._pruning": "Pruned prune",

@@ -57,7 +57,7 @@ async def test_a_supervisor_that_breaks_the_protocol(lie):
 
 @pytest.mark.anyio
 async def test_the_host_keeps_a_deadline_of_its_own(workspace, monkeypatch):
-    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_ROUNDS", 4)
+    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_SECONDS", 0.2)
     seconds = unique_seconds()
     async with Sandbox(workspace, "trusted") as box:
         with pytest.raises(BackendError, match="did not end a command in time"):

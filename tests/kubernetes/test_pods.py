@@ -37,7 +37,7 @@ async def test_a_pod_has_an_account_and_no_token_and_is_gone_after_the_close(ope
         assert support.git(workspace, "log", "--format=%s") == "x\nfirst\n"
         assert pod(name)["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "500m", "memory": "268435456"}
         assert (await box.run("ls ..")).stdout == "ws\n"
-        assert "Read-only" in (await box.run("touch /.sandbox/handover.py")).stderr
+        assert "Read-only" in (await box.run("touch /.sandbox/masked_file")).stderr
         assert (await box.run("readlink /proc/1/fd/1")).exit_code == 1
     assert status.is_dead(pod(name))
     await support.eventually(lambda: not pod(name))

@@ -7,7 +7,13 @@ from tests.machine import oracle
 from tests.machine.probes import PROBES
 
 # docs/machine.md explains each.
-KNOWN = {"hidden names there", "its parent is process 1", "process 1 is the command", "core dumps"}
+KNOWN = {
+    "hidden names there",
+    "its parent is process 1",
+    "process 1 is the command",
+    "process 1 ignores SIGKILL",
+    "core dumps",
+}
 
 
 @pytest.mark.parametrize("user", ["root", "app"])

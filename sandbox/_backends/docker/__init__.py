@@ -14,6 +14,7 @@ How it works. `backend.start` takes these steps:
    the attach stream is the only way to speak to it.
 5. Before it runs a command, the supervisor checks what `container.expected` lists.
 
+`kept` finds the container of a kept sandbox, which is started again or taken over through an exec.
 `saving` commits a running container as an image. `owners` labels each container with the process
 that made it, so that one which was never started can be found and removed.
 
@@ -37,5 +38,6 @@ DOCKER = Capabilities(
     adds_capabilities=True,
     builds=True,
     carries_ssh=True,
+    keeps=True,
     filters=True,
 )

@@ -6,9 +6,10 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import docker
 import docker.errors
@@ -16,18 +17,18 @@ import docker.errors
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import machine, pnpm, sockets
+from .. import keeping, kit, machine, pnpm, runtime, sockets
 from ..bridge import bridge
 from ..environment import encode_variables
 from ..link import Ending
 from ..mounter import NamespaceMounter
-from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, Boundary, Plan
+from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, Boundary, Found, Plan
 from ..pnpm_store import Store
-from . import container, gpus
+from . import container, gpus, kept
 from .engine import ENGINE_ERRORS, DockerEngine, connect, engine_errors, remove_container, require_answer
 from .images import Image, User, base_image, prepared_image
-from .owners import owner_labels
-from .saving import commit
+from .owners import kept_labels, owner_labels
+from .saving import commit, commit_as
 from .volumes import kit_volume, mask_volume
 
 if TYPE_CHECKING:
@@ -80,6 +81,10 @@ def start(plan: Plan) -> Boundary:
     # This comes first since it refuses a runtime that the engine would ignore, and a pull takes long.
     uses_gvisor = container.uses_gvisor(engine, plan.policy)
     require_answer(engine)
+    earlier = None
+    if plan.keep:
+        earlier = kept.find(engine, plan.keep.id)
+        plan = _with_kept_image(engine, plan, earlier)
     user, image = _user_and_image(engine, plan)
     began = int(time.time())
     plan = sockets.with_sockets_masked(plan)
@@ -88,22 +93,32 @@ def start(plan: Plan) -> Boundary:
     pnpm_store = _pnpm_store(plan, user)
     container.add_pnpm_store(engine, config, pnpm_store)
     try:
-        with engine_errors("create the container"):
-            container_id = _create(engine, config)
-        stream = _attach_and_start(engine, container_id)
+        if plan.keep:
+            started = _start_kept(engine, plan, config, image, earlier)
+        else:
+            started = _start_new(engine, config, f"sandbox-{os.urandom(6).hex()}")
     except BackendError as error:
         gpus.raise_if_refused(plan.policy, str(error))
         raise
+
+    container_id = started.container_id
+    settings = _supervisor_settings(engine, plan, image)
+    if plan.keep:
+        settings["kept"] = (started.key, plan.keep.linger)
+        settings["unwatched"] = True
+        if plan.in_image and container.has_own_kernel(engine, plan.policy):
+            settings["directories"] = [kept.MARK]
 
     # A runtime with its own kernel may keep changes where the engine does not see them.
     commit_container = None
     if not container.has_own_kernel(engine, plan.policy):
         commit_container = partial(commit, engine, container_id, config, image, plan.in_image)
     return Boundary(
-        stream,
-        _supervisor_settings(engine, plan, image),
+        started.stream,
+        settings,
+        found=started.found,
         home=None if plan.in_image else PRIVATE_HOME,
-        stop=partial(_remove, engine, container_id),
+        stop=partial(kept.stop if plan.keep and plan.in_image else _remove, engine, container_id),
         explain=partial(_explain_ending, engine, container_id, began, uses_gvisor),
         multiplexed=True,
         pnpm_store=pnpm_store,
@@ -115,6 +130,78 @@ def start(plan: Plan) -> Boundary:
         mounter=_mounter(engine, plan, container_id),
         commit=commit_container,
     )
+
+
+class _Started(NamedTuple):
+    container_id: str
+    stream: socket.socket
+    found: Found = "new"
+    key: bytes = b""
+
+
+def _start_new(engine: DockerEngine, config: dict[str, Any], name: str) -> _Started:
+    with engine_errors("create the container"):
+        container_id = _create(engine, config, name)
+    try:
+        return _Started(container_id, _attach_and_start(engine, container_id))
+    except BaseException:
+        with suppress(BackendError):
+            _remove(engine, container_id)
+        raise
+
+
+def _with_kept_image(engine: DockerEngine, plan: Plan, earlier: kept.Details | None) -> Plan:
+    """A machine stays with its own disk, whatever has become of the policy's image."""
+    assert plan.keep is not None
+    if not plan.in_image:
+        return plan
+    image = earlier["Image"] if earlier else kept.carried_disk(engine, plan.keep.id)
+    if image is None:
+        return plan
+    settings = plan.policy.container.model_copy(update={"image": image})
+    return replace(plan, policy=plan.policy.model_copy(update={"container": settings}))
+
+
+def _start_kept(
+    engine: DockerEngine, plan: Plan, config: dict[str, Any], image: Image, earlier: kept.Details | None
+) -> _Started:
+    """Take the earlier container over, or start it again, or else make a new one with its disk."""
+    assert plan.keep is not None
+    found: Found = "new"
+    if earlier:
+        container_id = earlier["Id"]
+        key = earlier["Config"]["Labels"][keeping.KEY_LABEL].encode()
+        fits = kept.fits(engine, earlier, config)
+        if fits and earlier["State"]["Running"]:
+            return _Started(container_id, _take_over(engine, plan, container_id, key), "running", key)
+
+        kept.stop(engine, container_id)
+        has_disk = plan.in_image
+        if has_disk and container.has_own_kernel(engine, plan.policy):
+            has_disk = kept.has_mark(engine, earlier)
+        if fits and has_disk:
+            return _Started(container_id, _attach_and_start(engine, container_id), "stopped", key)
+        if has_disk:
+            with engine_errors("save the kept sandbox's disk"):
+                commit_as(engine, container_id, image, kept.DISKS, plan.keep.id)
+            config["Image"] = f"{kept.DISKS}:{plan.keep.id}"
+        if has_disk or not plan.in_image:
+            found = "stopped"
+        _remove(engine, container_id)
+    elif plan.in_image and kept.carried_disk(engine, plan.keep.id):
+        found = "stopped"
+    started = _start_new(engine, config, keeping.container_name(plan.keep.id))
+    return started._replace(found=found, key=config["Labels"][keeping.KEY_LABEL].encode())
+
+
+def _take_over(engine: DockerEngine, plan: Plan, container_id: str, key: bytes) -> socket.socket:
+    """A second attach would share its stream with the last owner's, so the supervisor is handed that of an exec."""
+    command = keeping.takeover_command(kit.DIRECTORY if plan.in_image else runtime.DIRECTORY)
+    with engine_errors("take the kept sandbox over"):
+        execution = engine.api.exec_create(container_id, command, stdin=True, workdir="/")
+        stream = _plain_socket(engine.api.exec_start(execution["Id"], socket=True))
+        stream.sendall(key)
+    return stream
 
 
 def _user_and_image(engine: DockerEngine, plan: Plan) -> tuple[User | None, Image]:
@@ -155,11 +242,11 @@ def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | 
     masks = None
     if container.needs_mask_volume(engine, plan):
         masks = mask_volume(engine, image.name)
-    kit = None
+    programs = None
     if plan.needs_kit:
-        kit = kit_volume(engine, image.name)
-    config = container.configuration(engine, plan, image, user, masks, kit)
-    config["Labels"] = owner_labels(plan.workspace)
+        programs = kit_volume(engine, image.name)
+    config = container.configuration(engine, plan, image, user, masks, programs)
+    config["Labels"] = kept_labels(plan) if plan.keep else owner_labels(plan.workspace)
     return config
 
 
@@ -173,8 +260,7 @@ def _pnpm_store(plan: Plan, user: User | None) -> Store | None:
     return pnpm.store_for(plan)
 
 
-def _create(engine: DockerEngine, config: dict[str, Any]) -> str:
-    name = f"sandbox-{os.urandom(6).hex()}"
+def _create(engine: DockerEngine, config: dict[str, Any], name: str) -> str:
     try:
         created = engine.api.create_container_from_config(config, name)
     except docker.errors.APIError as error:
@@ -189,7 +275,7 @@ def _create(engine: DockerEngine, config: dict[str, Any]) -> str:
 
 
 def _attach_and_start(engine: DockerEngine, container_id: str) -> socket.socket:
-    """Returns the supervisor's stream. On failure the container is removed."""
+    """Returns the supervisor's stream."""
     stream = None
     try:
         with engine_errors("start the container"):
@@ -200,15 +286,16 @@ def _attach_and_start(engine: DockerEngine, container_id: str) -> socket.socket:
     except BaseException:
         if stream:
             stream.close()
-        with suppress(BackendError):
-            _remove(engine, container_id)
         raise
     return stream
 
 
 def _attach(api: docker.APIClient, container_id: str) -> socket.socket:
     channels = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-    attached: Any = api.attach_socket(container_id, channels)
+    return _plain_socket(api.attach_socket(container_id, channels))
+
+
+def _plain_socket(attached: Any) -> socket.socket:
     response = attached._response
     raw = getattr(attached, "_sock", attached)
     if isinstance(raw, socket.socket) and not isinstance(raw, ssl.SSLSocket):

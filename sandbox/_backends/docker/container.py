@@ -127,7 +127,7 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
 
     return {
         "Sysctls": sysctls,
-        "AutoRemove": True,
+        "AutoRemove": plan.keep is None,
         "Init": False,  # The supervisor must be process 1, which commands cannot kill.
         "CapDrop": ["ALL"],
         "CapAdd": list(capabilities(plan)),

@@ -5,6 +5,8 @@ import socket
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from .. import keeping
+from ..plan import Plan
 from .engine import connect, engine_errors, remove_container, retried
 
 _OWNER_LABEL = "workspace-sandbox.owner"
@@ -32,9 +34,14 @@ def owner_labels(workspace: str) -> dict[str, str]:
     }
 
 
+def kept_labels(plan: Plan) -> dict[str, str]:
+    """A kept container has no owner whose death would make it an orphan."""
+    return {_WORKSPACE_LABEL: plan.workspace, **keeping.new_labels(plan)}
+
+
 def cleared_owner_labels() -> dict[str, str]:
     """The labels for a commit. Otherwise every container of that image would inherit our process as its owner."""
-    return dict.fromkeys((_OWNER_LABEL, _MACHINE_LABEL, _WORKSPACE_LABEL), "")
+    return dict.fromkeys((_OWNER_LABEL, _MACHINE_LABEL, _WORKSPACE_LABEL, *keeping.LABELS), "")
 
 
 def _this_machine() -> str:

@@ -34,7 +34,7 @@ def commit(
         if config["HostConfig"]["ReadonlyRootfs"]:
             _commit_workdir(engine, container_id, config, image, tag)
         else:
-            _commit(engine, container_id, image, tag)
+            commit_as(engine, container_id, image, REPOSITORY, tag)
     return f"{REPOSITORY}:{tag}"
 
 
@@ -43,14 +43,14 @@ def _overlaps_a_volume(workdir: str, image: Image) -> bool:
     return any(is_within(workdir, volume) or is_within(volume, workdir) for volume in volumes)
 
 
-def _commit(engine: DockerEngine, container_id: str, image: Image, tag: str) -> None:
+def commit_as(engine: DockerEngine, container_id: str, image: Image, repository: str, tag: str) -> None:
     # The new image gets the settings of the original, in place of those that start the supervisor.
     settings = {name: image.config.get(name) for name in ("Env", "Cmd", "Entrypoint")}
     # The engine fills an empty setting from the container, whose user may be the supervisor's root.
     settings["User"] = image.config.get("User")
     settings["Entrypoint"] = settings["Entrypoint"] or []
     settings["Labels"] = cleared_owner_labels()
-    query = {"container": container_id, "repo": REPOSITORY, "tag": tag}
+    query = {"container": container_id, "repo": repository, "tag": tag}
     # The client's own `commit` takes no timeout, and its usual one is too short for a large container.
     api: Any = engine.api
     response = api.post(api._url("/commit"), params=query, json=settings, timeout=COMMIT_SECONDS)
@@ -72,7 +72,7 @@ def _commit_workdir(engine: DockerEngine, container_id: str, config: dict[str, A
             raise PolicyError(f"The container's user cannot replace the image's {workdir}, so no snapshot was taken.")
         archive, _ = api.get_archive(container_id, f"{workdir}/.")
         api.put_archive(second_id, workdir, archive)
-        _commit(engine, second_id, image, tag)
+        commit_as(engine, second_id, image, REPOSITORY, tag)
     finally:
         remove_container(api, second_id)
 

@@ -12,7 +12,7 @@ How it works. `backend.start` takes these steps, speaking to the API server thro
    claim that belongs to this sandbox alone (`own_claim`).
 2. The pod is created and watched until it runs. `status` says what its state means.
 3. `network` checks that the NetworkPolicies deny the pod everything.
-4. `stream` opens an exec stream, and `handover` passes it to the pod's first process, which
+4. `stream` opens an exec stream, and `_supervisor.handover` passes it to the pod's first process, which
    becomes the supervisor.
 5. `network` has the supervisor connect to a listener of ours. That must fail.
 
@@ -33,5 +33,6 @@ KUBERNETES = Capabilities(
     mounts=True,
     host_paths=False,
     container=True,
+    keeps=True,
     filters=True,
 )

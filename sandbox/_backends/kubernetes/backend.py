@@ -1,6 +1,7 @@
 """The supervisor as a pod's first process, reached through an exec stream."""
 
 import os
+import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -12,11 +13,11 @@ from typing import TYPE_CHECKING
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import kit, runtime
+from .. import keeping, kit, runtime
 from ..environment import encode_variables
 from ..link import Ending
-from ..plan import Boundary, Plan
-from . import network, own_claim, seeding, status
+from ..plan import Boundary, Found, Plan
+from . import kept, network, own_claim, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect
 from .manifest import MAIN_CONTAINER, NETWORK_LABEL, handover_command, pod_manifest
@@ -74,23 +75,25 @@ def start(plan: Plan) -> Boundary:
     _require_possible(plan, user)
     own_claim_name = policy.kubernetes.own_claim
     # The pod of an own claim has the claim's name, so the cluster never runs two on it at once.
-    name = own_claim_name or f"sandbox-{os.urandom(8).hex()}"
+    name = own_claim_name or _new_name(plan)
     cluster = connect(policy.kubernetes.namespace)
     manifest = _manifest(name, plan, user)
-    if own_claim_name:
-        own_claim.acquire(cluster, policy.kubernetes, own_claim_name)
     _sweep_if_due(cluster)
 
     stderr = bytearray()
-    try:
-        pod = _create_and_wait(cluster, name, plan, manifest)
+    found: Found = "new"
+    if plan.keep and (pod := kept.running_pod(cluster, name, plan)):
+        found = "running"
         verify = _check_network_policies(cluster, pod, policy)
-        command = handover_command(_programs_directory(plan))
-        stream = execute(cluster, name, MAIN_CONTAINER, command, stderr)
-    except BaseException:
-        with suppress(BackendError):
-            _delete(cluster, name)
-        raise
+        stream = execute(cluster, name, MAIN_CONTAINER, keeping.takeover_command(_programs_directory(plan)), stderr)
+        stream.sendall(kept.key_of(pod))
+    else:
+        if own_claim_name and own_claim.acquire(cluster, policy.kubernetes, own_claim_name):
+            found = "stopped"
+        if plan.keep:
+            kept.prepare(cluster, manifest, plan)
+        pod = manifest
+        stream, verify = _start_new(cluster, name, plan, manifest, stderr)
 
     settings: Settings = {
         "environment": encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}),
@@ -98,9 +101,13 @@ def start(plan: Plan) -> Boundary:
         "seccomp": True,
         "bounded": ["/tmp", "/dev/shm", PRIVATE_HOME],
     }
+    if plan.keep:
+        settings["kept"] = (kept.key_of(pod), plan.keep.linger)
+        settings["unwatched"] = True
     return Boundary(
         stream,
         settings,
+        found=found,
         home=PRIVATE_HOME,
         stop=partial(_stop, cluster, name),
         explain=partial(_explain_ending, cluster, name, stderr),
@@ -108,6 +115,25 @@ def start(plan: Plan) -> Boundary:
         verify=verify,
         image=policy.container.image,
     )
+
+
+def _new_name(plan: Plan) -> str:
+    return keeping.container_name(plan.keep.id) if plan.keep else f"sandbox-{os.urandom(8).hex()}"
+
+
+def _start_new(
+    cluster: Cluster, name: str, plan: Plan, manifest: Object, stderr: bytearray
+) -> tuple[socket.socket, Callable[["Link"], Awaitable[None]] | None]:
+    """Returns the supervisor's stream, and `Boundary.verify`. On failure the pod is deleted."""
+    try:
+        pod = _create_and_wait(cluster, name, plan, manifest)
+        verify = _check_network_policies(cluster, pod, plan.policy)
+        command = handover_command(_programs_directory(plan))
+        return execute(cluster, name, MAIN_CONTAINER, command, stderr), verify
+    except BaseException:
+        with suppress(BackendError):
+            _delete(cluster, name)
+        raise
 
 
 def _pod_user(plan: Plan) -> tuple[int, int]:

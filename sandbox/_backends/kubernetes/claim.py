@@ -1,8 +1,6 @@
 """The shared volume claim: where a workspace lies on it, and the files that we put on it for pods."""
 
-import hashlib
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable
@@ -18,7 +16,6 @@ from .cluster import Object
 
 VOLUME = "workspaces"
 _OUR_FOLDER = ".sandbox"  # At the top of the claim. No workspace may lie in it or hold it.
-_HANDOVER = Path(__file__).with_name("handover.py")
 _publish_lock = threading.Lock()
 
 
@@ -27,8 +24,7 @@ def claim_mounts(plan: Plan, user: tuple[int, int]) -> list[Object]:
     top = os.path.realpath(plan.policy.kubernetes.mount_path)
     _require_own_directory(plan.workspace, top)
     uid, gid = user
-    version = hashlib.sha256(runtime.version().encode() + _HANDOVER.read_bytes()).hexdigest()[:16]
-    programs = _publish(top, f"runtime-{version}", _write_runtime)
+    programs = _publish(top, f"runtime-{runtime.version()}", _write_runtime)
     accounts = _publish(top, f"accounts-{uid}-{gid}", lambda directory: _write_accounts(directory, uid, gid))
 
     # For each path in the pod, the path from the top of the claim.
@@ -109,7 +105,6 @@ def _write_atomically(target: Path, write: Callable[[Path], None]) -> None:
 
 def _write_runtime(directory: Path) -> None:
     runtime.pack_into(str(directory))
-    shutil.copyfile(_HANDOVER, directory / _HANDOVER.name)
     (directory / "masked_file").touch()
     (directory / "masked_directory").mkdir()
 

@@ -16,7 +16,7 @@ from .cluster import Object
 MAIN_CONTAINER = "sandbox"
 NETWORK_LABEL = "workspace-sandbox/network"  # Every sandbox pod has it. The NetworkPolicy selects "closed".
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # For these, Kubernetes has a name of its own.
-_IMPORT_HANDOVER = "import sys;sys.path.append(sys.argv[1]);import handover;"
+_IMPORT_HANDOVER = "import sys;sys.path.append(sys.argv[1]);from _supervisor import handover;"
 
 
 class _ScratchVolume(NamedTuple):

@@ -24,12 +24,13 @@ def _exists(cluster: Cluster, name: str) -> bool:
     return True
 
 
-def acquire(cluster: Cluster, settings: Kubernetes, name: str) -> None:
-    """Make the claim ready for a new pod: create it, or else remove the pod that last had it."""
+def acquire(cluster: Cluster, settings: Kubernetes, name: str) -> bool:
+    """Create the claim, or else remove the pod that last had it. Returns whether it existed."""
     if _exists(cluster, name):
-        _remove_earlier_pod(cluster, name)
-    else:
-        _create(cluster, settings, name)
+        remove_earlier_pod(cluster, name)
+        return True
+    _create(cluster, settings, name)
+    return False
 
 
 def _create(cluster: Cluster, settings: Kubernetes, name: str) -> None:
@@ -45,8 +46,8 @@ def _create(cluster: Cluster, settings: Kubernetes, name: str) -> None:
     cluster.call("create the volume claim", "POST", _claims_path(cluster), claim)
 
 
-def _remove_earlier_pod(cluster: Cluster, name: str) -> None:
-    """Every pod of a claim has the claim's name, so the new one cannot be created until this has gone."""
+def remove_earlier_pod(cluster: Cluster, name: str) -> None:
+    """A new pod of that name cannot be created until this has gone."""
     deleted = cluster.call("delete the pod", "DELETE", f"{cluster.pods}/{name}")
     if not deleted:
         return
