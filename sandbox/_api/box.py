@@ -1,5 +1,6 @@
 """`Sandbox`: one workspace, one policy, and the tools and commands that run under it."""
 
+import copy
 import logging
 import os
 import sys
@@ -271,6 +272,28 @@ class Sandbox(HarnessMethods, HistoryMethods, KeepingMethods):
         """
         await self._engine.set_network(destinations)
 
+    @property
+    def services(self) -> list[str]:
+        """The names of the services of `container.compose`, the one that runs commands first."""
+        return list(getattr(self._engine, "services", ()))
+
+    def service(self, name: str) -> Self:
+        """This sandbox, but with commands, files and tools in another service of `container.compose`.
+
+        Raises:
+            RequestError: There is no such service.
+
+        Example:
+            await box.service("db").run("psql -l")
+        """
+        engines = getattr(self._engine, "services", {})
+        if name not in engines:
+            remedy = suggestion(name, engines) if engines else "this sandbox has no container.compose."
+            raise RequestError(f"There is no service {name!r}; {remedy}", code="no_such_service")
+        other = copy.copy(self)
+        other._last_engine = engines[name]
+        return other
+
     async def __aenter__(self) -> Self:
         return await self.open()
 
@@ -514,6 +537,10 @@ def _opening(setup: Setup) -> AbstractAsyncContextManager[Engine]:
         from .._engine.joined import JoinedEngine
 
         return JoinedEngine(setup).opened()
+    if setup.policy.container.compose:
+        from .._engine.services import opened_services
+
+        return opened_services(setup)
     if setup.server is None:
         return LocalEngine(setup).opened()
     try:

@@ -1,6 +1,7 @@
 """`SyncSandbox`: the same sandbox for blocking code. Its event loop runs in a thread of its own."""
 
 import atexit
+import copy
 import functools
 import sys
 import threading
@@ -220,6 +221,12 @@ class SyncSandbox(_Twin[Sandbox]):
         """As `Sandbox.forward`."""
         return SyncForward(_blocking(Sandbox.forward)(self, port, host_port=host_port), self._portal)
 
+    def service(self, name: str) -> Self:
+        """As `Sandbox.service`."""
+        other = copy.copy(self)
+        other._inner = self._inner.service(name)
+        return other
+
     def set_ui(self, ui: UI | None) -> None:
         """As `Sandbox.set_ui`."""
         self._inner.set_ui(ui)
@@ -248,6 +255,7 @@ class SyncSandbox(_Twin[Sandbox]):
     inventory = _Same[Inventory]()
     enforcement = _Same[Enforcement]()
     notices = _Same[list[str]]()
+    services = _Same[list[str]]()
     session = _Same[Session]()
     found = _Same[Found]()
     is_paused = _Same[bool]()

@@ -5,7 +5,7 @@ import socket
 import stat
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from .._base.errors import PolicyError
 from .._base.places import is_within, state_root
@@ -51,6 +51,22 @@ class Keep(NamedTuple):
     linger: float  # How many seconds it runs on with no owner.
 
 
+class Membership(Protocol):
+    """What makes a container one of the services of a Compose file."""
+
+    allow_list: AllowList | None  # All services have the same one.
+    obeyed: list[str]  # The host's files that say what the services are.
+    targets: dict[str, str]  # Where the service sees each path of the host that it is granted.
+    hosts: dict[str, str]  # The addresses of its neighbours, by name.
+    has_network: bool  # It has an interface that leads to those.
+
+    def adjust(self, config: dict[str, Any]) -> None:
+        """Change the request that creates the container."""
+
+    def complete(self, container_id: str, config: dict[str, Any]) -> None:
+        """Between the container's creation and its start. It blocks."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that a backend needs to know to start a sandbox. Paths are the host's."""
@@ -72,6 +88,7 @@ class Plan:
     allow_list: AllowList | None = None
     # The secrets that come from a file or a command. Every copy of a plan has the same ones.
     secret_sources: "Mapping[str, SecretSource]" = field(default_factory=dict)
+    membership: Membership | None = None
 
     def __post_init__(self) -> None:
         """It blocks if there are sources of secrets to open, and so never for a copy."""
@@ -115,6 +132,9 @@ class Plan:
         workdir = self.policy.container.workdir
         if workdir and is_within(path, self.workspace):
             return workdir + path.removeprefix(self.workspace)
+        for source, target in self.membership.targets.items() if self.membership else ():
+            if is_within(path, source):
+                return target + path.removeprefix(source)
         return path
 
     @property

@@ -63,6 +63,9 @@ def provision(
 
         settings["proxy_ports"] = _PROXY_PORT, NetworkRules(policy).by_name()
         variables |= proxy_environment(policy, _PROXY_PORT)
+        if plan.membership:  # The other services are reached directly.
+            direct = [variables["no_proxy"], *plan.membership.hosts, *set(plan.membership.hosts.values())]
+            variables["no_proxy"] = variables["NO_PROXY"] = ",".join(direct)
     if boundary.home:
         variables |= _provision_home(boundary, boundary.home, plan, secrets, notify)
     container = settings.get("container", False)

@@ -14,25 +14,28 @@ from .._backends.building.builder import Surroundings, built_image
 from .._backends.building.recipe import recipe_of
 from .._backends.plan import resolve_user_path
 from .._base.places import is_within
+from .._policy.model import SandboxPolicy
+from .._workspace.rules import PathRules
 from .placing import Place
 
 _T = TypeVar("_T")
 
 
-def surroundings_of(place: Place) -> Surroundings:
-    plan = place.plan
-    policy = plan.policy
+def surroundings_of(
+    policy: SandboxPolicy, workspace: str | None, rules: PathRules | None, report: Callable[[str], None]
+) -> Surroundings:
+    """`workspace` is the host's directory, also if commands get a private view: what is applied ends up there."""
     changeable = [resolve_user_path(path) for path in policy.filesystem.writable]
-    if place.access is None:
-        return Surroundings(policy, plan.report, changeable)
-    workspace, rules = plan.origin or plan.workspace, place.access.rules
+    if workspace is None or rules is None:
+        return Surroundings(policy, report, changeable)
 
     def is_hidden(path: str, is_directory: bool) -> bool:
-        return is_within(path, workspace) and rules.is_hidden(os.path.relpath(path, workspace), is_directory)
+        is_below = is_within(os.path.dirname(path), workspace)
+        return is_below and rules.is_hidden(os.path.relpath(path, workspace), is_directory)
 
     if not policy.read_only:
-        changeable.append(workspace)  # What is applied from a private view ends up there too.
-    return Surroundings(policy, plan.report, changeable, is_hidden)
+        changeable.append(workspace)
+    return Surroundings(policy, report, changeable, is_hidden)
 
 
 async def in_a_thread(work: Callable[[], _T], surroundings: Surroundings) -> _T:
@@ -47,7 +50,8 @@ async def in_a_thread(work: Callable[[], _T], surroundings: Surroundings) -> _T:
 async def with_built_image(place: Place) -> Place:
     """The same place, with a plan that names the image of `container.dockerfile`."""
     policy = place.plan.policy
-    surroundings = surroundings_of(place)
+    rules = place.access.rules if place.access else None
+    surroundings = surroundings_of(policy, place.plan.origin or place.plan.workspace, rules, place.plan.report)
     image = await in_a_thread(lambda: built_image(recipe_of(policy.container), surroundings), surroundings)
     container = policy.container.model_copy(update={"image": image})
     return replace(place, plan=replace(place.plan, policy=policy.model_copy(update={"container": container})))

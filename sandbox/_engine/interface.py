@@ -28,6 +28,7 @@ from .._trees.changes import Change
 from .._workspace.files import AnyPath, Workspace
 
 if TYPE_CHECKING:
+    from .._backends.plan import Membership
     from .._views.snapshots import Snapshot
     from .._workspace.anywhere import SandboxFiles
 
@@ -69,6 +70,7 @@ class Setup:
     on_stop: Callable[[], Any] | None = None
     keep: Keep | None = None
     joined: str | None = None  # the name or id of another process's sandbox
+    membership: "Membership | None" = None  # if it is a service of a Compose file
 
 
 class History(ABC):

@@ -68,6 +68,7 @@ def to_be_kept(place: Place, keep: Keep) -> Place:
         "only an owner can judge and record each program that starts": (
             watches_execs(policy) and why_execs_are_unseen(policy, can, plan) is None
         ),
+        "the services of a Compose file end with their owner": plan.membership is not None,
         "only an owner can lend ssh keys": bool(policy.ssh_agent),
         "with no directory of the host, it must be a machine": (
             plan.in_image and not (policy.container.writable_root or policy.kubernetes.own_claim)
@@ -90,6 +91,8 @@ def placed(setup: Setup, policy: SandboxPolicy, journal: Journal) -> Iterator[Pl
         with ExitStack() as held:
             with writing_state():
                 place = _place(setup, policy, journal, held)
+            if member := setup.membership:
+                place = replace(place, plan=replace(place.plan, membership=member, allow_list=member.allow_list))
             yield place
     except OSError as error:
         raise file_error(str(error.filename or "."), error.errno) from None
@@ -106,7 +109,7 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
         raise PolicyError('To go on in a view, name its directory and set filesystem.workspace = "private".')
     choice = choose_here(policy, host.owner[0] if host else None)
     rules = PathRules(policy.filesystem)
-    obeyed = [*setup.tool_paths, *_recipe_files(policy)]
+    obeyed = [*setup.tool_paths, *_recipe_files(setup)]
     protection = Protection(policy, choice.can, host, rules, journal, obeyed, is_shared=is_shared)
     held.callback(protection.close)
     workdir = policy.container.workdir
@@ -158,13 +161,15 @@ def _place(setup: Setup, policy: SandboxPolicy, journal: Journal, held: ExitStac
     return Place(choice, protection, plan, Access(view.root, inner, read_only=policy.read_only), view)
 
 
-def _recipe_files(policy: SandboxPolicy) -> list[str]:
+def _recipe_files(setup: Setup) -> list[str]:
     """They decide what a later sandbox is, as a policy file does."""
-    if not policy.container.dockerfile:
+    if setup.membership:
+        return setup.membership.obeyed
+    if not setup.policy.container.dockerfile:
         return []
     from .._backends.building.recipe import recipe_of
 
-    return recipe_of(policy.container).files
+    return recipe_of(setup.policy.container).files
 
 
 @contextmanager

@@ -38,7 +38,11 @@ _ACCUMULATING = {"protected", "hidden", "hidden_if_untracked", "deny", "ask", "r
 # These lists of `filesystem.setup` are long, and a policy that adds one entry should not have to repeat a preset's.
 _ACCUMULATING |= {"copied", "caches", "local_caches", "git_keys", "omitted"}
 _ACCUMULATING |= {"plain_keys", "screened_keys", "reference_keys", "file_keys"}
-_IMAGE_KEYS = {"image": ("image",), "dockerfile": ("dockerfile", "context", "build_args", "build_target")}
+_IMAGE_KEYS = {
+    "image": ("image",),
+    "dockerfile": ("dockerfile", "context", "build_args", "build_target"),
+    "compose": ("compose", "context", "service", "variables"),
+}
 
 
 class Layer(NamedTuple):
@@ -124,7 +128,7 @@ def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
 
     filesystem = settings.get("filesystem")
     paths = [(settings, "audit_log"), (filesystem, "readable"), (filesystem, "writable")]
-    paths += [(settings.get("container"), key) for key in ("dockerfile", "context")]
+    paths += [(settings.get("container"), key) for key in ("dockerfile", "compose", "context")]
     for table, key in paths:
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
@@ -151,7 +155,7 @@ def _without_other_images(below: dict[str, Any], over: dict[str, Any]) -> dict[s
     """One way to say what runs takes the place of another, so that --image overrules a policy's Dockerfile."""
     if not any(over.get(way) for way in _IMAGE_KEYS):
         return below
-    replaced = {key for way, keys in _IMAGE_KEYS.items() if not over.get(way) for key in keys}
+    replaced = {key for way, keys in _IMAGE_KEYS.items() if below.get(way) and not over.get(way) for key in keys}
     return {key: value for key, value in below.items() if key not in replaced}
 
 

@@ -256,6 +256,9 @@ class Container(Section):
     build_network: Literal["auto", "open", "none"] = Field(
         default="auto", description="'auto' is open, unless the build copies files that commands can change"
     )
+    compose: HostPath | None = Field(default=None, description="Start the services of this Compose file")
+    service: Text | None = Field(default=None, description="The one that runs commands; else 'default' or 'main'")
+    variables: dict[VariableName, Text] = Field(default={}, description="Values for ${NAME} in the Compose file")
     runtime: Text | None = Field(
         default=None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'"
     )
@@ -304,10 +307,14 @@ class Container(Section):
 
     @model_validator(mode="after")
     def _check_image(self) -> Self:
-        if self.image and self.dockerfile:
-            raise ValueError("image and dockerfile both say what to run; keep one")
-        if not self.dockerfile and (self.context or self.build_args or self.build_target):
+        if sum(map(bool, (self.image, self.dockerfile, self.compose))) > 1:
+            raise ValueError("image, dockerfile and compose each say what to run; keep one")
+        if not self.dockerfile and (self.build_args or self.build_target or (self.context and not self.compose)):
             raise ValueError("context, build_args and build_target describe a build; set dockerfile too")
+        if not self.compose and (self.service or self.variables):
+            raise ValueError("service and variables belong to a Compose file; set compose too")
+        if self.compose and not self.machine:
+            raise ValueError('the services of a Compose file are machines; add extends = "machine"')
         return self
 
     @model_validator(mode="after")

@@ -112,6 +112,8 @@ def load_settings(
         policy = _without_personal_things(SandboxPolicy.find(source))
         if image and not (policy.container.image or policy.container.dockerfile) and policy.backend != "local":
             policy = policy.replace(container={"image": image})
+        if policy.container.compose:
+            raise PolicyError(f"The policy {name!r} has container.compose, which a server does not run. Name an image.")
         if policy.ssh_agent:  # No flag lifts this.
             raise PolicyError(f"The policy {name!r} would lend your ssh keys to every tenant. Remove ssh_agent.")
         if policy.kubernetes.own_claim:

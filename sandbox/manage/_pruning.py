@@ -79,6 +79,13 @@ def _sweep_containers() -> list[str]:
     return [each.id for each in prune_containers()]
 
 
+def _sweep_services() -> list[str]:
+    from .._backends.compose.resources import prune_resources
+
+    _require_engine()
+    return prune_resources()
+
+
 def _sweep_built_images() -> list[str]:
     from .._backends.building.builder import prune_built_images
 
@@ -117,6 +124,7 @@ def _remove(folders: list[Path]) -> list[str]:
 # Containers come first, since one that still runs may be writing to a view, or keeping a snapshot's image in use.
 _SWEEPS: dict[str, Sweep] = {
     "containers": _sweep_containers,
+    "services": _sweep_services,
     "views": sweep_views,
     "snapshots": sweep_snapshots,
     "builds": _sweep_built_images,

@@ -38,6 +38,7 @@ _OTHER_FILESYSTEM = (
     "The Docker engine does not see this machine's workspace. Point DOCKER_HOST (or the Docker context) at an engine "
     "on this machine; if this program runs in a container, mount the workspace there at the same path as on the host."
 )
+BUILD_GAP = "a build runs as under `docker build`, with no limits, and may reach whatever the engine can"
 # Running out of memory is taken for the cause of a container's end if it came at most this long before.
 _OOM_TO_EXIT_SECONDS = 5
 # The engine may record a container's last events a moment after its stream has ended.
@@ -59,7 +60,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if policy.network == "open":
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
     if policy.container.dockerfile and policy.container.build_network != "none":
-        found.append("a build runs as under `docker build`, with no limits, and may reach whatever the engine can")
+        found.append(BUILD_GAP)
     if policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if container.is_gvisor(policy.container.runtime):
@@ -92,11 +93,13 @@ def start(plan: Plan) -> Boundary:
     config = _configuration(engine, plan, image, user)
     pnpm_store = _pnpm_store(plan, user)
     container.add_pnpm_store(engine, config, pnpm_store)
+    if plan.membership:
+        plan.membership.adjust(config)
     try:
         if plan.keep:
             started = _start_kept(engine, plan, config, image, earlier)
         else:
-            started = _start_new(engine, config, f"sandbox-{os.urandom(6).hex()}")
+            started = _start_new(engine, plan, config, f"sandbox-{os.urandom(6).hex()}")
     except BackendError as error:
         gpus.raise_if_refused(plan.policy, str(error))
         raise
@@ -139,10 +142,13 @@ class _Started(NamedTuple):
     key: bytes = b""
 
 
-def _start_new(engine: DockerEngine, config: dict[str, Any], name: str) -> _Started:
+def _start_new(engine: DockerEngine, plan: Plan, config: dict[str, Any], name: str) -> _Started:
     with engine_errors("create the container"):
         container_id = _create(engine, config, name)
     try:
+        if plan.membership:
+            with engine_errors("connect the container"):
+                plan.membership.complete(container_id, config)
         return _Started(container_id, _attach_and_start(engine, container_id))
     except BaseException:
         with suppress(BackendError):
@@ -190,7 +196,7 @@ def _start_kept(
         _remove(engine, container_id)
     elif plan.in_image and kept.carried_disk(engine, plan.keep.id):
         found = "stopped"
-    started = _start_new(engine, config, keeping.container_name(plan.keep.id))
+    started = _start_new(engine, plan, config, keeping.container_name(plan.keep.id))
     return started._replace(found=found, key=config["Labels"][keeping.KEY_LABEL].encode())
 
 

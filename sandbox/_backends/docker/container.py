@@ -387,6 +387,8 @@ def expected(engine: DockerEngine, plan: Plan) -> "Expected":
     mounts = _mounts_by_target(plan)
     masks = [target for target, mount in mounts.items() if mount.kind.startswith("masked")]
     checks: Expected = {"empty": masks, "offline": policy.network != "open", "gpu": bool(policy.gpus)}
+    if plan.membership and plan.membership.has_network:
+        checks["offline"] = False
     if has_own_kernel(engine, policy):
         # Such a runtime may not report a mount's flags, so the supervisor tries to write a file instead.
         checks["canary"] = f"{_MASK_VOLUME_TARGET}/canary"

@@ -84,6 +84,12 @@ def _owner_state(machine: str | None, pid: int, start_time: str) -> OwnerState:
     return "gone"
 
 
+def is_orphan(labels: dict[str, str]) -> bool:
+    """Whether whatever has these labels was made by a process of this machine that has gone."""
+    pid, _, start_time = labels.get(_OWNER_LABEL, "").partition(" ")
+    return pid.isdecimal() and _owner_state(labels.get(_MACHINE_LABEL), int(pid), start_time) == "gone"
+
+
 def list_containers() -> list[ListedContainer]:
     api = connect().api
     with engine_errors("list containers"):

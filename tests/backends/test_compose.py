@@ -1,0 +1,201 @@
+"""`container.compose` on real engines: services that find each other and nothing else, and go with their owner."""
+
+import http.server
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from sandbox import BackendError, PolicyError, RequestError, Sandbox, SandboxPolicy, SyncSandbox
+from sandbox._backends.compose.resources import LABEL, prune_resources
+from sandbox._backends.docker.engine import connect
+from tests import support
+from tests.support import write_files
+
+pytestmark = pytest.mark.anyio
+
+SHOP = """
+services:
+  default:
+    image: rig/busybox
+    command: sleep 100000
+    working_dir: /tmp
+    environment: {GREETING: "${WORD:-hello} $$5", EMPTY: "$ON_THE_HOST"}
+    env_file: agent.env
+    volumes: ["shared:/shared:ro", "./note.txt:/etc/task/note.txt"]
+    networks: [front]
+    depends_on:
+      web: {condition: service_healthy}
+  web:
+    image: rig/busybox
+    command: sh -c 'sleep 1; exec httpd -f -p 80 -h /site'
+    hostname: shop
+    mem_limit: 256m
+    volumes: ["./site:/site", "shared:/shared"]
+    networks: {front: {aliases: [shop.test]}, back: }
+    healthcheck: {test: "wget -qO- http://127.0.0.1/", interval: 1s, retries: 30}
+    depends_on:
+      seed: {condition: service_completed_successfully}
+  seed:
+    image: rig/busybox
+    command: sh -c 'echo seeded >/shared/state'
+    volumes: ["shared:/shared"]
+    networks: [back]
+networks: {front: , back: {internal: true}}
+volumes: {shared: }
+"""
+SHOP_FILES = {"compose.yaml": SHOP, "site/index.html": "page\n", "note.txt": "note\n", "agent.env": "A='1 2'\n"}
+PAIR = """
+services:
+  default: {image: rig/debian, command: sleep 100000, volumes: ["data:/data"]}
+  other: {image: rig/debian, command: sleep 100000}
+volumes: {data: }
+"""
+ENGINES = [None, *(pytest.param(rig, marks=pytest.mark.long) for rig in ("newer-docker", "newer-podman"))]
+
+
+@pytest.fixture
+def engine(request, monkeypatch):
+    support.require("busybox")
+    if rig := getattr(request, "param", None):
+        support.use_engine(rig, monkeypatch)
+    return connect().api
+
+
+def policy(folder, **changes):
+    return SandboxPolicy(extends="machine", container={"compose": folder / "compose.yaml"}).replace(**changes)
+
+
+def owned_by(api, pid):
+    filters = {"label": LABEL}
+    found = [*api.containers(all=True, filters=filters), *api.networks(filters=filters)]
+    found += api.volumes(filters=filters)["Volumes"] or ()
+    return [each for each in found if each["Labels"]["workspace-sandbox.owner"].startswith(f"{pid} ")]
+
+
+@pytest.fixture
+def listener():
+    """A web server of the test's own, on every address of the host."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"host")
+
+    class Server(http.server.ThreadingHTTPServer):
+        address_family = socket.AF_INET6
+
+    with Server(("::", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
+def test_services_start_in_order_and_find_each_other(engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("ON_THE_HOST", "private")
+    write_files(tmp_path, SHOP_FILES)
+    with SyncSandbox(None, policy(tmp_path, network=[])) as box:
+        assert box.services == ["default", "web", "seed"]
+        assert box.run("for name in web shop shop.test; do wget -Y off -qO- http://$name/; done").stdout == "page\n" * 3
+        assert box.run('echo "$GREETING|$EMPTY|$A"; pwd').stdout == "hello $5||1 2\n/tmp\n"
+        assert (
+            box.run("cat /shared/state /etc/task/note.txt; touch /shared/x || echo no").stdout == "seeded\nnote\nno\n"
+        )
+        assert "shop.test" in box.run("echo $no_proxy").stdout.split(",")
+        assert "seed" not in box.run("cat /etc/hosts").stdout
+
+        web = box.service("web")
+        assert web.run("hostname; grep -c seed /etc/hosts; echo changed >/site/index.html").stdout == "shop\n1\n"
+        web.upload(tmp_path / "note.txt", "/site/note.txt")
+        assert box.run("wget -Y off -qO- http://web/note.txt").stdout == "note\n"
+        with pytest.raises(RequestError, match="web"):
+            box.service("wbe")
+        assert owned_by(engine, os.getpid())
+    assert (tmp_path / "site/index.html").read_text() == "page\n"
+    assert not owned_by(engine, os.getpid())
+
+
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
+async def test_one_allow_list_is_the_only_way_out(engine, tmp_path, listener):
+    write_files(tmp_path, {"compose.yaml": PAIR})
+    fetch = f"curl -sf -m 5 --noproxy '' http://localhost:{listener}/"
+    async with Sandbox(None, policy(tmp_path, network=[])) as box:
+        both = (box, box.service("other"))
+        assert [(await each.run(fetch)).stdout for each in both] == ["", ""]
+        await box.set_network([f"localhost:{listener}"])
+        assert [(await each.run(fetch)).stdout for each in both] == ["host", "host"]
+        await box.set_network([])
+
+        # The first address of the subnet is where an engine puts the host.
+        address = (await box.run("getent hosts other")).stdout.split()[0]
+        gateway = address.rpartition(".")[0] + ".1"
+        assert (await box.run(f"curl -s -m 1 --noproxy '*' http://{gateway}:{listener}/")).stdout == ""
+        assert "eth" not in (await box.run("cat /proc/net/if_inet6")).stdout
+        capabilities = (await box.run("grep CapBnd /proc/self/status")).stdout.split()[1]
+        assert not int(capabilities, 16) & 1 << 13  # NET_RAW
+
+
+@pytest.mark.long
+async def test_an_open_network_reaches_the_host_and_the_neighbours(engine, tmp_path, listener):
+    write_files(tmp_path, {"compose.yaml": PAIR})
+    gateway = engine.inspect_network("bridge")["IPAM"]["Config"][0]["Subnet"].rpartition(".")[0] + ".1"
+    async with Sandbox(None, policy(tmp_path, network="open")) as box:
+        assert (await box.run(f"curl -s -m 5 http://{gateway}:{listener}/")).stdout == "host"
+        assert "refused" in (await box.run("curl -v -m 5 http://other:1/")).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            "command: sleep 1000, healthcheck: {test: 'echo ill; false', interval: 10ms}",
+            "health check still fails.*ill",
+        ),
+        pytest.param(
+            "command: sh -c 'echo broken; exit 3', healthcheck: {test: 'false'}",
+            "exit code 3. broken",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+async def test_a_service_that_does_not_come_up_fails_the_opening(engine, tmp_path, keys, message):
+    services = f"default: {{image: rig/busybox}}, db: {{image: rig/busybox, {keys}}}"
+    write_files(tmp_path, {"compose.yaml": f"services: {{{services}}}"})
+    with pytest.raises(BackendError, match=f"service db did not come up.*{message}"):
+        await Sandbox(None, policy(tmp_path)).open()
+    assert not owned_by(engine, os.getpid())
+
+
+@pytest.mark.long
+async def test_a_granted_path_is_mounted_and_the_recipe_is_protected(engine, tmp_path):
+    compose = f"services: {{app: {{image: rig/busybox, volumes: ['.:/app', '{tmp_path}/logs:/logs']}}}}"
+    write_files(tmp_path, {"work/compose.yaml": compose, "logs/old": ""})
+    work = tmp_path / "work"
+    with pytest.raises(PolicyError, match="outside the task's folder"):
+        await Sandbox(work, policy(work)).open()
+    async with Sandbox(work, policy(work, filesystem={"writable": [tmp_path / "logs"]})) as box:
+        assert (await box.run("pwd; touch /logs/new made; echo A=1 >.env; echo >>compose.yaml")).stdout == "/app\n"
+    assert (tmp_path / "logs/new").exists()
+    assert sorted(os.listdir(work)) == ["compose.yaml", "made"]
+    assert (work / "compose.yaml").read_text() == compose
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", [None, "newer-podman"], indirect=True)
+def test_all_goes_with_a_killed_owner(engine, tmp_path):
+    write_files(tmp_path, {"compose.yaml": PAIR, "policy.toml": policy(tmp_path).to_toml()})
+    program = "import sandbox, sys; box = sandbox.SyncSandbox(None, sys.argv[1]).open(); print(flush=True); input()"
+    command = [sys.executable, "-c", program, tmp_path / "policy.toml"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        assert owner.stdout.readline()
+        prune_resources()
+        assert len(owned_by(engine, owner.pid)) == 4  # Two containers, a network and a volume.
+        owner.kill()
+    support.wait_until(lambda: not any("Image" in each for each in owned_by(engine, owner.pid)))
+    prune_resources()
+    assert not owned_by(engine, owner.pid)
