@@ -27,6 +27,8 @@ from sandbox._server.settings import Limits
 
 RECORD = Path(__file__).with_name("released.json")
 _MADE_BY_THE_PACKAGE = {"Job", "ToolAPI", "ToolContext", "Workspace", "WorkspaceSandboxEnvironment"}
+# Their frameworks are not installed here. The programs of tests/adapters/frameworks use their public names.
+_TESTED_IN_A_RIG = {"deepagents", "mini_swe_agent", "openai_agents"}
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__call__", "__iter__"}
 
 
@@ -37,7 +39,7 @@ def names():
 
 def adapters():
     for found in pkgutil.iter_modules(sandbox.adapters.__path__):
-        if not found.name.startswith("_"):
+        if not found.name.startswith("_") and found.name not in _TESTED_IN_A_RIG:
             yield from _module(import_module(f"sandbox.adapters.{found.name}"))
 
 
