@@ -192,7 +192,7 @@ async def test_a_frozen_engine(workspace, tmp_path_factory, monkeypatch):
     flowing.set()
     target = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock").removeprefix("unix://")
     monkeypatch.setattr(engine, "CALL_SECONDS", 1000)  # longer than a test may take
-    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_ROUNDS", 2)
+    monkeypatch.setattr(lifecycle, "_MAX_OVERDUE_SECONDS", 0.1)
     with relay(tmp_path_factory.mktemp("relay") / "s", target, flowing) as address:
         monkeypatch.setenv("DOCKER_HOST", address)
         async with Sandbox(workspace, policy) as box:
