@@ -67,7 +67,9 @@ def _command(script):
 def under_docker_run(image):
     """The output and the exit code of each probe, by its name."""
     lines = [f'{shlex.join(_command(script))}; echo "{_END} $?"' for script in PROBES.values()]
-    output = docker("run", "--rm", "--network", "none", image, "sh", "-c", "\n".join(lines))
+    # These change nothing on Docker. They give Podman the same defaults, as a machine does.
+    defaults = ["--shm-size=64m", *(f"--cap-add={name}" for name in ("AUDIT_WRITE", "MKNOD", "NET_RAW"))]
+    output = docker("run", "--rm", "--network", "none", *defaults, image, "sh", "-c", "\n".join(lines))
     results = {}
     for name in PROBES:
         text, _, output = output.partition(_END)

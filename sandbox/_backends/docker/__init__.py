@@ -10,7 +10,7 @@ How it works. `backend.start` takes these steps:
 2. `images` pulls or builds the policy's image, and adds a layer with the supervisor. A workspace
    in the image gets no such layer: there the supervisor comes on a volume, from `volumes`.
 3. `container` turns the plan into the request that creates the container, with `gpus`. It does no I/O.
-4. The container is created, attached to, and started. The supervisor is its first process, and
+4. `starting` creates the container, attaches, and starts it. The supervisor is its first process, and
    the attach stream is the only way to speak to it.
 5. Before it runs a command, the supervisor checks what `container.expected` lists.
 

@@ -2,42 +2,30 @@
 
 import os
 import re
-import socket
-import ssl
 import time
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import docker
-import docker.errors
+from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import keeping, kit, machine, pnpm, runtime, sockets
-from ..bridge import bridge
+from .. import machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
 from ..mounter import NamespaceMounter
-from ..plan import DEFAULT_PROCESSES, OTHER_FILESYSTEM, Boundary, Found, Plan
+from ..plan import DEFAULT_PROCESSES, Boundary, Plan
 from ..pnpm_store import Store
-from . import container, gpus, kept
-from .engine import ENGINE_ERRORS, DockerEngine, connect, engine_errors, remove_container, require_answer
+from . import container, gpus, kept, starting
+from .engine import ENGINE_ERRORS, DockerEngine, connect, require_answer
 from .images import Image, User, base_image, prepared_image
 from .owners import kept_labels, owner_labels
-from .saving import commit, commit_as
+from .saving import commit
 from .volumes import kit_volume, mask_volume
 
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
 
-_OTHER_FILESYSTEM = (
-    "The Docker engine does not see this machine's workspace. Point DOCKER_HOST (or the Docker context) at an engine "
-    "on this machine; if this program runs in a container, mount the workspace there at the same path as on the host."
-)
 BUILD_GAP = "a build runs as under `docker build`, with no limits, and may reach whatever the engine can"
 # Running out of memory is taken for the cause of a container's end if it came at most this long before.
 _OOM_TO_EXIT_SECONDS = 5
@@ -85,7 +73,7 @@ def start(plan: Plan) -> Boundary:
     earlier = None
     if plan.keep:
         earlier = kept.find(engine, plan.keep.id)
-        plan = _with_kept_image(engine, plan, earlier)
+        plan = starting.with_kept_image(engine, plan, earlier)
     user, image = _user_and_image(engine, plan)
     began = int(time.time())
     plan = sockets.with_sockets_masked(plan)
@@ -97,9 +85,9 @@ def start(plan: Plan) -> Boundary:
         plan.membership.adjust(config)
     try:
         if plan.keep:
-            started = _start_kept(engine, plan, config, image, earlier)
+            started = starting.start_kept(engine, plan, config, image, earlier)
         else:
-            started = _start_new(engine, plan, config, f"sandbox-{os.urandom(6).hex()}")
+            started = starting.start_new(engine, plan, config, f"sandbox-{os.urandom(6).hex()}")
     except BackendError as error:
         gpus.raise_if_refused(plan.policy, str(error))
         raise
@@ -121,11 +109,11 @@ def start(plan: Plan) -> Boundary:
         settings,
         found=started.found,
         home=None if plan.in_image else PRIVATE_HOME,
-        stop=partial(kept.stop if plan.keep and plan.in_image else _remove, engine, container_id),
+        stop=partial(kept.stop if plan.keep and plan.in_image else starting.remove, engine, container_id),
         explain=partial(_explain_ending, engine, container_id, began, uses_gvisor),
         multiplexed=True,
         pnpm_store=pnpm_store,
-        other_filesystem=_OTHER_FILESYSTEM,
+        other_filesystem=starting.NOT_OUR_FILES,
         warning=container.warning(engine, plan, image),
         scratch=machine.SCRATCH if plan.is_whole_machine else Boundary.scratch,
         start_up=machine.start_up(plan.policy, image.config),
@@ -133,81 +121,6 @@ def start(plan: Plan) -> Boundary:
         mounter=_mounter(engine, plan, container_id),
         commit=commit_container,
     )
-
-
-class _Started(NamedTuple):
-    container_id: str
-    stream: socket.socket
-    found: Found = "new"
-    key: bytes = b""
-
-
-def _start_new(engine: DockerEngine, plan: Plan, config: dict[str, Any], name: str) -> _Started:
-    with engine_errors("create the container"):
-        container_id = _create(engine, config, name)
-    try:
-        if plan.membership:
-            with engine_errors("connect the container"):
-                plan.membership.complete(container_id, config)
-        return _Started(container_id, _attach_and_start(engine, container_id))
-    except BaseException:
-        with suppress(BackendError):
-            _remove(engine, container_id)
-        raise
-
-
-def _with_kept_image(engine: DockerEngine, plan: Plan, earlier: kept.Details | None) -> Plan:
-    """A machine stays with its own disk, whatever has become of the policy's image."""
-    assert plan.keep is not None
-    if not plan.in_image:
-        return plan
-    image = earlier["Image"] if earlier else kept.carried_disk(engine, plan.keep.id)
-    if image is None:
-        return plan
-    settings = plan.policy.container.model_copy(update={"image": image})
-    return replace(plan, policy=plan.policy.model_copy(update={"container": settings}))
-
-
-def _start_kept(
-    engine: DockerEngine, plan: Plan, config: dict[str, Any], image: Image, earlier: kept.Details | None
-) -> _Started:
-    """Take the earlier container over, or start it again, or else make a new one with its disk."""
-    assert plan.keep is not None
-    found: Found = "new"
-    if earlier:
-        container_id = earlier["Id"]
-        key = earlier["Config"]["Labels"][keeping.KEY_LABEL].encode()
-        fits = kept.fits(engine, earlier, config)
-        if fits and earlier["State"]["Running"]:
-            return _Started(container_id, _take_over(engine, plan, container_id, key), "running", key)
-
-        kept.stop(engine, container_id)
-        has_disk = plan.in_image
-        if has_disk and container.has_own_kernel(engine, plan.policy):
-            has_disk = kept.has_mark(engine, earlier)
-        if fits and has_disk:
-            return _Started(container_id, _attach_and_start(engine, container_id), "stopped", key)
-        if has_disk:
-            with engine_errors("save the kept sandbox's disk"):
-                commit_as(engine, container_id, image, kept.DISKS, plan.keep.id)
-            config["Image"] = f"{kept.DISKS}:{plan.keep.id}"
-        if has_disk or not plan.in_image:
-            found = "stopped"
-        _remove(engine, container_id)
-    elif plan.in_image and kept.carried_disk(engine, plan.keep.id):
-        found = "stopped"
-    started = _start_new(engine, plan, config, keeping.container_name(plan.keep.id))
-    return started._replace(found=found, key=config["Labels"][keeping.KEY_LABEL].encode())
-
-
-def _take_over(engine: DockerEngine, plan: Plan, container_id: str, key: bytes) -> socket.socket:
-    """A second attach would share its stream with the last owner's, so the supervisor is handed that of an exec."""
-    command = keeping.takeover_command(kit.DIRECTORY if plan.in_image else runtime.DIRECTORY)
-    with engine_errors("take the kept sandbox over"):
-        execution = engine.api.exec_create(container_id, command, stdin=True, workdir="/")
-        stream = _plain_socket(engine.api.exec_start(execution["Id"], socket=True))
-        stream.sendall(key)
-    return stream
 
 
 def _user_and_image(engine: DockerEngine, plan: Plan) -> tuple[User | None, Image]:
@@ -264,58 +177,6 @@ def _pnpm_store(plan: Plan, user: User | None) -> Store | None:
         # Another user might not be allowed through the folders above the store, such as the image's /root.
         return None
     return pnpm.store_for(plan)
-
-
-def _create(engine: DockerEngine, config: dict[str, Any], name: str) -> str:
-    try:
-        created = engine.api.create_container_from_config(config, name)
-    except docker.errors.APIError as error:
-        explanation = str(error.explanation)
-        if "bind source path does not exist" in explanation:
-            raise BackendError(_OTHER_FILESYSTEM, code=OTHER_FILESYSTEM) from None
-        if "runtime" in explanation.lower():
-            known = ", ".join(engine.info.get("Runtimes", ()))
-            raise PolicyError(f"container.runtime: {explanation}. This engine has: {known}.") from None
-        raise
-    return str(created["Id"])
-
-
-def _attach_and_start(engine: DockerEngine, container_id: str) -> socket.socket:
-    """Returns the supervisor's stream."""
-    stream = None
-    try:
-        with engine_errors("start the container"):
-            # We attach first, and the supervisor says nothing until it is spoken to. So none of its
-            # bytes can arrive together with the HTTP headers, and be lost in the client's buffer.
-            stream = _attach(engine.api, container_id)
-            engine.api.start(container_id)
-    except BaseException:
-        if stream:
-            stream.close()
-        raise
-    return stream
-
-
-def _attach(api: docker.APIClient, container_id: str) -> socket.socket:
-    channels = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-    return _plain_socket(api.attach_socket(container_id, channels))
-
-
-def _plain_socket(attached: Any) -> socket.socket:
-    response = attached._response
-    raw = getattr(attached, "_sock", attached)
-    if isinstance(raw, socket.socket) and not isinstance(raw, ssl.SSLSocket):
-        stream = socket.socket(fileno=os.dup(raw.fileno()))
-        response.close()
-        return stream
-
-    # The link reads a plain descriptor, so any other kind of connection is copied to one.
-    def close() -> None:
-        raw.shutdown(socket.SHUT_RDWR)
-        response.close()
-
-    raw.settimeout(None)
-    return bridge(lambda: raw.recv(1 << 16), raw.sendall, close)
 
 
 def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Settings":
@@ -375,12 +236,6 @@ def _supervisor_pid(engine: DockerEngine, container_id: str) -> int | None:
         if container_id.encode() in line and b" /etc/hostname " in line:
             return pid
     return None
-
-
-def _remove(engine: DockerEngine, container_id: str) -> None:
-    require_answer(engine)
-    with engine_errors("remove the container"):
-        remove_container(engine.api, container_id)
 
 
 def _explain_ending(engine: DockerEngine, container_id: str, began: int, uses_gvisor: bool) -> Ending:
