@@ -11,6 +11,7 @@ from sandbox import SandboxPolicy, SyncSandbox
 from sandbox._backends import MECHANISMS
 from sandbox._policy.sections import Section
 from tests import support
+from tests.adapters import harbor_rig
 from tests.support import REPOSITORY, blocks, require
 
 PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -26,12 +27,12 @@ def test_python_examples_run(page, workspace):
         assert (done.returncode, done.stderr) == (0, "")
 
 
-def follow(page, project, **env):
+def follow(page, project, install=None, prefix=(), **env):
     """A guide's shell blocks, on a terminal: the first in the clone, and the rest in a project."""
-    install, *rest = blocks(page, "sh")
-    script = "\n".join([install, f"cd {project}", *rest]).replace("python:3.13-slim", support.DEBIAN)
+    first, *rest = blocks(page, "sh")
+    script = "\n".join([install or first, f"cd {project}", *rest]).replace("python:3.13-slim", support.DEBIAN)
     on_a_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(['bash', '-ec', sys.argv[1]])))"
-    command = [sys.executable, "-c", on_a_terminal, script]
+    command = [*prefix, sys.executable, "-c", on_a_terminal, script]
     done = subprocess.run(command, cwd=REPOSITORY, env=os.environ | env, input="", capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     return done.stdout
@@ -57,7 +58,10 @@ def test_the_guide_to_evals(workspace):
     require("docker")
     (program,) = blocks("docs/evals.md", "python")
     (workspace / "attempts.py").write_text(program.replace("python:3.13-slim", support.DEBIAN))
-    output = follow("docs/evals.md", workspace)
+    harbor_rig.copy_examples(workspace / "tasks")
+    output = follow("docs/evals.md", workspace, harbor_rig.activation(), harbor_rig.NO_ROUTE_OUT, **harbor_rig.ENV)
+    assert sorted(re.findall(r"([\w-]+)__\w+/verifier/reward.txt:1", output)) == ["tidy-up", "two-services"]
+    assert "1.000" in output
     assert "contained" in output
     assert "a * b fails\na + b passes\nb - a fails\n" in output
 

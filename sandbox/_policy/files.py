@@ -41,7 +41,7 @@ _ACCUMULATING |= {"plain_keys", "screened_keys", "reference_keys", "file_keys"}
 _IMAGE_KEYS = {
     "image": ("image",),
     "dockerfile": ("dockerfile", "context", "build_args", "build_target"),
-    "compose": ("compose", "context", "service", "variables"),
+    "compose": ("compose", "context", "service", "service_defaults", "variables"),
 }
 
 

@@ -259,6 +259,9 @@ class Container(Section):
     compose: HostPath | None = Field(default=None, description="Start the services of this Compose file")
     service: Text | None = Field(default=None, description="The one that runs commands; else 'default' or 'main'")
     variables: dict[VariableName, Text] = Field(default={}, description="Values for ${NAME} in the Compose file")
+    service_defaults: dict[str, JsonValue] = Field(
+        default={}, description="Compose keys that `service` has unless the file sets them; the file may then lack it"
+    )
     runtime: Text | None = Field(
         default=None, min_length=1, description="An OCI runtime or RuntimeClass, such as 'runsc'"
     )
@@ -313,6 +316,8 @@ class Container(Section):
             raise ValueError("context, build_args and build_target describe a build; set dockerfile too")
         if not self.compose and (self.service or self.variables):
             raise ValueError("service and variables belong to a Compose file; set compose too")
+        if self.service_defaults and not self.service:
+            raise ValueError("service_defaults are those of one service; set service too")
         if self.compose and not self.machine:
             raise ValueError('the services of a Compose file are machines; add extends = "machine"')
         return self

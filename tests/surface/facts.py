@@ -28,7 +28,7 @@ from sandbox._server.settings import Limits
 RECORD = Path(__file__).with_name("released.json")
 _MADE_BY_THE_PACKAGE = {"Job", "ToolAPI", "ToolContext", "Workspace", "WorkspaceSandboxEnvironment"}
 # Their frameworks are not installed here. The programs of tests/adapters/frameworks use their public names.
-_TESTED_IN_A_RIG = {"deepagents", "mini_swe_agent", "openai_agents"}
+_TESTED_IN_A_RIG = {"deepagents", "harbor", "mini_swe_agent", "openai_agents"}
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__call__", "__iter__"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml  # type: ignore[import-untyped]
 from pydantic import ValidationError
 
-from .model import ComposeFile
+from .model import ComposeFile, Service
 
 # Aliases let a small file stand for a huge one.
 _MAX_VALUES = 50_000
@@ -28,7 +28,8 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
             raise ValueError(_TOO_LARGE)
 
 
-def parse(text: str, interpolate: Callable[[str], str]) -> ComposeFile:
+def parse(text: str, interpolate: Callable[[str], str], defaults: dict[str, Any]) -> ComposeFile:
+    """`defaults` holds, by service, the keys that it has unless the file sets them."""
     count = 0
 
     def with_values(node: Any) -> Any:
@@ -43,7 +44,12 @@ def parse(text: str, interpolate: Callable[[str], str]) -> ComposeFile:
         return interpolate(node) if isinstance(node, str) else node
 
     try:
-        return ComposeFile.model_validate(with_values(yaml.load(text, _Loader)))
+        file = ComposeFile.model_validate(with_values(yaml.load(text, _Loader)))
+        for name, keys in defaults.items():
+            own = file.services.get(name, Service())
+            given = {key: getattr(own, key) for key in own.model_fields_set}
+            file.services[name] = Service.model_validate(keys).model_copy(update=given)
+        return file
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}. Correct that place") from None
     except RecursionError:

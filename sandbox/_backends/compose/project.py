@@ -129,7 +129,10 @@ class _Reader:
         text = self._read(os.path.basename(path), folder, "the file")
         defaults = self._assignments(model.EnvFile(path=".env", required=False), folder, ".env", self._variables)
         variables = defaults | self._variables
-        file = documents.parse(text, lambda value: interpolate(value, variables, self.project.unset))
+        container = self._policy.container
+        has_defaults = container.service_defaults and path == self.project.path
+        by_service = {str(container.service): container.service_defaults} if has_defaults else {}
+        file = documents.parse(text, lambda value: interpolate(value, variables, self.project.unset), by_service)
 
         self._volumes |= set(file.volumes)
         self.project.networks |= file.networks
