@@ -70,6 +70,7 @@ class Keeper:
         except OSError:
             return None
         if len(fds) == 3 and _is_same(key, self._key):
+            os.dup2(fds[2], 2)  # containerd ends the whole stream when any one of the three is closed.
             os.close(fds.pop())
             for fd in fds:
                 os.set_inheritable(fd, False)

@@ -11,8 +11,7 @@ import pytest
 
 from sandbox import BackendError, PolicyError, Sandbox, SandboxPolicy
 from sandbox._backends import bridge, runtime
-from sandbox._backends.docker import backend as docker_backend
-from sandbox._backends.docker import container, engine, images, owners
+from sandbox._backends.docker import container, engine, images, owners, starting
 from tests.support import BUSYBOX, DEBIAN, DOCKER, cli, on, policy_for, repository, require, write_files
 
 pytestmark = pytest.mark.anyio
@@ -105,12 +104,12 @@ async def test_an_interpreter_borrowed_from_an_image(api, workspace, monkeypatch
 
 
 async def test_a_stream_that_is_not_a_plain_socket(api, workspace, monkeypatch):
-    def attach(*arguments, plain=docker_backend._attach):
+    def attach(*arguments, plain=starting._attach):
         raw = plain(*arguments)
         raw.setblocking(True)
         return bridge.bridge(lambda: raw.recv(1), raw.sendall, lambda: (raw.shutdown(socket.SHUT_RDWR), raw.close()))
 
-    monkeypatch.setattr(docker_backend, "_attach", attach)
+    monkeypatch.setattr(starting, "_attach", attach)
     async with Sandbox(workspace, policy_for("docker")) as box:
         assert (await box.run("cat", stdin="byte by byte")).stdout == "byte by byte"
 
