@@ -79,6 +79,7 @@ class Kubernetes(Section):
     reserved_share: float = Field(
         default=0.05, gt=0, le=1, description="The share of a pod's limits that the scheduler sets aside for it"
     )
+    user_namespace: bool = Field(default=False, description="Give each pod users of its own, by hostUsers: false")
     pod_pids_limit: int | None = Field(
         default=None, ge=8, description="The podPidsLimit that you have set on every node's kubelet"
     )

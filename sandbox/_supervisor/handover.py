@@ -58,6 +58,17 @@ def _forget_api_server() -> None:
             del os.environ[name]
 
 
+def require_user_namespace() -> None:
+    """An older cluster or runtime ignores `hostUsers: false`, and says nothing."""
+    with open("/proc/self/uid_map") as file:
+        _, first_on_node, *_ = file.read().split()
+    if first_on_node == "0":
+        raise SystemExit(
+            "kubernetes.user_namespace is set, but the pod has the node's users. "
+            "That needs Kubernetes 1.33, and containerd 2 or CRI-O"
+        )
+
+
 def send() -> None:
     """In the process that exec starts: give our standard descriptors to process 1, and wait for its end."""
     _send(_FIRST_ADDRESS, b".")

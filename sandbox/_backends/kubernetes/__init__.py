@@ -1,8 +1,9 @@
 """A pod on a Kubernetes cluster.
 
 What it promises. Commands run in a pod that meets the "restricted" Pod Security Standard and has
-no service account token. Unless the policy opens the network, nothing runs until the pod has been
-shown to be cut off. The pod stops when the program that started it does.
+no service account token. A machine's meets "baseline", since root runs it (`machine_pod`).
+Unless the policy opens the network, nothing runs until the pod has been shown to be cut off. The
+pod stops when the program that started it does.
 
 How it works. `backend.start` takes these steps, speaking to the API server through `cluster`:
 

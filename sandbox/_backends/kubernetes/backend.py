@@ -17,7 +17,7 @@ from .. import keeping, kit, runtime
 from ..environment import encode_variables
 from ..link import Ending
 from ..plan import Boundary, Found, Plan
-from . import kept, network, own_claim, seeding, status
+from . import kept, machine_pod, network, own_claim, seeding, status
 from .claim import claim_mounts
 from .cluster import CALL_SECONDS, Cluster, Object, connect
 from .manifest import MAIN_CONTAINER, NETWORK_LABEL, handover_command, pod_manifest
@@ -57,7 +57,12 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if policy.kubernetes.pod_pids_limit is None:
         found.append("the number of processes is limited only if the kubelet has a podPidsLimit")
     if policy.container.writable_root:
-        found.append("commands can change the container's own files")
+        found.append("commands can change the container's own files, and so fill the node's disk")
+    if policy.container.machine:
+        found.append("a pod cannot learn its image's entrypoint, and has no raw sockets")
+        found.append("with a shared workspace, a pod has no root and not the image's accounts")
+        if not policy.kubernetes.user_namespace:
+            found.append("root in a machine is the node's root with few capabilities; see kubernetes.user_namespace")
     return found
 
 
@@ -92,8 +97,7 @@ def start(plan: Plan) -> Boundary:
             found = "stopped"
         if plan.keep:
             kept.prepare(cluster, manifest, plan)
-        pod = manifest
-        stream, verify = _start_new(cluster, name, plan, manifest, stderr)
+        pod, stream, verify = _start_new(cluster, name, plan, manifest, stderr)
 
     settings: Settings = {
         "environment": encode_variables({"HOME": PRIVATE_HOME, "TMPDIR": "/tmp"}),
@@ -104,7 +108,7 @@ def start(plan: Plan) -> Boundary:
     if plan.keep:
         settings["kept"] = (kept.key_of(pod), plan.keep.linger)
         settings["unwatched"] = True
-    return Boundary(
+    boundary = Boundary(
         stream,
         settings,
         found=found,
@@ -115,6 +119,9 @@ def start(plan: Plan) -> Boundary:
         verify=verify,
         image=policy.container.image,
     )
+    if policy.container.machine:
+        machine_pod.adapt(boundary, plan, pod)
+    return boundary
 
 
 def _new_name(plan: Plan) -> str:
@@ -123,13 +130,13 @@ def _new_name(plan: Plan) -> str:
 
 def _start_new(
     cluster: Cluster, name: str, plan: Plan, manifest: Object, stderr: bytearray
-) -> tuple[socket.socket, Callable[["Link"], Awaitable[None]] | None]:
-    """Returns the supervisor's stream, and `Boundary.verify`. On failure the pod is deleted."""
+) -> tuple[Object, socket.socket, Callable[["Link"], Awaitable[None]] | None]:
+    """Returns the pod, the supervisor's stream, and `Boundary.verify`. On failure the pod is deleted."""
     try:
         pod = _create_and_wait(cluster, name, plan, manifest)
         verify = _check_network_policies(cluster, pod, plan.policy)
-        command = handover_command(_programs_directory(plan))
-        return execute(cluster, name, MAIN_CONTAINER, command, stderr), verify
+        command = handover_command(_programs_directory(plan), plan.policy.kubernetes.user_namespace)
+        return pod, execute(cluster, name, MAIN_CONTAINER, command, stderr), verify
     except BaseException:
         with suppress(BackendError):
             _delete(cluster, name)
@@ -137,7 +144,7 @@ def _start_new(
 
 
 def _pod_user(plan: Plan) -> tuple[int, int]:
-    if plan.in_image and plan.policy.container.user is None:
+    if plan.is_whole_machine or (plan.in_image and plan.policy.container.user is None):
         return _DEFAULT_USER
     return plan.container_user()
 
@@ -151,11 +158,12 @@ def _require_possible(plan: Plan, user: tuple[int, int]) -> None:
         raise PolicyError("Kubernetes cannot build the default image. Set container.image to one that nodes can pull.")
     if uid == 0:
         raise PolicyError(
-            "A pod never runs as root. Give the workspace another owner, or set container.user to a user who can "
-            "write it."
+            "A pod never runs as root, unless it is a machine with no directory of the host. Give the workspace "
+            "another owner, or set container.user to a user who can write it."
         )
     if policy.kubernetes.own_claim and not plan.in_image:
         raise PolicyError("kubernetes.own_claim takes the place of a host directory. Open it as Sandbox(None, policy).")
+    machine_pod.require_possible(plan)
 
 
 def _programs_directory(plan: Plan) -> str:
@@ -169,6 +177,8 @@ def _manifest(name: str, plan: Plan, user: tuple[int, int]) -> Object:
         return pod_manifest(name, plan.policy, user, claim_mounts(plan, user), programs)
     manifest = pod_manifest(name, plan.policy, user, [], programs)
     seeding.add_seeding(manifest["spec"], plan, user)
+    if plan.is_whole_machine:
+        machine_pod.loosen(manifest["spec"], plan)
     return manifest
 
 
@@ -193,6 +203,8 @@ def _wait_until_running(cluster: Cluster, name: str, plan: Plan, container: str)
         why = status.why_pending(pod)
         if time.monotonic() - began > _SILENT_START_SECONDS:
             plan.report(f"Waiting for the pod {name}: {why}")
+    if plan.policy.kubernetes.user_namespace:
+        why += ", as it stays on a node whose runtime cannot give it kubernetes.user_namespace"
     raise BackendError(
         f"The pod did not start within {seconds:g} s: {why}. Make room in the cluster, lower the limits, check "
         "kubernetes.node_selector and kubernetes.tolerations, or raise kubernetes.start_timeout; "

@@ -205,6 +205,11 @@ def api_error(doing: str, status: int, body: bytes) -> BackendError:
     remedy = _REMEDIES.get(status, "")
     if "RuntimeClass" in message:
         remedy = "Check container.runtime."
+    if "violates PodSecurity" in message:
+        remedy = (
+            "A machine runs as root, so its namespace needs the label pod-security.kubernetes.io/enforce=baseline. "
+            "Label it so, name another in kubernetes.namespace, or use a preset other than `machine`."
+        )
     return BackendError(f"Kubernetes could not {doing}: {printable(message[:1000])}. {remedy}".rstrip())
 
 

@@ -1,4 +1,4 @@
-"""A sandbox as a pod that meets the "restricted" Pod Security Standard. No I/O."""
+"""A pod that meets the "restricted" Pod Security Standard, until `machine_pod` changes it. No I/O."""
 
 import math
 import platform
@@ -31,9 +31,10 @@ def _first_process_command(programs: str) -> list[str]:
     return pack.command(programs, code, FLAGS)
 
 
-def handover_command(programs: str) -> list[str]:
+def handover_command(programs: str, needs_user_namespace: bool = False) -> list[str]:
     """What is run by exec. It lives on beside the commands, so it first shields itself from being traced."""
-    code = f"{_IMPORT_HANDOVER}from _supervisor import kernel;kernel.shield();handover.send()"
+    check = "handover.require_user_namespace();" if needs_user_namespace else ""
+    code = f"{_IMPORT_HANDOVER}{check}from _supervisor import kernel;kernel.shield();handover.send()"
     return pack.command(programs, code, FLAGS)
 
 
@@ -67,6 +68,8 @@ def pod_manifest(
         },
         "volumes": _volumes(policy),
     }
+    if settings.user_namespace:
+        spec["hostUsers"] = False
     is_open = policy.network == "open"
     if not is_open:
         # Look-ups then fail at once, rather than wait for a name server that is cut off.
@@ -128,11 +131,14 @@ def _volumes(policy: SandboxPolicy) -> list[Object]:
 def _scratch_volumes(policy: SandboxPolicy) -> list[_ScratchVolume]:
     """What these hold counts as memory. They come to half of it, so filling them leaves room to run."""
     memory = policy.limits.memory or DEFAULT_MEMORY
-    return [
-        _ScratchVolume("tmp", "/tmp", memory // 4),
+    volumes = [
         _ScratchVolume("home", PRIVATE_HOME, memory // 8),
         _ScratchVolume("shm", "/dev/shm", memory // 8),
     ]
+    has_the_images_tmp = policy.container.machine and not policy.read_only
+    if not has_the_images_tmp:
+        volumes.insert(0, _ScratchVolume("tmp", "/tmp", memory // 4))
+    return volumes
 
 
 def _compatible_nodes() -> dict[str, str]:

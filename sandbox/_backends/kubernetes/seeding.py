@@ -30,7 +30,8 @@ _SEED_PATH = "/.sandbox-seed"
 _LASTING_PATH = f"{_SEED_PATH}/{_LASTING_VOLUME}"
 _WAIT_STEPS = 3000  # Each is a tenth of a second. After that, the owner is taken to have died.
 
-# The init container's program. Its arguments are the directory to copy, the user's id and the group's.
+# The init container's program. Its arguments are the directory to copy, the user's id and the group's, and in a
+# machine perhaps the user who is to own the copy.
 # The copy gets its name only when it is whole, and a workspace from an earlier pod is kept.
 # `whoami`, `~` and git need the user's lines in passwd and group.
 _SEED_SCRIPT = f"""set -e
@@ -40,6 +41,7 @@ if [ ! -d workspace ]; then
   rm -rf new
   mkdir new
   if [ -d "$1" ]; then cp -RPp "$1/." new; fi
+  if [ -n "$4" ]; then chown "$4" new checkpoints || :; fi
   mv new workspace
 fi
 cd ..
@@ -95,7 +97,7 @@ def add_seeding(spec: Object, plan: Plan, user: tuple[int, int]) -> None:
     (main,) = spec["containers"]
     init_container = main | {
         "name": SEED_CONTAINER,
-        "command": ["sh", "-c", _SEED_SCRIPT, "sh", workdir, str(uid), str(gid)],
+        "command": seed_command(workdir, uid, gid),
         "volumeMounts": [
             {"name": _SEED_VOLUME, "mountPath": _SEED_PATH},
             {"name": _LASTING_VOLUME, "mountPath": _LASTING_PATH},
@@ -103,6 +105,10 @@ def add_seeding(spec: Object, plan: Plan, user: tuple[int, int]) -> None:
     }
     spec["initContainers"] = [init_container]
     main["volumeMounts"] += _main_container_mounts(plan, workdir)
+
+
+def seed_command(directory: str, uid: int, gid: int, owner: str = "") -> list[str]:
+    return ["sh", "-c", _SEED_SCRIPT, "sh", directory, str(uid), str(gid), owner]
 
 
 def _main_container_mounts(plan: Plan, workdir: str) -> list[Object]:
