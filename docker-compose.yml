@@ -15,6 +15,7 @@ x-environment: &environment
   # Passed on if they are set.
   SANDBOX_SERVER_IMAGE:
   SANDBOX_SERVER_LIMIT:
+  SANDBOX_SERVER_ALLOW:
   SANDBOX_SERVER_POOL:
   SANDBOX_BASE_IMAGE:
   SANDBOX_BUILD_NETWORK:

@@ -16,7 +16,7 @@ spec:
     spec:
       serviceAccountName: sandbox-server
       enableServiceLinks: false # they would set SANDBOX_SERVER_PORT
-      terminationGracePeriodSeconds: 60 # to drain calls, then delete the sandbox pods
+      terminationGracePeriodSeconds: 60 # to drain calls; the sandboxes' pods run on for the next server
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

@@ -1,6 +1,7 @@
 """What a replica does unasked: sweeps, size checks, taking over from the dead, filling pools, and readiness."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -8,21 +9,27 @@ from typing import TypeVar
 import anyio
 import anyio.to_thread
 
-from .. import BackendError, SandboxError, check_backend
+from .. import BackendError, PolicyError, SandboxError, SandboxPolicy, check_backend, manage
+from . import machines, orphans
 from .fleet import Fleet
 from .hosted import Hosted
 from .problems import Refusal, log
 from .snapshots import discard
+from .storage import running_beside
 from .store.sandboxes import OWN_TENANT
 
 _T = TypeVar("_T")
 _FILLERS = 2  # for each pool
+_ADOPTERS = 8
+_PROBE = "/tmp/.sandbox-probe"
 
 
 class Chores:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._limits = fleet, fleet.settings.limits
         self.scope = anyio.CancelScope()
+        self._reloading = anyio.Lock()
+        self._adopting = anyio.CapacityLimiter(_ADOPTERS)
 
     async def run(self) -> None:
         with self.scope:
@@ -31,65 +38,167 @@ class Chores:
                     tasks.start_soon(self._repeat, chore)
                 for pool in self._fleet.pools.values():
                     tasks.start_soon(pool.keep_full, _FILLERS)
-                tasks.start_soon(self._take_over)
-                tasks.start_soon(self._watch_backends)
+                for watch in (self._take_over, self._watch_containers, self._watch_backends):
+                    tasks.start_soon(watch)
+
+    def _may_touch(self, hosted: Hosted) -> bool:
+        """Without the lease, it may be another replica's by now."""
+        return self._fleet.lease.holds and self._fleet.all.get(hosted.record.id) is hosted
 
     async def _repeat(self, chore: Callable[[Hosted], Awaitable[None]]) -> None:
         while True:
             await anyio.sleep(self._limits.check_every)
             for hosted in list(self._fleet.all.values()):
-                if hosted.record.doomed or hosted.record.tenant != OWN_TENANT:
+                if self._may_touch(hosted) and (hosted.record.doomed or hosted.record.tenant != OWN_TENANT):
                     await _logged(chore, hosted, hosted.record.id)
 
     async def _sweep(self, hosted: Hosted) -> None:
         await (self._fleet.delete if hosted.record.doomed else self._fleet.expire_if_due)(hosted)
-        if hosted.is_busy or hosted.record.details.stays_open:
+        details = hosted.record.details
+        if details.is_paused:
+            if details.is_open and time.time() - (details.paused_at or 0) > self._limits.frozen:
+                await hosted.end_frozen(f"The sandbox was paused for more than {self._limits.frozen:g} s (frozen).")
+        elif hosted.is_busy or details.stays_open:
             hosted.last_used = time.monotonic()
         elif hosted.box and time.monotonic() - hosted.last_used > self._limits.idle:
             await hosted.rest()
             await hosted.measure()
 
     async def _check_size(self, hosted: Hosted) -> None:
-        before = hosted.size or 0
+        if hosted.box is None or (hosted.record.details.is_paused and hosted.size is not None):
+            return
+        before = hosted.size or hosted.record.details.full_at or 0
         # One that is over the limit but no longer grows stays open, so that its files can be fetched and deleted.
-        if hosted.box and await hosted.measure() > max(before, hosted.disk_limit):
+        if await hosted.measure() > max(before, hosted.disk_limit) and self._may_touch(hosted):
             await hosted.stop(hosted.full(), "The workspace outgrew its limit.")
 
-    async def _take_over(self) -> None:
-        records = self._fleet.records
+    async def _watch_containers(self) -> None:
         while True:
+            await anyio.sleep(self._limits.check_every)
+            with suppress(SandboxError):  # readiness reports it
+                await self._find_stopped()
+                await self._bound_the_frozen()
+
+    async def _find_stopped(self) -> None:
+        """Any other sandbox starts again at its next command, which says so."""
+        running: dict[tuple[str, str | None], set[str]] = {}
+        for hosted in list(self._fleet.all.values()):
+            details = hosted.record.details
+            if hosted.box and details.shape and (details.stays_open or details.is_paused):
+                policy = hosted.box.policy
+                if (place := (policy.backend, policy.kubernetes.namespace)) not in running:
+                    running[place] = await running_beside(policy)
+                if hosted.storage.name not in running[place] and self._may_touch(hosted):
+                    await _logged(Hosted.check, hosted, hosted.record.id)
+
+    async def _bound_the_frozen(self) -> None:
+        """They keep their memory, so there may be only as many again as may run. The longest paused go first."""
+        frozen = [each for each in self._fleet.all.values() if each.box and each.record.details.is_paused]
+        frozen.sort(key=lambda each: each.record.details.paused_at or 0, reverse=True)
+        limits = {tenant: await self._fleet.limits_of(tenant) for tenant in {each.record.tenant for each in frozen}}
+        kept = Counter[str]()
+        for hosted in frozen:
+            tenant = hosted.record.tenant
+            if kept[tenant] < limits[tenant].tenant_sandboxes and kept.total() < self._limits.sandboxes:
+                kept[tenant] += 1
+            elif self._may_touch(hosted):
+                await hosted.end_frozen("More sandboxes were paused than may keep their memory.")
+
+    async def _take_over(self) -> None:
+        fleet, records = self._fleet, self._fleet.records
+        while not fleet.is_draining:
             with suppress(BackendError):  # readiness reports it
-                for sandbox_id in await records.run(records.sandboxes.neglected):
-                    await _logged(self._adopt, sandbox_id, sandbox_id)
-                for snapshot_id in await records.run(records.snapshots.abandoned):
-                    await discard(self._fleet, snapshot_id)
+                if fleet.lease.holds and not fleet.lease.waits_for_others:
+                    neglected = await records.run(records.sandboxes.neglected, fleet.lease.id)
+                    async with anyio.create_task_group() as tasks:
+                        for sandbox_id in neglected:
+                            if self._needs_adopting(sandbox_id):
+                                tasks.start_soon(_logged, self._adopt, sandbox_id, sandbox_id)
+                    for snapshot_id in await records.run(records.snapshots.abandoned):
+                        await discard(fleet, snapshot_id)
             await anyio.sleep(self._limits.check_every)
 
+    def _needs_adopting(self, sandbox_id: str) -> bool:
+        hosted = self._fleet.all.get(sandbox_id)
+        if hosted is None:
+            return True
+        # A request may have had it claimed, and not opened.
+        return hosted.record.tenant != OWN_TENANT and hosted.record.details.is_open and hosted.box is None
+
     async def _adopt(self, sandbox_id: str) -> None:
-        if sandbox_id not in self._fleet.all and isinstance(hosted := await self._fleet.hold(sandbox_id), Hosted):
-            is_left_over = hosted.record.doomed or hosted.record.tenant == OWN_TENANT
-            await (self._fleet.delete if is_left_over else self._fleet.expire_if_due)(hosted)
+        async with self._adopting:
+            if self._fleet.is_draining or not isinstance(hosted := await self._fleet.hold(sandbox_id), Hosted):
+                return
+            if hosted.record.doomed or hosted.record.tenant == OWN_TENANT:
+                await self._fleet.delete(hosted)
+                return
+            with anyio.CancelScope(shield=True):
+                await hosted.take_over()
+            await self._fleet.expire_if_due(hosted)
 
     async def _watch_backends(self) -> None:
         """Ready means that a command has run under every policy, and that the engine still answers."""
         fleet = self._fleet
-        untried, last_problem = list(fleet.settings.policies), ""
-        one_of_each_backend = {policy.backend: policy for policy in fleet.settings.policies.values()}.values()
+        tried, last_problem, name = set[str](), "", None
         while True:
             try:
-                while untried:
-                    await fleet.delete(await fleet.add_started(untried[0]))
-                    untried.pop(0)
-                for policy in one_of_each_backend:
-                    await anyio.to_thread.run_sync(check_backend, policy, abandon_on_cancel=True)
+                async with self._reloading:
+                    for name in [each for each in fleet.settings.policies if each not in tried]:
+                        await self._try_out(name, fleet.settings.policies[name])
+                        tried.add(name)
+                name = None
+                for policy in {each.backend: each for each in fleet.settings.policies.values()}.values():
+                    checked = policy if machines.is_whole_machine(policy) else machines.without_a_disk(policy)
+                    await anyio.to_thread.run_sync(check_backend, checked, abandon_on_cancel=True)
                 if not fleet.is_ready:
+                    fleet.is_ready, last_problem = True, ""
                     log.info("ready")
-                fleet.is_ready, last_problem = True, ""
+                    await self._report_orphans()
             except (SandboxError, Refusal, OSError) as error:
                 if str(error) != last_problem:
-                    log.error("not ready", extra={"policy": untried[0] if untried else None, "reason": str(error)})
+                    log.error("not ready", extra={"policy": name, "reason": str(error)})
                 fleet.is_ready, last_problem = False, str(error)
             await anyio.sleep(self._limits.check_every)
+
+    async def _try_out(self, name: str, policy: SandboxPolicy) -> None:
+        if policy.container.machine and (obstacle := machines.obstacle(policy)):
+            reason = f"Only the working directory lasts, and there is no root, since {obstacle}."
+            log.warning("no whole machine", extra={"policy": name, "reason": reason})
+        hosted = await self._fleet.add_started(name, policy)
+        try:
+            if hosted.record.details.is_machine:
+                await _require_visible_disk(hosted)
+        finally:
+            await self._fleet.delete(hosted)
+
+    async def _report_orphans(self) -> None:
+        with suppress(SandboxError):
+            if count := sum(each.is_ours for each in await orphans.find(self._fleet)):
+                log.warning("orphans", extra={"reason": f"{count} have no record. GET /v1/admin/orphans lists them."})
+
+    async def reload(self) -> None:
+        """Read the policies again. If one is wrong or cannot run a command, the earlier ones stay."""
+        fleet = self._fleet
+        async with self._reloading:
+            earlier = dict(fleet.settings.policies)
+            try:
+                policies = await anyio.to_thread.run_sync(fleet.settings.read_policies)
+                for name, policy in policies.items():
+                    if policy != earlier.get(name):
+                        await self._try_out(name, policy)
+            except (SandboxError, Refusal, OSError) as error:
+                log.error("reload failed", extra={"reason": str(error)})
+                return
+            await fleet.offer(policies)
+            log.info("reloaded")
+
+
+async def _require_visible_disk(hosted: Hosted) -> None:
+    """gVisor can keep a container's changes to itself. They could then be neither counted, nor saved, nor kept."""
+    async with hosted.call() as box:
+        await anyio.to_thread.run_sync(box.files.write_text, _PROBE, "probe")
+    if not await anyio.to_thread.run_sync(manage.Disks().has_file, hosted.storage.name, _PROBE):
+        raise PolicyError("The engine does not see what a machine writes to its disk. Give runsc --overlay2=none.")
 
 
 async def _logged(chore: Callable[[_T], Awaitable[None]], argument: _T, sandbox_id: str) -> None:

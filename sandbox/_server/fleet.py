@@ -10,19 +10,18 @@ from typing import Any
 
 import anyio
 
-from .. import BackendError, DeniedError, SandboxError
+from .. import BackendError, DeniedError, SandboxError, SandboxPolicy
 from .._base.pool import Pool
 from .._base.text import suggestion
-from .hosted import Hosted
+from .hosted import RESTARTED, Hosted
 from .lease import Lease
 from .problems import Refusal, gone, invalid, log, not_held, shutting_down
 from .records import Records
 from .settings import Limits, Settings
 from .shaping import fits_a_pool, require_allowed
-from .storage import details_for
+from .storage import details_for, withdrawn
 from .store.sandboxes import OWN_TENANT, Elsewhere, Record
 
-_RESTARTED = "The server that held the sandbox stopped."
 _HEAD_START = 0.05  # seconds in which whoever drew from a pool has the processor before the next start does
 
 
@@ -33,7 +32,7 @@ def _is_an_id(text: str) -> bool:
 class Fleet:
     def __init__(self, settings: Settings, records: Records, address: str) -> None:
         self.settings, self.records = settings, records
-        self.lease = Lease(records, address, settings.limits.lease)
+        self.lease = Lease(records, address, settings.limits)
         self.all: dict[str, Hosted] = {}
         pause = settings.limits.check_every
         self.pools = {
@@ -48,7 +47,7 @@ class Fleet:
         return await self.records.run(self.records.sandboxes.of, tenant)
 
     async def limits_of(self, tenant: str) -> Limits:
-        return self.settings.limits
+        return await self.records.run(self.records.tenants.limits, tenant, self.settings.limits)
 
     async def public_tenant(self, sandbox_id: str, port: int) -> str | None:
         """Whose sandbox it is, if anybody may reach this port of it."""
@@ -87,14 +86,16 @@ class Fleet:
                 self._claiming.pop(sandbox_id, None)
 
     async def _claim(self, sandbox_id: str, tenant: str | None, holder: str) -> Hosted | Elsewhere | None:
-        found = await self.records.run(self.records.sandboxes.claim, sandbox_id, tenant, holder)
+        may_inherit = not self.lease.waits_for_others
+        found = await self.records.run(self.records.sandboxes.claim, sandbox_id, tenant, holder, may_inherit)
         if found is None or isinstance(found, Elsewhere):
             return found
         record, was_orphaned = found
         hosted = Hosted(record, self.settings, self.records, holder, self.limits_of)
-        if record.details.is_open or (was_orphaned and record.doomed):
+        was_in_use = record.details.is_open or (was_orphaned and record.doomed)
+        if was_in_use and record.details.shape is None:  # Any other container is taken over as it runs.
             await hosted.storage.evict()
-            await hosted.stop(not_held(), _RESTARTED)
+            await hosted.stop(not_held(), RESTARTED)
         return self._keep(hosted)
 
     def _keep(self, hosted: Hosted) -> Hosted:
@@ -139,11 +140,14 @@ class Fleet:
             hosted.box.set_env(hosted.record.details.env)
         return hosted
 
-    async def add(self, policy: str) -> Hosted:
-        """One of the server's own."""
-        record = Record(secrets.token_hex(12), OWN_TENANT, policy, time.time(), 0)
-        record = replace(record, details=details_for(self.settings.policies[policy]))
-        hosted = self._keep(Hosted(record, self.settings, self.records, self.lease.id, self.limits_of))
+    async def add(self, policy: str, on_trial: SandboxPolicy | None = None) -> Hosted:
+        """One of the server's own. A policy that is `on_trial` is not offered to tenants yet."""
+        settings = replace(self.settings, policies={policy: on_trial}) if on_trial else self.settings
+        if policy not in settings.policies:  # They have just been reloaded.
+            raise withdrawn(policy)
+        details = await details_for(settings.policies[policy], settings)
+        record = Record(secrets.token_hex(12), OWN_TENANT, policy, time.time(), 0, details=details)
+        hosted = self._keep(Hosted(record, settings, self.records, self.lease.id, self.limits_of))
         try:
             await self.records.run(self.records.sandboxes.add, record.row(), hosted.holder)
             hosted.storage.make()
@@ -153,9 +157,9 @@ class Fleet:
         hosted.size = 0
         return hosted
 
-    async def add_started(self, policy: str) -> Hosted:
+    async def add_started(self, policy: str, on_trial: SandboxPolicy | None = None) -> Hosted:
         """One of the server's own, in which a command has run."""
-        hosted = await self.add(policy)
+        hosted = await self.add(policy, on_trial)
         try:
             async with hosted.call() as box:
                 await box.warm_up()
@@ -170,9 +174,11 @@ class Fleet:
         return hosted
 
     async def _for_a_pool(self, policy: str) -> Hosted:
+        holder, offered = self.lease.id, self.settings.policies.get(policy)
         hosted = await self.add_started(policy)
-        if hosted.ended:  # This replica lost its lease meanwhile.
-            raise hosted.ended
+        if not self.lease.holds or holder != self.lease.id or offered is not self.settings.policies.get(policy):
+            hosted.record.doomed = True  # the sweep removes it
+            raise not_held()
         return hosted
 
     async def expire_if_due(self, hosted: Hosted) -> None:
@@ -200,21 +206,47 @@ class Fleet:
                     await self.records.run(self.records.sandboxes.forget, hosted.record.id)
                 else:
                     fields = {"sandbox": hosted.record.id}
-                    log.error("files could not be removed; the next start tries again", extra=fields)
+                    log.error("files could not be removed; they are tried again", extra=fields)
                 self.all.pop(hosted.record.id, None)
         finally:
             self._deleting.remove(hosted)
 
-    async def give_up(self, reason: Refusal | None = None) -> None:
-        """Close every sandbox, for whichever replica comes to hold it."""
-        held = list(self.all.values())
-        self.all.clear()
+    async def offer(self, policies: dict[str, SandboxPolicy]) -> None:
+        """From now on. A sandbox that runs follows its policy's allow-list at once, and the rest at its next start."""
+        self.settings.policies.clear()
+        self.settings.policies.update(policies)
+        self._empty_pools()
+        for hosted in list(self.all.values()):
+            with suppress(SandboxError):  # It is closing.
+                await hosted.follow_network()
+
+    def _empty_pools(self) -> None:
         for pool in self.pools.values():
-            pool.take_all()
+            for hosted in pool.take_all():
+                hosted.record.doomed = True  # the sweep removes it
+
+    async def lose_lease(self) -> None:
+        """Close only what a replica that takes it could neither take over nor remove."""
+        self._empty_pools()
+        beyond_reach = [
+            hosted
+            for hosted in self.all.values()
+            if hosted.record.details.shape is None and hosted.box and hosted.box.policy.backend != "docker"
+        ]
+        await self._give_up(beyond_reach, not_held())
+
+    async def keep_only(self, sandbox_ids: set[str], holder: str) -> None:
+        """The others have passed to another replica."""
+        for hosted in self.all.values():
+            if hosted.record.id in sandbox_ids:
+                hosted.holder = holder
+        await self._give_up([each for each in self.all.values() if each.record.id not in sandbox_ids], not_held())
+
+    async def _give_up(self, held: list[Hosted], reason: Refusal) -> None:
         async with anyio.create_task_group() as tasks:
             for hosted in held:
-                hosted.ended = hosted.ended or reason or not_held()
-                tasks.start_soon(hosted.stop, hosted.ended, _RESTARTED)
+                del self.all[hosted.record.id]
+                tasks.start_soon(hosted.leave, reason)
 
     async def close(self) -> None:
         async def discard(hosted: Hosted) -> None:
@@ -225,5 +257,5 @@ class Fleet:
             for hosted in self.all.values():
                 if hosted.record.tenant == OWN_TENANT:
                     tasks.start_soon(discard, hosted)
-        await self.give_up(shutting_down())
+        await self._give_up(list(self.all.values()), shutting_down())
         await self.lease.end()

@@ -1,4 +1,8 @@
-"""One tenant's sandbox: open while it is in use, and only files while it is not."""
+"""One tenant's sandbox: open while it is in use, frozen while it is paused, and otherwise only files.
+
+The record says what should be true, and is changed first. Whoever opens the sandbox next, on any replica, makes the
+container agree with it, and tells the client if processes were lost meanwhile.
+"""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -8,17 +12,21 @@ from typing import IO, Any
 import anyio
 from anyio.to_thread import run_sync
 
-from .. import Job, Sandbox, SandboxError, SandboxPolicy, open_workspace
+from .. import Job, Sandbox, SandboxError, SandboxPolicy, manage, open_workspace
 from .._base.concurrency import Signal
 from .archives import Upload
 from .problems import Refusal, gone, invalid, log
 from .records import Records
 from .settings import Limits, Settings, not_allowed
-from .shaping import allow_list, require_allowed, size_of
-from .storage import Storage, withdrawn
-from .store.sandboxes import Record
+from .shaping import require_allowed, size_of
+from .storage import Storage, has_rules, shape_of, withdrawn
+from .store.sandboxes import Machine, Record
 
 _RESET = "Its processes and temporary files are gone; the workspace is as it was."
+_MACHINE_RESET = "Its processes are gone; its disk is as it was."
+_DISK_LOST = "The sandbox's container is missing, so it starts from the image that it was made or restored from."
+RESTARTED = "The server that held the sandbox stopped."
+_STOPPED = "The sandbox's container stopped."
 _WOKEN_SECONDS = 300  # for which a request resumes one, as on E2B
 _SLACK = 0.1  # of its limit, by which a full one may still grow while commands tidy it
 
@@ -54,12 +62,17 @@ class Hosted:
 
     @property
     def has_root(self) -> bool:
-        return False
+        machine = self.record.details.machine
+        return machine is not None and machine.has_root
 
     def user_for(self, name: str | None) -> str | None:
         """What to pass as `user=` for the name that a request gives."""
-        if not name or name == "user":
+        machine = self.record.details.machine
+        if not name or name == (machine.user if machine else "user"):
             return None
+        if machine is None:
+            problem = "This sandbox is no whole machine, so it has only its own user. Leave the user out."
+            raise Refusal(403, "not_allowed", problem)
         if not self.has_root:
             raise not_allowed("root")
         return name
@@ -96,9 +109,9 @@ class Hosted:
         if details.keys() & {"cpus", "memory", "disk"}:
             raise invalid("A sandbox's size is set when it is made. Fork it with another size.")
         if details.keys() & {"network", "public_ports"}:
-            if self.record.policy not in self._settings.policies:
+            if (policy := self.storage.offered) is None:
                 raise withdrawn(self.record.policy)
-            require_allowed(details, self._settings.policies[self.record.policy], self._settings)
+            require_allowed(details, policy, self._settings)
         network = details.get("network")
         if network and network.deny and self.record.details.is_open and self._has_open_network():
             raise Refusal(
@@ -109,15 +122,15 @@ class Hosted:
             )
 
     def _has_open_network(self) -> bool:
-        policy = self.box.policy if self.box else self._settings.policies[self.record.policy]
-        return policy.network == "open"
+        if self.box:
+            return self.box.policy.network == "open"
+        return (self.record.details.shape or {}).get("network") == "open"
 
     async def follow_network(self) -> None:
         """Give a running sandbox the list that its policy and its rules make now."""
         async with self._lock:  # One that is opening has read the earlier rules.
             if self.box and isinstance(self.box.policy.network, tuple):
-                policy = self._settings.policies.get(self.record.policy)
-                await self.box.set_network(allow_list(policy, self.record.details.network) if policy else [])
+                await self.box.set_network(self.storage.allow_list())
 
     @property
     def deadline(self) -> float:
@@ -134,12 +147,13 @@ class Hosted:
         return time.time() + lifetime
 
     @asynccontextmanager
-    async def call(self, *, writes: bool = False) -> AsyncIterator[Sandbox]:
+    async def call(self, *, writes: bool = False, even_if_paused: bool = False) -> AsyncIterator[Sandbox]:
         """The open sandbox. A call that `writes` is refused once a full workspace has grown further."""
-        await self.wake()
+        if not even_if_paused:
+            await self.wake()
         with self._interruptible():
             async with self._lock:
-                box = self.box or await self._open()
+                box = await self._as_recorded()
             self._holders += 1
             try:
                 if writes:
@@ -154,7 +168,7 @@ class Hosted:
 
     async def _admit_writing(self) -> None:
         record = self.record
-        if record.policy not in self._settings.policies:
+        if self.storage.offered is None:
             raise withdrawn(record.policy)
         if not record.details.has_run:
             record.fresh = False
@@ -174,7 +188,7 @@ class Hosted:
         upload = await run_sync(Upload, archive, directory, self._settings.limits)
         with self._interruptible():
             async with self._lock:
-                if (is_first := self.record.fresh) and self.storage.directory and _has_rules(self.storage.policy()):
+                if (is_first := self.record.fresh) and self.storage.directory and has_rules(self.storage.policy()):
                     await self._close("")  # protection keeps what it finds when it opens
                     await self.require_room(upload.size)
                     unruled = SandboxPolicy(filesystem={"unprotect": ["*"]})
@@ -205,19 +219,55 @@ class Hosted:
         if scope.cancelled_caught and reason:
             raise reason
 
-    async def _open(self) -> Sandbox:
-        untold, box = self.record.details.untold, self.storage.sandbox()
-        await self.change(is_open=True, untold=None)
-        try:
-            self.box = await box.open()
-        except BaseException:
-            self.record.details.is_open, self.record.details.untold = False, untold
-            raise
-        box.set_env(self.record.details.env)
-        if untold:
-            box.notify(untold)
-            self.untold = untold
+    async def _as_recorded(self) -> Sandbox:
+        """The open sandbox, frozen or not as its record says. Hold the lock."""
+        box = self.box or await self._open()
+        if box.is_paused != self.record.details.is_paused:
+            with anyio.CancelScope(shield=True):
+                await (box.resume() if box.is_paused else box.pause())
         return box
+
+    async def _open(self) -> Sandbox:
+        details = self.record.details
+        was_open = details.is_open
+        policy = await self.storage.policy_to_open(self.change)
+        had_a_disk = details.is_machine and details.shape is not None and not self.record.fresh
+        await self.change(is_open=True, shape=shape_of(policy))
+        # A client that leaves must not interrupt the taking over of processes that run.
+        with anyio.CancelScope(shield=was_open):
+            try:
+                box = self.box = await self.storage.sandbox(policy).open()
+            except BaseException:
+                details.is_open = was_open
+                raise
+        box.set_env(details.env)
+        if was_open and box.found != "running":
+            self._note_reset(RESTARTED)
+        if had_a_disk and box.found == "new":
+            details.untold = _DISK_LOST
+        if details.untold:
+            box.notify(details.untold)
+            self.untold, details.untold = details.untold, None
+            with anyio.CancelScope(shield=True), suppress(SandboxError, Refusal):  # At worst it is told twice.
+                await self.save()
+        return box
+
+    def _note_reset(self, cause: str) -> None:
+        details = self.record.details
+        if details.has_run:
+            details.untold = f"{cause} {_MACHINE_RESET if details.is_machine else _RESET}"
+            details.resets += 1
+        details.has_run = False
+
+    async def take_over(self) -> None:
+        """Become the owner of the processes that an earlier holder left running, before they stop by themselves."""
+        async with self._lock:
+            if self.ended or self.box or not self.record.details.is_open:
+                return
+            if await self.storage.is_running():
+                await self._as_recorded()
+            else:
+                await self._close(RESTARTED)
 
     async def rest(self) -> None:
         """Give up the container, unless a call has come meanwhile."""
@@ -226,35 +276,82 @@ class Hosted:
                 await self._close(f"The sandbox was idle for {self._settings.limits.idle:g} s.")
 
     async def stop(self, reason: Refusal, cause: str) -> None:
-        """End the calls with `reason`, and give up the container. The next call hears of `cause`."""
+        """End the calls with `reason`, and the processes. The files stay. The next call hears of `cause`."""
+        async with self._without_calls(reason):
+            await self._close(cause)
+
+    async def leave(self, reason: Refusal) -> None:
+        """End the calls, for good. Where its container can outlive this replica, the processes go on."""
+        self.ended = self.ended or reason
+        async with self._without_calls(self.ended):
+            if self.record.details.shape is None:
+                await self._close(RESTARTED)
+                return
+            box, self.box, self.of_fronts = self.box, None, {}
+            with self._logging_failure():
+                if box:
+                    await box.detach()
+
+    @asynccontextmanager
+    async def _without_calls(self, reason: Refusal) -> AsyncIterator[None]:
         for scope in self._calls:
             self._calls[scope] = reason
             scope.cancel()
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                await self._close(cause)
+                await self._wait_for_holders()
+                yield
 
-    async def _close(self, cause: str) -> None:
+    async def _wait_for_holders(self) -> None:
         while self._holders:
             await self._changed.wait()
-        box, self.box, self.of_fronts = self.box, None, {}
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError as error:
+            log.error("sandbox failed", extra={"sandbox": self.record.id, "reason": str(error)})
+        except Exception:
+            log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
+
+    async def _close(self, cause: str) -> None:
+        await self._wait_for_holders()
+        details = self.record.details
         with anyio.CancelScope(shield=True):
-            try:
-                if box:
-                    await box.aclose()
-            except Exception:
-                log.exception("sandbox failed", extra={"sandbox": self.record.id})  # the others go on
-            if (details := self.record.details).is_open and not self.record.doomed:
-                if details.has_run:
-                    details.untold, details.resets = f"{cause} {_RESET}", details.resets + 1
-                details.is_open = details.has_run = False
+            with self._logging_failure():
+                await self._end_processes()
+            if details.is_open and not self.record.doomed:
+                self._note_reset(cause)
+                details.is_open = False
                 with suppress(SandboxError, Refusal):  # its next holder then reports a restart
                     await self.save()
 
+    async def _end_processes(self) -> None:
+        details = self.record.details
+        is_machine_to_keep = details.is_machine and not self.record.doomed
+        if is_machine_to_keep and self.box is None and details.is_open and await self.storage.is_running():
+            await self._open()  # Only its owner can stop it and keep its disk.
+        box, self.box, self.of_fronts = self.box, None, {}
+        if box:
+            await box.aclose()
+        if not details.is_machine:
+            await self.storage.remove_container()
+            details.shape = None
+
     async def check(self) -> None:
-        """Take note if its container has stopped."""
-        if self.box and not self.record.details.is_paused:
-            await self.box.warm_up()
+        """If the container of one that should stay open has stopped, it counts as paused until it is resumed."""
+        async with self._lock:  # One that is opening does not run yet.
+            details, box = self.record.details, self.box
+            if box is None or details.shape is None or await self.storage.is_running():
+                return
+        async with self._pausing:
+            if self.box is not box:
+                return
+            log.warning("container stopped", extra={"sandbox": self.record.id, "reason": _STOPPED})
+            if details.stays_open and not details.is_paused:
+                await self.change(is_paused=True, paused_at=time.time())
+            await self.stop(Refusal(409, "stopped", f"{_STOPPED} Its files are kept; resume it."), _STOPPED)
 
     async def pause(self, *, keep_memory: bool = True, at_expiry: bool = False) -> None:
         async with self._pausing:
@@ -263,18 +360,35 @@ class Hosted:
             now, limits = time.time(), await self._limits_of(self.record.tenant)
             quota = None if at_expiry else limits  # A refusal would then delete it.
             await self.change(expires=now + limits.paused_lifetime, quota=quota, is_paused=True, paused_at=now)
-            await self.stop(paused(), "The sandbox was paused.")
+            async with self._without_calls(paused()):
+                if keep_memory and self.record.details.is_open:
+                    with self._logging_failure():
+                        await self._as_recorded()
+                        return
+                await self._close("The sandbox was paused without its memory.")
+
+    async def end_frozen(self, cause: str) -> None:
+        """Free the memory of one that is still paused."""
+        async with self._pausing:
+            if self.record.details.is_paused:
+                await self.stop(paused(), cause)
 
     async def resume(self, seconds: float) -> None:
         """It then lasts this long, within its lifetime. The life of one that runs is never shortened."""
+        if self.record.details.is_paused:
+            await self.check()
         async with self._pausing:
-            now = time.time()
-            if not self.record.details.is_paused:
+            now, details = time.time(), self.record.details
+            if not details.is_paused:
                 await self.change(expires=max(self.record.expires, min(now + seconds, self.deadline)))
                 return
             limits = await self._limits_of(self.record.tenant)
             expires = now + min(seconds, limits.lifetime)
             await self.change(expires=expires, quota=limits, is_paused=False, paused_at=None, resumed_at=now)
+            if details.is_open or details.untold:
+                with self._interruptible():
+                    async with self._lock:
+                        await self._as_recorded()
 
     async def wake(self) -> None:
         """Before a request that goes inside."""
@@ -282,6 +396,26 @@ class Hosted:
             if not self.record.details.resumes_on_use:
                 raise paused()
             await self.resume(_WOKEN_SECONDS)
+
+    async def save_disk(self, name: str) -> tuple[Machine, int]:
+        """Save a machine's disk as an image. Returns what goes with it, and the bytes that count."""
+        await self.require_room(0)
+        with self._interruptible():
+            async with self._lock:
+                machine = self.record.details.machine
+                assert machine is not None
+                return machine, max(await self.storage.save_disk(name) - machine.first_size, 0)
+
+    async def start_from(self, image: str, machine: Machine) -> None:
+        """Give a new sandbox a saved disk."""
+        if not self.record.details.is_machine:
+            raise invalid("That snapshot is a machine's whole disk, and this policy is no machine. Use its own.")
+        await self.stop(gone(), "")  # It may come from a pool.
+        await self.storage.remove_container()
+        await run_sync(manage.Disks().copy, image, self.storage.name)
+        self.record.fresh, self.size = False, None
+        await self.change(image=self.storage.own_image, machine=machine, shape=None, untold=None)
+        await self.require_room(0)
 
     @property
     def disk_limit(self) -> int:
@@ -310,12 +444,6 @@ class Hosted:
         if is_full != (details.full_at is not None):
             await self.change(full_at=size if is_full else None)
         return size
-
-
-def _has_rules(policy: SandboxPolicy) -> bool:
-    rules = policy.filesystem
-    hides = bool(rules.hidden or rules.hidden_if_untracked)
-    return policy.read_only or hides or bool(rules.protected) or "*" not in rules.unprotect
 
 
 def paused() -> Refusal:

@@ -103,7 +103,8 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
 
             tasks.start_soon(chores.run)
             tasks.start_soon(monitor.run)
-            tasks.start_soon(fleet.lease.keep, fleet.give_up)
+            tasks.start_soon(fleet.lease.keep, fleet)
+            tasks.start_soon(_reload_on_signal, chores)
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
@@ -111,6 +112,12 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
                 await server.serve([listener])
     metrics.tracing.close()
     log.info("stopped")
+
+
+async def _reload_on_signal(chores: Chores) -> None:
+    with anyio.open_signal_receiver(signal.SIGHUP) as signals:
+        async for _ in signals:
+            await chores.reload()
 
 
 def _lock(*, is_shared: bool) -> AbstractContextManager[None]:

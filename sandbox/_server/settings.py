@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +47,8 @@ class Limits(BaseModel, frozen=True):
     idle: Duration = 600.0
     lifetime: Duration = 86400.0
     paused_lifetime: Duration = 30 * 86400.0
+    frozen: Duration = 3600.0
+    linger: Duration = 300.0
     stall: Duration = 60.0
     drain: Duration = 25.0
     check_every: Duration = 5.0
@@ -63,6 +66,7 @@ class Settings:
     port_domain: str | None  # below which browsers reach the ports of sandboxes
     key_file: Path | None = None  # for the tenants' variables, if the operator supplies the key
     allowed: frozenset[str] = frozenset()  # what the operator has turned on by name
+    read_policies: Callable[[], dict[str, SandboxPolicy]] = dict  # afresh from their files; it blocks
 
     def require(self, permission: str) -> None:
         if permission not in self.allowed:
@@ -104,6 +108,26 @@ def load_settings(
 ) -> Settings:
     owner = _owner(user)
     directory = _workspaces_directory(workspaces)
+    read_policies = partial(_read_policies, policies, image, allow_uncontained, directory, key_file)
+    offered = read_policies()
+    sizes = dict(_pool(entry, list(offered)) for entry in pools)
+    return Settings(
+        policies=offered,
+        limits=parse_limits(limits),
+        workspaces=directory,
+        owner=owner,
+        origins=frozenset(map(_origin, origins)),
+        pools=sizes,
+        port_domain=_domain(port_domain),
+        key_file=key_file,
+        allowed=frozenset(map(_permission, allow)),
+        read_policies=read_policies,
+    )
+
+
+def _read_policies(
+    policies: Sequence[str], image: str | None, allow_uncontained: bool, directory: Path, key_file: Path | None
+) -> dict[str, SandboxPolicy]:
     offered: dict[str, SandboxPolicy] = {}
     for entry in policies:
         name, source = entry.split("=", 1) if "=" in entry else (Path(entry).stem, entry)
@@ -119,18 +143,7 @@ def load_settings(
         if policy.kubernetes.own_claim:
             raise PolicyError(f"The policy {name!r} names one claim for all. Set kubernetes.own_claim_size instead.")
         offered[name] = policy if allow_uncontained else _contained(name, policy, directory, key_file)
-    sizes = dict(_pool(entry, list(offered)) for entry in pools)
-    return Settings(
-        policies=offered,
-        limits=parse_limits(limits),
-        workspaces=directory,
-        owner=owner,
-        origins=frozenset(map(_origin, origins)),
-        pools=sizes,
-        port_domain=_domain(port_domain),
-        key_file=key_file,
-        allowed=frozenset(map(_permission, allow)),
-    )
+    return offered
 
 
 def _permission(given: str) -> str:
@@ -180,7 +193,7 @@ def _contained(name: str, policy: SandboxPolicy, workspaces: Path, key_file: Pat
 
     if policy.backend == "local":
         raise refuse("runs commands outside a container", 'Set backend = "docker" or "kubernetes"')
-    if policy.container.user is not None:
+    if policy.container.user is not None and not policy.container.machine:  # `machines.py` judges a machine's user.
         raise refuse("sets container.user", "Remove it, so that commands run as the workspace's owner (--user)")
     for path in (*policy.filesystem.readable, *policy.filesystem.writable):
         granted = os.path.realpath(os.path.expanduser(path))

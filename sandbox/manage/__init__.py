@@ -23,9 +23,11 @@ __all__ = [
     "Diagnosis",
     "Diff",
     "Discarded",
+    "Disks",
     "HeldChange",
     "Home",
     "KeptSandbox",
+    "MachineImage",
     "Probe",
     "Pruned",
     "Question",
@@ -76,12 +78,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .._backends.consumption import Consumption
+    from .._backends.docker.accounts import MachineImage
     from .._backends.keeping import KeptSandbox
     from .._control.finding import RunningSandbox
     from ._audit import AuditCheck, AuditLine, read_audit_log, verify_audit_log
     from ._checkpoints import Checkpoints, open_checkpoints
     from ._containers import Container, list_containers
     from ._diffs import Diff
+    from ._disks import Disks
     from ._doctor import Diagnosis, Probe, doctor
     from ._held import Accepted, HeldChange, accept_held, diff_held, drop_held, is_in_place, list_held
     from ._homes import Home, clear_home, list_homes
@@ -118,6 +122,7 @@ else:
         "._checkpoints": "Checkpoints open_checkpoints",
         "._containers": "Container list_containers",
         "._diffs": "Diff",
+        "._disks": "Disks MachineImage",
         "._doctor": "Diagnosis Probe doctor",
         "._held": "Accepted HeldChange accept_held diff_held drop_held is_in_place list_held",
         "._homes": "Home clear_home list_homes",

@@ -1,16 +1,18 @@
 """A real `sandbox serve` process on loopback, and ways to speak to it."""
 
+import atexit
 import io
 import json
 import os
 import subprocess
 import sys
 import tarfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import httpx
 
+from sandbox import SandboxError, manage
 from sandbox._server.records import open_tokens
 from tests import support
 
@@ -49,6 +51,22 @@ class Server:
         return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
 
 
+def remove_at_exit(workspaces):
+    """Containers and images outlive a server, and a test may start another on them."""
+    if workspaces.is_dir() and (ids := {each.stem for each in workspaces.iterdir()}):
+        atexit.register(_remove_from_engine, ids, os.environ.get("DOCKER_HOST"))
+
+
+def _remove_from_engine(ids, engine):
+    with mock.patch.dict(os.environ, {"DOCKER_HOST": engine} if engine else {}), suppress(SandboxError):
+        for each in ids & {kept.id for kept in manage.kept_sandboxes()}:
+            manage.remove_kept(each)
+        disks = manage.Disks()
+        for name in disks.names():
+            if name[:24] in ids:
+                disks.remove(name)
+
+
 @contextmanager
 def serving(directory, *options, launcher=(), prepare=lambda server: None):
     server = Server(directory, *options, launcher=launcher)
@@ -62,6 +80,7 @@ def serving(directory, *options, launcher=(), prepare=lambda server: None):
             code = server.process.wait(60)
         finally:
             server.process.kill()
+            remove_at_exit(server.workspaces)
     assert (code, "Traceback" in server.log.read_text()) == (0, False), server.log.read_text()[-5000:]
 
 

@@ -10,9 +10,10 @@ from contextlib import closing
 
 import pytest
 
-from sandbox import PolicyError
+from sandbox import PolicyError, manage
 from sandbox._backends.docker.engine import connect
 from sandbox._backends.docker.owners import list_containers
+from sandbox._backends.keeping import container_name
 from sandbox._base.places import state_directory
 from sandbox._server.records import open_records
 from sandbox._server.settings import load_settings
@@ -22,7 +23,9 @@ from tests.server.serving import archive, create, refusal, run, running, serving
 
 
 def _containers(path):
-    return [each.id for each in list_containers() if each.workspace.endswith(path.rpartition("/")[2])]
+    sandbox_id = path.rpartition("/")[2]
+    kept = [container_name(each.id) for each in manage.kept_sandboxes() if each.id == sandbox_id]
+    return kept + [each.id for each in list_containers() if each.workspace.endswith(sandbox_id)]
 
 
 def _serving(directory, *options, **more):
@@ -88,7 +91,7 @@ def test_idle_time_lifetime_and_a_draining_shutdown(tmp_path):
             server.process.terminate()
             assert next(endless)["error"] == "shutting_down"
         server.process.wait(30)
-        assert not _containers(path)
+        assert _containers(path)  # It waits for the next server.
 
 
 def test_a_server_that_is_not_root_cleans_up_and_says_why_it_is_not_ready(tmp_path):

@@ -9,16 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
+import psycopg
 import pytest
 
 from sandbox import BackendError, SyncSandbox
-from sandbox._backends.docker.owners import list_containers
+from sandbox._backends.docker.engine import connect as docker_engine
+from sandbox._backends.docker.owners import _WORKSPACE_LABEL
 from sandbox._backends.kubernetes.cluster import connect
 from sandbox._base.places import state_directory
 from sandbox._server.records import open_records
 from tests import support
 from tests.server.postgres import postgres
-from tests.server.serving import DATABASE, Server, create, run
+from tests.server.serving import DATABASE, Server, create, remove_at_exit, run
 
 QUOTA = 4
 pytestmark = pytest.mark.slow
@@ -44,18 +46,26 @@ def replicas(directory, backend, *options):
         finally:
             for server in pair:
                 server.process.terminate()
+                remove_at_exit(server.workspaces)
             codes = [server.process.wait(90) for server in pair]
     assert (codes, [server.log.read_text().count("Traceback") for server in pair]) == ([0, 0], [0, 0])
 
 
-def _left(backend, pair):
+def left(backend, pair):
     """The ids of the sandboxes that have a container, once for each."""
     if backend == "kubernetes":
         cluster = connect()
         claims = cluster.call("list", "GET", cluster.pods.replace("/pods", "/persistentvolumeclaims"))["items"]
         names = [each["metadata"]["name"] for each in (*claims, *cluster.call("list", "GET", cluster.pods)["items"])]
         return [name[-24:] for name in names if len(name) == len("sandbox-") + 24]
-    return [each.workspace[-24:] for each in list_containers() if each.workspace.startswith(str(pair[0].workspaces))]
+    containers = docker_engine().api.containers(all=True, filters={"label": _WORKSPACE_LABEL})
+    workspaces = [each["Labels"][_WORKSPACE_LABEL] for each in containers]
+    return [each[-24:] for each in workspaces if each.startswith(str(pair[0].workspaces))]
+
+
+def _holders(database):
+    with psycopg.connect(database.url) as connection:
+        return connection.execute("SELECT count(*) FROM replicas WHERE until > extract(epoch from now())").fetchone()[0]
 
 
 class Load:
@@ -150,12 +160,12 @@ def test_killing_either_replica_or_the_database_under_load_loses_nothing(backend
                 )
             for each in client.get("/v1/sandboxes").json():
                 assert client.delete(f"/v1/sandboxes/{each['id']}").status_code == 204
-        support.wait_until(lambda: not _left(backend, pair) and not any(pair[0].workspaces.iterdir()), 90)
+        support.wait_until(lambda: not left(backend, pair) and not any(pair[0].workspaces.iterdir()), 90)
 
 
 @support.on("docker")
 def test_any_replica_answers_and_one_that_stalls_is_replaced(backend, tmp_path):
-    with replicas(tmp_path, backend, "--limit=lease=3", "--limit=check_every=0.5") as (_, (holder, other)):
+    with replicas(tmp_path, backend, "--limit=lease=3", "--limit=check_every=0.5") as (database, (holder, other)):
         token = holder.token("acme")
         with holder.client(token=token) as client:
             sandbox_id = create(client)[-24:]
@@ -166,12 +176,12 @@ def test_any_replica_answers_and_one_that_stalls_is_replaced(backend, tmp_path):
             support.wait_until(lambda: (holder.workspaces / sandbox_id / "ran").exists())
             holder.process.send_signal(signal.SIGSTOP)
             try:
-                support.wait_until(lambda: not _left(backend, [holder]))
+                support.wait_until(lambda: _holders(database) == 1)
                 done = box.run("cat ran")
                 assert isinstance(cut_short.exception(60), BackendError)
             finally:
                 holder.process.send_signal(signal.SIGCONT)
-            assert (done.stdout, "The server that held" in done.notices[0]) == ("once\n", True)
+            assert (done.stdout, done.notices) == ("once\n", ())
             support.wait_until(lambda: holder.events("lease taken"))
         with holder.client(token=token) as client:
             # On a busy machine a lease this short can lapse once more, and the answer is then to try again.

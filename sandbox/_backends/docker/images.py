@@ -190,11 +190,16 @@ def _add_layer(api: docker.APIClient, base: str, tag: str, user: User, volumes: 
 
 @contextmanager
 def temporary_container(
-    api: docker.APIClient, image: str, entrypoint: list[str], binds: list[str] | None = None
+    api: docker.APIClient,
+    image: str,
+    entrypoint: list[str],
+    binds: list[str] | None = None,
+    command: list[str] | None = None,
 ) -> Iterator[str]:
     """Yields the id of a container with no network that has not been started, and removes it afterwards."""
     created = api.create_container(
         image,
+        command=command,
         entrypoint=entrypoint,
         labels=owner_labels(""),
         use_config_proxy=False,  # The user's proxy settings, which may hold a password, would be committed.
@@ -256,8 +261,8 @@ def _directory_archive(directory: str, name: str) -> bytes:
 def _accounts_archive(api: docker.APIClient, container_id: str, user: User) -> bytes:
     """/etc/passwd and /etc/group with lines for the user, which `whoami`, `~` and git need."""
     uid, gid = user
-    passwd = _read_file(api, container_id, "/etc/passwd")
-    group = _read_file(api, container_id, "/etc/group")
+    passwd = read_file(api, container_id, "/etc/passwd")
+    group = read_file(api, container_id, "/etc/group")
     files = {
         "etc/passwd": _with_account(passwd, uid, f"{gid}::{PRIVATE_HOME}:/bin/sh"),
         "etc/group": _with_account(group, gid, ""),
@@ -289,7 +294,7 @@ def _with_account(content: bytes, number: int, later_fields: str) -> bytes:
     return b"".join(line + b"\n" for line in [our_line, *lines])
 
 
-def _read_file(api: docker.APIClient, container_id: str, path: str) -> bytes:
+def read_file(api: docker.APIClient, container_id: str, path: str) -> bytes:
     """Anything but a regular file reads as empty."""
     try:
         data = _download(api, container_id, path)

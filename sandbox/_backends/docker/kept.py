@@ -66,7 +66,8 @@ def list_kept(policy: SandboxPolicy) -> list[KeptSandbox]:
     for each in containers:
         # A container of a snapshot's image inherits the label, empty.
         if id := each["Labels"][ID_LABEL]:
-            listed.append(KeptSandbox(id, "running" if each["State"] == "running" else "stopped", each["Created"]))
+            is_running = each["State"] in ("running", "paused")  # The engine pauses one while it saves its disk.
+            listed.append(KeptSandbox(id, "running" if is_running else "stopped", each["Created"]))
     return listed
 
 

@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from ..roles import ADMIN_PREFIX, TENANT_PREFIX
-from . import actions, billing, reports
+from . import actions, billing, leftovers, reports
 
 
 def add_routes(app: FastAPI) -> None:
@@ -11,3 +11,4 @@ def add_routes(app: FastAPI) -> None:
         app.include_router(router, prefix=ADMIN_PREFIX)
         app.include_router(router, prefix=TENANT_PREFIX, generate_unique_id_function=lambda route: f"own_{route.name}")
     app.include_router(actions.router, prefix=ADMIN_PREFIX)
+    app.include_router(leftovers.router, prefix=ADMIN_PREFIX)

@@ -1,11 +1,12 @@
 """The records of sandboxes, and which replica holds each. Only the holder changes one."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import Connection, delete, func, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, or_, select, update
 
 from ..problems import Refusal, not_held
 from ..settings import Limits
@@ -21,6 +22,15 @@ class Network(BaseModel, frozen=True, extra="forbid"):
 
     allow: list[str] = []
     deny: list[str] = []
+
+
+class Machine(BaseModel, frozen=True):
+    """What goes with a machine's disk, into its forks and snapshots too."""
+
+    first_size: int  # of the operator's image, which is not counted
+    user: str | None
+    workdir: str
+    has_root: bool
 
 
 class Details(BaseModel, extra="allow"):
@@ -39,7 +49,9 @@ class Details(BaseModel, extra="allow"):
     paused_at: float | None = None
     resumed_at: float | None = None  # from when its lifetime counts
     full_at: int | None = None  # its size when it was first found to be over its limit
-    is_machine: bool = False  # its files are its container's disk
+    machine: Machine | None = None  # if its files are its container's disk
+    image: str | None = None  # from which a machine's container is made
+    shape: dict[str, Any] | None = None  # the settings of a container that outlives its holder; see `storage.py`
     # The tenant's own settings, which `shaping.py` checks. None leaves the policy's.
     network: Network | None = None
     cpus: float | None = None
@@ -47,6 +59,10 @@ class Details(BaseModel, extra="allow"):
     disk: int | None = None
     public_ports: bool | list[int] = False
     of_fronts: dict[str, Any] = {}
+
+    @property
+    def is_machine(self) -> bool:
+        return self.machine is not None
 
 
 @dataclass
@@ -76,11 +92,14 @@ class Sandboxes:
         self._database, self._key = database, key
         self._living = select(replicas.c.id).where(replicas.c.until > database.now)
 
-    def join(self, replica: str, address: str, seconds: float) -> None:
+    def join(self, replica: str, address: str, seconds: float, earlier: Sequence[str] = ()) -> set[str]:
+        """Returns the sandboxes that it still held under its `earlier` ids, and now holds again."""
         with self._database.alone() as connection:
-            is_over = replicas.c.until <= self._database.now
+            is_over = (replicas.c.until <= self._database.now) | replicas.c.id.in_(earlier)
             connection.execute(delete(replicas).where(is_over) if self._database.is_shared else delete(replicas))
             connection.execute(insert(replicas).values(id=replica, address=address, until=self._database.now + seconds))
+            connection.execute(update(sandboxes).where(sandboxes.c.holder.in_(earlier)).values(holder=replica))
+            return set(connection.scalars(select(sandboxes.c.id).filter_by(holder=replica)))
 
     def renew(self, replica: str, seconds: float) -> bool:
         """A lease that has run out is never renewed: another replica may have acted on that."""
@@ -94,9 +113,10 @@ class Sandboxes:
             return connection.execute(self._living.where(replicas.c.address == address)).first() is not None
 
     def leave(self, replica: str) -> None:
+        """Those that still run keep its id, so that another replica finds them neglected and takes them over."""
         with self._database.alone() as connection:
             whole = update(sandboxes).where(sandboxes.c.holder == replica, sandboxes.c.tenant != OWN_TENANT)
-            connection.execute(whole.where(sandboxes.c.doomed == 0).values(holder=None))
+            connection.execute(whole.where(sandboxes.c.doomed == 0, ~_flag("is_open")).values(holder=None))
             connection.execute(delete(replicas).filter_by(id=replica))
 
     def of(self, tenant: str) -> list[Record]:
@@ -104,20 +124,27 @@ class Sandboxes:
             query = select(sandboxes).filter_by(tenant=tenant, doomed=0).order_by(sandboxes.c.created)
             return [self._record(row) for row in connection.execute(query)]
 
+    def ids(self) -> set[str]:
+        with self._database.connected() as connection:
+            return set(connection.scalars(select(sandboxes.c.id)))
+
     def get(self, sandbox_id: str) -> Record | None:
         with self._database.connected() as connection:
             row = connection.execute(select(sandboxes).filter_by(id=sandbox_id, doomed=0)).first()
             return None if row is None else self._record(row)
 
-    def neglected(self) -> list[str]:
-        """Those whose holder has died, and those with none that are due to go."""
+    def neglected(self, replica: str) -> list[str]:
+        """Those whose holder has died, and those with none that are due to go. The replica's own are listed too."""
         is_orphan = sandboxes.c.holder.is_not(None) & sandboxes.c.holder.not_in(self._living)
+        is_own = sandboxes.c.holder == replica  # It may have given one up while it had no lease.
         is_due = or_(sandboxes.c.expires < time.time(), sandboxes.c.doomed == 1, sandboxes.c.tenant == OWN_TENANT)
         with self._database.connected() as connection:
-            query = select(sandboxes.c.id).where(is_orphan | (sandboxes.c.holder.is_(None) & is_due))
+            query = select(sandboxes.c.id).where(is_orphan | is_own | (sandboxes.c.holder.is_(None) & is_due))
             return list(connection.scalars(query))
 
-    def claim(self, sandbox_id: str, tenant: str | None, replica: str) -> tuple[Record, bool] | Elsewhere | None:
+    def claim(
+        self, sandbox_id: str, tenant: str | None, replica: str, may_inherit: bool = True
+    ) -> tuple[Record, bool] | Elsewhere | None:
         """The record comes with whether its last holder died. With no `tenant`, any record is found."""
         wanted = {"id": sandbox_id} | ({} if tenant is None else {"tenant": tenant, "doomed": 0})
         holding = (replicas.c.id == sandboxes.c.holder) & (replicas.c.until > self._database.now)
@@ -129,6 +156,8 @@ class Sandboxes:
                     return None
                 if row.address is not None and row.holder != replica:
                     return Elsewhere(row.address)
+                if not may_inherit and row.holder not in (None, replica):
+                    break
                 unchanged = update(sandboxes).filter_by(id=sandbox_id, holder=row.holder)
                 is_free = or_(sandboxes.c.holder.is_(None), sandboxes.c.holder.not_in(self._others(replica)))
                 if not connection.execute(unchanged.where(is_free).values(holder=replica)).rowcount:
@@ -173,6 +202,10 @@ class Sandboxes:
         return Record(row.id, row.tenant, row.policy, row.created, row.expires, *flags, details)
 
 
+def _flag(name: str) -> ColumnElement[bool]:
+    return func.coalesce(sandboxes.c.details[name].as_boolean(), False)
+
+
 def _save(connection: Connection, row: dict[str, Any], replica: str) -> None:
     if not connection.execute(update(sandboxes).filter_by(id=row["id"], holder=replica).values(row)).rowcount:
         raise not_held()
@@ -181,7 +214,7 @@ def _save(connection: Connection, row: dict[str, Any], replica: str) -> None:
 def _require_room(
     connection: Connection, tenant: str, limits: Limits, *, is_paused: bool, is_new: bool = False
 ) -> None:
-    paused = func.coalesce(sandboxes.c.details["is_paused"].as_boolean(), False)
+    paused = _flag("is_paused")
     own, anyones = sandboxes.c.tenant == tenant, sandboxes.c.tenant != OWN_TENANT
     counted = {
         "tenant_sandboxes": own & ~paused,

@@ -26,6 +26,7 @@ class Stored(NamedTuple):
     sandbox: str
     size: float
     image: str | None = None  # of a machine, which has no archive
+    machine: dict[str, Any] | None = None
     notes: dict[str, Any] = {}  # noqa: RUF012 - It is never changed.
 
 
@@ -63,11 +64,22 @@ class Snapshots:
         return archive.tell()
 
     def finish(self, snapshot: Stored) -> None:
-        description = json.dumps({"image": snapshot.image, "notes": snapshot.notes}).encode()
+        description = json.dumps(
+            {"image": snapshot.image, "machine": snapshot.machine, "notes": snapshot.notes}
+        ).encode()
         with self._database.connected() as connection:
             piece = {"snapshot": snapshot.id, "number": _DESCRIPTION, "data": description}
             connection.execute(insert(snapshot_pieces), piece)
             connection.execute(update(snapshots).filter_by(id=snapshot.id).values(size=snapshot.size))
+
+    def ids(self) -> set[str]:
+        with self._database.connected() as connection:
+            return set(connection.scalars(select(snapshots.c.id)))
+
+    def withdraw(self, snapshot_id: str) -> None:
+        """It is then no longer listed, and counts as abandoned until it is forgotten."""
+        with self._database.connected() as connection:
+            connection.execute(update(snapshots).filter_by(id=snapshot_id).values(size=None, created=0))
 
     def abandoned(self) -> list[str]:
         is_old = snapshots.c.created < time.time() - _ABANDONED_SECONDS

@@ -1,0 +1,186 @@
+"""A server's sandboxes as whole machines."""
+
+import signal
+
+import pytest
+
+from sandbox import SandboxPolicy, manage
+from sandbox._backends.docker.engine import connect
+from sandbox._backends.keeping import container_name
+from tests import support
+from tests.server.serving import create, refusal, run, serving
+
+_DOCKER = SandboxPolicy(backend="docker")
+_COUNTER = "echo counting; i=0; while :; do i=$((i + 1)); echo $i >>/var/tmp/count; sleep 0.02; done"
+# As the preset was before it became a machine.
+_EARLIER_E2B = 'extends = "hosted"\ncontainer.workdir = "/home/user"\nenv.HOME = "/home/user"\n'
+
+
+def _serving(directory, *options, image=support.DEBIAN):
+    support.require("docker")
+    return serving(directory, "--image", image, "--limit=check_every=0.5", *options)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with _serving(tmp_path_factory.mktemp("machines"), "--policy=base=e2b", "--limit=tenant_sandboxes=2") as one:
+        yield one
+
+
+def _left_of(*ids):
+    names = [*manage.Disks().names(), *(each.id for each in manage.kept_sandboxes(_DOCKER))]
+    return [name for name in names if name[:24] in [each[-24:] for each in ids]]
+
+
+def _start_counting(client, path):
+    job = f"{path}/jobs/{client.post(f'{path}/jobs', json={'command': _COUNTER}).json()['id']}"
+    assert client.get(f"{job}/output", params={"wait": 30}).json()["text"]
+    return job
+
+
+def test_it_has_the_user_and_no_way_to_the_hosts_root(client, path):
+    script = "mkdir -p .local/bin; cp /bin/pwd .local/bin/mine; whoami; echo $HOME; mine; git var GIT_AUTHOR_IDENT"
+    assert run(client, path, script)["stdout"].split("\n")[:3] == ["user", "/home/user", "/home/user"]
+    refused = run(client, path, "sudo id -u")
+    assert (refused["exit_code"], "--allow root" in refused["stderr"]) == (1, True)
+    assert run(client, path, "/usr/local/libexec/sandbox-setpriv --reuid 0 true")["exit_code"] != 0
+    assert run(client, path, "touch /etc/mine")["exit_code"] == 1
+    for user in ("root", "0", "user:root"):
+        assert refusal(client.post(f"{path}/run", json={"command": "id", "user": user})) == (403, "not_allowed")
+
+
+def test_a_pause_freezes_it_and_a_killed_container_keeps_its_disk(client, path):
+    def count():
+        chunks, _ = connect().api.get_archive(container_name(path[-24:]), "/var/tmp/count")
+        return b"".join(chunks).count(b"\n")
+
+    job = _start_counting(client, path)
+    support.wait_until(lambda: run(client, path, "test -s /var/tmp/count")["exit_code"] == 0)
+    client.post(f"{path}/pause")
+    frozen_at = count()
+    fork = f"/v1/sandboxes/{client.post(f'{path}/fork').json()['id']}"
+    assert int(run(client, fork, "wc -l </var/tmp/count")["stdout"]) == frozen_at == count()
+    assert "sandbox-notice" not in client.post(f"{path}/resume").headers
+    support.wait_until(lambda: count() > frozen_at)
+    assert client.get(job).json()["running"]
+
+    client.post(f"{path}/pause")
+    connect().api.kill(container_name(path[-24:]))
+    assert "its disk is as it was" in client.post(f"{path}/resume").headers["sandbox-notice"]
+    assert int(run(client, path, "wc -l </var/tmp/count")["stdout"]) > frozen_at
+    assert refusal(client.get(job)) == (404, "no_such_job")
+
+
+def test_one_of_e2bs_whose_container_is_killed_says_so(server, client):
+    sandbox_id = client.post("/v2/sandboxes", json={"templateID": "base"}).json()["sandboxID"]
+    _start_counting(client, f"/v1/sandboxes/{sandbox_id}")
+    connect().api.kill(container_name(sandbox_id))
+    support.wait_until(lambda: client.get(f"/sandboxes/{sandbox_id}").json()["state"] == "paused")
+    assert sandbox_id in [each["sandbox"] for each in server.events("container stopped")]
+    assert "container stopped" in client.post(f"/v1/sandboxes/{sandbox_id}/resume").headers["sandbox-notice"]
+
+
+def test_a_snapshot_holds_the_whole_disk_and_all_of_it_is_counted(server, client):
+    path = create(client, disk=8 << 20)
+    run(client, path, "echo one >/tmp/a; head -c 5000000 /dev/zero >/var/tmp/big")
+    snapshot = client.post(f"{path}/snapshots").json()
+    assert 5_000_000 <= snapshot["size"] < 6_000_000
+    client.delete(path)
+    too_small = client.post("/v1/sandboxes", json={"snapshot": snapshot["id"], "disk": 1 << 20})
+    assert refusal(too_small) == (413, "workspace_full")
+    fork = create(client, snapshot=snapshot["id"], disk=8 << 20)
+    assert client.delete(f"/v1/snapshots/{snapshot['id']}").status_code == 204
+    assert run(client, fork, "cat /tmp/a; whoami")["stdout"] == "one\nuser\n"
+    grown = client.post(f"{fork}/run", json={"command": "head -c 4000000 /dev/zero >/tmp/more; sleep 60"})
+    assert refusal(grown) == (413, "workspace_full")
+    assert run(client, fork, "rm /tmp/more")["exit_code"] == 0
+    assert client.put(f"{fork}/files/a", content=b"1").is_success
+    client.delete(fork)
+    assert _left_of(path, fork, snapshot["id"]) == []
+
+
+@pytest.mark.long
+def test_a_pause_past_the_limit_keeps_the_disk_and_new_limits_apply(tmp_path):
+    policy = tmp_path / "own.toml"
+    policy.write_text('extends = "e2b"')
+    with _serving(tmp_path, f"--policy={policy}", "--limit=frozen=1") as server, server.client("acme") as client:
+        path = create(client)
+        run(client, path, "echo kept >/tmp/a")
+        client.post(f"{path}/pause")
+        support.wait_until(lambda: not connect().api.inspect_container(container_name(path[-24:]))["State"]["Running"])
+        policy.write_text('extends = "e2b"\nlimits.memory = "300MiB"')
+        server.process.send_signal(signal.SIGHUP)
+        support.wait_until(lambda: server.events("reloaded"), 60)
+        assert "paused for more than 1 s" in client.post(f"{path}/resume").headers["sandbox-notice"]
+        assert run(client, path, "cat /tmp/a")["stdout"] == "kept\n"
+        assert connect().api.inspect_container(container_name(path[-24:]))["HostConfig"]["Memory"] == 300 << 20
+        client.delete(path)
+        assert _left_of(path) == []
+
+
+@pytest.mark.long
+def test_what_was_stored_before_the_policy_became_a_machine_opens_whole(tmp_path):
+    policy = tmp_path / "base.toml"
+    policy.write_text(_EARLIER_E2B)
+    with _serving(tmp_path, f"--policy={policy}") as server, server.client("acme") as client:
+        path, token = create(client), client.headers["authorization"].split()[1]
+        run(
+            client,
+            path,
+            "mkdir -p .local/bin empty; echo 'echo ran' >.local/bin/x; chmod +x .local/bin/x; ln -s /etc l",
+        )
+        snapshot = client.post(f"{path}/snapshots").json()["id"]
+        client.post(f"/v1/tenant/sandboxes/{path[-24:]}/stop").raise_for_status()
+    with _serving(tmp_path, "--policy=base=e2b") as server, server.client(token=token) as client:
+        fork = f"/v1/sandboxes/{client.post(f'{path}/fork').json()['id']}"
+        for each in (path, fork, create(client, snapshot=snapshot)):
+            done = run(client, each, "~/.local/bin/x; readlink l; touch empty/new && pwd")
+            assert done["stdout"] == "ran\n/etc\n/home/user\n"
+            client.delete(each)
+
+
+@pytest.mark.long
+def test_the_operator_turns_root_on_by_name_and_off_again(tmp_path):
+    options = ["--policy=base=e2b", "--policy=machine"]
+    with _serving(tmp_path, *options, "--allow=root") as server, server.client("acme") as client:
+        path, token = create(client), client.headers["authorization"].split()[1]
+        script = "sudo touch /etc/mine; sudo A=1 sh -c 'echo $A $HOME $(id -u)'; sudo -u nobody whoami; sudo -i whoami"
+        assert run(client, path, script)["stdout"] == "1 /root 0\nnobody\nroot\n"
+        assert run(client, path, "rm /etc/mine && whoami", user="root")["stdout"] == "root\n"
+        assert run(client, create(client, policy="machine"), "whoami; pwd")["stdout"] == "root\n/\n"
+    with _serving(tmp_path, *options) as server, server.client(token=token) as client:
+        assert refusal(client.post(f"{path}/run", json={"command": "true"})) == (403, "not_allowed")
+        support.wait_until(lambda: server.events("not ready"), 60)
+        assert "--allow root" in server.events("not ready")[0]["reason"]
+        for each in client.get("/v1/sandboxes").json():
+            client.delete(f"/v1/sandboxes/{each['id']}")
+    assert _left_of(path) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("confinement", ["remapped", "gvisor"])
+def test_root_needs_no_word_where_it_is_not_the_hosts(tmp_path, monkeypatch, confinement):
+    policy, image = tmp_path / "own.toml", support.DEBIAN
+    policy.write_text('extends = "e2b"\n' + ('container.runtime = "runsc"' if confinement == "gvisor" else ""))
+    if confinement == "remapped":
+        support.use_engine("unusual", monkeypatch)
+        image = support.BUSYBOX
+    with _serving(tmp_path, f"--policy={policy}", image=image) as server, server.client("acme") as client:
+        support.wait_until(lambda: server.events("ready") or server.events("not ready"), 120)
+        assert server.events("not ready") == []
+        path = create(client)
+        assert run(client, path, "echo one >/etc/mine && whoami", user="root")["stdout"] == "root\n"
+        fork = f"/v1/sandboxes/{client.post(f'{path}/fork').json()['id']}"
+        assert run(client, fork, "cat /etc/mine; touch ~/a && whoami")["stdout"] == "one\nuser\n"
+        for each in (path, fork):
+            client.delete(each)
+        assert _left_of(path, fork) == []
+
+
+@pytest.mark.long
+def test_a_gvisor_that_keeps_the_disk_to_itself_is_refused(tmp_path, monkeypatch):
+    support.use_engine("unusual", monkeypatch)
+    (tmp_path / "own.toml").write_text('extends = "e2b"\ncontainer.runtime = "runsc"')
+    with _serving(tmp_path, f"--policy={tmp_path}/own.toml", image=support.BUSYBOX) as server:
+        support.wait_until(lambda: server.events("ready") or server.events("not ready"), 120)
+        assert "--overlay2=none" in server.events("not ready")[0]["reason"]
