@@ -19,6 +19,7 @@ x-environment: &environment
   SANDBOX_SERVER_POOL:
   SANDBOX_BASE_IMAGE:
   SANDBOX_BUILD_NETWORK:
+  SANDBOX_INTERPRETER_EXTRAS:
 
 x-server: &server
   build:
@@ -73,6 +74,9 @@ services:
     build:
       <<: *build
       dockerfile: images/interpreter.Dockerfile
+      args:
+        BASE: ${SANDBOX_BASE_IMAGE:-python:3.13-slim}
+        EXTRAS: ${SANDBOX_INTERPRETER_EXTRAS:-yes}
     image: workspace-sandbox-interpreter
     pull_policy: build
     command: ["true"]

@@ -17,6 +17,7 @@ __all__ = [
     "FileError",
     "FileInfo",
     "FileStatus",
+    "FileWatch",
     "Flag",
     "Forward",
     "ImageBlock",
@@ -88,7 +89,7 @@ if TYPE_CHECKING:
     from ._tools.tool import Tool, ToolList, tool
     from ._trees.changes import Change, Flag
     from ._views.snapshots import Snapshot, list_snapshots, remove_snapshot
-    from ._workspace.anywhere import FileStatus, SandboxFiles
+    from ._workspace.anywhere import FileStatus, FileWatch, SandboxFiles
     from ._workspace.files import FileInfo, Workspace
     from ._workspace.operations import remove_workspace
 else:
@@ -115,7 +116,7 @@ else:
         "._tools.tool": "Tool ToolList tool",
         "._trees.changes": "Change Flag",
         "._views.snapshots": "Snapshot list_snapshots remove_snapshot",
-        "._workspace.anywhere": "FileStatus SandboxFiles",
+        "._workspace.anywhere": "FileStatus FileWatch SandboxFiles",
         "._workspace.files": "FileInfo Workspace",
         "._workspace.operations": "remove_workspace",
     }

@@ -10,7 +10,7 @@ import copy
 import errno
 import os
 import stat
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -25,11 +25,12 @@ from .._base.places import is_within
 from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece, bounded, well_formed
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
-from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
+from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, FileWatch, SandboxFiles, require_file_object
 from .._workspace.distant import as_plain
 from .._workspace.files import AnyPath, Kind, Recorder, Workspace
 from . import tree_calls
 from .file_process import MAX_ANSWER_BYTES, FileProcess
+from .file_watch import CommandWatch
 
 _PIECE = 1 << 20
 _IDENTITY_BYTES = 8
@@ -77,6 +78,7 @@ class CommandFiles(SandboxFiles):
             raise RequestError("A user is a name or a number, as text.")
         other = copy.copy(self)
         other._user = user
+        other._process = self._process.for_other_users
         return other
 
     def resolve(self, path: AnyPath) -> str:
@@ -185,6 +187,21 @@ class CommandFiles(SandboxFiles):
         if self._hides:
             found = self._without_hidden(found, path)
         return sorted(found, key=lambda entry: entry.path)
+
+    def change_attributes(self, path: AnyPath, changes: Mapping[str, str | None]) -> None:
+        if not all(name.startswith("user.") and min(name + (value or "")) > "\1" for name, value in changes.items()):
+            raise RequestError("The name of an attribute starts with 'user.', and it and its value are text.")
+        encoded = {os.fsencode(name): None if value is None else os.fsencode(value) for name, value in changes.items()}
+        with self._operation("change_attributes", path=path):
+            self._check_change(path, "file")
+            self._ask("change_attributes", path, encoded, is_change=True)
+
+    def watch(self, path: AnyPath = ".", *, recursive: bool = False) -> FileWatch:
+        self._require_usable()
+        with self._operation("watch", path=path):
+            self._check_read(path)
+            process = self._process.for_a_watch(None if self._user is None else os.fsencode(self._user))
+            return CommandWatch(process, self._loop, self._redactor, self._absolute(path), bool(recursive))
 
     def check_write(self, path: AnyPath, kind: Kind = "file") -> int:
         self._check_change(path, kind)
@@ -320,13 +337,14 @@ class CommandFiles(SandboxFiles):
     def _entries(self, untrusted: bytes) -> builtins.list[FileStatus]:
         fields = self._text(untrusted).split("\0")[:-1]
         try:
-            return [_status(*fields[start : start + 5]) for start in range(0, len(fields), 5)]
+            return [_status(*fields[start : start + 6]) for start in range(0, len(fields), 6)]
         except (ValueError, TypeError, OverflowError):
             raise _nonsense() from None
 
 
-def _status(path: str, target: str, owner: str, group: str, numbers: str) -> FileStatus:
+def _status(path: str, target: str, owner: str, group: str, numbers: str, attributes: str) -> FileStatus:
     mode, size, nanoseconds, inode, leads_to_directory = map(int, numbers.split())
+    texts = attributes.split("\x01")[:-1]
     return FileStatus(
         path="/" + os.path.normpath(path).lstrip("/"),
         kind=_KINDS.get(stat.S_IFMT(mode), "other"),
@@ -338,6 +356,7 @@ def _status(path: str, target: str, owner: str, group: str, numbers: str) -> Fil
         inode=inode,
         target=target or None,
         leads_to_directory=bool(leads_to_directory),
+        attributes=dict(zip(texts[::2], texts[1::2], strict=True)),
     )
 
 

@@ -1,13 +1,15 @@
 """The life of the process that makes the system calls of `Sandbox.files`, and the wire to it.
 
-Its code is `_inside/file_calls.py`. It is started at the first call, and ended when it has been idle for a while. A
-command can stop, kill or take over that process, so each answer is bounded in size and time, and none is trusted.
+Its code is `_inside/file_calls.py`. It is started at the first call, and ended when it has been idle for a while. The
+process of a watch is spoken to in the same way, but runs `_inside/watching.py` until it is closed.
+
+A command can stop, kill or take over either process, so each answer is bounded in size and time, and none is trusted.
 """
 
 import marshal
 import os
 import struct
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import anyio
@@ -18,7 +20,7 @@ from .._backends import kit, runtime
 from .._backends.environment import encode_variables
 from .._backends.link import Channel, Link
 from .._backends.local.process import INTERPRETER
-from .._base.errors import BackendError, RequestError, SandboxError
+from .._base.errors import BackendError, DeniedError, RequestError, SandboxError
 from .._base.places import PACKAGE
 from .._base.text import printable
 from .._commands.lifecycle import Lifecycle
@@ -38,7 +40,17 @@ _IDLE_SECONDS_AS_A_COMMAND = 0.1
 
 
 class FileProcess:
-    def __init__(self, place: Place, lifecycle: Lifecycle, tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(
+        self,
+        place: Place,
+        lifecycle: Lifecycle,
+        tasks: anyio.abc.TaskGroup,
+        *,
+        user: bytes | None = None,
+        is_watch: bool = False,
+    ) -> None:
+        self._user = user
+        self._is_watch = is_watch
         self._place = place
         self._lifecycle = lifecycle
         self._tasks = tasks
@@ -46,6 +58,22 @@ class FileProcess:
         self._channel: Channel | None = None
         self._last_used = 0.0
         self._program = b""
+
+    @cached_property
+    def for_other_users(self) -> "FileProcess":
+        """It takes on a user for each call. In a machine only root may, and commands need not be root's there."""
+        if self._user is not None or not self._place.plan.is_whole_machine:
+            return self
+        return FileProcess(self._place, self._lifecycle, self._tasks, user=b"0")
+
+    def for_a_watch(self, user: bytes | None) -> "FileProcess":
+        if user is not None and not self._place.choice.can.container:  # The supervisor may be the host's root.
+            raise DeniedError("Watching as another user needs a container.", code="cannot_change_user")
+        return FileProcess(self._place, self._lifecycle, self._tasks, user=user, is_watch=True)
+
+    async def close(self) -> None:
+        async with self._lock:
+            await self._end()
 
     def require_open(self) -> None:
         """The event loop of a closed sandbox may have ended."""
@@ -59,7 +87,8 @@ class FileProcess:
         request = marshal.dumps((method, user, arguments))
         async with self._lock:
             if not self._program:
-                self._program = await anyio.to_thread.run_sync(_compiled_program)
+                name = "watching.py" if self._is_watch else "file_calls.py"
+                self._program = await anyio.to_thread.run_sync(_compiled_program, name)
             if self._channel and _has_ended(self._channel):
                 await self._end()
             link = await self._lifecycle.link()
@@ -93,15 +122,16 @@ class FileProcess:
             argv = [INTERPRETER, *FLAGS, "-c", boot]
             if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python need it to find their own library.
                 variables["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
-        request = ([os.fsencode(word) for word in argv], b"/", encode_variables(variables), None, True, None)
+        words = [os.fsencode(word) for word in argv]
+        # These are the arguments of the supervisor's `starter.Request`.
+        request = (words, b"/", encode_variables(variables), None, True, None, b"", None, self._user)
         # Protection takes a change that is made while no command is alive for the person's. So wherever it is looking,
         # this process must count as a command. Elsewhere it need not keep the supervisor from preparing for one.
-        if self._place.protection.is_unsettled:
-            channel = link.open(frames.SPAWN, request)
-            self._tasks.start_soon(self._end_when_idle, channel, _IDLE_SECONDS_AS_A_COMMAND)
-        else:
-            channel = link.open(frames.SERVE, request)
-            self._tasks.start_soon(self._end_when_idle, channel, _IDLE_SECONDS)
+        is_command = self._place.protection.is_unsettled
+        channel = link.open(frames.SPAWN if is_command else frames.SERVE, request)
+        if not self._is_watch:
+            idle_seconds = _IDLE_SECONDS_AS_A_COMMAND if is_command else _IDLE_SECONDS
+            self._tasks.start_soon(self._end_when_idle, channel, idle_seconds)
         return channel
 
     async def _end_when_idle(self, channel: Channel, seconds: float) -> None:
@@ -121,9 +151,9 @@ class FileProcess:
 
 
 @cache
-def _compiled_program() -> bytes:
+def _compiled_program(name: str) -> bytes:
     """The interpreter inside is a copy of this one, and compiling there would slow each start."""
-    path = PACKAGE / "_inside/file_calls.py"
+    path = PACKAGE / "_inside" / name
     return marshal.dumps(compile(path.read_bytes(), path.name, "exec", dont_inherit=True))
 
 

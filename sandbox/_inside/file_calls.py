@@ -104,7 +104,7 @@ class _Describer:
         self._groups = {row[2]: row[0] for row in reversed(_accounts("/etc/group"))}
 
     def entry(self, path: bytes, status: os.stat_result) -> bytes:
-        """Five fields, each ended by NUL."""
+        """Six fields, each ended by NUL."""
         target = b""
         leads_to_directory = stat.S_ISDIR(status.st_mode)
         if stat.S_ISLNK(status.st_mode):
@@ -114,7 +114,28 @@ class _Describer:
         gid = b"%d" % status.st_gid
         facts = (status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, leads_to_directory)
         fields = (path, target, self._users.get(uid, uid), self._groups.get(gid, gid), b"%d %d %d %d %d" % facts)
-        return b"\0".join(fields) + b"\0"
+        return b"\0".join((*fields, _attributes(path, status))) + b"\0"
+
+
+def _attributes(path: bytes, status: os.stat_result) -> bytes:
+    """The names and values of the user's extended attributes that are text, each ended by the byte 1."""
+    if sys.platform != "linux" or stat.S_ISLNK(status.st_mode):
+        return b""
+    try:
+        pairs = [(os.fsencode(name), os.getxattr(path, name)) for name in os.listxattr(path) if name[:5] == "user."]
+    except OSError:  # The file system has none, or the file may not be read.
+        return b""
+    return b"".join(b"%b\1%b\1" % pair for pair in pairs if min(b"".join(pair)) > 1)
+
+
+def change_attributes(path: bytes, changes: dict[bytes, bytes | None]) -> None:
+    if sys.platform != "linux":
+        raise OSError(errno.ENOTSUP, "")
+    for name, value in changes.items():
+        if value is not None:
+            os.setxattr(path, name, value)
+        elif os.fsdecode(name) in os.listxattr(path):
+            os.removexattr(path, name)
 
 
 def describe(path: bytes, follow: bool) -> bytes:
@@ -362,6 +383,7 @@ _METHODS = {
     "read": read,
     "write": write,
     "describe": describe,
+    "change_attributes": change_attributes,
     "list_below": list_below,
     "resolve": resolve,
     "read_link": os.readlink,

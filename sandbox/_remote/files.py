@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from .._base.errors import RequestError, error_from_json
 from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece, bounded, decode, encode, well_formed
-from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, SandboxFiles, require_file_object
+from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, FileWatch, SandboxFiles, require_file_object
 from .._workspace.distant import DistantWorkspace, as_plain, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder
 from .client import Client, parsed
@@ -62,6 +62,12 @@ class RemoteFiles(SandboxFiles, DistantWorkspace):
 
     def as_user(self, user: str) -> SandboxFiles:
         return RemoteFiles(self._client, self.root, self._recorded, user)
+
+    def change_attributes(self, path: AnyPath, changes: Mapping[str, str | None]) -> None:
+        raise RequestError("A remote sandbox's `files` cannot change attributes. Run `setfattr`.", code="unsupported")
+
+    def watch(self, path: AnyPath = ".", *, recursive: bool = False) -> FileWatch:
+        raise RequestError("A remote sandbox's `files` cannot watch. Start `inotifywait`.", code="unsupported")
 
     def read_into(self, path: AnyPath, output: IO[bytes], *, limit: int = MAX_TRANSFER_BYTES) -> None:
         require_file_object(output, "write")

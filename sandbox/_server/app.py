@@ -12,7 +12,8 @@ from starlette.routing import Router
 from .._base.places import APPLICATION
 from .admin import routing
 from .admin.monitor import Monitor
-from .e2b import control, filesystem, processes, transfers
+from .e2b import control, filesystem, processes, templates, transfers, watching
+from .e2b.builds import Builds
 from .fleet import Fleet
 from .gate import Gate, refusing
 from .problems import Problem, Refusal, as_refusal, invalid, not_held, shutting_down
@@ -37,10 +38,12 @@ def create_app(fleet: Fleet, metrics: Metrics, monitor: Monitor) -> FastAPI:
     for routes in (calls, sandboxes, files, jobs, sockets, history, snapshots, mcp):  # the busiest is matched first
         app.include_router(routes.router, prefix="/v1")
     app.include_router(control.router)
+    app.include_router(templates.router)
+    app.state.builds = Builds(fleet)
     app.state.monitor = monitor
     routing.add_routes(app)
     # E2B's routes inside a sandbox. A header says which one.
-    envd = Router([*processes.routes, *filesystem.routes, *transfers.routes], redirect_slashes=False)
+    envd = Router([*processes.routes, *filesystem.routes, *transfers.routes, *watching.routes], redirect_slashes=False)
     app.add_middleware(Gate, envd, fleet, metrics, monitor)
 
     @app.get("/healthz", tags=["operations"], openapi_extra={"security": []})

@@ -186,7 +186,7 @@ class Fleet:
         if now >= record.expires and not record.doomed:
             log.info("expired", extra={"sandbox": record.id})
             if record.details.pauses_at_expiry and not record.details.is_paused:
-                await hosted.pause(at_expiry=True)
+                await hosted.pause(keep_memory=record.details.expiry_keeps_memory, at_expiry=True)
             else:
                 await self.delete(hosted)
 

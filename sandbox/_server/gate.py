@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .. import SandboxError
 from .._base.concurrency import owned_tasks
 from .admin.monitor import Monitor
-from .e2b import wire
+from .e2b import signatures, wire
 from .e2b.interpreter import INTERPRETER_PORT
 from .exchange import Exchange
 from .fleet import Fleet
@@ -102,7 +102,9 @@ class Gate:
     async def _admit(self, scope: Scope, exchange: Exchange, stack: AsyncExitStack) -> ASGIApp:
         target = scope["target"] = target_of(scope, exchange.headers, self._port_domain)
         try:
-            caller = scope["caller"] = await self._authenticate(target)
+            target = scope["target"] = await signatures.with_signature(self._fleet.records, scope, target)
+            uploader = await signatures.uploader(self._fleet.records, scope, target)
+            caller = scope["caller"] = uploader or await self._authenticate(target)
             scope["tenant"] = caller.tenant
             require_role(caller, target, scope["path"])
             to_end = sandbox_to_end(target, scope)

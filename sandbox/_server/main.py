@@ -108,7 +108,7 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
-            async with app.state.mcp.run():
+            async with app.state.mcp.run(), app.state.builds.running():
                 await server.serve([listener])
     metrics.tracing.close()
     log.info("stopped")

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from .e2b.defaults import host_header
 from .e2b.interpreter import INTERPRETER_PORT, connect_to_interpreter
 from .hosted import Hosted
 from .problems import NOT_BEGUN, Refusal
@@ -36,9 +37,8 @@ async def serve_port(scope: Scope, receive: Receive, send: Send) -> None:
             connect_to_interpreter(hosted, box) if target.port == INTERPRETER_PORT else box.connect(target.port)
         )
         async with stream:
-            await relay(
-                stream, _without_tokens(scope["headers"], target), target.skipped, filtered, scope, receive, send
-            )
+            headers = _without_tokens(scope["headers"], target, host_header(hosted.record, target.port))
+            await relay(stream, headers, target.skipped, filtered, scope, receive, send)
 
 
 def _refuse_foreign_pages(target: Target, headers: Headers, scope: Scope) -> None:
@@ -65,8 +65,8 @@ def _with_a_cookie(scope: Scope, token: str) -> Response:
     return response
 
 
-def _without_tokens(headers: Fields, target: Target) -> Fields:
-    kept = [(b"host", f"localhost:{target.port}".encode())]  # development servers refuse other names
+def _without_tokens(headers: Fields, target: Target, host: str) -> Fields:
+    kept = [(b"host", host.encode())]
     for name, value in headers:
         if name == b"cookie":
             value = b";".join(each for each in value.split(b";") if each.partition(b"=")[0].strip() != _TICKET).strip()

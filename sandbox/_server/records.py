@@ -9,7 +9,9 @@ from .store.database import Database, open_database, sqlite_file
 from .store.events import Events
 from .store.sandboxes import Sandboxes
 from .store.sealing import Key, load_key, start_using
+from .store.signing import Signing
 from .store.snapshots import Snapshots
+from .store.templates import Templates
 from .store.tenants import Tenants
 from .store.tokens import Tokens
 from .store.usage import Usage
@@ -22,6 +24,7 @@ class Records:
         self.run, self.is_shared = database.run, database.is_shared
         self.tokens, self.sandboxes, self.snapshots = Tokens(database), Sandboxes(database, key), Snapshots(database)
         self.tenants, self.usage, self.events = Tenants(database), Usage(database), Events(database)
+        self.signing, self.templates = Signing(database, key, self.tokens), Templates(database)
 
 
 @contextmanager

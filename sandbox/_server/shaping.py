@@ -12,7 +12,7 @@ _MAX_RULES = 256  # The proxy reads them all for each connection.
 _MAX_PUBLIC_PORTS = 64
 _EVERYTHING = ("0.0.0.0/0", "*")
 _INHERITED = (
-    *("env", "metadata", "stays_open", "pauses_at_expiry", "resumes_on_use"),
+    *("env", "metadata", "stays_open", "pauses_at_expiry", "expiry_keeps_memory", "resumes_on_use"),
     *("network", "cpus", "memory", "disk", "public_ports", "of_fronts"),
 )
 _FIXED_AT_START = ("network", "cpus", "memory", "disk")

@@ -14,6 +14,7 @@ from .store.tokens import SANDBOX_PREFIX
 
 ENVD_PORT = 49983  # where E2B's SDKs expect its daemon
 TICKET = "sandbox_token"  # in a browser's first address, and from then on its cookie
+UPLOADS = "/templates/uploads/"  # where the files of a template's build are sent
 TOKEN_HEADERS = ("x-access-token", "e2b-traffic-access-token", "x-api-key")
 _OWN = re.compile(r"/v1/sandboxes/([^/]+)(/ports/([0-9]{1,5})(?=/)|/tunnels/|/process$)?")
 _E2B = re.compile(r"(?:/v[23])?/(?:sandboxes(?:/([^/]+))?|snapshots|templates|volumes|secrets)(?=/|$)")
@@ -48,9 +49,11 @@ def target_of(scope: Scope, headers: Headers, port_domain: str | None) -> Target
         if not re.fullmatch(r"[0-9]{1,5}", port):
             raise invalid("E2b-Sandbox-Port is a number from 1 to 65535.")
         return _inside(scope, named or bearer, sandbox_id, int(port), is_own_origin=False)
+    if path == "/files":  # A signed address need not name its sandbox.
+        return Target("envd", "", body="upload")
     counted: Literal["calls"] | None = None if _UNCOUNTED.fullmatch(f"{method} {path}") else "calls"
     if found := _E2B.match(path):
-        return Target("e2b", named or bearer, found[1], counted)
+        return Target("e2b", named or bearer, found[1], counted, "upload" if path.startswith(UPLOADS) else "json")
     if (found := _OWN.match(path)) and found[3]:
         return Target("port", bearer, found[1], "connections", "upload", int(found[3]), 5)
     lasting: Literal["connections"] | None = "connections" if found and found[2] == "/tunnels/" else None

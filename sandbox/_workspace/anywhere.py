@@ -5,16 +5,17 @@ import io
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO, BinaryIO
+from dataclasses import dataclass, field
+from typing import IO, BinaryIO, Literal
 
 from .._base.errors import RequestError
 from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece
 from .files import MAX_READ_BYTES, AnyPath, FileInfo, Workspace
 
 MAX_TRANSFER_BYTES = 4 << 30
+FileChange = Literal["created", "written", "attributes", "moved", "removed"]
 
 
 def temporary_copy(fill: Callable[[BinaryIO], None]) -> BinaryIO:
@@ -45,6 +46,25 @@ class FileStatus(FileInfo):
     inode: int
     target: str | None
     leads_to_directory: bool
+    attributes: Mapping[str, str] = field(default_factory=dict, hash=False)  # The extended ones of `user.`, if text.
+
+
+class FileWatch(ABC):
+    """The kernel's events for a directory, from `SandboxFiles.watch`. Close it, since it is a process inside."""
+
+    @abstractmethod
+    def changes(self, wait: float = 0) -> builtins.list[tuple[FileChange, str]]:
+        """What has happened since the last call, with paths from the directory. It waits `wait` seconds for any.
+
+        What is renamed is "moved" under its old name, and "created" under its new one.
+
+        Raises:
+            FileError: The directory has gone, or changes were missed.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop watching."""
 
 
 class SandboxFiles(Workspace, ABC):
@@ -93,6 +113,14 @@ class SandboxFiles(Workspace, ABC):
     @abstractmethod
     def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileStatus]:  # type: ignore[override]
         """The entries of a directory, to `depth` levels, by path, links as links, without the hidden ones."""
+
+    @abstractmethod
+    def change_attributes(self, path: AnyPath, changes: Mapping[str, str | None]) -> None:
+        """Set extended attributes, whose names start with `user.`. None removes one."""
+
+    @abstractmethod
+    def watch(self, path: AnyPath = ".", *, recursive: bool = False) -> FileWatch:
+        """Start to gather what happens in a directory, and with `recursive` in all below it."""
 
     def open_read(self, path: AnyPath) -> BinaryIO:
         """A copy of a regular file, open for reading."""

@@ -69,6 +69,7 @@ def test_the_documented_lines_the_sdks_of_e2b_and_the_move_to_replicas(tmp_path)
         "DOCKER_SOCKET": os.environ.get("DOCKER_HOST", "").removeprefix("unix://"),
         "SANDBOX_BASE_IMAGE": f"{name}-base",
         "SANDBOX_BUILD_NETWORK": "host",
+        "SANDBOX_INTERPRETER_EXTRAS": "no",
         "SANDBOX_SERVER_IMAGE": support.DEBIAN,
         "SANDBOX_DATABASE_IMAGE": f"{name}-database",
         "SANDBOX_SERVER_PORT": str(port),

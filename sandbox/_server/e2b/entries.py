@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from .wire import Json
 if TYPE_CHECKING:
     from ... import FileStatus
 
+METADATA = "user.e2b."  # Commands see the metadata of a file as its extended attributes with this prefix.
 _FORMATS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "link": stat.S_IFLNK}
 
 
@@ -44,8 +46,16 @@ def as_entry(status: "FileStatus") -> Json:
         "modifiedTime": _timestamp(status.modified),
     }
     if status.target is not None:
-        entry |= {"isSymlink": True, "symlinkTarget": as_text(status.target)}
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(status.path), status.target))
+        entry |= {"isSymlink": True, "symlinkTarget": as_text(target)}
+    if metadata := metadata_of(status):
+        entry["metadata"] = metadata
     return entry
+
+
+def metadata_of(status: "FileStatus") -> dict[str, str]:
+    ours = {name: value for name, value in status.attributes.items() if name.startswith(METADATA)}
+    return {as_text(name.removeprefix(METADATA)): as_text(value) for name, value in ours.items()}
 
 
 def as_text(name: str) -> str:

@@ -7,6 +7,7 @@ from anyio.abc import ByteStream
 
 from ... import RequestError, Sandbox
 from ..hosted import Hosted
+from .defaults import lock_of
 from .wire import unsupported
 
 INTERPRETER_PORT = 49999
@@ -14,7 +15,7 @@ _PROGRAM, _START_SECONDS = "sandbox-interpreter", 30
 
 
 async def connect_to_interpreter(hosted: Hosted, box: Sandbox) -> ByteStream:
-    async with hosted.call(writes=True), hosted.of_fronts.setdefault(_PROGRAM, anyio.Lock()):
+    async with hosted.call(writes=True), lock_of(hosted, _PROGRAM):
         with suppress(RequestError):
             return await box.connect(INTERPRETER_PORT)
         running = (each for each in box.jobs if each.running and each.command == [_PROGRAM])

@@ -1,22 +1,28 @@
-"""Commands and terminals. Each is a job, and its `pid` is a number for that job, not the kernel's."""
+"""Commands and terminals. Each is a job, and its `pid` is a number for that job, not the kernel's.
+
+What was asked for is kept as the job's note, so a replica that takes the sandbox over knows its commands too.
+"""
 
 import base64
+import json
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import anyio
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from ... import DeniedError, Job, Sandbox
+from ... import Job, Sandbox
 from ..hosted import Hosted
 from ..problems import Refusal, invalid
-from .wire import Json, Message, Say, absolute, deadline_passed, decoded, streaming, unary
+from .users import Acting
+from .wire import Json, Message, Say, deadline_passed, decoded, streaming, unary
 
 _FIRST_PID = 5_000_000  # above any of the kernel's, so that `kill PID` in a command hits nothing
 _PIDS_A_RESET = 10_000_000
+_MAX_NOTE, _SHORT_COMMAND = 8192, 100
 _BEAT: Json = {"event": {"keepalive": {}}}
 
 
@@ -39,7 +45,7 @@ class Pty(Message):
 class Start(Message):
     process: Config
     pty: Pty | None = None
-    tag: str | None = None
+    tag: Annotated[str | None, Field(max_length=200)] = None
     stdin: bool = True
 
 
@@ -78,15 +84,25 @@ class _Process:
     is_reported: bool = False  # a client has heard of its end
 
 
-def _processes(hosted: Hosted) -> dict[int, _Process]:
-    known: dict[int, _Process] = hosted.of_fronts.setdefault(_Process, {})
-    return known
+def _processes(hosted: Hosted, box: Sandbox) -> dict[Job, _Process]:
+    """The jobs that were started through this protocol. A note has been inside the sandbox, and so is untrusted."""
+    known: dict[Job, _Process] = hosted.of_fronts.get(_Process, {})
+    first_pid = _FIRST_PID + hosted.record.details.resets % 400 * _PIDS_A_RESET
+    found = {}
+    for job in box.jobs:
+        if job in known:
+            found[job] = known[job]
+        elif job.note:
+            with suppress(ValueError, ValidationError, RecursionError):
+                found[job] = _Process(first_pid + int(job.id), job, Start.model_validate(json.loads(job.note)))
+    hosted.of_fronts[_Process] = found
+    return found
 
 
 @asynccontextmanager
-async def _chosen(hosted: Hosted, asked: Chosen, *, or_unreported: bool = False) -> AsyncIterator[_Process]:
-    async with hosted.call():
-        for each in _processes(hosted).values():
+async def _chosen(acting: Acting, asked: Chosen, *, or_unreported: bool = False) -> AsyncIterator[_Process]:
+    async with acting.hosted.call() as box:
+        for each in _processes(acting.hosted, box).values():
             is_meant = each.pid == asked.process.pid or (asked.process.tag and each.asked.tag == asked.process.tag)
             if is_meant and (each.job.running or (or_unreported and not each.is_reported)):
                 yield each
@@ -94,36 +110,43 @@ async def _chosen(hosted: Hosted, asked: Chosen, *, or_unreported: bool = False)
     raise Refusal(404, "not_found", "There is no such process. It may have ended.")
 
 
-async def _launch(hosted: Hosted, box: Sandbox, asked: Start, seconds: float | None) -> Job:
+def _as_note(asked: Start) -> str:
+    """A note is small, so of a long command only the start is listed."""
+    note = json.dumps(asked.model_dump(by_alias=True))
+    if len(note) <= _MAX_NOTE:
+        return note
+    start = " ".join([asked.process.cmd, *asked.process.args])[:_SHORT_COMMAND]
+    return json.dumps(asked.model_dump(by_alias=True) | {"process": {"cmd": f"{start}…"}})
+
+
+async def launch(acting: Acting, box: Sandbox, asked: Start, seconds: float | None) -> Job:
     config, pty = asked.process, asked.pty
-    words, cwd = [config.cmd, *config.args], config.cwd and absolute(hosted, config.cwd)
-    options: dict[str, Any] = {"env": config.envs, "timeout": seconds}
-    options |= {"pty": True, "size": (pty.size.rows, pty.size.cols)} if pty else {}
-    if cwd and (await box.run(["test", "-d", cwd])).exit_code:
+    words = [config.cmd, *config.args]
+    options: dict[str, Any] = {"env": config.envs, "timeout": seconds, "user": acting.user, "note": _as_note(asked)}
+    if pty:
+        options |= {"pty": True, "size": (pty.size.rows, pty.size.cols)}
+    cwd = await acting.absolute(config.cwd or ".")
+    if cwd == acting.hosted.storage.workdir:
+        job = await box.start(words, **options)
+    elif (await box.run(["test", "-d", cwd], user=acting.user)).exit_code:
         raise invalid(f"The directory {cwd!r} does not exist. Make it first.")
-    try:
-        return await box.start(words, cwd=cwd or None, **options)
-    except DeniedError as error:
-        if error.code != "outside_workspace":
-            raise
-    return await box.start(["env", f"--chdir={cwd}", *words], **options)
+    else:
+        # The user enters it, and it need not lie in the workspace.
+        job = await box.start(["/bin/sh", "-c", 'cd "$1" && shift && exec "$@"', "sh", cwd, *words], **options)
+    if not (asked.stdin or pty):
+        await job.close_input()
+    return job
 
 
-async def _start(hosted: Hosted, asked: Start, say: Say, seconds: float | None) -> None:
-    async with hosted.call(writes=True) as box:
-        job, known, began = await _launch(hosted, box, asked, seconds), _processes(hosted), anyio.current_time()
-        kept = set(box.jobs)
-        for pid in [pid for pid, each in known.items() if each.job not in kept]:
-            del known[pid]
-        pid = (_FIRST_PID + hosted.record.details.resets % 400 * _PIDS_A_RESET) + int(job.id)
-        process = known[pid] = _Process(pid, job, asked)
-        if not (asked.stdin or asked.pty):
-            await job.close_input()
-        await _follow(process, say, seconds and began + seconds - 0.1)
+async def _start(acting: Acting, asked: Start, say: Say, seconds: float | None) -> None:
+    async with acting.hosted.call(writes=True) as box:
+        job = await launch(acting, box, asked, seconds)
+        killed_at = seconds and anyio.current_time() + seconds - 0.1
+        await _follow(_processes(acting.hosted, box)[job], say, killed_at)
 
 
-async def _connect(hosted: Hosted, asked: Chosen, say: Say, seconds: float | None) -> None:
-    async with _chosen(hosted, asked, or_unreported=True) as process:
+async def _connect(acting: Acting, asked: Chosen, say: Say, seconds: float | None) -> None:
+    async with _chosen(acting, asked, or_unreported=True) as process:
         with anyio.move_on_after(seconds):
             return await _follow(process, say, None)
         raise deadline_passed()
@@ -145,8 +168,9 @@ async def _follow(process: _Process, say: Say, killed_at: float | None) -> None:
     process.is_reported = True
 
 
-async def _list(hosted: Hosted, asked: Message) -> Json:
-    running = [each for each in _processes(hosted).values() if each.job.running]
+async def _list(acting: Acting, asked: Message) -> Json:
+    async with acting.hosted.call() as box:
+        running = [each for each in _processes(acting.hosted, box).values() if each.job.running]
     return {
         "processes": [
             {"pid": each.pid, "tag": each.asked.tag, "config": each.asked.process.model_dump(exclude_none=True)}
@@ -155,25 +179,25 @@ async def _list(hosted: Hosted, asked: Message) -> Json:
     }
 
 
-async def _send_input(hosted: Hosted, asked: SendInput) -> None:
-    async with _chosen(hosted, asked) as process:
+async def _send_input(acting: Acting, asked: SendInput) -> None:
+    async with _chosen(acting, asked) as process:
         if not (process.asked.stdin or process.asked.pty):
             raise invalid("This command has no input. Start it with stdin=True.")
         await process.job.write(decoded(asked.input.stdin or asked.input.pty))
 
 
-async def _close_stdin(hosted: Hosted, asked: Chosen) -> None:
-    async with _chosen(hosted, asked) as process:
+async def _close_stdin(acting: Acting, asked: Chosen) -> None:
+    async with _chosen(acting, asked) as process:
         await process.job.close_input()
 
 
-async def _send_signal(hosted: Hosted, asked: SendSignal) -> None:
-    async with _chosen(hosted, asked) as process:
+async def _send_signal(acting: Acting, asked: SendSignal) -> None:
+    async with _chosen(acting, asked) as process:
         await (process.job.stop() if asked.signal == "SIGNAL_SIGKILL" else process.job.signal(signal.SIGTERM))
 
 
-async def _update(hosted: Hosted, asked: Update) -> None:
-    async with _chosen(hosted, asked) as process:
+async def _update(acting: Acting, asked: Update) -> None:
+    async with _chosen(acting, asked) as process:
         await process.job.resize(asked.pty.size.rows, asked.pty.size.cols)
 
 

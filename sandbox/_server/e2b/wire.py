@@ -2,10 +2,9 @@
 
 import base64
 import json
-import posixpath
 import struct
-import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -17,16 +16,15 @@ from starlette.routing import Route
 
 from ... import SandboxError
 from ..bodies import parsed
-from ..hosted import Hosted, paused
 from ..problems import Refusal, as_json, as_refusal, invalid
 from ..routes.common import fleet_of
 from ..streaming import Streamed, Write, beating
+from .users import Acting
 
 Json = dict[str, Any]
 Say = Callable[[Json], Awaitable[None]]
 _Model = TypeVar("_Model", bound="Message")
 _ENVELOPE, _LAST = struct.Struct(">BI"), 2
-_RESUMED_SECONDS = 300
 _CODES = {
     400: "invalid_argument",
     401: "unauthenticated",
@@ -47,17 +45,28 @@ class Message(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", allow_inf_nan=False, val_json_bytes="base64")
 
 
+class Options(Message, extra="allow"):
+    """The body of a request to the API. What it does not name is refused if it asks for anything."""
+
+    def require_known(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value:
+                raise unsupported(repr(name[:100].encode(errors="replace").decode()))
+
+
 def unsupported(what: str, remedy: str = "Leave it out.") -> Refusal:
     return Refusal(400, "unsupported", f"This server does not support {what}. {remedy}")
 
 
 def _is_absent(refusal: Refusal) -> bool:
-    return refusal.code in ("no_such_sandbox", "paused")
+    return refusal.code in ("no_such_sandbox", "paused", "stopped")
 
 
 def _problem(refusal: Refusal) -> Json:
     if _is_absent(refusal):  # the SDKs look for these words
-        return {"code": "unavailable", "message": f"The sandbox was not found. {refusal.detail}"}
+        is_gone = refusal.code == "no_such_sandbox"
+        cause = "The sandbox was killed or reached its end of life." if is_gone else refusal.detail
+        return {"code": "unavailable", "message": f"The sandbox was not found. {cause}"}
     code = "already_exists" if refusal.code == "already_exists" else _CODES.get(refusal.status_code, "internal")
     return {"code": code, "message": refusal.detail}
 
@@ -70,24 +79,16 @@ def answer(refusal: Refusal, *, is_control: bool, is_call: bool) -> Response:
     return Response(json.dumps(body), status, refusal.headers, "application/json")
 
 
-async def require_awake(hosted: Hosted) -> None:
-    if hosted.record.details.is_paused:
-        if not hosted.record.details.resumes_on_use:
-            raise paused()
-        await hosted.change(is_paused=False, expires=min(hosted.record.expires, time.time() + _RESUMED_SECONDS))
-
-
-def require_default_user(request: Request) -> None:
+def _user_in(request: Request) -> str | None:
+    """A call names its user as Basic authentication does, with no password."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
-    is_other = scheme.lower() == "basic" and encoded != base64.b64encode(b"user:").decode()
-    if is_other or request.query_params.get("username", "user") not in ("", "user"):
-        raise unsupported("users other than 'user'", "The operator's image decides what is installed.")
+    if scheme.lower() != "basic":
+        return None
+    return decoded(encoded).partition(b":")[0].decode(errors="replace")
 
 
-def absolute(hosted: Hosted, path: str) -> str:
-    """The workspace is the home directory."""
-    below_home = path[1:].lstrip("/") if path == "~" or path.startswith("~/") else path
-    return posixpath.normpath(posixpath.join(hosted.storage.workdir, below_home))
+def when(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat()
 
 
 def decoded(text: str) -> bytes:
@@ -100,7 +101,6 @@ def decoded(text: str) -> bytes:
 def _read(request: Request, kind: type[_Model], untrusted: bytes) -> _Model:
     if "json" not in request.headers.get("content-type", ""):
         raise unsupported("binary Protobuf", "Use the JSON encoding, as the SDKs do.")
-    require_default_user(request)
     try:
         return kind.model_validate(parsed(untrusted, fleet_of(request).settings.limits))
     except ValidationError as error:
@@ -123,15 +123,16 @@ def _route(path: str, endpoint: Callable[[Request], Awaitable[Response]], method
 get, post = partial(_route, method="GET"), partial(_route, method="POST")
 
 
-def unary(path: str, kind: type[_Model], work: Callable[[Hosted, _Model], Awaitable[Json | None]]) -> Route:
+def unary(path: str, kind: type[_Model], work: Callable[[Acting, _Model], Awaitable[Json | None]]) -> Route:
     async def endpoint(request: Request) -> Response:
-        return as_json(await work(request.scope["hosted"], _read(request, kind, await request.body())) or {})
+        asked = _read(request, kind, await request.body())
+        return as_json(await work(Acting(request.scope["hosted"], _user_in(request)), asked) or {})
 
     return post(path, endpoint)
 
 
 def streaming(
-    path: str, kind: type[_Model], work: Callable[[Hosted, _Model, Say, float | None], Awaitable[None]], beat: Json
+    path: str, kind: type[_Model], work: Callable[[Acting, _Model, Say, float | None], Awaitable[None]], beat: Json
 ) -> Route:
     """`work` is also given the call's deadline, in seconds."""
 
@@ -152,7 +153,7 @@ def streaming(
                 )
                 seconds = int(limit) / 1000 if limit.isascii() and limit.isdecimal() and len(limit) <= 10 else 0
                 async with beating(partial(say, beat)):
-                    await work(request.scope["hosted"], asked, say, seconds or None)
+                    await work(Acting(request.scope["hosted"], _user_in(request)), asked, say, seconds or None)
             except (SandboxError, Refusal) as error:
                 await say({"error": _problem(as_refusal(error))}, _LAST)
             else:

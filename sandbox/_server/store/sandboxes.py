@@ -44,6 +44,7 @@ class Details(BaseModel, extra="allow"):
     untold: str | None = None  # the cause of a reset that no call has reported
     stays_open: bool = False
     pauses_at_expiry: bool = False
+    expiry_keeps_memory: bool = True
     resumes_on_use: bool = False
     is_paused: bool = False
     paused_at: float | None = None

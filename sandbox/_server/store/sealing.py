@@ -31,6 +31,10 @@ class Key:
         self.file = file
         self.fingerprint = hmac.digest(secret, b"fingerprint", "sha256")
         self._cipher = AESGCM(hmac.digest(secret, b"variables", "sha256"))
+        self._for_deriving = hmac.digest(secret, b"derived", "sha256")
+
+    def derive(self, purpose: str) -> bytes:
+        return hmac.digest(self._for_deriving, purpose.encode(), "sha256")
 
     def seal(self, sandbox_id: str, variables: dict[str, str]) -> bytes | None:
         if not variables:

@@ -88,16 +88,24 @@ class Tokens:
             row = connection.execute(query, {"digest": _digest(token)}).first()
         return Caller(row.tenant, row.id, row.sandbox, token, row.stopped is not None, row.limits) if row else None
 
+    def holder(self, token_id: str) -> Caller | None:
+        """For a request that has shown in another way that it speaks for this token."""
+        with self._database.connected() as connection:
+            row = connection.execute(_CALLERS.where(tokens.c.id == token_id)).first()
+        return Caller(row.tenant, row.id, None, "", row.stopped is not None, row.limits) if row else None
+
     def for_sandbox(self, caller: Caller, sandbox_id: str) -> str:
         """Derived from the caller's, so that asking again gives the same one."""
-        token = (
-            f"{SANDBOX_PREFIX}{sandbox_id}_{hmac.digest(caller.token.encode(), sandbox_id.encode(), 'sha256').hex()}"
-        )
+        token = sandbox_token(caller.token, sandbox_id)
         row = {"digest": _digest(token), "sandbox": sandbox_id, "parent": caller.token_id}
         with self._database.alone() as connection:
             if connection.execute(select(sandbox_tokens).filter_by(digest=row["digest"])).first() is None:
                 connection.execute(insert(sandbox_tokens), row)
         return token
+
+
+def sandbox_token(secret: str, sandbox_id: str) -> str:
+    return f"{SANDBOX_PREFIX}{sandbox_id}_{hmac.digest(secret.encode(), sandbox_id.encode(), 'sha256').hex()}"
 
 
 def _add(connection: Connection, tenant: str, *, for_e2b: bool = False) -> str:

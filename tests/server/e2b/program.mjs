@@ -16,7 +16,7 @@ const box = await Sandbox.create({ envs: { A: "1" }, metadata });
 assert.equal((await box.commands.run("echo $A$B; pwd", { envs: { B: "2" } })).stdout, "12\n/home/user\n");
 await assert.rejects(box.commands.run("exit 3"), { exitCode: 3 });
 await assert.rejects(box.commands.run("sleep 60", { timeoutMs: 500 }), { name: "TimeoutError" });
-await assert.rejects(box.commands.run("id", { user: "root" }), /not support users/);
+await assert.rejects(box.commands.run("id", { user: "root" }), /--allow root/);
 
 const echo = await box.commands.run("cat", { background: true, stdin: true });
 await echo.disconnect();

@@ -1,0 +1,85 @@
+"""Tenants' own templates. test_e2b.py tries their routes with other tenants' tokens."""
+
+import tarfile
+
+import pytest
+
+from tests import support
+from tests.server.e2b.isolation import run_program
+from tests.server.serving import archive, member, serving
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    support.require("docker")
+    options = ["--image", support.DEBIAN, "--policy=base=e2b", "--port-domain=ports.test", "--limit=tenant_sandboxes=1"]
+    options += [f"--allow={each}" for each in ("templates", "root", "public-ports")]
+    with serving(tmp_path_factory.mktemp("templates"), *options) as one:
+        yield one
+
+
+def _request(client):
+    return client.post("/v3/templates", json={"name": "own"}).json()["buildID"]
+
+
+def _failure(client, build, *steps):
+    assert client.post(f"/v2/templates/own/builds/{build}", json={"steps": steps}).status_code == 202
+    status = f"/templates/own/builds/{build}/status"
+    support.wait_until(lambda: client.get(status).json()["status"] != "building", 60)
+    return client.get(status).json()["reason"]["message"]
+
+
+@pytest.mark.long
+def test_the_sdk_builds_and_uses_one(builder, tmp_path):
+    token = builder.token("sdk")
+    run_program("building.py", int(builder.url.rpartition(":")[2]), token, tmp_path)
+    with builder.client(token=token) as client:
+        assert client.get("/v1/snapshots").json() == []
+
+
+def test_the_operator_must_allow_them(client):
+    answer = client.post("/v3/templates", json={"name": "own"})
+    assert (answer.status_code, "--allow templates" in answer.json()["message"]) == (403, True)
+
+
+def test_a_build_has_its_tenants_quota_and_its_policys_network(builder):
+    with builder.client("limited") as client:
+        interfaces = {
+            "type": "RUN",
+            "args": ["ls /sys/class/net/*/device /var/run/docker.sock; ls /sys/class/net; false"],
+        }
+        said = _failure(client, _request(client), interfaces)
+        assert (said.count("No such file"), "eth0" in said, "lo" in said.split()) == (2, False, True), said
+        only = client.post("/v2/sandboxes", json={}).json()["sandboxID"]
+        assert "tenant_sandboxes" in _failure(client, _request(client))
+        client.delete(f"/sandboxes/{only}")
+
+
+def test_the_address_of_an_upload_takes_one_archive_which_is_checked(builder):
+    with builder.client("sender") as client, builder.client("stranger") as stranger, builder.client() as anybody:
+        build = _request(client)
+        url = client.get("/templates/own/files/ab").json()["url"]
+        outward = archive(member("a", tarfile.SYMTYPE, linkname="/etc"), ("a/passwd", b""))
+        assert stranger.put(url, content=outward).status_code == 404
+        assert anybody.put(url[:-8] + "0" * 8, content=outward).status_code == 401
+        assert anybody.delete(url).status_code == 401
+        assert [anybody.put(url, content=outward).status_code for _ in range(2)] == [200, 404]
+        copy = {"type": "COPY", "args": ["a", "/a"], "filesHash": "ab"}
+        assert "not sent" in _failure(stranger, _request(stranger), copy)
+        assert "link" in _failure(client, build, copy)
+        assert client.post(f"/v2/templates/own/builds/{build}", json={}).status_code == 409
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"fromImageRegistry": {"type": "registry"}},
+        {"steps": [{"type": "RUN"}]},
+        {"steps": [{"type": "ENV", "args": ["A"]}]},
+        {"steps": [{"type": "MOUNT", "args": ["/"]}]},
+    ],
+)
+def test_a_wrong_recipe_is_refused_before_anything_runs(builder, recipe):
+    with builder.client("wrong") as client:
+        assert client.post(f"/v2/templates/own/builds/{_request(client)}", json=recipe).status_code == 400
+        assert client.post("/v3/templates", json={"name": "base"}).status_code == 400
