@@ -149,6 +149,7 @@ def test_a_page_skips_nothing_when_those_before_it_were_killed(client):
     assert listed == made[::-1]
 
 
+@pytest.mark.long
 def test_commands_are_listed_and_reached_after_a_restart_of_the_server(tmp_path):
     support.require("docker")
     with serving(tmp_path, "--image", support.DEBIAN, "--policy=base=e2b") as server:

@@ -140,7 +140,15 @@ def streaming(
         body = await request.body()
 
         async def produce(write: Write) -> None:
+            has_begun = False
+
+            async def keep_alive() -> None:
+                if has_begun:  # The SDKs fail if the first message is not that of the start.
+                    await say(beat)
+
             async def say(message: Json, flags: int = 0) -> None:
+                nonlocal has_begun
+                has_begun = True
                 data = json.dumps(message).encode()
                 await write(_ENVELOPE.pack(flags, len(data)) + data)
 
@@ -152,7 +160,7 @@ def streaming(
                     request.headers.get("connect-timeout-ms", ""),
                 )
                 seconds = int(limit) / 1000 if limit.isascii() and limit.isdecimal() and len(limit) <= 10 else 0
-                async with beating(partial(say, beat)):
+                async with beating(keep_alive):
                     await work(Acting(request.scope["hosted"], _user_in(request)), asked, say, seconds or None)
             except (SandboxError, Refusal) as error:
                 await say({"error": _problem(as_refusal(error))}, _LAST)
