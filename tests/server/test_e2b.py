@@ -131,7 +131,9 @@ def test_no_route_acts_as_root_unless_the_operator_allows_it(client):
     sound = {"Start": {"process": {"cmd": "id"}}, "Stat": {}, "Remove": {"path": "/etc"}, "WatchDir": {}, "files": {}}
     for method, path in INSIDE:
         if (name := path.rpartition("/")[2]) in sound:
-            answer = client.request(method, f"{path}?username=root&path=a", content=_body(path, sound[name]), headers=headers)
+            answer = client.request(
+                method, f"{path}?username=root&path=a", content=_body(path, sound[name]), headers=headers
+            )
             assert b"--allow root" in answer.content, path
 
 

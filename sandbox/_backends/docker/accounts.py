@@ -22,7 +22,7 @@ from .images import Details, Image, base_image, find_image, read_file, temporary
 from .owners import cleared_owner_labels
 
 _REPOSITORY = "workspace-sandbox-machine"
-_LAYER_VERSION = 1  # It is part of the tag. Raise it when this file puts something else in the layer.
+_LAYER_VERSION = 2  # It is part of the tag. Raise it when this file puts something else in the layer.
 _UID_LABEL = "workspace-sandbox.uid"
 _FIRST_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -31,6 +31,14 @@ _GIT_IDENTITY = b"[user]\n\tname = Sandbox\n\temail = sandbox@example.invalid\n"
 _SUDOERS = """Defaults !fqdn
 Defaults env_keep += "*_proxy *_PROXY PIP_* SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS"
 #{uid} ALL=(ALL:ALL) NOPASSWD:ALL
+"""
+# E2B's SDKs run each command in a login shell, and Debian's /etc/profile replaces the PATH that it was given.
+_KEEP_PATH = b"""if [ -n "$BASH" ]; then
+  while IFS= read -r -d '' _variable; do
+    case $_variable in PATH=*) PATH=${_variable#PATH=} ;; esac
+  done 2>/dev/null </proc/self/environ
+  unset _variable
+fi
 """
 _lock = threading.Lock()
 
@@ -105,6 +113,7 @@ def _add_layer(api: docker.APIClient, base: Details, tag: str, user: str, sudo: 
             account = _add_account(layer, user, passwd, read("/etc/group"), shell)
         if not read("/etc/gitconfig"):
             layer.add("/etc/gitconfig", _GIT_IDENTITY, 0o644)
+        layer.add("/etc/profile.d/00-sandbox-path.sh", _KEEP_PATH, 0o644)
         layer.add("/usr/local/bin/sudo", sudo, 0o755)
         layer.add("/etc/sudoers.d/sandbox", _SUDOERS.format(uid=account.uid).encode(), 0o440)
         if setpriv := read("/usr/bin/setpriv"):
