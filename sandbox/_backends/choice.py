@@ -105,7 +105,9 @@ def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
     if not problem and MECHANISMS[mechanism].scopes and any(limit for _, limit in policy.limits):
         from .local import scope
 
-        return scope.obstacle(policy.limits)
+        problem = scope.obstacle(policy.limits)
+        if problem and policy.container.machine:
+            problem += " (for a machine with no limits, set container.machine = true and extend no preset)"
     return problem
 
 

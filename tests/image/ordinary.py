@@ -30,6 +30,15 @@ def _cover(path, content, home):
     _mount(copy, path, None, _MS_BIND)
 
 
+def _allow_tun():
+    """udev opens this device to all users, and some machines have no udev."""
+    if os.path.exists("/dev/net/tun"):
+        number = os.stat("/dev/net/tun").st_rdev
+        _mount("none", "/dev/net", b"tmpfs", 0)
+        os.mknod("/dev/net/tun", stat.S_IFCHR, number)
+        os.chmod("/dev/net/tun", 0o666)
+
+
 def _open_the_way_to(directories):
     """Python or the checkout may lie in root's home. An empty directory takes its place, with only those in it."""
     closed = {above for each in directories for above in each.parents if not above.stat().st_mode & stat.S_IXOTH}
@@ -52,6 +61,7 @@ def main(home, ids, *command):
     for path in ("/etc/subuid", "/etc/subgid"):
         _cover(path, f"ordinary:{FIRST_SUBORDINATE}:65536\n" if ids == "with-ids" else "", home)
     _open_the_way_to({Path(sys.base_prefix).resolve(), Path(__file__).resolve().parents[2]})
+    _allow_tun()
     os.chown(home, UID, UID)
     os.setgroups([])
     os.setgid(UID)

@@ -107,11 +107,19 @@ def start(plan: Plan) -> Boundary:
         stop=stop,
         scratch=machine.SCRATCH if plan.is_whole_machine else Boundary.scratch,
         start_up=machine.start_up(plan.policy, image.config),
-        warning=machine.skipped_entrypoint(plan.policy, image.config),
+        warning=_warning(plan, image),
         image=store.STORED + image.key,
         commit=partial(_save, folder, boundary.pid, image),
         mounter=_mounter(plan, boundary.pid),
     )
+
+
+def _warning(plan: Plan, image: Image) -> str | None:
+    notices = [machine.skipped_entrypoint(plan.policy, image.config)]
+    reason = ids.own_ids().why_only_root
+    if reason and {"CHOWN", "SETUID", "SETGID"} & set(layout.capabilities(plan)):
+        notices.append(f"Root is the only user here, so `chown` and `su` only seem to work: {reason}.")
+    return " ".join(filter(None, notices)) or None
 
 
 def _sweep_quietly() -> list[str]:

@@ -51,12 +51,12 @@ def _unpack(max_bytes: int, max_entries: int, keeps_owners: bool) -> tuple[int, 
     with tarfile.open(fileobj=sys.stdin.buffer, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
-            size += max(member.size, 0)  # That of a sparse file includes its holes.
-            count += 1
-            if size > max_bytes or count > max_entries:
-                raise RefusalError("it unpacks to more bytes or files than an image may have")
             path = _path_of(member.name)
             parent, name = os.path.split(path)
+            size += max(member.size, 0)  # That of a sparse file includes its holes.
+            count += 1 if os.path.isdir(parent) else path.count("/")  # One entry can imply many directories.
+            if size > max_bytes or count > max_entries:
+                raise RefusalError("it unpacks to more bytes or files than an image may have")
             os.makedirs(parent, exist_ok=True)
             if name.startswith(_WHITEOUT):
                 _mark_as_deleted(parent, name)
