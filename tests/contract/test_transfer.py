@@ -86,7 +86,7 @@ async def test_the_same_through_a_server(workspace, tmp_path, blocking_calls):
 @support.on("docker")
 def test_docker_cp_sees_and_gives_the_same_tree(backend, tmp_path):
     source = make_tree(tmp_path / "source")
-    with SyncSandbox(None, support.policy_for(backend)) as box:
+    with SyncSandbox(None, support.policy_for(backend, container={"writable_root": True})) as box:
         container = box.run("cat /etc/hostname").stdout.strip()
         box.upload(source, "/opt/ours")
         subprocess.run(["docker", "cp", f"{container}:/opt/ours", tmp_path / "by-docker"], check=True)
