@@ -1,0 +1,55 @@
+"""How much of this machine's disk a sandbox's own directories take, for `Boundary.disk_usage`."""
+
+import os
+import shutil
+import stat
+import subprocess
+from contextlib import suppress
+
+from .._base.errors import BackendError
+
+_SECONDS = 600
+
+
+def of_directories(directories: list[str]) -> int:
+    """In bytes. A hole counts for nothing, and a file with several names counts once. It blocks.
+
+    `du` copes with a tree of any depth that changes meanwhile, and does not hold this process's global lock.
+    """
+    program = shutil.which("du", path=os.defpath)  # PATH may name a folder that commands can write.
+    if program is None:
+        raise BackendError("this machine has no `du`. Install it, or take the limit out.")
+    command = [program, "-skx", "--", *directories]
+    try:
+        # Its exit code is no guide, since it is 1 if any file has gone since it was listed.
+        listing = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, timeout=_SECONDS).stdout
+    except subprocess.TimeoutExpired:
+        raise BackendError(f"`du` took over {_SECONDS} s.") from None
+    rows = listing.splitlines()
+    if len(rows) != len(directories):
+        raise BackendError(f"`du` could not read {directories[0]}.")
+    return sum(int(row.split()[0]) for row in rows) << 10
+
+
+def of_deleted_files(proc: str) -> int:
+    """The files that the processes of this /proc hold open, and that have no name left. It blocks."""
+    sizes = {}
+    try:
+        in_memory = {_memory_device(), os.stat(f"{proc}/../dev/shm").st_dev}
+        pids = [name for name in os.listdir(proc) if name.isdigit()]
+    except OSError:  # The sandbox has ended, or is not ours to look into.
+        return 0
+    for pid in pids:
+        with suppress(OSError):
+            for fd in os.listdir(f"{proc}/{pid}/fd"):
+                with suppress(OSError):
+                    status = os.stat(f"{proc}/{pid}/fd/{fd}")
+                    if stat.S_ISREG(status.st_mode) and status.st_nlink == 0 and status.st_dev not in in_memory:
+                        sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _memory_device() -> int:
+    """That of files which only ever were in memory, and so count under limits.memory."""
+    with open(os.memfd_create("probe")) as file:
+        return os.fstat(file.fileno()).st_dev

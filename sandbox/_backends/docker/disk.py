@@ -1,0 +1,77 @@
+"""`limits.disk` on an engine: a quota where its storage has them, and a way to measure the container anywhere."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from ..._base.errors import PolicyError
+from .. import disk_usage
+from ..plan import Plan
+from .engine import DockerEngine, engine_errors
+
+QUOTA = "StorageOpt"
+
+
+def quota(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
+    """For the host's configuration. Only on XFS does a size mean the changed layer alone, without the image."""
+    storage = dict(engine.info.get("DriverStatus") or ())
+    if plan.policy.limits.disk is None or storage.get("Backing Filesystem") != "xfs":
+        return {}
+    return {QUOTA: {"size": str(plan.policy.limits.disk)}}
+
+
+def require_measurable(engine: DockerEngine, plan: Plan) -> None:
+    """An engine tells the size of a container, but not that of one volume."""
+    policy = plan.policy
+    has_volume = plan.in_image and not policy.container.writable_root and not policy.read_only
+    if policy.limits.disk and has_volume and not _is_readable(engine.info.get("DockerRootDir")):
+        raise PolicyError(
+            "limits.disk cannot hold for a workspace in a volume, whose files only root on the engine's machine can "
+            "measure. Set container.writable_root = true, or take the limit out.",
+            code="unenforceable_policy",
+        )
+
+
+def _is_readable(directory: str | None) -> bool:
+    """Anyone but root could be kept out of a folder by its mode, and would then count too little."""
+    return os.geteuid() == 0 and directory is not None and os.path.isdir(directory)
+
+
+class Meter:
+    """`find_pid` gives the container's first process, if that is on this machine."""
+
+    def __init__(self, engine: DockerEngine, container_id: str, find_pid: Callable[[], int | None]) -> None:
+        self._engine = engine
+        self._id = container_id
+        self._find_pid = find_pid
+
+    @cached_property
+    def _places(self) -> tuple[str | None, list[str]]:
+        """The changed layer if we can read it, and the volumes that commands can write."""
+        with engine_errors("inspect the container"):
+            details = self._engine.api.inspect_container(self._id)
+        layer = ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
+        volumes = [each["Source"] for each in details["Mounts"] if each["Type"] == "volume" and each["RW"]]
+        return layer if _is_readable(layer) else None, volumes
+
+    def usage(self) -> int:
+        layer, volumes = self._places
+        used = disk_usage.of_directories([layer]) if layer else self._as_the_engine_tells()
+        if volumes:
+            used += disk_usage.of_directories(volumes)
+        if os.geteuid() == 0 and (pid := self._pid()):
+            used += disk_usage.of_deleted_files(f"/proc/{pid}/root/proc")
+        return used
+
+    def _pid(self) -> int | None:
+        try:
+            return self._find_pid()
+        except OSError:  # The engine is on another machine.
+            return None
+
+    def _as_the_engine_tells(self) -> int:
+        api: Any = self._engine.api  # The client's own method cannot ask for the size.
+        with engine_errors("measure the container"):
+            details = api._result(api._get(api._url("/containers/{0}/json", self._id), params={"size": 1}), True)
+        return int(details.get("SizeRw") or 0)
