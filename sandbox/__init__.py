@@ -37,9 +37,11 @@ __all__ = [
     "Session",
     "SessionEvent",
     "Snapshot",
+    "StatefulShell",
     "SyncForward",
     "SyncJob",
     "SyncSandbox",
+    "SyncStatefulShell",
     "TextBlock",
     "Theme",
     "Tool",
@@ -70,7 +72,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ._api.box import Sandbox
     from ._api.pool import SandboxPool
-    from ._api.sync import SyncForward, SyncJob, SyncSandbox
+    from ._api.sync import SyncForward, SyncJob, SyncSandbox, SyncStatefulShell
     from ._backends.docker.owners import remove_containers
     from ._backends.enforcement import check_backend, remove_claim
     from ._base.errors import BackendError, DeniedError, FileError, PolicyError, RequestError, SandboxError
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
     from ._commands.forward import Forward
     from ._commands.jobs import Job, JobOutput, JobPiece
     from ._engine.files import checkpoint_files, open_workspace
+    from ._engine.shell import StatefulShell
     from ._policy.model import SandboxPolicy
     from ._protection.forgetting import forget_workspace
     from ._tools.context import UI, Session, SessionEvent, ToolAPI, ToolCall, ToolContext
@@ -97,7 +100,7 @@ else:
     _MODULES = {
         "._api.box": "Sandbox",
         "._api.pool": "SandboxPool",
-        "._api.sync": "SyncForward SyncJob SyncSandbox",
+        "._api.sync": "SyncForward SyncJob SyncSandbox SyncStatefulShell",
         "._backends.docker.owners": "remove_containers",
         "._backends.enforcement": "check_backend remove_claim",
         "._base.errors": "BackendError DeniedError FileError PolicyError RequestError SandboxError",
@@ -107,6 +110,7 @@ else:
         "._commands.forward": "Forward",
         "._commands.jobs": "Job JobOutput JobPiece",
         "._engine.files": "checkpoint_files open_workspace",
+        "._engine.shell": "StatefulShell",
         "._policy.model": "SandboxPolicy",
         "._protection.forgetting": "forget_workspace",
         "._tools.context": "UI Session SessionEvent ToolAPI ToolCall ToolContext",

@@ -12,6 +12,7 @@ import anyio
 import uvicorn
 
 from sandbox import Sandbox
+from sandbox._server.admin.monitor import Monitor
 from sandbox._server.app import create_app
 from sandbox._server.fleet import Fleet
 from sandbox._server.records import open_records
@@ -47,7 +48,7 @@ def _server():
     async def serve():
         fleet = Fleet(settings, records, "")
         config = uvicorn.Config(
-            create_app(fleet, Metrics(fleet)), lifespan="off", ws="websockets-sansio", log_config=None
+            create_app(fleet, Metrics(fleet), Monitor(fleet)), lifespan="off", ws="websockets-sansio", log_config=None
         )
         await uvicorn.Server(config).serve([listener])
 

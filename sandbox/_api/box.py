@@ -266,6 +266,7 @@ class Sandbox(HarnessMethods, HistoryMethods, KeepingMethods):
 
         Raises:
             RequestError: A destination is wrong, or the policy's `network` is no list.
+            DeniedError: On a server, a destination is not within the operator's list.
 
         Example:
             await box.set_network([*box.policy.network, "pypi.org"])
@@ -412,7 +413,7 @@ class Sandbox(HarnessMethods, HistoryMethods, KeepingMethods):
         Args:
             command: A string for the shell, or a list of arguments.
             stdin: Text, bytes or an async iterable of bytes. By default it is empty.
-            cwd: A directory inside the workspace.
+            cwd: A directory inside the workspace, or any in a machine.
             env: Further variables.
             timeout: Seconds; by default the policy's, and `math.inf` for none.
             user: USER or USER:GROUP of a machine, by name or number.

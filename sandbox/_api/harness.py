@@ -1,9 +1,9 @@
-"""The methods of `Sandbox` that copy files and folders in and out."""
+"""The methods of `Sandbox` that a harness needs beside `run`: copies in and out, and stateful shells."""
 
 import errno
 import logging
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,13 @@ import anyio.to_thread
 
 from .._base.errors import FileError, RequestError
 from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece
+from .._commands.runner import Request
 from .._engine.interface import Engine
 from .._workspace.anywhere import MAX_TRANSFER_BYTES
 from .._workspace.files import AnyPath
 
 if TYPE_CHECKING:
+    from .._engine.shell import StatefulShell
     from .._workspace.anywhere import SandboxFiles
 
 
@@ -25,11 +27,29 @@ class HarnessMethods:
     def _engine(self) -> Engine:
         raise NotImplementedError
 
-    def _files_of(self, user: str | None) -> "SandboxFiles":
+    def _files_of(self, user: str | int | None) -> "SandboxFiles":
         files = self._engine.files
-        return files if user is None else files.as_user(user)
+        return files if user is None else files.as_user(str(user))
 
-    async def upload(self, host: AnyPath, inside: AnyPath, *, user: str | None = None) -> list[str]:
+    async def shell(
+        self, *, cwd: AnyPath | None = None, env: Mapping[str, str] | None = None, user: str | int | None = None
+    ) -> "StatefulShell":
+        """Open a shell that keeps its directory, variables and functions between commands.
+
+        The arguments and the errors are those of `run`.
+
+        Example:
+            shell = await box.shell()
+            await shell.run("cd src")
+        """
+        return await self._engine.shells.open(Request(None, cwd, env, user=user))
+
+    @property
+    def shells(self) -> "list[StatefulShell]":
+        """Those that `shell` has opened, and that are not closed."""
+        return list(self._engine.shells.open_ones)
+
+    async def upload(self, host: AnyPath, inside: AnyPath, *, user: str | int | None = None) -> list[str]:
         """Copy a file or a folder of this machine to any place that a command can write.
 
         A folder's contents go into `inside`, which is made if need be. A file becomes `inside`, or goes into it if that
@@ -72,7 +92,7 @@ class HarnessMethods:
         inside: AnyPath,
         host: AnyPath,
         *,
-        user: str | None = None,
+        user: str | int | None = None,
         max_bytes: int = MAX_TRANSFER_BYTES,
         max_entries: int = MAX_TREE_ENTRIES,
         outward_links: bool = False,

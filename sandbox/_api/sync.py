@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
@@ -19,6 +19,7 @@ from .._base.results import Enforcement, RunResult
 from .._commands.forward import Forward
 from .._commands.jobs import Job
 from .._commands.runner import Command
+from .._engine.shell import StatefulShell
 from .._policy.model import SandboxPolicy
 from .._tools.context import UI, Session
 from .._tools.registry import Inventory
@@ -107,6 +108,27 @@ class SyncForward(_Twin[Forward]):
     host = Forward.host
     port = _Same[int]()
     url = _Same[str]()
+
+
+class SyncStatefulShell(_Twin[StatefulShell]):
+    """A `StatefulShell` for blocking code, from `SyncSandbox.shell`."""
+
+    id = _Same[str]()
+
+    def run(self, command: Command, **options: Any) -> RunResult:
+        """As `StatefulShell.run`."""
+        return self._wait(functools.partial(self._inner.run, command, **_off_the_loop(options)))
+
+    def close(self) -> None:
+        """As `StatefulShell.aclose`."""
+        with suppress(RequestError):  # The sandbox is closed, and the shell with it.
+            self._wait(self._inner.aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class SyncSandbox(_Twin[Sandbox]):
@@ -216,6 +238,15 @@ class SyncSandbox(_Twin[Sandbox]):
     def start(self, *arguments: Any, **options: Any) -> SyncJob:
         """As `Sandbox.start`."""
         return SyncJob(_blocking(Sandbox.start)(self, *arguments, **options), self._portal)
+
+    def shell(self, **options: Any) -> SyncStatefulShell:
+        """As `Sandbox.shell`."""
+        return SyncStatefulShell(_blocking(Sandbox.shell)(self, **options), self._portal)
+
+    @property
+    def shells(self) -> list[SyncStatefulShell]:
+        """As `Sandbox.shells`."""
+        return [SyncStatefulShell(shell, self._portal) for shell in self._inner.shells]
 
     def forward(self, port: int, *, host_port: int = 0) -> SyncForward:
         """As `Sandbox.forward`."""

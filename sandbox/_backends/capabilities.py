@@ -18,6 +18,7 @@ class Capabilities:
     container_keys: tuple[str, ...] | None = None  # The keys of [container] that it has, if not all of them.
     scopes: bool = False  # It can apply the policy's limits through a systemd scope.
     limits_processes: bool = False  # It limits the number of processes by itself, for each sandbox.
+    limits_disk: bool = False  # Its cluster applies limits.disk, or its `Boundary` has a `disk_usage`.
     adds_capabilities: bool = False  # It can grant the Linux capabilities in `container.capabilities`.
     builds: bool = False  # It can build a Dockerfile, and run the services of a Compose file.
     carries_ssh: bool = False  # Commands can use a Unix socket of the supervisor's, and plain sockets reach the proxy.

@@ -78,9 +78,11 @@ def _filesystem_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_D
 def _resource_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Demand]:
     # An unconfined command could write to the cgroup's files, and so lift a scope's limits.
     applies_limits = can.container or (can.scopes and policy.filesystem.confine)
-    for name, limit in policy.limits:
+    for name, limit in policy.limits.of_cgroups.items():
         if limit is not None:
             yield f"limits.{name}", applies_limits
+    if policy.limits.disk is not None:
+        yield "limits.disk", can.limits_disk
     for name, value in policy.container:
         if value == Container.model_fields[name].default:
             continue
@@ -102,7 +104,7 @@ def _resource_demands(policy: SandboxPolicy, can: Capabilities) -> Iterator[_Dem
 def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
     """Why the mechanism does not work on this machine, or cannot apply this policy's limits here. It blocks."""
     problem = backend_for(mechanism).obstacle()
-    if not problem and MECHANISMS[mechanism].scopes and any(limit for _, limit in policy.limits):
+    if not problem and MECHANISMS[mechanism].scopes and any(policy.limits.of_cgroups.values()):
         from .local import scope
 
         problem = scope.obstacle(policy.limits)

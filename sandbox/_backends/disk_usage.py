@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from .._base.errors import BackendError
 
+GAP = "limits.disk does not count directories of the host, and a fast writer passes it before that is seen"
 _SECONDS = 600
 
 

@@ -131,6 +131,7 @@ def _limit_claims(policy: SandboxPolicy, can: Capabilities) -> dict[str, bool]:
         "memory is limited": can.scopes and bool(limits.memory),
         "processor time is limited": can.scopes and bool(limits.cpus),
         "the number of processes is limited": limits_processes,
+        "a sandbox that writes more than limits.disk is stopped": can.limits_disk and bool(limits.disk),
     }
 
 

@@ -215,6 +215,7 @@ class Boundary:
     mounter: Mounter | None = None  # Set if mounts can be added while it runs.
     start_up: StartUp | None = None
     found: Found = "new"  # Of a kept sandbox. One that is running has been set up by an earlier owner.
+    disk_usage: Callable[[], int] | None = None  # Blocks. The bytes that it has written beyond its image.
     pid: int | None = None  # Of the process that was started, if that is on this machine.
 
 

@@ -17,7 +17,8 @@ class Notice(str):
     | `host_denied` | `destination`: the entry of the allow-list that would let it through |
     | `command_denied`, `not_approved`, `audit_failed` | |
     | `held` | |
-    | `process_limit` | |
+    | `process_limit`, `disk_limit` | |
+    | `shell_replaced` | |
     """
 
     code: str

@@ -39,9 +39,9 @@ _FAILURES_NAMED = 10
 Reference = Checkpoint | str | None  # a checkpoint, the start of its id, or the latest that is not automatic
 
 
-def store_of(workspace: str, store: Path | None = None) -> Path:
+def store_of(workspace: str, store: Path | None = None, unscanned: frozenset[str] = frozenset()) -> Path:
     directory = (state_root() / "checkpoints" if store is None else store).resolve()
-    if is_within(str(directory), workspace):
+    if is_within(str(directory), workspace) and os.path.relpath(directory, workspace) not in unscanned:
         raise PolicyError(
             f"Checkpoints would be kept in {directory}, inside the workspace, where commands could change them. "
             "Set SANDBOX_STATE_DIR to a directory outside it."
@@ -55,7 +55,7 @@ class History:
         self._access = access
         self._cache = cache
         self._last_checkout = LastCheckout(access)
-        self.path = store_of(access.root.path, store)
+        self.path = store_of(access.root.path, store, access.root.foreign)
 
     def checkpoint(self, label: str = "", *, include_ignored: bool = False) -> Checkpoint:
         if len(label) > MAX_LABEL or not label.isprintable():

@@ -30,7 +30,7 @@ from .options import (
     takes,
 )
 from .output import command_output
-from .shell import converse, require_terminal
+from .shell import UserOption, converse, require_terminal
 from .terminal import TerminalUI, read_input
 
 
@@ -59,6 +59,7 @@ def run(
     ] = False,
     ignored: Annotated[bool, typer.Option("--include-ignored", help="Let --review cover ignored files too.")] = False,
     outward_links: Annotated[OutwardLinks | None, typer.Option(case_sensitive=False, help=_LINKS_HELP)] = None,
+    user: UserOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run one command in the sandbox, and exit with its code.
@@ -107,7 +108,10 @@ def run(
                 await _publish(box, host_port, port)
             seconds = chosen.seconds
             try:
-                done = await (_on_a_terminal(box, words, seconds) if tty else _stream(box, words, seconds, as_json))
+                running = (
+                    _on_a_terminal(box, words, seconds, user) if tty else _stream(box, words, seconds, user, as_json)
+                )
+                done = await running
             except DeniedError as error:
                 denials.append(str(error))
                 raise
@@ -171,13 +175,15 @@ def _refuse_for_joining(**given: object) -> None:
             raise RequestError(f"--{name.replace('_', '-')} cannot apply to a sandbox that runs already. {remedy}")
 
 
-async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float | None) -> RunResult:
+async def _on_a_terminal(box: Sandbox, command: str | list[str], seconds: float | None, user: str | None) -> RunResult:
     with anyio.move_on_after(seconds):
-        return RunResult(exit_code=await converse(box, command, {}))
+        return RunResult(exit_code=await converse(box, command, {}, user))
     return RunResult(exit_code=128 + signal.SIGKILL, killed=True, timed_out=True)
 
 
-async def _stream(box: Sandbox, command: str | list[str], seconds: float | None, quiet: bool) -> RunResult | None:
+async def _stream(
+    box: Sandbox, command: str | list[str], seconds: float | None, user: str | None, quiet: bool
+) -> RunResult | None:
     """None if the reader of our output has gone."""
     outputs = {"stdout": command_output(1), "stderr": command_output(2)}
 
@@ -188,7 +194,9 @@ async def _stream(box: Sandbox, command: str | list[str], seconds: float | None,
             raise unwritable(stream, error) from None
 
     try:
-        done = await box.run(command, stdin=read_input(), timeout=seconds, on_output=None if quiet else pass_on)
+        done = await box.run(
+            command, stdin=read_input(), timeout=seconds, user=user, on_output=None if quiet else pass_on
+        )
         for notice in {await output.finish() for output in outputs.values()}:
             if notice:
                 complain(notice)

@@ -6,6 +6,7 @@ import termios
 import tty
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import Annotated
 
 import anyio
 import typer
@@ -14,7 +15,7 @@ from .. import RequestError, Sandbox
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .held import told_and_asked
-from .options import SANDBOX, Choices, opened, run_interruptibly, takes
+from .options import SANDBOX, Choices, opened, option, run_interruptibly, takes
 from .output import Output
 from .sequences import SCREEN
 from .terminal import TerminalUI, read_input
@@ -27,9 +28,13 @@ _RESET = (
 )
 
 
+UserOption = Annotated[str | None, option("--user", "USER[:GROUP]", "Run as this user of a machine.")]
+
+
 @takes(*SANDBOX, "name")
 def shell(
     chosen: Choices,
+    user: UserOption = None,
 ) -> None:
     """Open an interactive shell under the policy, to see what the agent sees."""
     boxes: list[Sandbox] = []
@@ -42,7 +47,7 @@ def shell(
             boxes.append(box)
             if chosen.joined:
                 box.set_env(chosen.variables())
-            return await converse(box, None, {"PS1": r"(sandbox) \w \$ "})
+            return await converse(box, None, {"PS1": r"(sandbox) \w \$ "}, user)
 
     with told_and_asked(chosen, boxes, is_screen_lent=True):
         code = run_interruptibly(work)
@@ -88,7 +93,7 @@ class _LentTerminal:
             yield _size()
 
 
-async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str, str]) -> int:
+async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str, str], user: str | None) -> int:
     """Lend this terminal's keys and screen to a terminal of the sandbox's own."""
     terminal, mark = _LentTerminal(), stop_mark.new_mark()
     stops = stop_mark.MarkFinder(mark)
@@ -116,6 +121,7 @@ async def converse(box: Sandbox, command: str | list[str] | None, env: dict[str,
                     size=_size(),
                     resizes=terminal.sizes(signals),
                     env={**env, stop_mark.VARIABLE: mark},
+                    user=user,
                 )
     finally:
         terminal.screen.reset(_RESET)

@@ -20,6 +20,7 @@ from .._backends.capabilities import NO_COMMANDS
 from .._backends.link import Link
 from .._backends.plan import Boundary, Found, Plan, StartUp
 from .._base.errors import BackendError, PolicyError, RequestError, SandboxError
+from .._base.results import Notice
 from .._base.text import printable
 from .._supervisor import frames
 from .descriptors import is_shortage
@@ -244,7 +245,7 @@ class Lifecycle:
             return
         workspace_is_lost = self._plan.in_image and not self._plan.policy.kubernetes.own_claim
         consequence = _LOST if workspace_is_lost else _FRESH
-        self._journal.notify(f"{link.failure} {consequence}")
+        self._journal.notify(Notice(f"{link.failure} {consequence}", link.failure.code if link.failure else ""))
         self._journal.record("restart", reason=str(link.failure))
 
     # Starts and ends, under the lock
@@ -360,6 +361,8 @@ class Lifecycle:
         services = [partial(self._watch, link)]
         if isinstance(plan.policy.network, tuple):
             services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
+        if plan.policy.limits.disk and boundary.disk_usage:
+            services.append(partial(self._watch_disk, link, plan.policy.limits.disk, boundary.disk_usage))
         if self.execs:
             boundary.settings["execs"] = "decide" if self.execs.decides else "report"
             services.append(partial(self.execs.serve, link.open_exec_channel()))
@@ -440,6 +443,12 @@ class Lifecycle:
             if overdue_seconds > _MAX_OVERDUE_SECONDS:
                 link.fail(BackendError("The supervisor did not end a command in time."))
                 self._tasks.start_soon(self._settle_quietly, link)
+
+    async def _watch_disk(self, link: Link, limit: int, disk_usage: Callable[[], int]) -> None:
+        from .disk import until_over
+
+        link.fail(await until_over(limit, disk_usage))
+        self._tasks.start_soon(self._settle_quietly, link)
 
     def _needs_watching(self, link: Link) -> bool:
         if link.alive:

@@ -20,6 +20,7 @@ from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError
 from .._base.results import RunResult, result_with_output
+from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
 from .._supervisor import frames
 from .._workspace.files import AnyPath
@@ -191,11 +192,12 @@ class Runner:
         return pass_on
 
     async def prepare(
-        self, request: Request, default_seconds: float, *, has_input: bool, mark: str = ""
+        self, request: Request, default_seconds: float, *, has_input: bool, mark: str = "", is_ours: bool = False
     ) -> Callable[[], Awaitable[Process]]:
         """Check and authorise a command. Returns a function that starts it, whose result must be pumped at once.
 
         The two are apart so that a command which awaits approval holds none of the slots for running.
+        A command that `is_ours` is a stateful shell. Its caller has each line judged, and redacts the output.
         """
         self._require_commands_enabled()
         timeout = _checked_timeout(default_seconds if request.timeout is None else request.timeout)
@@ -204,7 +206,7 @@ class Runner:
         user = self._checked_user(request.user)
         cwd = await self._directory_inside(request.cwd)
         approved: set[str] = set()
-        if self._rules:
+        if self._rules and not is_ours:
             approved = await self._authorise(["bash", "-i"] if request.command is None else request.command)
         tag = None
         if self._lifecycle.execs:
@@ -221,7 +223,8 @@ class Runner:
             spawn = (encoded_command, cwd, all_variables, timeout, has_input, size, mark.encode(), tag, user)
             channel = link.open(frames.SPAWN, spawn, timeout)
             has_terminal = request.terminal_size is not None
-            return Process(channel, self._lifecycle, self._journal.redactor, terminal=has_terminal)
+            redactor = Redactor({}) if is_ours else self._journal.redactor
+            return Process(channel, self._lifecycle, redactor, terminal=has_terminal)
 
         return start
 

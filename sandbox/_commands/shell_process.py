@@ -22,6 +22,7 @@ _TIME = re.compile(rb"(\d{1,9})m *(\d{1,2})[.,](\d{1,9})s")
 # It is POSIX shell, for bash, dash and busybox. In the order of its lines:
 # - Errors in a report are dropped, and so is its trace under `set -x`. The marker is in halves so that no trace has it.
 # - `set -e` ends with its command. Otherwise the next `grep` that finds nothing would end the shell.
+# - bash 5.2 damages its own memory when it cannot parse a `$(`. So a subshell parses first, and gets such a command.
 # - The report is the inner loop's condition, so that it is also written after a stray `break` or `continue`.
 # - The shell puts back each descriptor that a group redirects. Sending stdout and stderr through stdin to themselves
 #   undoes a command's `exec >file`, and takes no descriptor that the command might want.
@@ -38,13 +39,22 @@ __sandbox_report() {
     command printf '%s%s' FIRST SECOND
     command printf '%s%s' FIRST SECOND >&3
 }
-__sandbox_return() { return "$1"; }
+__sandbox_prepare() {
+    command eval "__sandbox_line=$__sandbox_line"
+    case ${BASH_VERSION:+bash}:$__sandbox_line in bash:*'('*)
+        if ! (shopt -s extglob; command eval "set -n$__sandbox_newline$__sandbox_line") </dev/null; then
+            __sandbox_unsound=$__sandbox_line
+            __sandbox_line='(command eval "$__sandbox_unsound")'
+        fi
+    esac
+    return "$__sandbox_code"
+}
 case ${BASH_VERSION-} in ?*) shopt -s expand_aliases; esac
 __sandbox_newline='
 '
 while :; do
     while { __sandbox_report; IFS= command read -r __sandbox_line || exit 0; } 3>&2 2>/dev/null; do
-        { command eval "__sandbox_line=$__sandbox_line"; __sandbox_return "$__sandbox_code"; } 2>/dev/null
+        { __sandbox_prepare; } 2>/dev/null
         { command eval "$__sandbox_line"; } 0>&1 1>&0 0>&2 2>&0 0</dev/null
     done
 done

@@ -33,7 +33,7 @@ from .._workspace.files import AnyPath, Recorder, Workspace
 from .._workspace.mounts import Mount, MountKind
 from .interface import History
 
-_ANSWER_SECONDS, _GRACE_SECONDS = 900, 30
+ANSWER_SECONDS, GRACE_SECONDS = 900, 30
 _MAX_MASKS = 1500
 _AS_IT_IS = Redactor({})
 OpenTwin = Callable[[], AbstractAsyncContextManager["InImageFiles"]]
@@ -73,7 +73,7 @@ class InImageFiles:
         self.workspace = DistantWorkspace(workdir, self, self._recorder)
         if self._hides:
             self._service = file_server(link)
-            await self._service.ask("open", self._opening(), seconds=_ANSWER_SECONDS, grace=0)
+            await self._service.ask("open", self._opening(), seconds=ANSWER_SECONDS, grace=0)
 
     async def mask_hidden_files(self, plan: Plan) -> None:
         """Only a container can say which files its image has. If one is hidden, a second is started, with masks."""
@@ -86,7 +86,7 @@ class InImageFiles:
             raise PolicyError(f"The image has over {_MAX_MASKS:,} hidden paths. Hide a few whole directories instead.")
         self._masked = list(hidden)
         top = plan.workspace if self._policy.container.workdir else self._workdir
-        await self._lifecycle.add_mounts([Mount(f"{top}/{path}", kind) for path, kind in hidden.items()])
+        await self._lifecycle.add_mounts([Mount(os.path.join(top, path), kind) for path, kind in hidden.items()])
         if showing := await self.request("hidden_with_content", {}):
             raise PolicyError(
                 f"{showing[0]!r} could not be masked in the container, so nothing was run. Use another engine, or take "
@@ -120,7 +120,7 @@ class InImageFiles:
         if service is None or not service.is_alive:
             service = self._on(await self._lifecycle.link())
         return await service.ask(
-            method, arguments, seconds=_ANSWER_SECONDS, grace=_GRACE_SECONDS, upload=upload, on_part=on_part
+            method, arguments, seconds=ANSWER_SECONDS, grace=GRACE_SECONDS, upload=upload, on_part=on_part
         )
 
     def _blocking(self, *request: Any) -> Any:

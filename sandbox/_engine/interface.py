@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .._backends.plan import Membership
     from .._views.snapshots import Snapshot
     from .._workspace.anywhere import SandboxFiles
+    from .shell import StatefulShell
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,13 @@ class Files(Protocol):
         """The path from the root of a directory that exists."""
 
 
+class Shells(Protocol):
+    open_ones: "list[StatefulShell]"
+
+    async def open(self, request: Request) -> "StatefulShell":
+        """`request` has no command."""
+
+
 class Engine(Protocol):
     """An open sandbox, wherever it runs. `Sandbox` documents each member."""
 
@@ -144,6 +152,8 @@ class Engine(Protocol):
     def notices(self) -> list[str]: ...
     @property
     def jobs(self) -> list[Job]: ...
+    @property
+    def shells(self) -> Shells: ...
 
     async def call(
         self, name: str, arguments: object, on_update: OnUpdate | None, call_id: str | None

@@ -30,7 +30,18 @@ from .interface import Setup
 _QUESTIONS = ("confirm", "select", "input", "notify")
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr"}
 # What only the program that opened a sandbox can do.
-_OWNERS_OWN = ("workspace", "files", "jobs", "start", "forward", "connect", "set_network", "snapshot", "announce")
+_OWNERS_OWN = (
+    "workspace",
+    "files",
+    "jobs",
+    "shells",
+    "start",
+    "forward",
+    "connect",
+    "set_network",
+    "snapshot",
+    "announce",
+)
 
 
 class JoinedEngine:

@@ -51,6 +51,8 @@ if TYPE_CHECKING:
     from .._views.snapshots import Snapshot
     from .._views.view import View
     from .._workspace.anywhere import SandboxFiles
+    from .local_shell import Shells
+    from .machine_files import MachineFiles
 
 _REBASING_SECONDS = 0.25
 _LISTING_DELAY = 0.25  # seconds, in which a first command has the processor to itself
@@ -122,8 +124,13 @@ class LocalEngine(Tooling):
         self._files = self._serve_files(place, stack)
         if isinstance(self._files, HostFiles):
             stack.push_async_callback(self._files.history.aclose)
+        self._reach: Files | MachineFiles = self._files  # What the file tools and a `cwd` can name.
+        if policy.container.machine and self._can.runs_commands:
+            from . import machine_files
+
+            self._reach = machine_files.MachineFiles(self._files, self.lifecycle, secrets_for_commands(policy, secrets))
         self._runner = Runner(
-            policy, self._files.directory, self.lifecycle, journal, self._ask, report_execs=setup.log_execs
+            policy, self._reach.directory, self.lifecycle, journal, self._ask, report_execs=setup.log_execs
         )
         self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
         stack.push_async_callback(self._stop)
@@ -261,6 +268,12 @@ class LocalEngine(Tooling):
             has_patterns=self._place.access is not None and self._place.access.rules.has_patterns,
         )
 
+    @cached_property
+    def shells(self) -> "Shells":
+        from .local_shell import Shells
+
+        return Shells(self._runner, self.lifecycle, self._pipeline, self._journal, self._tasks)
+
     @property
     def history(self) -> History:
         return self._files.history
@@ -279,7 +292,7 @@ class LocalEngine(Tooling):
 
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
         return await (
-            self._files.use_tool(name, params) if name in FILE_TOOLS else self._shell.use(name, params, context)
+            self._reach.use_tool(name, params) if name in FILE_TOOLS else self._shell.use(name, params, context)
         )
 
     async def run(

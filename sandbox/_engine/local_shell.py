@@ -120,6 +120,7 @@ class _Output:
 class LocalShell(StatefulShell):
     def __init__(self, shells: Shells, request: Request) -> None:
         self.id = os.urandom(8).hex()
+        self._marker = shell_process.new_marker()  # It is in a function, which each shell passes on to the next.
         self._shells = shells
         self._request = request
         self._policy = shells.lifecycle.plan.policy
@@ -137,12 +138,11 @@ class LocalShell(StatefulShell):
             await self._output.add(stream, data)
 
     async def start(self) -> None:
-        marker = shell_process.new_marker()
-        request = self._request._replace(command=shell_process.program(marker))
+        request = self._request._replace(command=shell_process.program(self._marker))
         if self._report:  # The first directory may have gone since.
             request = request._replace(cwd=None)
         start = await self._shells.runner.prepare(request, math.inf, has_input=True, is_ours=True)
-        shell = ShellProcess(await start(), marker, self._add_output)
+        shell = ShellProcess(await start(), self._marker, self._add_output)
         self._processes = [*(each for each in self._processes if each.process.has_processes), shell]
         self._shells.tasks.start_soon(shell.pump)
 

@@ -64,9 +64,9 @@ class MachineFiles:
             "secrets": dict(self._secrets),
             "redact": plan.policy.redact,
         }
-        if isinstance(self._workspace, InImageFiles) and not plan.policy.filesystem.readable:
-            return await self._workspace.request(method, arguments)
-        link = await self._lifecycle.link()  # As before a command, it masks a hidden file that has appeared on the host.
+        link = (
+            await self._lifecycle.link()
+        )  # As before a command, it masks a hidden file that has appeared on the host.
         if isinstance(self._workspace, InImageFiles):
             return await self._workspace.request(method, arguments)
         if self._service is None or not self._service.is_alive:

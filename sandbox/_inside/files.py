@@ -5,7 +5,6 @@ import dataclasses
 import errno
 import io
 import os
-import re
 import shutil
 import stat
 import time
@@ -31,6 +30,7 @@ from .._workspace.files import Access, Workspace
 from .._workspace.mounts import MountKind
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules, unprotected
+from .machine import FOREIGN, Machine, mount_points
 from .wire import Request, Wire
 
 _STORES = Path(CHECKPOINTS)
@@ -54,6 +54,7 @@ class _Download(io.RawIOBase):
 
 class _Server:
     _files: HostFiles | None = None
+    _machine: Machine | None = None
 
     async def handle(self, request: Request) -> Any:
         if request.method == "open":  # at once, since the next request is on its way
@@ -62,12 +63,19 @@ class _Server:
             name = request.arguments["name"]
             result = await self._files.use_tool(name, FILE_TOOLS[name].parameters(**request.arguments["params"]))
             return {"content": [vars(block) for block in result.content], "details": result.details}
+        if request.method == "machine.tool":
+            machine = self._machine_of(**request.arguments.pop("machine"))
+            return await machine.use_tool(**request.arguments)
+        if request.method == "machine.directory":
+            return self._machine_of(**request.arguments.pop("machine")).directory(**request.arguments)
         return _plain(await anyio.to_thread.run_sync(self._work, request))
 
     def _open(self, workdir: str, filesystem: dict[str, Any], read_only: bool, secrets: Any, redact: Any) -> None:
         self._rules = PathRules(unprotected(Filesystem.model_validate(filesystem)))
         self._root = Root(workdir)
         self._root.owner = os.geteuid(), os.getegid()
+        if self._root.path == "/":
+            self._root.foreign = FOREIGN
         if self._rules.hides:
             from .._protection.discovery import discover_paths_once
 
@@ -75,6 +83,13 @@ class _Server:
         access = Access(self._root, self._rules, read_only=read_only)
         history = HostHistory(access, _STORES)
         self._files = HostFiles(access, Redactor(secrets, redact), lambda *_: nullcontext(), history)
+
+    def _machine_of(self, workspaces: list[str], secrets: Any, redact: Any, **settings: Any) -> Machine:
+        if self._machine is None:
+            # The policy's patterns are from the workspace, so they say nothing of what is outside it.
+            rules = self._rules if workspaces == ["/"] else PathRules(unprotected(Filesystem()))
+            self._machine = Machine(rules, Redactor(secrets, redact), workspaces, **settings)
+        return self._machine
 
     def _work(self, request: Request) -> Any:
         with io.BufferedWriter(_Download(request), _PIECE) as download:
@@ -147,9 +162,8 @@ class _Server:
 
     def _unmounted(self, paths: list[str]) -> list[str]:
         """Those of these paths at which nothing is mounted any longer."""
-        rows = Path("/proc/self/mountinfo").read_bytes().splitlines()
-        points = {re.sub(rb"\\(\d{3})", lambda digits: bytes([int(digits[1], 8)]), row.split()[4]) for row in rows}
-        return [path for path in paths if os.fsencode(os.path.join(self._root.path, path)) not in points]
+        points = mount_points()
+        return [path for path in paths if os.path.join(self._root.path, path) not in points]
 
     def _find_secret(self, secrets: list[str]) -> str | None:
         """A file of the container's own that is hidden, or that was written since its start and holds one."""

@@ -245,6 +245,13 @@ class Limits(Section):
     )
     cpus: float | None = Field(default=None, ge=0.01, description="Processor time, in cores")
     processes: int | None = Field(default=None, ge=8, description="Processes and threads alive at once")
+    disk: Annotated[Size, Field(ge=1 << 20)] | None = Field(
+        default=None, description="What a container may write beyond its image"
+    )
+
+    @property
+    def of_cgroups(self) -> dict[str, float | None]:
+        return {"memory": self.memory, "cpus": self.cpus, "processes": self.processes}
 
 
 class Container(Section):

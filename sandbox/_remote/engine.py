@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from pydantic import BaseModel
 
 from .._base.concurrency import ContextInATask, Signal, owned_tasks
-from .._base.errors import BackendError, DeniedError, RequestError, SandboxError, error_from_json
+from .._base.errors import BackendError, RequestError, SandboxError, error_from_json
 from .._base.results import Enforcement, Notice, RunResult, ToolResult, ToolUpdate, restore_bytes
 from .._commands.forward import Forward, open_forward
 from .._commands.jobs import Job
@@ -32,6 +32,7 @@ from .client import USUAL_SECONDS, Client, lines
 from .files import HttpCarrier, RemoteFiles
 from .history import RemoteHistory
 from .processes import Tunnel, converse, described
+from .shell import RemoteShells
 from .standing import Hints, JobList, Loop, Variables
 
 _WITH_HINTS = "/process?hints=true&exact=true"
@@ -47,6 +48,7 @@ class RemoteEngine(Tooling):
         self._journal = Journal(Redactor({}), None)
         self._client = client = await anyio.to_thread.run_sync(Client, server.url, server.token, self._journal.notify)
         self.history = RemoteHistory(client)
+        self.shells = RemoteShells(client, self.run, self._opening_a_shell)
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended = Signal()
         self._is_closing = False
@@ -169,7 +171,7 @@ class RemoteEngine(Tooling):
         return self._journal.notices_since(told)
 
     async def run(
-        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None
+        self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None, shell: str = ""
     ) -> RunResult:
         async def pass_on(stream: Stream, data: bytes) -> None:
             if operation.updates:
@@ -185,7 +187,9 @@ class RemoteEngine(Tooling):
             raise RequestError(
                 f"Ask for a timeout of at most {self.policy.max_timeout:g} s (max_timeout), or start a job."
             )
-        recorded = self._pipeline.operation("run", request.audit_fields(), on_update=on_update)
+        in_shell = {"shell": shell} if shell else {}
+        wanted |= in_shell
+        recorded = self._pipeline.operation("run", request.audit_fields() | in_shell, on_update=on_update)
         async with recorded as operation, self._ended_by_closing():
             await self._variables.settle()
             seconds = self._due_in(request.timeout)
@@ -204,6 +208,14 @@ class RemoteEngine(Tooling):
         notices = [Notice(text, codes[text][0], **codes[text][1]) if text in codes else text for text in done.notices]
         self._hints.remember(done, hints)
         return done.model_copy(update={"notices": self._note(notices, told)})
+
+    @asynccontextmanager
+    async def _opening_a_shell(self, request: Request) -> AsyncIterator[None]:
+        arguments = request.audit_fields()
+        del arguments["command"]
+        async with self._pipeline.operation("open_shell", arguments), self._ended_by_closing():
+            await self._variables.settle()
+            yield
 
     async def converse(
         self, request: Request, stdin: Input, on_output: OnOutput, resizes: AsyncIterable[tuple[int, int]] | None
@@ -240,7 +252,11 @@ class RemoteEngine(Tooling):
         await self._client.ask("POST", "/warm-up")
 
     async def set_network(self, destinations: Sequence[str]) -> None:
-        raise DeniedError("On a server, the operator's policy decides the network. Ask for another policy.")
+        if not isinstance(destinations, list | tuple):
+            raise RequestError('An allow-list is a list of destinations, such as ["api.example.com"].')
+        async with self._pipeline.operation("set_network", {"network": destinations}):
+            await self._client.ask("PUT", "/network", {"destinations": destinations})
+            self.policy = self.policy.model_copy(update={"network": tuple(dict.fromkeys(destinations))})
 
     async def snapshot(self, label: str) -> Snapshot:
         async with self._pipeline.operation("snapshot", {"label": label}):

@@ -39,6 +39,7 @@ def described(request: Request) -> dict[str, Any]:
         "env": env or None,
         "timeout": request.timeout,
         "size": request.terminal_size,
+        "user": None if request.user is None else str(request.user),
     }
     return {name: value for name, value in given.items() if value is not None}
 

@@ -1,6 +1,7 @@
 """A stateful shell of a sandbox on a server."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 from urllib.parse import quote
 
@@ -14,10 +15,29 @@ from .._commands.runner import Command, Request
 from .._engine.shell import StatefulShell
 from .._workspace.distant import checked
 from .client import Client
+from .processes import described
 
 # As an engine's `run`, and then the id of the shell.
 Run = Callable[[Request, None, OnUpdate | None, OnOutput | None, str], Awaitable[RunResult]]
 _LOST = "The server no longer had the shell, as after an idle time. Its state is lost, and a new one is ready."
+
+
+class RemoteShells:
+    def __init__(
+        self, client: Client, run: Run, opening: Callable[[Request], AbstractAsyncContextManager[object]]
+    ) -> None:
+        """A shell is opened inside the context that `opening` gives."""
+        self.open_ones: list[StatefulShell] = []
+        self._client = client
+        self._run = run
+        self._opening = opening
+
+    async def open(self, request: Request) -> StatefulShell:
+        shell = RemoteShell(self._client, described(request), self._run, self.open_ones)
+        async with self._opening(request):
+            await shell.start()
+        self.open_ones.append(shell)
+        return shell
 
 
 class RemoteShell(StatefulShell):

@@ -18,7 +18,9 @@ _WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]+))?")
 
 def rules_for(destinations: list[str], policy: SandboxPolicy) -> Network:
     if isinstance(policy.network, str):
-        problem = f'The policy has network = "{policy.network}", so there is no list to change. Ask for one with a list.'
+        problem = (
+            f'The policy has network = "{policy.network}", so there is no list to change. Ask for one with a list.'
+        )
         raise Refusal(409, "no_allow_list", problem)
     if set(destinations) == set(policy.network):
         return Network()

@@ -129,6 +129,8 @@ class PathIndex:
         for name in old_marks:
             self._unmark(directory, name)
         subdirectories = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
+        if self._root.foreign:
+            subdirectories = {name for name in subdirectories if join(directory, name) not in self._root.foreign}
         has_git_names = _has_git_names(entries)
         if has_git_names:
             self._mark_repositories(fd, directory, entries)

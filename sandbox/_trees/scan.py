@@ -72,7 +72,7 @@ def scan(root: Root, store: Store, scope: Scope, *, learn: bool = False, cache: 
     root.require_open()
     status = os.fstat(root.fd)  # `unlocked` may change the root's mode, so it is read first.
     with root.unlocked(""), root.locate(".") as location:
-        first = _Scanner(store, scope, learn, cache).visit(location.parent, ".", status, top)
+        first = _Scanner(store, scope, learn, cache, root.foreign).visit(location.parent, ".", status, top)
     if first.entry is None or first.entry.unsaved:
         raise file_error(root.path, errno.EACCES)
 
@@ -114,7 +114,10 @@ def _require_within_limit(entries: int) -> None:
 
 
 class _Scanner:
-    def __init__(self, store: Store, scope: Scope, learn: bool, cache: VisitCache | None) -> None:
+    def __init__(
+        self, store: Store, scope: Scope, learn: bool, cache: VisitCache | None, foreign: frozenset[str]
+    ) -> None:
+        self._foreign = foreign
         self._store = store
         self._scope = scope
         self._learn = learn
@@ -135,6 +138,8 @@ class _Scanner:
         with ExitStack() as held:
             try:
                 fd, listed = _open_and_list(Location(parent, name, here.path), status, held)
+                if self._foreign:
+                    listed = [entry for entry in listed if join(here.path, entry.name) not in self._foreign]
                 files, subdirectories = self._read(fd, status, here, listed, visit)
             except OSError as error:
                 if error.errno in NO_DESCRIPTORS:

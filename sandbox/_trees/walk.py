@@ -56,6 +56,8 @@ def directories(
             count += len(found)
             if count > MAX_ENTRIES:
                 raise RequestError(f"{root.path} has over {MAX_ENTRIES:,} entries. Name a smaller directory.")
+            if root.foreign:
+                found = [each for each in found if join(directory, each[0]) not in root.foreign]
             found = [(name, status) for name, status in found if not skips(join(directory, name), status)]
             yield directory, fd, found
         pending += [join(directory, name) for name, status in found if stat.S_ISDIR(status.st_mode)]

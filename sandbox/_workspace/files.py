@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from .._base.errors import DeniedError, FileError, RequestError
-from .._base.text import decode, text_encoding
+from .._base.text import decode, text_encoding, valid_text
 from . import operations
 from .paths import ancestors_and_self, join, name_of, parent_of
 from .resolver import Location, Root
@@ -59,6 +59,10 @@ class Access:
         self.rules = rules
         self.read_only = read_only
         self.editing = threading.Lock()  # held from reading a file to replacing it
+
+    def shown(self, path: str) -> str:
+        """A path from the root, as a tool's result has it."""
+        return valid_text(path)
 
     @contextmanager
     def readable(self, untrusted_path: AnyPath, *, follow: bool = True) -> Iterator[Location]:

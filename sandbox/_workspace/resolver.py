@@ -83,6 +83,9 @@ class Location:
 class Root:
     """An open directory that paths cannot leave."""
 
+    # The paths that can be named, but that no search or scan comes to by itself, such as "proc" in a root at "/".
+    foreign: frozenset[str] = frozenset()
+
     def __init__(self, directory: str | os.PathLike[str], *, fd: int | None = None) -> None:
         """Open `directory`. For one that no path of this process leads to, pass an `fd`, which the root will close."""
         given = os.path.abspath(os.path.expanduser(directory))

@@ -124,7 +124,7 @@ class Walk:
             self.directories.append(f"{path}/")
         self._interrupt()
         state = self._glob.enter(here.state, name)
-        if not state:
+        if not state or path in self._access.root.foreign:
             return None
 
         inner_filter = here.filter

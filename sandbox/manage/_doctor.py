@@ -100,7 +100,7 @@ async def doctor(
             if can.runs_commands:
                 probes += [each async for each in _try_commands(box, outside, token, host_process)]
                 probes += [await _try_network(box), await _try_outliving(box)]
-        if can.has_engine or (can.scopes and any(limit for _, limit in policy.limits)):
+        if can.has_engine or (can.scopes and any(policy.limits.of_cgroups.values())):
             try:
                 probes += [each async for each in _try_limits(workspace, box)]
             except PolicyError:  # the engine has no such limits, and the policy, having started, names none

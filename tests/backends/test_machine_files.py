@@ -59,15 +59,15 @@ async def test_a_workspace_that_is_the_root():
 async def test_the_rights_are_those_of_a_command_or_of_the_user(tmp_path):
     support.write_files(tmp_path, {"tests/run": "one"})
     async with Sandbox(None, machine(container={"user": "1234", "workdir": "/tmp/work"})) as box:
-        await box.run("chown 1234 /tmp/work; mkdir -m 700 /closed", user="root")
+        await box.run("chmod 1777 /tmp; chown 1234 /tmp/work; mkdir -m 700 /closed", user=0)
         await reaches_everything(box)
         assert await refusal(box, "write_file", path="/etc/passwd", content="") == "permission_denied"
-        assert (await box.run("pwd", cwd="/closed", user="root")).stdout == "/closed\n"
+        assert (await box.run("pwd", cwd="/closed", user=0)).stdout == "/closed\n"
         with pytest.raises(FileError):
             await box.upload(tmp_path / "tests", "/closed/tests")
-        await box.upload(tmp_path / "tests", "/closed/tests", user="root")
+        await box.upload(tmp_path / "tests", "/closed/tests", user=0)
         await box.upload(tmp_path / "tests", "/tmp/theirs", user="77:88")
-        shell = await box.shell(user="root", cwd="/closed")
+        shell = await box.shell(user=0, cwd="/closed")
         assert (await shell.run("stat -c %u:%g tests/run /tmp/theirs/run")).stdout == "0:0\n77:88\n"
         await box.download("/closed/tests/run", tmp_path, user=0)
         with pytest.raises(RequestError, match="lacks that user"):
@@ -111,14 +111,14 @@ async def ends_the_writer(writing):
     async with Sandbox(None, machine(limits={"disk": "8MiB"})) as box:
         assert (await box.run("head -c 1000000 /dev/zero >/small; sleep 0.6")).exit_code == 0
         with pytest.raises(BackendError, match=r"limits\.disk is 8 MiB") as raised:
-            await box.run(f"{writing}; sleep 100")
+            await box.run(f"{writing}; sleep 30")
         assert raised.value.code == "disk_limit"
         assert len(notices_with("disk_limit", box.notices)) == 1
         assert (await box.run("ls /small")).exit_code != 0
 
 
 async def test_a_sandbox_that_writes_too_much_is_ended():
-    await ends_the_writer("head -c 20000000 /dev/zero >/tmp/large")
+    await ends_the_writer("head -c 20000000 /dev/zero >/large")
 
 
 @pytest.mark.long
@@ -136,7 +136,7 @@ async def test_the_engines_own_figure_will_do(rig, monkeypatch):
     if rig:
         support.use_engine(rig, monkeypatch)
     monkeypatch.setattr(disk, "_is_readable", lambda directory: False)
-    await ends_the_writer("head -c 20000000 /dev/zero >/tmp/large")
+    await ends_the_writer("head -c 20000000 /dev/zero >/large")
 
 
 async def test_the_limit_is_a_pods_storage_and_is_refused_without_an_image(workspace):

@@ -17,6 +17,7 @@ HARMLESS = [
     'echo "unclosed',
     "echo $(unclosed",
     "if then fi (",
+    'echo "$(if)"',
     "cat <<END\nno end",
     "cat; read line",
     "break",
@@ -48,6 +49,7 @@ async def keeps_its_state(box):
                 assert not done.notices
         assert (await shell.run("echo $?")).stdout == "3\n"
         assert (await shell.run(["printf", "%s", "a b;$x"])).stdout == "a b;$x"
+        assert (await shell.run("echo $(echo once) >>count\n(cat count)")).stdout == "once\n"
         await shell.run("(exit 7) & job=$!")
         assert (await shell.run("wait $job")).exit_code == 7
 
@@ -79,18 +81,6 @@ async def keeps_its_state(box):
 @support.on("bubblewrap", "busybox")
 async def test_it_keeps_its_state_whatever_commands_do(box):
     await keeps_its_state(box)
-
-
-async def test_the_same_through_a_server(workspace, blocking_calls):
-    async with remote_sandbox(workspace, support.policy_for("bubblewrap")) as box:
-        await keeps_its_state(box)
-        shell = await box.shell()
-        await box._engine._client.ask("DELETE", f"/shells/{shell.id}")
-        with pytest.raises(RequestError, match="not run"):
-            await shell.run("touch made")
-        assert (await shell.run("ls")).stdout == "d\n"
-    if blocking_calls:
-        blocking_calls.clear()  # The server shares this process.
 
 
 @support.on("bubblewrap")

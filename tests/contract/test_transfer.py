@@ -75,13 +75,6 @@ async def test_a_tree_and_bytes_come_back_as_they_went(box, tmp_path):
     await there_and_back(box, tmp_path)
 
 
-async def test_the_same_through_a_server(workspace, tmp_path, blocking_calls):
-    async with remote_sandbox(workspace, support.policy_for("bubblewrap")) as box:
-        await there_and_back(box, tmp_path)
-    if blocking_calls:
-        blocking_calls.clear()  # The server shares this process.
-
-
 @pytest.mark.long
 @support.on("docker")
 def test_docker_cp_sees_and_gives_the_same_tree(backend, tmp_path):

@@ -35,6 +35,7 @@ DOCKER = Capabilities(
     shadows=True,
     container=True,
     limits_processes=True,
+    limits_disk=True,
     adds_capabilities=True,
     builds=True,
     carries_ssh=True,

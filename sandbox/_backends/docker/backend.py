@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import machine, pnpm, sockets
+from .. import disk_usage, machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
 from ..mounter import NamespaceMounter
 from ..plan import DEFAULT_PROCESSES, Boundary, Plan
 from ..pnpm_store import Store
-from . import container, gpus, kept, starting
+from . import container, disk, gpus, kept, starting
 from .engine import ENGINE_ERRORS, DockerEngine, connect, require_answer
 from .images import Image, User, base_image, prepared_image
 from .owners import kept_labels, owner_labels
@@ -43,13 +43,15 @@ def obstacle() -> str | None:
 
 def gaps(policy: SandboxPolicy) -> list[str]:
     found = []
-    if any(limit is None for _, limit in policy.limits):
+    if None in policy.limits.of_cgroups.values():
         found.append("a limit that the policy does not name is dropped, with a notice, if the engine lacks its cgroup")
     if policy.network == "open":
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
     if policy.container.dockerfile and policy.container.build_network != "none":
         found.append(BUILD_GAP)
-    if policy.container.writable_root:
+    if policy.limits.disk:
+        found.append(disk_usage.GAP)
+    elif policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if container.is_gvisor(policy.container.runtime):
         found.append("under gVisor, running out of memory or a fork bomb may end the container, which is replaced")
@@ -70,6 +72,7 @@ def start(plan: Plan) -> Boundary:
     # This comes first since it refuses a runtime that the engine would ignore, and a pull takes long.
     uses_gvisor = container.uses_gvisor(engine, plan.policy)
     require_answer(engine)
+    disk.require_measurable(engine, plan)
     earlier = None
     if plan.keep:
         earlier = kept.find(engine, plan.keep.id)
@@ -120,6 +123,7 @@ def start(plan: Plan) -> Boundary:
         image=image.name,
         mounter=_mounter(engine, plan, container_id),
         commit=commit_container,
+        disk_usage=disk.Meter(engine, container_id, partial(_supervisor_pid, engine, container_id)).usage,
     )
 
 
@@ -165,6 +169,7 @@ def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | 
     if plan.needs_kit:
         programs = kit_volume(engine, image.name)
     config = container.configuration(engine, plan, image, user, masks, programs)
+    config["HostConfig"] |= disk.quota(engine, plan)
     config["Labels"] = kept_labels(plan) if plan.keep else owner_labels(plan.workspace)
     return config
 

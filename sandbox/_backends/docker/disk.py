@@ -1,6 +1,7 @@
 """`limits.disk` on an engine: a quota where its storage has them, and a way to measure the container anywhere."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from .. import disk_usage
 from ..plan import Plan
 from .engine import DockerEngine, engine_errors
 
-QUOTA = "StorageOpt"
+_QUOTA = "StorageOpt"
 
 
 def quota(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
@@ -18,7 +19,12 @@ def quota(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
     storage = dict(engine.info.get("DriverStatus") or ())
     if plan.policy.limits.disk is None or storage.get("Backing Filesystem") != "xfs":
         return {}
-    return {QUOTA: {"size": str(plan.policy.limits.disk)}}
+    return {_QUOTA: {"size": str(plan.policy.limits.disk)}}
+
+
+def drop_refused_quota(config: dict[str, Any], explanation: str) -> bool:
+    """Only a refusal shows that XFS is mounted without quotas. The watch is then left. Returns whether to try again."""
+    return bool(re.search("storage.opt|quota", explanation, re.I) and config["HostConfig"].pop(_QUOTA, None))
 
 
 def require_measurable(engine: DockerEngine, plan: Plan) -> None:

@@ -14,7 +14,7 @@ from ..._base.errors import BackendError, PolicyError
 from .. import keeping, kit, runtime
 from ..bridge import bridge
 from ..plan import OTHER_FILESYSTEM, Found, Plan
-from . import container, kept
+from . import container, disk, kept
 from .engine import DockerEngine, engine_errors, remove_container, require_answer
 from .images import Image
 from .saving import commit_as
@@ -105,6 +105,8 @@ def _create(engine: DockerEngine, config: dict[str, Any], name: str) -> str:
         created = engine.api.create_container_from_config(config, name)
     except docker.errors.APIError as error:
         explanation = str(error.explanation)
+        if disk.drop_refused_quota(config, explanation):
+            return _create(engine, config, name)
         if "bind source path does not exist" in explanation:
             raise BackendError(NOT_OUR_FILES, code=OTHER_FILESYSTEM) from None
         if "runtime" in explanation.lower():

@@ -35,5 +35,6 @@ KUBERNETES = Capabilities(
     host_paths=False,
     container=True,
     keeps=True,
+    limits_disk=True,
     filters=True,
 )

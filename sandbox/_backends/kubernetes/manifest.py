@@ -105,7 +105,10 @@ def _resources(policy: SandboxPolicy, share: float) -> Object:
     memory = policy.limits.memory or DEFAULT_MEMORY
     cpus = policy.limits.cpus or DEFAULT_CPUS
     millicores = math.ceil(cpus * share * 1000)
-    return {"memory": str(math.ceil(memory * share)), "cpu": f"{millicores}m"}
+    resources = {"memory": str(math.ceil(memory * share)), "cpu": f"{millicores}m"}
+    if policy.limits.disk:
+        resources["ephemeral-storage"] = str(math.ceil(policy.limits.disk * share))
+    return resources
 
 
 def _gpu_limit(policy: SandboxPolicy) -> Object:

@@ -99,8 +99,8 @@ def _run_trial(*further_options: str) -> "subprocess.CompletedProcess[bytes]":
 
 
 def gaps(policy: SandboxPolicy) -> list[str]:
-    if any(limit for _, limit in policy.limits):
-        found = [f"limits.{name} is not set" for name, limit in policy.limits if not limit]
+    if any(policy.limits.of_cgroups.values()):
+        found = [f"limits.{name} is not set" for name, limit in policy.limits.of_cgroups.items() if not limit]
     else:
         found = [UNLIMITED]
     if "bwrap" in _lacking:
@@ -152,7 +152,7 @@ def start(plan: Plan) -> Boundary:
     options = list(_ISOLATION)
     if policy.network != "open":
         options.append("--unshare-net")
-    if limit_names := [name for name, limit in policy.limits if limit]:
+    if limit_names := [name for name, limit in policy.limits.of_cgroups.items() if limit]:
         wrapper, cgroup = scope.new_scope(policy.limits)
         # The supervisor reads its limits there. If it were writable, a command could raise them.
         options += ("--ro-bind", cgroup, "/sys/fs/cgroup")

@@ -64,7 +64,7 @@ def obstacle(limits: Limits) -> str | None:
     if isinstance(slice_or_problem, str):
         return f"{slice_or_problem}; {_REMEDY}"
     delegated = _delegated_controllers(slice_or_problem)
-    needed = [_CONTROLLERS[name] for name, limit in limits if limit]
+    needed = [_CONTROLLERS[name] for name, limit in limits.of_cgroups.items() if limit]
     missing = [controller for controller in needed if controller not in delegated]
     if missing:
         return f"systemd does not delegate {' or '.join(missing)} to this user (set Delegate= for user@.service)"

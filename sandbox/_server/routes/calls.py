@@ -5,15 +5,18 @@ import codecs
 from functools import partial
 from typing import Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from ... import Enforcement, RequestError, RunResult, Sandbox, ToolResult, ToolUpdate
 from ..._base.results import Notice, bytes_as_json
 from ..hosted import Hosted
+from ..narrowing import chosen_list, rules_for
+from ..problems import Refusal, invalid
+from ..storage import withdrawn
 from ..streaming import NDJSON, Emit, Streamed, events
-from .common import SANDBOX, Command, Launch, Owned, binary
+from .common import SANDBOX, Body, Command, Launch, Owned, binary, fleet_of, require_tenant
 
 router = APIRouter(prefix=SANDBOX, tags=["calls"])
 _STREAMS = ("stdout", "stderr")
@@ -38,8 +41,13 @@ class Session(BaseModel):
     workspace: str
 
 
+class ShellInfo(BaseModel):
+    id: str
+
+
 class Run(Launch):
     command: Command
+    shell: str | None = Field(None, description="The id of a stateful shell to run it in")
     stdin: str | None = None
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the policy's max_timeout")
     stream: bool = Field(False, description="Answer with a line of JSON for each piece of output, then the result")
@@ -77,6 +85,22 @@ def _codes_of(box: Sandbox, texts: tuple[str, ...]) -> dict[str, tuple[str, dict
     return {each: (each.code, each.details) for each in notices if isinstance(each, Notice) and each in texts}
 
 
+@router.post("/shells", status_code=201)
+async def open_shell(hosted: Owned, asked: Launch) -> ShellInfo:
+    """A shell that keeps its state between the commands that name it. It goes with the sandbox's processes."""
+    async with hosted.call(writes=True) as box:
+        return ShellInfo(id=(await box.shell(cwd=asked.cwd, env=asked.env, user=asked.user)).id)
+
+
+@router.delete("/shells/{shell_id}", status_code=204)
+async def close_shell(hosted: Owned, shell_id: str) -> None:
+    """Kill it and all that it started. One that has gone is fine."""
+    async with hosted.call() as box:
+        for shell in box.shells:
+            if shell.id == shell_id:
+                await shell.aclose()
+
+
 @router.post("/tools/{name}", response_model=ToolResult, responses={200: binary(NDJSON)})
 async def call_tool(
     hosted: Owned, name: str, arguments: dict[str, Any] | None = None, stream: bool = False
@@ -109,7 +133,23 @@ async def describe_session(hosted: Owned) -> Session:
     """What a client needs to stand in for the sandbox."""
     async with hosted.call() as box:
         policy = box.policy.model_dump(mode="json", include=_TOLD, exclude_defaults=True)
+        if (chosen := chosen_list(hosted.record.details.network)) is not None:
+            policy["network"] = chosen
         return Session(enforcement=box.enforcement, policy=policy, workspace=hosted.storage.workdir)
+
+
+class AllowList(Body):
+    destinations: list[str] = Field(max_length=255, description="Each must be within the policy's own list")
+
+
+@router.put("/network", status_code=204)
+async def set_network(request: Request, hosted: Owned, asked: AllowList) -> None:
+    """Replace the allow-list, at once and for as long as the sandbox exists."""
+    require_tenant(request)
+    policy = fleet_of(request).settings.policies.get(hosted.record.policy)
+    if policy is None:
+        raise withdrawn(hosted.record.policy)
+    await hosted.change(network=rules_for(asked.destinations, policy))
 
 
 @router.post("/warm-up", status_code=204)
@@ -131,15 +171,32 @@ async def explain_result(hosted: Owned, result: Ended) -> list[str]:
         return box.hints(result.model_copy(update=ends))
 
 
-def require_timeout(box: Sandbox, seconds: float | None) -> None:
-    if seconds and seconds > box.policy.max_timeout:
+async def run_as_asked(
+    box: Sandbox,
+    command: str | list[str],
+    asked: Launch,
+    *,
+    shell: str | None,
+    timeout: float | None,
+    stdin: Any,
+    on_output: Any,
+) -> RunResult:
+    if timeout and timeout > box.policy.max_timeout:
         raise RequestError(f"Ask for a timeout of at most {box.policy.max_timeout:g} seconds (max_timeout).")
+    if shell is None:
+        options: dict[str, Any] = {"cwd": asked.cwd, "env": asked.env, "user": asked.user}
+        return await box.run(command, stdin=stdin, timeout=timeout, on_output=on_output, **options)
+    if asked.cwd or asked.env or asked.user or stdin is not None:
+        raise invalid("A command in a shell takes no stdin, cwd, env or user. Give the last three to the shell.")
+    for each in box.shells:
+        if each.id == shell:
+            return await each.run(command, timeout=timeout, on_output=on_output)
+    raise Refusal(404, "no_such_shell", "There is no such shell. It may have gone in a reset of the sandbox.")
 
 
 async def _run(box: Sandbox, asked: Run, on_output: Any = None) -> RunResult:
-    require_timeout(box, asked.timeout)
-    return await box.run(
-        asked.command, stdin=asked.stdin, cwd=asked.cwd, env=asked.env, timeout=asked.timeout, on_output=on_output
+    return await run_as_asked(
+        box, asked.command, asked, shell=asked.shell, timeout=asked.timeout, stdin=asked.stdin, on_output=on_output
     )
 
 

@@ -33,6 +33,7 @@ Size = tuple[Annotated[int, Field(gt=0, lt=1 << 16)], Annotated[int, Field(gt=0,
 class Launch(Body):
     cwd: str | None = None
     env: dict[str, str] | None = None
+    user: str | None = Field(None, description="USER or USER:GROUP of a machine, by name or number")
 
 
 Command = Annotated[

@@ -70,7 +70,7 @@ async def _job(hosted: Hosted, job_id: str) -> AsyncIterator[Job]:
 async def start_job(hosted: Owned, asked: NewJob) -> Response:
     """While it runs, the sandbox is not idle."""
     async with hosted.call(writes=True) as box:
-        options: dict[str, Any] = {"cwd": asked.cwd, "env": asked.env, "timeout": asked.timeout}
+        options: dict[str, Any] = {"cwd": asked.cwd, "env": asked.env, "timeout": asked.timeout, "user": asked.user}
         job = await box.start(asked.command, bool(asked.size), size=asked.size or (24, 80), **options)
         return as_json(_info(hosted, job), 201)
 

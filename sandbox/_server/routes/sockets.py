@@ -15,7 +15,7 @@ from ..._base.concurrency import owned_tasks
 from ..bodies import parsed
 from ..hosted import Hosted
 from ..problems import Refusal, as_refusal, invalid
-from .calls import require_timeout, with_hints
+from .calls import run_as_asked, with_hints
 from .common import SANDBOX, Body, Command, Launch, Owned, Size, fleet_of
 
 router = APIRouter(prefix=SANDBOX)
@@ -30,6 +30,7 @@ class Process(Launch):
     timeout: float | None = Field(None, gt=0)
     size: Size | None = None
     has_input: bool = True
+    shell: str | None = None
 
 
 class Control(Body):
@@ -114,16 +115,16 @@ async def _run(
     async def on_output(stream: str, data: bytes) -> None:
         await socket.send_bytes(_PREFIXES[stream] + data)
 
-    options: dict[str, Any] = {"stdin": keys if asked.has_input else None, "on_output": on_output, "env": asked.env}
+    options: dict[str, Any] = {"stdin": keys if asked.has_input else None, "on_output": on_output}
     async with hosted.call(writes=True) as box:
         if asked.size is None and asked.command is not None:
-            require_timeout(box, asked.timeout)
-            done = await box.run(asked.command, cwd=asked.cwd, timeout=asked.timeout, **options)
+            done = await run_as_asked(box, asked.command, asked, shell=asked.shell, timeout=asked.timeout, **options)
             if socket.query_params.get("hints") == "true":
                 return with_hints(box, done, socket.query_params.get("exact") == "true")
             return done.model_dump(mode="json")
-        if asked.cwd or asked.timeout:
-            raise invalid("A terminal takes no cwd and no timeout here. Start a job with a size.")
+        if asked.cwd or asked.timeout or asked.shell:
+            raise invalid("A terminal takes no cwd, timeout or shell here. Start a job with a size.")
+        options |= {"env": asked.env, "user": asked.user}
         size = asked.size or (24, 80)
         return {"exit_code": await box.run_in_terminal(asked.command, size=size, resizes=resizes, **options)}
 

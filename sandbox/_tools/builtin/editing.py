@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..._base.errors import DeniedError, FileError, RequestError
 from ..._base.results import ToolResult
-from ..._base.text import BOM, LINE_ENDS, Decoded, decode, line_ends, shorten, unix_lines, valid_text
+from ..._base.text import BOM, LINE_ENDS, Decoded, decode, line_ends, shorten, unix_lines
 from ..._guardrails.redaction import PLACEHOLDER_PREFIX
 from ..._workspace.operations import open_regular, read_bounded
 from ..._workspace.resolver import Location
@@ -40,7 +40,7 @@ class EditFile(Parameters):
 def write_file(files: Files, params: WriteFile) -> ToolResult:
     """Create a file, with its parent directories, or replace all of one. It keeps its encoding and line endings."""
     with files.access.changing(params.path) as location:
-        path, before, data = valid_text(location.path), location.status(), None
+        path, before, data = files.access.shown(location.path), location.status(), None
         with suppress(PermissionError, FileNotFoundError, FileError), open_regular(location) as file:
             data = read_bounded(file, path, MAX_EDIT_BYTES)
         if before and files.is_as_seen(location.path, data) is False:
@@ -86,7 +86,7 @@ def edit_file(files: Files, params: EditFile) -> ToolResult:
     """Replace exact text in a file that you have read with read_file. old_string must match exactly once, unless
     replace_all is set."""
     with files.access.changing(params.path) as location:
-        path, before = valid_text(location.path), location.status()
+        path, before = files.access.shown(location.path), location.status()
         with open_regular(location) as file:
             data = read_bounded(file, path, MAX_EDIT_BYTES)
         if (old := files.decode(location.path, data, params.encoding)) is None:
@@ -107,7 +107,7 @@ def edit_file(files: Files, params: EditFile) -> ToolResult:
         edit = replacing(old.text, old_string, new_string, params.replace_all, files.clip)
         saved = _save(files, location, before, old, edit.text, new_string)
         files.remember(location.path, saved, old, as_cells=as_cells)
-    diff = f"--- a/{path}\n+++ b/{path}\n{edit.hunks}"
+    diff = f"--- a/{path.lstrip('/')}\n+++ b/{path.lstrip('/')}\n{edit.hunks}"
     summary = f"Made {edit.replacements} replacement{'s' * (edit.replacements != 1)} in {path}."
     text = f"{summary}\n{shorten(files.redactor.text(diff), 4000)}"
     return ToolResult.of(text, details={"path": path, "replacements": edit.replacements, "diff": diff})
@@ -137,7 +137,7 @@ def _save(
         file.write(data)
         # An editor takes no lock, so look once more at the last moment.
         if _stamp(location.status()) != _stamp(before):
-            raise _stale(valid_text(location.path))
+            raise _stale(files.access.shown(location.path))
     return data
 
 

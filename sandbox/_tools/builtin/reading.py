@@ -17,7 +17,7 @@ from pydantic import Field
 
 from ..._base.errors import FileError, RequestError
 from ..._base.results import ImageBlock, TextBlock, ToolResult
-from ..._base.text import BOM, Decoded, decode, decode_utf8, line_ends, valid_text
+from ..._base.text import BOM, Decoded, decode, decode_utf8, line_ends
 from ..._git.shareable import shareable_text
 from ..._workspace.operations import open_regular
 from ..._workspace.resolver import Location
@@ -51,7 +51,7 @@ class ReadFile(Parameters):
 def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolResult:
     """Read a text file with numbered lines, a notebook's cells, or an image. Page with offset and limit."""
     with files.access.readable(params.path) as location, _opened(files, location) as file:
-        path, size = valid_text(location.path), os.fstat(file.fileno()).st_size
+        path, size = files.access.shown(location.path), os.fstat(file.fileno()).st_size
         if up_to is not None and size > up_to:
             raise _TooSlowForTheLoop
         if notebooks.is_notebook(path) and not (params.raw or params.encoding) and size <= notebooks.MAX_BYTES:
@@ -95,10 +95,15 @@ def read_file(files: Files, params: ReadFile, up_to: int | None = None) -> ToolR
 def _opened(files: Files, location: Location) -> BinaryIO:
     """git's configuration reads as commands see it, without its credentials."""
     file = open_regular(location)
-    if not files.access.rules.is_git_configuration(location.path):
+    is_configuration = files.access.rules.is_git_configuration(location.path)
+    # A file of /proc has content and no size. Only a root at "/" has those, and it alone has foreign paths.
+    hides_its_size = bool(files.access.root.foreign) and os.fstat(file.fileno()).st_size == 0
+    if not (is_configuration or hides_its_size):
         return file
     with file:
-        content = shareable_text(file.read(MAX_EDIT_BYTES))
+        content = file.read(MAX_EDIT_BYTES) or b""
+    if is_configuration:
+        content = shareable_text(content)
     shown = tempfile.TemporaryFile()  # noqa: SIM115
     shown.write(content)
     shown.seek(0)
@@ -113,7 +118,7 @@ def _read_cells(files: Files, path: str, data: bytes, params: ReadFile) -> ToolR
     files.remember(path, data, decoded, as_cells=True)
     first = params.offset or 1
     lines, total = _page([cells], first, params.limit or _DEFAULT_LINES)
-    return _numbered(files, valid_text(path), lines, first, total, decoded, "lf", _AS_CELLS)
+    return _numbered(files, files.access.shown(path), lines, first, total, decoded, "lf", _AS_CELLS)
 
 
 class _TooSlowForTheLoop(Exception):

@@ -32,6 +32,9 @@ class Reader:
             fd = os.open(name, READ, dir_fd=parent)
             try:
                 data = os.read(fd, _FIRST_READ)
+                # A file of /proc gives a page at a time.
+                while is_named and (more := os.read(fd, _FIRST_READ - len(data))):
+                    data += more
                 size = os.fstat(fd).st_size if len(data) == _FIRST_READ else len(data)
                 if size <= _MAX_WHOLE_FILE:
                     if size > len(data):

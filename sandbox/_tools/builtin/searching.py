@@ -56,15 +56,21 @@ def glob(files: Files, params: Glob) -> ToolResult:
     with closing(walk.files()) as found:
         for _, _, path, is_link in found:
             if not is_link or _leads_to_file(files, path):
-                matches.append(valid_text(path))
+                matches.append(files.access.shown(path))
                 if len(matches) > _MAX_PATHS:
                     break
     truncated = max(len(matches), len(walk.directories)) > _MAX_PATHS
     del matches[_MAX_PATHS:]
-    directories = [valid_text(path) for path in walk.directories[:_MAX_PATHS]]
+    directories = [files.access.shown(path) for path in walk.directories[:_MAX_PATHS]]
     rows = sorted([*matches, *directories])
     hint = "" if rows else nearest_match(files.access, params.path or ".", params.pattern)
-    text = _report(rows, f"No files match. {hint or _NOT_SEARCHED}", truncated, walk.skipped, walk.build_output)
+    text = _report(
+        rows,
+        f"No files match. {hint or _NOT_SEARCHED}",
+        truncated,
+        walk.skipped,
+        [*map(files.access.shown, walk.build_output)],
+    )
     details = {"matches": matches, "count": len(matches), "truncated": truncated, "directories": directories}
     return ToolResult.of(text, details=details)
 
@@ -89,7 +95,7 @@ def grep(files: Files, params: Grep) -> ToolResult:
         for parent, name, path, is_link in found:
             if is_link:
                 continue
-            blocks = reader.blocks(parent, name, path, is_named=walk.is_single_file)
+            blocks = reader.blocks(parent, name, files.access.shown(path), is_named=walk.is_single_file)
             for match in _matches(files, expression, blocks, path, params.context or 0):
                 matches.append(match)
                 if len(matches) > _MAX_MATCHES:
@@ -109,7 +115,7 @@ def grep(files: Files, params: Grep) -> ToolResult:
         if_none = f"No matches in the files that were searched. {_NOT_SEARCHED}"
     if reader.skipped and walk.is_single_file:
         if_none = "The file could not be searched as text. Name its `encoding`, or search it with a command."
-    text = _report(list(rows.values()), if_none, truncated, skipped, walk.build_output)
+    text = _report(list(rows.values()), if_none, truncated, skipped, [*map(files.access.shown, walk.build_output)])
     if reader.oversized:
         text += f"\n[Not searched, for their size: {_some_of(reader.oversized)}. Name one as `path` to search it.]"
     if reader.guesses:
@@ -176,7 +182,11 @@ def _matches_in(files: Files, expression: Any, block: bytes, path: str, number: 
             return  # an empty match after the last line break
         end = block.find(b"\n", found.start()) % (len(block) + 1)
         number += block.count(b"\n", position, start)
-        yield {"path": valid_text(path), "line": number, "text": _shown(files, block[start:end], found.start() - start)}
+        yield {
+            "path": files.access.shown(path),
+            "line": number,
+            "text": _shown(files, block[start:end], found.start() - start),
+        }
         position, number = end + 1, number + 1
 
 

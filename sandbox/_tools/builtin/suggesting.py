@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 import anyio.from_thread
 
 from ..._base.errors import SandboxError
-from ..._base.text import valid_text
 from ..._policy.folding import folded
 from ..._workspace.files import Access, Workspace
 from ..._workspace.paths import ancestors
@@ -28,7 +27,7 @@ def nearest_path(access: Access, untrusted_path: str) -> str:
                 directory, _, name = place.rpartition("/")
                 entries = workspace.list(directory or ".")[:_MAX_CANDIDATES]
                 nearest = _nearest(name, (each.path for each in entries if each.name != name))
-                return _question(nearest and nearest + path.removeprefix(place))
+                return _question(access, nearest and nearest + path.removeprefix(place))
     return ""
 
 
@@ -46,7 +45,7 @@ def nearest_match(access: Access, untrusted_path: str, pattern: str) -> str:
     walk = Walk(access, untrusted_path, f"{directory}{slash}*", anyio.from_thread.check_cancelled)
     with closing(walk.files()) as found:
         paths = [path for _, _, path, _ in itertools.islice(found, _MAX_CANDIDATES)]
-    return _question(_nearest(name, [*paths, *(path.rstrip("/") for path in walk.directories)]))
+    return _question(access, _nearest(name, [*paths, *(path.rstrip("/") for path in walk.directories)]))
 
 
 def _nearest(name: str, paths: Iterable[str]) -> str:
@@ -55,5 +54,5 @@ def _nearest(name: str, paths: Iterable[str]) -> str:
     return by_name[close[0]] if close else ""
 
 
-def _question(path: str) -> str:
-    return f"Did you mean {valid_text(path)!r}?" if path else ""
+def _question(access: Access, path: str) -> str:
+    return f"Did you mean {access.shown(path)!r}?" if path else ""
