@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .._base.errors import BackendError
@@ -12,18 +13,31 @@ GAP = "limits.disk does not count directories of the host, and a fast writer pas
 _SECONDS = 600
 
 
-def of_directories(directories: list[str]) -> int:
+def of_directories(
+    directories: list[str],
+    wrapper: Sequence[str] = (),
+    fds: Sequence[int] = (),
+    variables: dict[str, str] | None = None,
+) -> int:
     """In bytes. A hole counts for nothing, and a file with several names counts once. It blocks.
 
     `du` copes with a tree of any depth that changes meanwhile, and does not hold this process's global lock.
+    It is started through `wrapper`, which inherits `fds`.
     """
     program = shutil.which("du", path=os.defpath)  # PATH may name a folder that commands can write.
     if program is None:
         raise BackendError("this machine has no `du`. Install it, or take the limit out.")
-    command = [program, "-skx", "--", *directories]
+    command = [*wrapper, program, "-skx", "--", *directories]
     try:
         # Its exit code is no guide, since it is 1 if any file has gone since it was listed.
-        listing = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, timeout=_SECONDS).stdout
+        listing = subprocess.run(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=fds,
+            env=variables or {},
+            timeout=_SECONDS,
+        ).stdout
     except subprocess.TimeoutExpired:
         raise BackendError(f"`du` took over {_SECONDS} s.") from None
     rows = listing.splitlines()

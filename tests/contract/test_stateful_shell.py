@@ -8,7 +8,6 @@ import pytest
 from sandbox import DeniedError, RequestError, Sandbox, SyncSandbox
 from sandbox._base.results import notices_with
 from tests import support
-from tests.remote import remote_sandbox
 
 pytestmark = pytest.mark.anyio
 STATE = 'echo "$PWD $KEPT $plain"; greet'

@@ -11,7 +11,6 @@ from sandbox import DeniedError, FileError, RequestError, Sandbox, SyncSandbox, 
 from sandbox._base import tree_pieces
 from sandbox._engine.file_process import FileProcess
 from tests import support
-from tests.remote import remote_sandbox
 
 pytestmark = pytest.mark.anyio
 

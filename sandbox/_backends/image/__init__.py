@@ -37,6 +37,7 @@ IMAGE = Capabilities(
         *("machine", "set_id", "entrypoint", "entrypoint_timeout", "command"),
     ),
     scopes=True,
+    limits_disk=True,
     adds_capabilities=True,
     carries_ssh=True,
     filters=True,

@@ -17,7 +17,7 @@ from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._state.sweeps import sweep_now_and_then
 from ..._supervisor import kernel, landlock, seccomp
-from .. import machine, sockets
+from .. import disk_usage, machine, sockets
 from ..local import scope
 from ..local.process import UNLIMITED, launch
 from ..mounter import NamespaceMounter, only_child
@@ -50,11 +50,14 @@ def obstacle() -> str | None:
 
 
 def gaps(policy: SandboxPolicy) -> list[str]:
-    if any(limit for _, limit in policy.limits):
-        found = [f"limits.{name} is not set" for name, limit in policy.limits if not limit]
+    if any(policy.limits.of_cgroups.values()):
+        found = [f"limits.{name} is not set" for name, limit in policy.limits.of_cgroups.items() if not limit]
     else:
         found = [UNLIMITED]
-    found.append("what commands write among the image's own files can fill the disk of the state directory")
+    if policy.limits.disk:
+        found.append(disk_usage.GAP)
+    else:
+        found.append("what commands write among the image's own files can fill the disk of the state directory")
     if policy.network == "open":
         found += _gaps_of_open_network()
     if reason := ids.own_ids().why_only_root:
@@ -111,6 +114,7 @@ def start(plan: Plan) -> Boundary:
         image=store.STORED + image.key,
         commit=partial(_save, folder, boundary.pid, image),
         mounter=_mounter(plan, boundary.pid),
+        disk_usage=partial(_disk_usage, folder, boundary.pid),
     )
 
 
@@ -141,7 +145,7 @@ def _launch(plan: Plan, image: Image, folder: WorkFolder, shares_network: bool) 
         name_servers = Disk().read("/etc/resolv.conf") or b""
         own_mounts[_PROCESSORS] = _PROCESSORS  # Only a network's owner can mount a /sys.
     wrapper: list[str] = []
-    if any(limit for _, limit in policy.limits):
+    if any(policy.limits.of_cgroups.values()):
         wrapper, own_mounts["/sys/fs/cgroup"] = scope.new_scope(policy.limits)
         settings["cgroup"] = True
 
@@ -189,6 +193,16 @@ def _mounter(plan: Plan, launcher: int) -> NamespaceMounter | None:
     if {"DAC_OVERRIDE", "FOWNER"} & set(layout.capabilities(plan)):
         return None
     return NamespaceMounter(plan, partial(only_child, launcher), lambda path: [plan.inside(path)])
+
+
+def _disk_usage(folder: WorkFolder, launcher: int) -> int:
+    changes = [str(folder.path / "upper")]
+    if os.geteuid() == 0:
+        used = disk_usage.of_directories(changes)
+    else:  # Outside the namespace, a folder's mode or owner could keep us out.
+        namespace = ids.own_ids().namespace
+        used = disk_usage.of_directories(changes, ids.command("execute", namespace), [namespace], ids.variables())
+    return used + disk_usage.of_deleted_files(f"/proc/{only_child(launcher)}/root/proc")
 
 
 def _save(folder: WorkFolder, launcher: int, image: Image, tag: str) -> str:

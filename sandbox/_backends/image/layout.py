@@ -96,7 +96,7 @@ def supervisor_settings(plan: Plan, image: Image) -> "Settings":
         "seccomp": not plan.is_whole_machine,
         "memory_share": MEMORY_SHARE,
         "bounded": [path for path in _scratch_directories(plan) if path in FULL],
-        "expected": {"limits": [name for name, limit in policy.limits if limit]},
+        "expected": {"limits": [name for name, limit in policy.limits.of_cgroups.items() if limit]},
     }
     if plan.is_whole_machine:
         settings |= machine.root_supervisor_settings(policy, image.config)
