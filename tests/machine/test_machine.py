@@ -1,6 +1,7 @@
 """What a machine does beyond one `docker run`: other users, entrypoints, and what holds against root."""
 
 import os
+import socket
 import stat
 
 import pytest
@@ -208,11 +209,13 @@ def test_a_server_can_have_port_80_under_an_allow_list(backend):
 
 @pytest.mark.long
 def test_sudo_and_sshd_from_apt(backend, task):
-    with SyncSandbox(None, machine(task, network=["deb.debian.org"])) as box:
+    # A mirror may have a private address, which the allow-list admits only if it is listed too.
+    mirror = ["deb.debian.org", socket.gethostbyname("deb.debian.org")]
+    with SyncSandbox(None, machine(task, network=mirror)) as box:
         install = "apt-get update -qq && apt-get install -qq --no-install-recommends sudo openssh-server openssh-client"
         done = box.run(f"{install} && echo 'app ALL=NOPASSWD: ALL' >/etc/sudoers.d/app", user="root")
         assert done.exit_code == 0, done
         log_in = """sudo id -u && sudo mkdir -p /run/sshd && sudo /usr/sbin/sshd
             ssh-keygen -q -N '' -f ~/.ssh/id_rsa -t rsa && cp ~/.ssh/id_rsa.pub ~/.ssh/authorized_keys
-            ssh -o StrictHostKeyChecking=no 127.0.0.1 id -un"""
+            ssh -o StrictHostKeyChecking=no 127.0.0.1 whoami"""
         assert box.run(log_in).stdout == "0\napp\n"
