@@ -107,9 +107,7 @@ def obstacle_to(policy: SandboxPolicy, mechanism: str) -> str | None:
     if not problem and MECHANISMS[mechanism].scopes and any(policy.limits.of_cgroups.values()):
         from .local import scope
 
-        problem = scope.obstacle(policy.limits)
-        if problem and policy.container.machine:
-            problem += " (for a machine with no limits, set container.machine = true and extend no preset)"
+        return scope.obstacle(policy.limits)
     return problem
 
 

@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 
 OTHER_FILESYSTEM = "other_filesystem"  # The code of an error: the engine does not see what it was to mount.
 DEFAULT_WORKDIR = "/workspace"  # With no host directory, unless the image or the policy names one.
-# For containers, when the policy names no limits.
-DEFAULT_MEMORY = 2 << 30
-DEFAULT_CPUS = 2.0
-DEFAULT_PROCESSES = 1024
 # For local commands: their part of the memory that the machine would have available without them.
 MEMORY_SHARE = 7 / 8
 _MAX_LINK_DEPTH = 40  # The kernel follows no more either.

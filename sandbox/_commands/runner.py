@@ -15,7 +15,6 @@ import anyio.to_thread
 from .._backends.enforcement import watches_execs, why_execs_are_unseen
 from .._backends.environment import encode_variables
 from .._backends.link import Channel
-from .._backends.plan import DEFAULT_PROCESSES
 from .._base import stop_mark
 from .._base.concurrency import owned_tasks
 from .._base.errors import BackendError, DeniedError, RequestError
@@ -292,7 +291,7 @@ class Runner:
 
 def _commands_at_once(policy: SandboxPolicy) -> int:
     """Few enough that ordinary commands do not reach the limit on processes together."""
-    processes = policy.limits.processes or DEFAULT_PROCESSES
+    processes = policy.container_limits.processes
     return min(_MAX_AT_ONCE, max(processes // _PROCESSES_PER_COMMAND, 1))
 
 

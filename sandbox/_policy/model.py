@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -36,6 +36,16 @@ from .sections import (
 )
 
 _BASH_TIMEOUT, _MAX_TIMEOUT = 120.0, 600.0
+
+
+class ContainerLimits(NamedTuple):
+    memory: int
+    cpus: float
+    processes: int
+
+
+_CONTAINER_DEFAULTS = ContainerLimits(2 << 30, 2.0, 1024)
+_MACHINE_DEFAULTS = ContainerLimits(4 << 30, 2.0, 4096)
 
 
 def _redaction_pattern(pattern: str) -> str:
@@ -135,6 +145,15 @@ class SandboxPolicy(Section):
         changed = self._checked(files.merge(self.model_dump(exclude_defaults=True), changes), "policy")
         changed._sources += self._sources
         return changed
+
+    @property
+    def container_limits(self) -> ContainerLimits:
+        """The memory, cpus and processes that a container gets: those of `limits`, and defaults for the others."""
+        defaults = _MACHINE_DEFAULTS if self.container.machine else _CONTAINER_DEFAULTS
+        named = self.limits
+        return ContainerLimits(
+            named.memory or defaults.memory, named.cpus or defaults.cpus, named.processes or defaults.processes
+        )
 
     def to_toml(self) -> str:
         """Every setting, as a policy file."""

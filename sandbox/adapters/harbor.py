@@ -161,7 +161,7 @@ class SandboxEnvironment(BaseEnvironment):
         """To give a task less than it asks for would change its score, so a user's lower limit refuses it."""
         limits = {}
         for name, amount in asked.items():
-            most = getattr(self._base.limits, name)
+            most = self._base.limits.disk if name == "disk" else getattr(self._base.container_limits, name)
             if self.options.policy and most and amount > most:
                 raise PolicyError(
                     f"The task asks for {amount:,} and limits.{name} is {most:,}. Raise that in {self.options.policy}."

@@ -159,10 +159,13 @@ def test_an_open_network_has_ports_of_its_own(busybox, listener):
             assert one.run(f"nc -w 5 {address} {listener.getsockname()[1]}").exit_code != 0
 
 
-def test_the_presets_limits_are_refused_where_nothing_applies_them(busybox, monkeypatch):
+def test_where_nothing_applies_limits_only_a_named_one_is_refused(busybox, monkeypatch):
     monkeypatch.setattr(scope, "_slice", lambda: "this machine has no cgroup v2")
-    with pytest.raises(PolicyError, match=r"no cgroup v2.*container\.machine = true"):
-        SyncSandbox(None, SandboxPolicy(extends="machine", backend="local", container={"image": busybox})).__enter__()
+    policy = SandboxPolicy(extends="machine", backend="local", container={"image": busybox})
+    with SyncSandbox(None, policy) as box:
+        assert any("memory is only watched" in gap for gap in box.enforcement.not_enforced)
+    with pytest.raises(PolicyError, match="no cgroup v2"):
+        SyncSandbox(None, policy.replace(limits={"memory": "1GiB"})).open()
 
 
 def test_limits_are_checked_inside(busybox, tmp_path, monkeypatch):

@@ -83,8 +83,9 @@ def _limits(service: Service, policy: SandboxPolicy) -> dict[str, Any]:
     for name, amount in asked.items():
         if amount is None or amount <= 0:  # To Docker that means no limit, so the policy's applies.
             continue
-        if limits[name] is not None and amount > limits[name]:
-            raise PolicyError(f"it asks for {amount:,} and limits.{name} is {limits[name]:,}. Raise that limit.")
+        most = getattr(policy.container_limits, name)
+        if amount > most:
+            raise PolicyError(f"it asks for {amount:,} and limits.{name} is {most:,}. Raise that limit.")
         limits[name] = amount
     return limits
 

@@ -14,7 +14,7 @@ from .. import disk_usage, machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
 from ..mounter import NamespaceMounter
-from ..plan import DEFAULT_PROCESSES, Boundary, Plan
+from ..plan import Boundary, Plan
 from ..pnpm_store import Store
 from . import container, disk, gpus, kept, starting
 from .engine import ENGINE_ERRORS, DockerEngine, connect, require_answer
@@ -210,7 +210,7 @@ def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Set
     if sockets.has_read_only_grants(plan):
         settings["connectable"] = container.writable_targets(plan)
     if container.uses_gvisor(engine, plan.policy):
-        settings["max_processes"] = plan.policy.limits.processes or DEFAULT_PROCESSES
+        settings["max_processes"] = plan.policy.container_limits.processes
     return settings
 
 

@@ -9,7 +9,7 @@ from ..._policy.model import SandboxPolicy
 from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
 from .. import kit, machine, runtime
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_PROCESSES, DEFAULT_WORKDIR, Plan
+from ..plan import DEFAULT_WORKDIR, Plan
 from ..pnpm_store import Store
 from . import gpus
 from .engine import DockerEngine
@@ -347,7 +347,7 @@ def volume_copies(plan: Plan, image: Image) -> dict[str, str]:
 
 
 def _memory_limit(policy: SandboxPolicy) -> int:
-    return policy.limits.memory or DEFAULT_MEMORY
+    return policy.container_limits.memory
 
 
 def _unsupported_limits(engine: DockerEngine) -> list[str]:
@@ -363,7 +363,7 @@ def _limits(engine: DockerEngine, policy: SandboxPolicy) -> dict[str, int]:
                 "(a rootless engine needs cgroup v2), or remove the limit.",
                 code="unenforceable_policy",
             )
-    processes = policy.limits.processes or DEFAULT_PROCESSES
+    processes = policy.container_limits.processes
     if uses_gvisor(engine, policy):
         # gVisor's own threads count on the host, and it dies when they run out. So the cgroup
         # gets plenty of room, and the supervisor enforces the policy's number.
@@ -373,7 +373,7 @@ def _limits(engine: DockerEngine, policy: SandboxPolicy) -> dict[str, int]:
     # MemorySwap is memory and swap together, so this allows no swap.
     limits = {"Memory": memory, "MemorySwap": memory, "PidsLimit": processes}
     if engine.info.get("CpuCfsQuota"):
-        cpus = min(policy.limits.cpus or DEFAULT_CPUS, engine.info["NCPU"])
+        cpus = min(policy.container_limits.cpus, engine.info["NCPU"])
         limits["NanoCpus"] = int(cpus * 1e9)
     return limits
 

@@ -49,7 +49,16 @@ def obstacle() -> str | None:
     return None
 
 
+def _with_default_limits(policy: SandboxPolicy) -> SandboxPolicy:
+    """A machine has the limits that an engine would give it, where systemd can apply them."""
+    if not policy.container.machine:
+        return policy
+    limits = policy.limits.model_copy(update=policy.container_limits._asdict())
+    return policy if scope.obstacle(limits) else policy.model_copy(update={"limits": limits})
+
+
 def gaps(policy: SandboxPolicy) -> list[str]:
+    policy = _with_default_limits(policy)
     if any(policy.limits.of_cgroups.values()):
         found = [f"limits.{name} is not set" for name, limit in policy.limits.of_cgroups.items() if not limit]
     else:
@@ -83,7 +92,7 @@ def engine_in_use() -> str | None:
 
 
 def hides_cgroup(policy: SandboxPolicy) -> bool:
-    return not policy.limits.cpus  # There is no quota by default.
+    return not _with_default_limits(policy).limits.cpus  # There is no quota by default.
 
 
 def start(plan: Plan) -> Boundary:
@@ -91,7 +100,7 @@ def start(plan: Plan) -> Boundary:
         raise PolicyError("gpus: an image with no daemon lacks the host's driver libraries. Use Docker, or no image.")
     if plan.policy.container.workdir == "/" and not plan.in_image:
         raise PolicyError("container.workdir: a directory of the host cannot be mounted at '/'. Name another.")
-    plan = sockets.with_sockets_masked(plan)
+    plan = sockets.with_sockets_masked(replace(plan, policy=_with_default_limits(plan.policy)))
     shares_network = plan.policy.network == "open" and network.obstacle() is not None
     with writing_state(), ExitStack() as ending:
         sweep_now_and_then(_sweep_quietly)

@@ -13,7 +13,7 @@ from ..._supervisor.limits import FULL
 from ..._workspace.mounts import Mount
 from .. import kit, machine, runtime
 from ..environment import encode_variables
-from ..plan import DEFAULT_MEMORY, DEFAULT_WORKDIR, MEMORY_SHARE, Plan
+from ..plan import DEFAULT_WORKDIR, MEMORY_SHARE, Plan
 from . import filters, store
 from .store import Image
 
@@ -204,7 +204,7 @@ def _host_mounts(plan: Plan) -> dict[str, Mount]:
 def _scratch_directories(plan: Plan) -> dict[str, str]:
     """The options of each tmpfs. They take memory, so the sizes leave room to run when all of them are full."""
     policy = plan.policy
-    memory = policy.limits.memory or DEFAULT_MEMORY
+    memory = policy.container_limits.memory
     shared_memory = _DOCKERS_SHM_BYTES if policy.container.machine else memory // 16
     scratch = {"/dev/shm": f"size={shared_memory},mode=1777"}
     if not (policy.container.machine and _has_writable_root(plan)):

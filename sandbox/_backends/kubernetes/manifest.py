@@ -9,7 +9,6 @@ from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
 from ..._supervisor import BOOT, FLAGS, pack
 from .. import runtime
-from ..plan import DEFAULT_CPUS, DEFAULT_MEMORY
 from .claim import VOLUME
 from .cluster import Object
 
@@ -102,8 +101,8 @@ def _main_container(policy: SandboxPolicy, claim_mounts: list[Object], programs:
 
 def _resources(policy: SandboxPolicy, share: float) -> Object:
     """A share of the policy's limits."""
-    memory = policy.limits.memory or DEFAULT_MEMORY
-    cpus = policy.limits.cpus or DEFAULT_CPUS
+    memory = policy.container_limits.memory
+    cpus = policy.container_limits.cpus
     millicores = math.ceil(cpus * share * 1000)
     resources = {"memory": str(math.ceil(memory * share)), "cpu": f"{millicores}m"}
     if policy.limits.disk:
@@ -133,7 +132,7 @@ def _volumes(policy: SandboxPolicy) -> list[Object]:
 
 def _scratch_volumes(policy: SandboxPolicy) -> list[_ScratchVolume]:
     """What these hold counts as memory. They come to half of it, so filling them leaves room to run."""
-    memory = policy.limits.memory or DEFAULT_MEMORY
+    memory = policy.container_limits.memory
     volumes = [
         _ScratchVolume("home", PRIVATE_HOME, memory // 8),
         _ScratchVolume("shm", "/dev/shm", memory // 8),
