@@ -30,6 +30,7 @@ _COMMANDS = {
     "call": "call.call",
     "mcp": "mcp.mcp",
     "serve": "serve.serve",
+    **{name: f"backup.{name}" for name in ("backup", "restore")},
     "tools": "upkeep.tools.app",
     "token": "serve.tokens",
     "policy": "upkeep.policy.app",

@@ -25,15 +25,22 @@ def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
 Database = Annotated[
     str | None, _option("database", "URL", "A PostgreSQL database that replicas share, in place of SQLite.")
 ]
+Workspaces = Annotated[Path | None, _option("workspaces", "DIR", "Where workspaces are made.")]
+User = Annotated[
+    str | None, _option("user", "UID[:GID]", "Who owns workspaces and runs commands, if the server is root.")
+]
+KeyFile = Annotated[
+    Path | None, _option("key-file", "FILE", "The key that encrypts tenants' variables; by default one is made.")
+]
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if not all(map(find_spec, ("alembic", "fastapi", "uvicorn", "prometheus_client", "mcp", "websockets"))):
         raise PolicyError("The server needs its extra: pip install 'workspace-sandbox[server]'")
 
 
 def _tokens(database: str | None) -> "AbstractContextManager[Tokens]":
-    _require_extra()
+    require_extra()
     from .._server.records import open_tokens
 
     return open_tokens(database)
@@ -47,10 +54,8 @@ def serve(
         _option("policy", "[NAME=]FILE_OR_PRESET", "Offer a policy; repeatable. The first is the default."),
     ] = None,
     image: Annotated[str | None, _option("image", "IMAGE", "The image of policies that name none.")] = None,
-    workspaces: Annotated[Path | None, _option("workspaces", "DIR", "Where workspaces are made.")] = None,
-    user: Annotated[
-        str | None, _option("user", "UID[:GID]", "Who owns workspaces and runs commands, if the server is root.")
-    ] = None,
+    workspaces: Workspaces = None,
+    user: User = None,
     limit: Annotated[list[str] | None, _option("limit", "NAME=VALUE", "Set a limit, as idle=5m; repeatable.")] = None,
     first_token: Annotated[
         Path | None, _option("first-token", "FILE", "If there has never been a token, make one and write it here.")
@@ -74,12 +79,10 @@ def serve(
     advertise: Annotated[
         str | None, _option("advertise", "HOST[:PORT]", "Where other replicas reach this one.")
     ] = None,
-    key_file: Annotated[
-        Path | None, _option("key-file", "FILE", "The key that encrypts tenants' variables; by default one is made.")
-    ] = None,
+    key_file: KeyFile = None,
 ) -> None:
     """Give tenants sandboxes over HTTP. Records and checkpoints are kept in SANDBOX_STATE_DIR."""
-    _require_extra()
+    require_extra()
     from .._server.settings import load_settings
 
     offered, further = policy or ["hosted", "untrusted"], (allow_origin or (), pool or (), port_domain, key_file)

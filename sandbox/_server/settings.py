@@ -106,8 +106,8 @@ def load_settings(
     key_file: Path | None = None,
     allow: Iterable[str] = (),
 ) -> Settings:
-    owner = _owner(user)
-    directory = _workspaces_directory(workspaces)
+    owner = owner_of_workspaces(user)
+    directory = workspaces_directory(workspaces)
     read_policies = partial(_read_policies, policies, image, allow_uncontained, directory, key_file)
     offered = read_policies()
     sizes = dict(_pool(entry, list(offered)) for entry in pools)
@@ -204,7 +204,7 @@ def _contained(name: str, policy: SandboxPolicy, workspaces: Path, key_file: Pat
     return policy.replace(backend="docker") if policy.backend == "auto" else policy
 
 
-def _owner(user: str | None) -> tuple[int, int] | None:
+def owner_of_workspaces(user: str | None) -> tuple[int, int] | None:
     if os.geteuid() != 0:
         if user is not None:
             raise PolicyError("Only root can give workspaces to another user. Leave out --user.")
@@ -215,7 +215,7 @@ def _owner(user: str | None) -> tuple[int, int] | None:
     return int(found[1]), int(found[2] or found[1])
 
 
-def _workspaces_directory(given: Path | None) -> Path:
+def workspaces_directory(given: Path | None) -> Path:
     # A workspace has the same path in its container, where a user other than root could not pass /root.
     base = Path("/var/lib", APPLICATION) if os.geteuid() == 0 else platformdirs.user_data_path(APPLICATION)
     directory = (given or base / "workspaces").expanduser().resolve()

@@ -14,6 +14,7 @@ def _without_tips(session: Fields) -> Fields:
 
 
 # JSON records.
+BACKUP = Format(1)  # of a server. It is the operator's own file, which nothing sweeps.
 EXCHANGE_BASE = Format(1)
 HOME = Format(2, {1: _with_project})
 IMAGE = Format(1, remedy="Delete that file. An image is then pulled again, and a snapshot of one is lost.")

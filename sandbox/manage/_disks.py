@@ -1,5 +1,6 @@
 """The disks of kept machines: measured, and saved as images."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from .._base.errors import BackendError
 from .._policy.model import SandboxPolicy
 
 _REPOSITORY = "workspace-sandbox-disk"
+_CHUNK = 1 << 20
 
 
 class Disks:
@@ -99,15 +101,23 @@ class Disks:
         with engine_errors("remove an image"), suppress(docker.errors.NotFound):
             retried(lambda: connect().api.remove_image(self.image(name)))
 
-    def export(self, name: str, output: IO[bytes]) -> None:
-        """Write a saved disk as `docker save` does."""
+    def export(self, names: Iterable[str], output: IO[bytes]) -> None:
+        """Write saved disks as `docker save` does. What they share is written once."""
+        api: Any = connect().api
+        query = {"names": [self.image(name) for name in names]}
         with engine_errors("export an image"):
-            output.writelines(connect().api.get_image(self.image(name)))
+            # The client's own `get_image` takes one image, and its timeout is too short for a large one.
+            response = api.get(api._url("/images/get"), params=query, stream=True, timeout=COMMIT_SECONDS)
+            api._raise_for_status(response)
+            output.writelines(response.iter_content(_CHUNK))
 
     def load(self, archive: IO[bytes]) -> None:
-        """Take in what `export` wrote, under the name that it had."""
+        """Take in what `export` wrote, under the names that it had."""
         api: Any = connect().api
         with engine_errors("load an image"):
-            for event in api.load_image(archive):
+            chunks = iter(lambda: archive.read(_CHUNK), b"")
+            response = api.post(api._url("/images/load"), data=chunks, stream=True, timeout=COMMIT_SECONDS)
+            api._raise_for_status(response)
+            for event in api._stream_helper(response, decode=True):
                 if problem := event.get("error"):
                     raise BackendError(f"Docker could not load an image: {problem}")

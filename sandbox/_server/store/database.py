@@ -70,6 +70,18 @@ class Database:
                     connection.exec_driver_sql("ROLLBACK")
                 raise
 
+    @contextmanager
+    def at_one_moment(self) -> Iterator[Connection]:
+        """For reading. It sees nothing that is written meanwhile, and holds up no writer."""
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" if self.is_shared else "BEGIN"
+        with self.connected() as connection:
+            try:
+                connection.exec_driver_sql(begin)
+                yield connection
+            finally:
+                with suppress(SQLAlchemyError):
+                    connection.exec_driver_sql("ROLLBACK")
+
     def migrate(self) -> None:
         later = PolicyError("The server's records are from a later release. Upgrade workspace-sandbox.")
         config = Config()

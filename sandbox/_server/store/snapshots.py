@@ -13,7 +13,7 @@ from .sandboxes import Record
 from .tables import snapshot_pieces, snapshots
 
 _PIECE = 1 << 20
-_DESCRIPTION = -1  # the number of the piece that holds JSON about a snapshot; those of earlier releases have none
+DESCRIPTION = -1  # the number of the piece that holds JSON about a snapshot; those of earlier releases have none
 _ABANDONED_SECONDS = 3600  # one that is still not whole was being stored by a server that died
 
 
@@ -35,7 +35,7 @@ class Snapshots:
         self._database = database
 
     def of(self, tenant: str) -> list[Stored]:
-        describes = (snapshot_pieces.c.snapshot == snapshots.c.id) & (snapshot_pieces.c.number == _DESCRIPTION)
+        describes = (snapshot_pieces.c.snapshot == snapshots.c.id) & (snapshot_pieces.c.number == DESCRIPTION)
         query = select(snapshots, snapshot_pieces.c.data).select_from(snapshots.outerjoin(snapshot_pieces, describes))
         query = query.where(snapshots.c.tenant == tenant, snapshots.c.size.is_not(None))
         with self._database.connected() as connection:
@@ -68,7 +68,7 @@ class Snapshots:
             {"image": snapshot.image, "machine": snapshot.machine, "notes": snapshot.notes}
         ).encode()
         with self._database.connected() as connection:
-            piece = {"snapshot": snapshot.id, "number": _DESCRIPTION, "data": description}
+            piece = {"snapshot": snapshot.id, "number": DESCRIPTION, "data": description}
             connection.execute(insert(snapshot_pieces), piece)
             connection.execute(update(snapshots).filter_by(id=snapshot.id).values(size=snapshot.size))
 
