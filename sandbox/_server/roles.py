@@ -10,7 +10,7 @@ from .targets import Target
 
 ADMIN_PREFIX = "/v1/admin"
 TENANT_PREFIX = "/v1/tenant"  # the operator's reports, narrowed to the caller
-_FOR_ANY_TOKEN = ("/metrics", "/openapi.json")
+_FOR_ANY_TOKEN = ("/metrics", "/openapi.json", "/v1/whoami")
 _ENDING = re.compile(r"(?:POST /v1/(?:admin|tenant)/sandboxes/([^/]+)/stop|DELETE /v1/admin/sandboxes/([^/]+))")
 
 

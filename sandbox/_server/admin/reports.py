@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 
 from ..problems import gone
 from ..routes.common import fleet_of
+from ..settings import Settings
+from ..shaping import size_of
 from ..store.accounting import Mark
 from ..store.events import Kind
 from ..store.sandboxes import Record
@@ -35,6 +37,9 @@ class SandboxReport(BaseModel):
     cpu: float | None = Field(description="Cores in use. Unset unless it runs in a container, as is `memory`")
     memory: int | None
     disk: int | None
+    cpu_limit: float | None
+    memory_limit: int | None
+    disk_limit: int
     cpu_trend: list[float] = Field(description="Its latest readings, oldest first")
     metadata: dict[str, str] = Field(description="As much as fits in 1,024 characters")
 
@@ -85,7 +90,8 @@ def _state(record: Record) -> State:
     return "running" if record.details.is_open else "idle"
 
 
-def _sandbox_report(record: Record, mark: Mark, recent: list[Reading]) -> SandboxReport:
+def _sandbox_report(record: Record, mark: Mark, recent: list[Reading], settings: Settings) -> SandboxReport:
+    size = size_of(record, settings)
     is_open = record.details.is_open  # The record knows of a stop before the next reading does.
     return SandboxReport(
         id=record.id,
@@ -98,6 +104,9 @@ def _sandbox_report(record: Record, mark: Mark, recent: list[Reading]) -> Sandbo
         cpu=mark.cpu if is_open else None,
         memory=mark.memory if is_open else None,
         disk=mark.disk,
+        cpu_limit=size.cpus,
+        memory_limit=size.memory,
+        disk_limit=size.disk,
         cpu_trend=[round(each.cpu, 3) for each in recent[-_TREND_READINGS:] if each.cpu is not None],
         metadata=short_metadata(record.details.metadata),
     )
@@ -106,11 +115,14 @@ def _sandbox_report(record: Record, mark: Mark, recent: list[Reading]) -> Sandbo
 @router.get("/sandboxes")
 async def report_sandboxes(request: Request, tenant: Whose) -> list[SandboxReport]:
     """With their processor, memory and disk, oldest first."""
-    usage = fleet_of(request).records.usage
+    usage, settings = fleet_of(request).records.usage, fleet_of(request).settings
 
     def report() -> list[SandboxReport]:
         recent = usage.histories(tenant, _TREND_SECONDS)
-        return [_sandbox_report(record, mark, recent.get(record.id, [])) for record, mark in usage.sandboxes(tenant)]
+        return [
+            _sandbox_report(record, mark, recent.get(record.id, []), settings)
+            for record, mark in usage.sandboxes(tenant)
+        ]
 
     return await run_sync(report)
 
@@ -132,7 +144,7 @@ async def report_tenants(request: Request, tenant: Whose) -> list[TenantReport]:
     fleet = fleet_of(request)
     sums: dict[str, Counter[str]] = {}
     for record, mark in await run_sync(fleet.records.usage.sandboxes, tenant):
-        report = _sandbox_report(record, mark, [])
+        report = _sandbox_report(record, mark, [], fleet.settings)
         amounts = report.model_dump(include={"cpu", "memory", "disk"}, exclude_none=True)
         sums.setdefault(record.tenant, Counter()).update(amounts, sandboxes=1, running=int(report.state == "running"))
     of_the_server = fleet.settings.limits.model_dump(include=set(OWN_LIMITS))
