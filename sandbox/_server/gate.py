@@ -165,7 +165,7 @@ class Gate:
         # The interpreter's port runs code for whoever reaches it, so it is never public.
         may_be_public = target.front == "port" and not target.token and target.port != INTERPRETER_PORT
         if may_be_public and (tenant := await self._fleet.public_tenant(target.sandbox_id or "", target.port)):
-            return Caller(tenant, "", target.sandbox_id, "")
+            return await records.run(records.tokens.caller_without_token, tenant, target.sandbox_id)
         if not target.token or not (caller := await records.run(records.tokens.caller, target.token)):
             if target.front != "own" and target.token.startswith(f"{SANDBOX_PREFIX}{target.sandbox_id}_"):
                 raise gone()  # its token went with it

@@ -10,7 +10,7 @@ def measure_containers(names: Collection[str], policy: SandboxPolicy) -> dict[st
     """Ask the policy's engine or cluster about sandboxes, whichever program runs them.
 
     Args:
-        names: Each is a workspace's real path, the id under which a sandbox is kept, or a `kubernetes.own_claim`.
+        names: Each is a sandbox's `keep_as` if it has one, and else its workspace's real path or its own claim.
 
     Returns:
         An entry for each name that has a running container. A local sandbox has none.

@@ -102,13 +102,14 @@ def test_a_tenants_own_limits_replace_the_servers(server, admin, client, path):
 def test_denials_are_listed_with_their_sandbox_and_request(admin, client):
     path = create(client, policy="strict")
     refused = client.post(f"{path}/run", json={"command": "shutdown"})
+    client.post(f"{path}/tools/read_file", json={"path": "../outside"})
     run(client, path, ["bash", "-c", "exec 3<>/dev/tcp/forbidden.test/443"])
 
     def denials():
         listed = admin.get("/v1/admin/events", params={"kind": "denial", "tenant": name_of(client)}).json()
         return {each["code"]: each for each in listed if each["sandbox"] == path[-24:]}
 
-    support.wait_until(lambda: {"command_denied", "host_denied"} <= denials().keys())
+    support.wait_until(lambda: {"command_denied", "host_denied", "outside_workspace"} <= denials().keys())
     assert denials()["command_denied"]["request"] == refused.headers["x-request-id"]
     assert "forbidden.test" in denials()["host_denied"]["message"]
 
@@ -125,7 +126,7 @@ def test_every_route_shows_a_tenant_only_its_own(server, admin, client, path):
     own_token = client.post(f"{path}/token").json()["token"]
     with server.client(f"stranger-{os.urandom(4).hex()}") as stranger, server.client(token=own_token) as itself:
         for method, route in routes:
-            url = route.format(sandbox_id=sandbox_id, tenant=tenant, name="a") + f"?tenant={tenant}"
+            url = route.format(sandbox_id=sandbox_id, tenant=tenant, orphan_id="a") + f"?tenant={tenant}"
             assert itself.request(method, url).status_code == 403, route
             theirs = stranger.request(method, url)
             if route.startswith("/v1/admin/"):
@@ -165,7 +166,12 @@ def test_schemathesis_finds_no_server_error_with_an_operators_token(admin, tmp_p
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--no-color"]
     command += ["-H", f"Authorization: {admin.headers['authorization']}", "--checks=not_a_server_error"]
     command += ["--phases=coverage,fuzzing", "--max-examples=25", "--generation-deterministic"]
-    command += ["--suppress-health-check=all", "--include-path-regex=^/v1/admin/"]
+    command += [
+        "--suppress-health-check=all",
+        "--include-path-regex=^/v1/admin/",
+        "--exclude-operation-id=delete_orphan",
+    ]
+    # The engine is shared, and with `force` the route left out here could remove what another test has made.
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
     succeeded = {each["route"] for each in server.events("request") if each["status"] < 300}

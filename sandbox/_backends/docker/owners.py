@@ -107,9 +107,9 @@ def list_containers() -> list[ListedContainer]:
 
 
 def running_by_name() -> dict[str, str]:
-    """The ids of the containers that run, by their workspace."""
+    """The ids of the containers that run, by the id that they are kept as, or else by their workspace."""
     running = retried(lambda: connect().api.containers(filters={"label": _WORKSPACE_LABEL}))
-    return {container["Labels"][_WORKSPACE_LABEL]: container["Id"] for container in running}
+    return {each["Labels"].get(keeping.ID_LABEL) or each["Labels"][_WORKSPACE_LABEL]: each["Id"] for each in running}
 
 
 def prune_containers() -> list[ListedContainer]:

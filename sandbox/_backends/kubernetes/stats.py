@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ..._policy.kubernetes import Kubernetes
 from ..consumption import Consumption
+from ..keeping import ID_LABEL
 from .cluster import Object, connect
 from .manifest import NETWORK_LABEL
 
@@ -30,8 +31,10 @@ def _total(containers: list[Object], resource: str) -> float:
 
 
 def _names_of(pod: Object, settings: Kubernetes) -> Iterator[str]:
-    """Its own, which is also that of a claim of its own, and the directories that it has of the shared claim."""
+    """Its own (a claim of its own has the same), the id that it is kept as, and its directories on the shared claim."""
     yield pod["metadata"]["name"]
+    if kept_as := pod["metadata"].get("labels", {}).get(ID_LABEL):
+        yield kept_as
     top = os.path.realpath(settings.mount_path)
     for mount in pod["spec"]["containers"][0].get("volumeMounts", ()):
         if "subPath" in mount:

@@ -72,16 +72,24 @@ class Meter:
         samples = {}
         for hosted, watched in self._watched.items():
             self._collect_denials(hosted, watched)
-            consumption = measured.get(_name_of(hosted))
-            samples[hosted] = Sample(time.time(), _is_running(hosted), watched.seconds, consumption, hosted.size)
+            record = hosted.record
+            is_open = record.details.is_open and not record.doomed
+            if is_open and hosted.box is None and not watched.seconds:
+                continue  # It is changing hands. Only its container can tell whether it ran meanwhile.
+            is_running = is_open and not record.details.is_paused
+            samples[hosted] = Sample(
+                time.time(), is_running, watched.seconds, measured.get(_name_of(hosted)), hosted.size
+            )
         with anyio.CancelScope(shield=True):  # What has been stored must also be subtracted.
             rows = [(hosted.record, sample) for hosted, sample in samples.items()]
             await anyio.to_thread.run_sync(self._fleet.records.usage.record, rows)
         for hosted, sample in samples.items():
-            watched = self._watched[hosted]
-            watched.seconds -= sample.seen_running
-            if self._fleet.all.get(hosted.record.id) is not hosted and not watched.seconds:
-                del self._watched[hosted]
+            self._watched[hosted].seconds -= sample.seen_running
+        self._watched = {
+            hosted: watched
+            for hosted, watched in self._watched.items()
+            if watched.seconds or self._fleet.all.get(hosted.record.id) is hosted
+        }
 
     def _collect_denials(self, hosted: Hosted, watched: _Watched) -> None:
         """What the policy denies to a running command, such as a host, fails no request. It leaves a notice."""
@@ -100,4 +108,6 @@ def _is_running(hosted: Hosted) -> bool:
 
 
 def _name_of(hosted: Hosted) -> str:
+    if hosted.record.details.shape:
+        return hosted.storage.name
     return str(hosted.storage.directory or f"sandbox-{hosted.record.id}")

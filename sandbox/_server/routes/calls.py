@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from ... import Enforcement, RequestError, RunResult, Sandbox, ToolResult, ToolUpdate
 from ..._base.results import Notice, bytes_as_json
+from ..denials import note_denial
 from ..hosted import Hosted
 from ..narrowing import chosen_list, rules_for
 from ..problems import Refusal, invalid
@@ -103,14 +104,16 @@ async def close_shell(hosted: Owned, shell_id: str) -> None:
 
 @router.post("/tools/{name}", response_model=ToolResult, responses={200: binary(NDJSON)})
 async def call_tool(
-    hosted: Owned, name: str, arguments: dict[str, Any] | None = None, stream: bool = False
+    request: Request, hosted: Owned, name: str, arguments: dict[str, Any] | None = None, stream: bool = False
 ) -> ToolResult | Streamed:
     """A tool's failure is a result with `is_error`, to be shown to the model. `stream` gives its updates first."""
 
     async def call(on_update: Any = None) -> ToolResult:
         async with hosted.call() as box:
             await hosted.admit_tool(box, name)
-            return await box.call(name, arguments, on_update=on_update)
+            result = await box.call(name, arguments, on_update=on_update)
+        note_denial(request.scope, result)
+        return result
 
     async def streamed(emit: Emit) -> dict[str, Any]:
         async def on_update(update: ToolUpdate) -> None:

@@ -94,6 +94,14 @@ class Tokens:
             row = connection.execute(_CALLERS.where(tokens.c.id == token_id)).first()
         return Caller(row.tenant, row.id, None, "", row.stopped is not None, row.limits) if row else None
 
+    def caller_without_token(self, tenant: str, sandbox_id: str | None) -> Caller:
+        """Whoever a tenant has let into a sandbox comes under that tenant's limits, and is stopped with it."""
+        with self._database.connected() as connection:
+            row = connection.execute(select(tenants).filter_by(name=tenant)).first()
+        if row is None:
+            return Caller(tenant, "", sandbox_id, "")
+        return Caller(tenant, "", sandbox_id, "", row.stopped is not None, row.limits)
+
     def for_sandbox(self, caller: Caller, sandbox_id: str) -> str:
         """Derived from the caller's, so that asking again gives the same one."""
         token = sandbox_token(caller.token, sandbox_id)
