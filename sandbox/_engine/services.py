@@ -99,6 +99,8 @@ class ServiceEngine(LocalEngine):
 async def opened_services(setup: Setup) -> AsyncIterator[ServiceEngine]:
     """Yields the engine of the service that runs commands, once all are up and healthy."""
     policy = setup.policy
+    if setup.keep:
+        raise PolicyError("The services of container.compose end with their owner. Leave out keep_as.")
     # This refuses a backend that has no services, before anything is read.
     await anyio.to_thread.run_sync(choose_here, policy.model_copy(update={"allow_bash": True}), 0)
     workspace = os.path.realpath(setup.directory) if setup.directory else None

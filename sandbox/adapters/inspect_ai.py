@@ -1,4 +1,4 @@
-"""The Inspect AI sandbox provider `workspace-sandbox`: one sandbox for each sample.
+"""The Inspect AI sandbox provider `workspace-sandbox`: one sandbox for each sample, or one for each of its services.
 
 Files are read and written through `Sandbox.files`, so a path means what it means inside.
 """
@@ -11,21 +11,28 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 try:
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
+        SandboxConnection,
         SandboxEnvironment,
         SandboxEnvironmentConfigType,
         SandboxEnvironmentLimits,
         SandboxTimeoutError,
         SandboxUnavailableError,
         SandboxUserUnsupportedError,
+        is_dockerfile,
         sandboxenv,
     )
 except ImportError as error:
     raise ImportError(f"{error}. Install the extra: pip install 'workspace-sandbox[inspect]'") from None
 
+import json
 import logging
+import shlex
+import sys
 import tempfile
+from pathlib import Path
 
 import anyio.to_thread
 
@@ -47,27 +54,34 @@ if TYPE_CHECKING:
 
 __all__ = ["WorkspaceSandboxEnvironment"]
 
-# Our own helper commands are found where only root can write.
-_SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
-_SETPRIV = "/usr/bin/setpriv"
+# Inspect looks for these beside a task that names no config. They are those of its Docker provider, in its order.
+_CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
+_USER_ERRORS = ("no_such_user", "cannot_change_user")
 _T = TypeVar("_T")
 
 
 @sandboxenv(name="workspace-sandbox")
 class WorkspaceSandboxEnvironment(SandboxEnvironment):
-    """Its config is a preset's name, a policy file or a `SandboxPolicy`; else `SANDBOX_POLICY`, or the default.
+    """Its config is a Dockerfile, a Compose file, a preset's name, a policy file or a `SandboxPolicy`.
 
-    The workspace is empty, or the image's own if `container.workdir` names one. The config `snapshot:ID` makes forks.
+    With none it is `SANDBOX_POLICY`, or the default. The config `snapshot:ID` makes forks. The workspace is empty,
+    unless the sandbox is a machine or `container.workdir` names one of the image's.
     """
 
-    def __init__(self, box: Sandbox, scratch: str | None = None) -> None:
+    def __init__(self, box: Sandbox, scratch: str | None = None, name: str | None = None) -> None:
         super().__init__()
-        self._box, self._scratch = box, scratch
+        self._box = box
+        self._scratch = scratch
+        self._name = name
 
     @property
     def box(self) -> Sandbox:
         """The sample's sandbox, for what Inspect has no call for, such as checkpoints."""
         return self._box
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return list(_CONFIG_FILES)
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> SandboxPolicy:
@@ -79,26 +93,46 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        _fork(config) or _policy(config)  # a mistake fails the task once, rather than each sample
+        # A mistake fails the task once, rather than each sample.
+        if snapshot := _snapshot(config):
+            Sandbox.from_snapshot(snapshot)
+        elif not isinstance(config, ComposeConfig):
+            _policy(config, {})
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if fork := _fork(config):
-            return {"default": cls(await fork.open())}
-        if (policy := _policy(config)).container.workdir:
-            return {"default": cls(await Sandbox(None, policy).open())}
-        workspace = os.path.join(scratch := tempfile.mkdtemp(prefix="sandbox-sample-"), "workspace")
+        name = f"inspect-{os.urandom(4).hex()}"
+        if snapshot := _snapshot(config):
+            return cls._environments(await Sandbox.from_snapshot(snapshot, name=name).open(), None, name)
+        if isinstance(config, ComposeConfig):
+            with tempfile.TemporaryDirectory(prefix="sandbox-compose-") as folder:
+                return cls._environments(await Sandbox(None, _written(config, folder), name=name).open(), None, name)
+        policy = _policy(config, metadata)
+        if policy.container.workdir or policy.container.machine or is_dockerfile(config):
+            return cls._environments(await Sandbox(None, policy, name=name).open(), None, name)
+
+        scratch = tempfile.mkdtemp(prefix="sandbox-sample-")
+        workspace = os.path.join(scratch, "workspace")
         try:
             os.mkdir(workspace)
             if policy.container.user is not None:
                 os.chmod(workspace, 0o777)  # for the container's users; its parent keeps the host's out
-            return {"default": cls(await Sandbox(workspace, policy).open(), scratch)}
+            return cls._environments(await Sandbox(workspace, policy, name=name).open(), scratch, name)
         except BaseException:
             os.rmdir(workspace)
             os.rmdir(scratch)
             raise
+
+    @classmethod
+    def _environments(cls, box: Sandbox, scratch: str | None, name: str) -> dict[str, SandboxEnvironment]:
+        """Inspect takes the first for the default."""
+        main, *others = box.services or ["default"]
+        environments: dict[str, SandboxEnvironment] = {main: cls(box, scratch, name)}
+        for service in others:
+            environments[service] = cls(box.service(service), None, f"{name}.{service}")
+        return environments
 
     @classmethod
     async def sample_cleanup(
@@ -110,6 +144,17 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
     ) -> None:
         for environment in environments.values():
             await _discard(environment.as_type(cls).box, environment.as_type(cls)._scratch)
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        if self._name is None:
+            raise ConnectionError("This sandbox has no name by which another terminal could join it.")
+        command = [sys.executable, "-P", "-m", "sandbox", "shell", "--id", self._name]
+        if (
+            user is not None
+            and (await self.exec(["id", "-u"])).stdout != (await self.exec(["id", "-u"], user=user)).stdout
+        ):
+            raise SandboxUserUnsupportedError(f"A terminal joins as the default user. Set container.user = {user!r}.")
+        return SandboxConnection(type="workspace-sandbox", command=shlex.join(command))
 
     async def exec(
         self,
@@ -159,7 +204,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         except BackendError as error:
             raise SandboxUnavailableError(str(error)) from error
         except SandboxError as error:
-            if error.code in ("no_such_user", "cannot_change_user"):
+            if error.code in _USER_ERRORS:
                 raise SandboxUserUnsupportedError(str(error)) from error
             number = errno.EACCES if isinstance(error, DeniedError) else errno.EINVAL
             raise OSError(number, str(error), file) from error
@@ -185,26 +230,25 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
                 raise OutputLimitExceededError(limit[1], so_far())
 
         try:
-            wrapper, identity = await self._become(user) if user is not None else ([], {})
             if cwd is not None and not await anyio.to_thread.run_sync(self._holds, cwd):
-                wrapper += ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd]
+                if self.box.policy.commands != SandboxPolicy().commands:
+                    raise DeniedError("Under [commands] rules, commands start in the workspace.")
+                argv = ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd, *argv]
                 cwd = None
-            if wrapper and self.box.policy.commands != SandboxPolicy().commands:
-                raise DeniedError("Under [commands] rules, commands start in the workspace, as its default user.")
             stdin = None if data is None else _streamed(data)
-            done = await self.box.run(
-                [*wrapper, *argv], stdin=stdin, cwd=cwd, env=identity | env, timeout=timeout, on_output=gather
-            )
-        except DeniedError as error:
-            raise PermissionError(errno.EACCES, str(error)) from error
-        except BackendError as error:
-            raise SandboxUnavailableError(str(error)) from error
+            done = await self.box.run(argv, stdin=stdin, cwd=cwd, env=env, timeout=timeout, user=user, on_output=gather)
+        except SandboxError as error:
+            if error.code in _USER_ERRORS:
+                raise SandboxUserUnsupportedError(str(error)) from error
+            if isinstance(error, DeniedError):
+                raise PermissionError(errno.EACCES, str(error)) from error
+            if isinstance(error, BackendError):
+                raise SandboxUnavailableError(str(error)) from error
+            raise
         if done.timed_out:
             seconds = timeout or self.box.policy.bash_timeout
             raise SandboxTimeoutError(f"The command was killed after {seconds:g} seconds.", so_far(), reason="command")
         stderr = output["stderr"].decode(errors="replace")
-        if done.exit_code == 127 and stderr.startswith(f"{_SETPRIV}: "):
-            raise SandboxUserUnsupportedError(f"Changing user needs {_SETPRIV}. Add util-linux to the image.")
         return done.exit_code, bytes(output["stdout"]), stderr + "".join(f"[{each}]\n" for each in done.notices)
 
     def _holds(self, directory: str) -> bool:
@@ -212,51 +256,47 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
             return self.box.workspace.stat(directory).kind == "directory"
         return False
 
-    async def _become(self, user: str) -> tuple[list[str], dict[str, str]]:
-        """The words to put before a command so that it runs as `user`, and that user's variables."""
-        account = await self._account(user)
-        uid = account[2] if account else user
-        if uid == await self._own_uid():
-            return [], {}
-        if not {"SETUID", "SETGID"} <= set(self.box.policy.container.capabilities):
-            raise SandboxUserUnsupportedError(
-                f'Running as {user!r} needs container.user = "root", and SETUID, SETGID and KILL in '
-                "container.capabilities."
-            )
-        if account is None:
-            raise SandboxUserUnsupportedError(f"The sandbox's /etc/passwd has no user {user!r}. Add it first.")
-        name, _, uid, gid, _, home, _ = account
-        return [_SETPRIV, f"--reuid={uid}", f"--regid={gid}", "--init-groups", "--"], {"HOME": home, "USER": name}
 
-    async def _account(self, user: str) -> list[str] | None:
-        """The fields of the user's line in /etc/passwd."""
-        try:
-            passwd = await self.read_file("/etc/passwd", text=False)
-        except FileNotFoundError:
-            return None
-        for line in passwd.decode(errors="replace").splitlines():
-            fields = line.split(":")
-            if len(fields) == 7 and user in (fields[0], fields[2]):
-                return fields
-        return None
-
-    async def _own_uid(self) -> str:
-        try:
-            return (await self.box.run(["id", "-u"], env=_SYSTEM)).stdout.strip()
-        except DeniedError as error:
-            raise SandboxUserUnsupportedError(f"Users cannot be looked up: {error}") from error
+def _snapshot(config: SandboxEnvironmentConfigType | None) -> str | None:
+    if isinstance(config, str) and config.startswith("snapshot:"):
+        return config.removeprefix("snapshot:")
+    return None
 
 
-def _fork(config: SandboxEnvironmentConfigType | None) -> Sandbox | None:
-    is_snapshot = isinstance(config, str) and config.startswith("snapshot:")
-    return Sandbox.from_snapshot(str(config).partition(":")[2]) if is_snapshot else None
-
-
-def _policy(config: SandboxEnvironmentConfigType | None) -> SandboxPolicy:
+def _policy(config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]) -> SandboxPolicy:
+    if isinstance(config, str) and config.lower().endswith((".yaml", ".yml")):
+        variables = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()}
+        return _compose_policy(config, _package_around(config), variables)
+    if is_dockerfile(config):
+        return SandboxPolicy.find(os.environ.get("SANDBOX_POLICY") or "machine").replace(
+            container={"dockerfile": config}
+        )
     config = config or os.environ.get("SANDBOX_POLICY") or SandboxPolicy()
     if not isinstance(config, str | SandboxPolicy):
         raise PolicyError(f"The config is a {type(config).__name__}. Give a preset, a policy file or a SandboxPolicy.")
     return SandboxPolicy.find(config) if isinstance(config, str) else config
+
+
+def _compose_policy(file: str, context: str | None, variables: dict[str, str]) -> SandboxPolicy:
+    """With no SANDBOX_POLICY, a service gets the memory and the processors that its file asks for."""
+    if named := os.environ.get("SANDBOX_POLICY"):
+        policy = SandboxPolicy.find(named)
+    else:
+        policy = SandboxPolicy.preset("machine").replace(limits={"memory": None, "cpus": None})
+    return policy.replace(container={"compose": file, "context": context, "variables": variables})
+
+
+def _package_around(file: str) -> str | None:
+    """The tasks of one Python package share Dockerfiles and services, so a Compose file may read all of it."""
+    packages = [folder for folder in Path(file).absolute().parents if (folder / "__init__.py").is_file()]
+    return str(packages[-1]) if packages else None
+
+
+def _written(config: ComposeConfig, folder: str) -> SandboxPolicy:
+    """The task's own code made this config, so any path of the host that it names may be copied in."""
+    file = Path(folder, "compose.yaml")
+    file.write_text(json.dumps(config.model_dump(mode="json", by_alias=True, exclude_none=True), ensure_ascii=False))
+    return _compose_policy(str(file), "/", {})
 
 
 async def _streamed(data: str | bytes) -> AsyncIterator[bytes]:

@@ -23,7 +23,7 @@ class ServiceContainer:
 
     def _hosts(self) -> dict[str, str]:
         service = self._service
-        hosts = {name: str(address) for name, address in service.keys.extra_hosts.items()}
+        hosts = dict(service.keys.extra_hosts)
         for network in self._networks:
             for other in self._resources.project.services.values():
                 for name in other.networks.get(network, ()):

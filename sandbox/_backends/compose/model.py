@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ..._policy.sections import Text, VariableName
 
+HOST_GATEWAY = "host-gateway"  # The engine puts its own host's address in place of this.
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT_OF_TIME = r"(\d{1,9}(?:\.\d+)?)(ns|us|ms|s|m|h)"
 # A machine has these anyway.
@@ -68,10 +69,8 @@ def _host_entry(item: str) -> tuple[str, str]:
     return name, address
 
 
-def _not_the_host(address: Any) -> Any:
-    if address == "host-gateway":
-        raise ValueError("host-gateway is not allowed in a sandbox. Put the host's port on the allow-list instead")
-    return address
+def _address(text: str) -> str:
+    return text if text == HOST_GATEWAY else str(IPv4Address(text))
 
 
 def _short_mount(text: str) -> dict[str, Any]:
@@ -117,7 +116,7 @@ class _Table(BaseModel):
             return {}
         if not isinstance(data, dict):
             raise ValueError("must be a mapping of keys to values")
-        known = {*cls.model_fields, *cls.ignored}
+        known = {*cls.ignored, *(field.alias or name for name, field in cls.model_fields.items())}
         if others := [str(key)[:60] for key in data if key not in known and not str(key).startswith("x-")]:
             raise ValueError(f"{', '.join(others)}: not allowed in a sandbox. Remove that")
         return {key: value for key, value in data.items() if value is not None}
@@ -220,15 +219,14 @@ class Service(_Table):
     depends_on: Annotated[dict[Name, Dependency], _BY_NAME] = {}
     healthcheck: HealthCheck = Field(default_factory=HealthCheck)
     profiles: list[Text] = []
+    is_default: bool = Field(default=False, alias="x-default")  # Inspect marks the agent's service so.
 
     hostname: Name | None = None
     container_name: Annotated[Name | None, _from_text(lambda name: name or None)] = None
     links: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+(:[A-Za-z0-9_.-]+)?$")]] = []
     networks: Annotated[dict[Name, Attachment], _BY_NAME] = {}
     network_mode: Literal["none", "bridge"] | None = None
-    extra_hosts: Annotated[
-        dict[Name, Annotated[IPv4Address, BeforeValidator(_not_the_host)]], _from_list(_host_entry)
-    ] = {}
+    extra_hosts: Annotated[dict[Name, Annotated[str, AfterValidator(_address)]], _from_list(_host_entry)] = {}
 
     volumes: list[Annotated[Mount, _from_text(_short_mount)]] = []
     tmpfs: Annotated[list[Annotated[Mount, _from_text(_short_tmpfs)]], _AS_A_LIST] = []

@@ -149,6 +149,8 @@ class _Reader:
         place = f"services.{name}"
         if not keys.image and not keys.build:
             raise ValueError(f"{place} has no image and no build. Add one, or set its variable in container.variables")
+        if model.HOST_GATEWAY in keys.extra_hosts.values() and self._policy.network != "open":
+            raise ValueError(f'{place}.extra_hosts: host-gateway is the host. Remove it, or set network = "open"')
         environment: dict[str, str] = {}
         for file in keys.env_file:
             environment |= self._assignments(file, folder, f"{place}.env_file", variables)
@@ -220,7 +222,8 @@ class _Reader:
             if wanted not in services:
                 raise ValueError(f"container.service: there is no service {wanted!r}; {suggestion(wanted, services)}")
             return wanted
-        for name in ("default", "main"):
+        marked = [name for name, service in services.items() if service.keys.is_default]
+        for name in (*marked, "default", "main"):
             if name in services:
                 return name
         if len(services) > 1:
