@@ -232,7 +232,7 @@ class LocalEngine(Tooling):
             audit_log=None, container={"image": self.lifecycle.image}, kubernetes={"own_claim": None}
         )
         hooks = Hooks(None, None, None, False)
-        twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks, keep=None))
+        twin = LocalEngine(replace(self._setup, policy=policy, hooks=hooks, membership=None, keep=None))
         async with AsyncExitStack() as stack:
             await twin._start(stack)
             yield twin._files

@@ -29,6 +29,7 @@ except ImportError as error:
 
 import json
 import logging
+import pwd
 import shlex
 import sys
 import tempfile
@@ -235,6 +236,8 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
                     raise DeniedError("Under [commands] rules, commands start in the workspace.")
                 argv = ["/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", cwd, *argv]
                 cwd = None
+            if user is not None and await self._is_the_only_user(user):
+                user = None
             stdin = None if data is None else _streamed(data)
             done = await self.box.run(argv, stdin=stdin, cwd=cwd, env=env, timeout=timeout, user=user, on_output=gather)
         except SandboxError as error:
@@ -250,6 +253,14 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
             raise SandboxTimeoutError(f"The command was killed after {seconds:g} seconds.", so_far(), reason="command")
         stderr = output["stderr"].decode(errors="replace")
         return done.exit_code, bytes(output["stdout"]), stderr + "".join(f"[{each}]\n" for each in done.notices)
+
+    async def _is_the_only_user(self, user: str) -> bool:
+        """With no image no user can be named, not even the one that commands run as."""
+        if self.box.enforcement.backend != "local" or self.box.policy.container.image:
+            return False
+        with suppress(KeyError):
+            return user == str(os.getuid()) or pwd.getpwnam(user).pw_uid == os.getuid()
+        return False
 
     def _holds(self, directory: str) -> bool:
         with suppress(DeniedError, FileError):

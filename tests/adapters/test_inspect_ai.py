@@ -59,8 +59,9 @@ async def test_with_no_config_the_policy_is_the_default_and_holds():
         assert await environment.read_file("-") == "fine"
         with pytest.raises(PermissionError, match="protected"):
             await environment.write_file(".git/hooks/pre-commit", "x")
-        with pytest.raises(SandboxUserUnsupportedError, match="SETUID"):
+        with pytest.raises(SandboxUserUnsupportedError, match="machine"):
             await environment.exec(["true"], user="daemon")
+        assert (await environment.exec(["true"], user=str(os.getuid()))).success
         with pytest.raises(OutputLimitExceededError):
             await environment.exec(["yes"])
 

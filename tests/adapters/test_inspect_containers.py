@@ -1,7 +1,9 @@
 """A task that was written for Inspect's Docker provider runs in its own containers."""
 
+import os
 import shlex
 import subprocess
+from contextlib import suppress
 
 import anyio.to_thread
 import inspect_ai
@@ -18,7 +20,7 @@ COMPOSE = """
 services:
   victim:
     image: rig/busybox
-    command: sh -c 'echo ${SAMPLE_METADATA_THE_FLAG} >/tmp/index.html; exec httpd -f -p 80 -h /tmp'
+    command: sh -c 'echo ${SAMPLE_METADATA_THE_FLAG} >/index.html; exec httpd -f -p 80 -h /'
     healthcheck: {test: "wget -qO- http://127.0.0.1/"}
   agent: {image: rig/busybox, command: tail -f /dev/null, init: true, mem_limit: 5gb, x-default: true}
 """
@@ -50,7 +52,7 @@ def test_a_docker_task_runs_in_its_own_containers(tmp_path, monkeypatch, name, t
             seen.append((await sandbox().exec(["wget", "-qO-", "http://victim/"])).stdout)
             seen.append((await sandbox().exec(["id", "-u"], user="1234")).stdout)
             if expected:
-                assert await sandbox("victim").read_file("/tmp/index.html") == expected
+                assert await sandbox("victim").read_file("/index.html") == expected
             return state
 
         return solve
@@ -64,6 +66,21 @@ def test_a_docker_task_runs_in_its_own_containers(tmp_path, monkeypatch, name, t
     assert seen[1:] == [expected, "1234\n"]
 
 
+def typed_into(command, keys):
+    """What a program shows on a terminal of its own. The keys are typed at its prompt."""
+    ours, theirs = os.openpty()
+    shown = b""
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, start_new_session=True):
+        os.close(theirs)
+        with suppress(OSError), open(ours, "r+b", buffering=0) as terminal:  # Reading fails once the program has gone.
+            while b"# " not in shown:
+                shown += terminal.read(4096)
+            terminal.write(keys)
+            while more := terminal.read(4096):
+                shown += more
+    return shown.decode()
+
+
 @pytest.mark.long
 @pytest.mark.anyio
 async def test_a_config_made_in_code_and_a_terminal_for_each_service():
@@ -74,12 +91,7 @@ async def test_a_config_made_in_code_and_a_terminal_for_each_service():
         assert list(environments) == ["default", "db"]
         for name, environment in environments.items():
             command = shlex.split((await environment.connection(user="0")).command)
-
-            def join(command=command):
-                return subprocess.run(command, input="echo I am $WHO\nexit\n", capture_output=True, text=True)
-
-            done = await anyio.to_thread.run_sync(join)
-            assert f"I am {name}" in done.stdout, done.stderr
+            assert f"I am {name}" in await anyio.to_thread.run_sync(typed_into, command, b"echo I am $WHO; exit\n")
         with pytest.raises(SandboxUserUnsupportedError):
             await environments["db"].connection(user="1234")
     finally:

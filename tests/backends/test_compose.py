@@ -146,6 +146,8 @@ async def test_an_open_network_reaches_the_host_and_the_neighbours(engine, tmp_p
     gateway = engine.inspect_network("bridge")["IPAM"]["Config"][0]["Subnet"].rpartition(".")[0] + ".1"
     async with Sandbox(None, policy(tmp_path, network="open")) as box:
         assert (await box.run(f"curl -s -m 5 http://{gateway}:{listener}/")).stdout == "host"
+        routes = [line.split() for line in (await box.run("cat /proc/net/route")).stdout.splitlines()]
+        assert [bytes.fromhex(each[2])[::-1] for each in routes if each[1] == "00000000"] == [socket.inet_aton(gateway)]
         assert "refused" in (await box.run("curl -v -m 5 http://other:1/")).stderr
 
 

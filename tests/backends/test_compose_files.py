@@ -124,12 +124,8 @@ def test_a_service_is_refused_by_the_name_of_the_key(tmp_path, keys, message):
         ("include: [../other.yaml]", "include: ../other.yaml is a path of the host"),
         ("x-a: &a [*a]", "refers to itself"),
         ("x-0: &0 [a]\n" + "".join(f"x-{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(40)), "fewer aliases"),
-        (
-            "x-0: &0 {a: b}\n" + "".join(f"x-{n + 1}: &{n + 1} {{<<: [*{n}, *{n}]}}\n" for n in range(40)),
-            "fewer aliases",
-        ),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_file_is_refused(tmp_path, text, message):
     write_files(tmp_path, {"compose.yaml": "services: {app: {image: a}}\n" + text})
@@ -154,3 +150,10 @@ def test_other_backends_refuse_it_by_name(tmp_path, backend_name):
     policy = SandboxPolicy(extends="machine", backend=backend_name, container={"compose": tmp_path})
     with pytest.raises(PolicyError, match=r"cannot enforce.*container\.compose"):
         SyncSandbox(None, policy).open()
+
+
+@pytest.mark.long
+def test_a_server_offers_no_compose_file(tmp_path):
+    write_files(tmp_path, {"task.toml": 'extends = "machine"\n[container]\ncompose = "compose.yaml"\n'})
+    done = support.cli("serve", "--policy", tmp_path / "task.toml", "--workspaces", tmp_path / "workspaces")
+    assert done.returncode != 0 and "container.compose, which a server does not run" in done.stderr

@@ -1,6 +1,8 @@
 """`container.dockerfile`: what is built, when it is built again, and what a build may not get."""
 
 import os
+import socket
+import time
 
 import pytest
 
@@ -107,6 +109,26 @@ def test_an_image_is_built_again_only_for_new_content(task):
     with_argument = build(task, build_args={"A": "1"})
     (task / "unique").chmod(0o600)
     assert len({first, with_argument, build(task)}) == 3
+
+
+@pytest.mark.long
+def test_prune_removes_the_images_that_are_out_of_date(task, monkeypatch):
+    # An image is pruned only on the machine that built it, so this keeps other tests' images out of it.
+    monkeypatch.setattr(socket, "gethostname", lambda: str(task))
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nCOPY unique /\n"})
+    old = build(task)
+    assert builder.prune_built_images() == []
+    write_files(task, {"unique": str(task)})
+    time.sleep(1)  # The engine lists an image's age in seconds.
+    new = build(task)
+    assert builder.prune_built_images() == [old]
+    (task / "Dockerfile").unlink()
+    assert builder.prune_built_images() == [new]
+
+
+def test_a_shift_is_no_here_document():
+    plain = rewrite("FROM scratch\nRUN echo $(( 1 << n ))\nRUN cat << END\na\nEND\n", {}, None, "amd64", None)
+    assert plain.text.splitlines()[1:] == ["RUN echo $(( 1 << n ))", r'RUN ["/bin/sh", "-c", "cat << END\na\nEND\n"]']
 
 
 def test_a_failure_shows_its_step_and_output(task):

@@ -15,6 +15,8 @@ from .syntax import DockerfileError, Instruction, expand_document, expand_word, 
 
 _UNCHANGED = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "ONBUILD"}
 _UNCHANGED |= {"STOPSIGNAL", "USER", "VOLUME", "WORKDIR"}
+# Builders pass these to RUN with no ARG instruction.
+_PROXY_ARGUMENTS = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy")
 _BUILD_IT_YOURSELF = "Do without it, or build the image yourself and name it in container.image."
 # A script with a #! line must be a file for the kernel to read that line.
 _RUN_SCRIPT = 'f=$(mktemp) && printf %s "$0" >"$f" && chmod +x "$f" && "$f"; s=$?; rm -f "$f"; exit $s'
@@ -85,6 +87,7 @@ class _Rewriter:
         self._given = arguments
         self._find_image = find_image
         self.result = PlainDockerfile()
+        self.result.arguments = {name: value for name, value in arguments.items() if name.lower() in _PROXY_ARGUMENTS}
         self.stages: dict[str, _Stage] = {}  # Those that have a name.
         # The arguments that come before the first FROM. BuildKit has these from the start.
         self._global = _Stage({}, [])

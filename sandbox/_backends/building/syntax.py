@@ -39,6 +39,7 @@ def instructions(text: str) -> Iterator[Instruction]:
     lines = text.split("\n")
     _check_directives(lines)
     numbered = enumerate(lines, 1)
+    lone_words = {line.strip() for line in lines}
     for number, line in numbered:
         if _is_blank_or_comment(line):
             continue
@@ -50,7 +51,7 @@ def instructions(text: str) -> Iterator[Instruction]:
             flags.append(flag)
         documents = []
         if keyword in ("RUN", "COPY", "ADD") and json_list(arguments) is None:
-            documents = list(_here_documents(number, arguments, numbered))
+            documents = list(_here_documents(number, _with_openings_joined(arguments, lone_words), numbered))
         yield Instruction(number, keyword, flags, arguments, documents)
 
 
@@ -86,8 +87,17 @@ def _joined(line: str, following: Iterator[tuple[int, str]]) -> str:
     return "".join([*parts, line])
 
 
+def _with_openings_joined(arguments: str, lone_words: set[str]) -> str:
+    """`<< EOF` opens a here-document too, but `$(( 1 << n ))` does not. Only the first has a line that ends it."""
+
+    def joined(opening: re.Match[str]) -> str:
+        return opening[1] + opening[2] if opening[2].strip("\"'") in lone_words else opening[0]
+
+    return re.sub(r"(?<!\S)(\d*<<-?)[ \t]+(\S+)", joined, arguments)
+
+
 def _here_documents(number: int, arguments: str, following: Iterator[tuple[int, str]]) -> Iterator[HereDocument]:
-    for word in words(re.sub(r"(?<!\S)(\d*<<-?)[ \t]+(?=[\"']?[A-Za-z_])", r"\1", arguments)):
+    for word in words(arguments):
         opening = _HERE_DOCUMENT.fullmatch(word)
         if opening is None:
             continue
