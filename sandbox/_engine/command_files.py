@@ -313,7 +313,7 @@ class CommandFiles(SandboxFiles):
     def _error(self, path: AnyPath, number: int) -> SandboxError:
         name = os.fspath(path)[:300]
         if number == _NO_SUCH_USER:
-            message = f"The sandbox's /etc/passwd has no user {self._user!r}. Add it first."
+            message = f"The sandbox's /etc/passwd or /etc/group lacks {self._user!r}. Add it first."
             return RequestError(message, code="no_such_user")
         if number == _CANNOT_CHANGE_USER:
             return DeniedError(

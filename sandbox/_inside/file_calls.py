@@ -404,23 +404,45 @@ def _answer(method: str, arguments: tuple[object, ...]) -> tuple[int, bytes]:
         return errno.ENAMETOOLONG, b""
 
 
+def _ids_of(name: bytes) -> tuple[int, list[int]] | None:
+    """The user and its groups, with its own first. `name` is USER or USER:GROUP, as for a command."""
+    user, _, group = name.partition(b":")
+    account = _row_of("/etc/passwd", user)
+    uid, gid = account[2:4] if account else (user, b"0")
+    further_groups = []
+    if group:
+        row = _row_of("/etc/group", group)
+        gid = row[2] if row else group
+    elif account:
+        further_groups = [int(row[2]) for row in _accounts("/etc/group") if account[0] in row[3].split(b",")]
+    if not (uid.isdigit() and gid.isdigit()):
+        return None
+    return int(uid), [int(gid), *further_groups]
+
+
+def _row_of(path: str, name_or_number: bytes) -> list[bytes] | None:
+    """A number is never taken for a name, or a user called "1000" could stand for root."""
+    column = 2 if name_or_number.isdigit() else 0
+    return next((row for row in _accounts(path) if row[column] == name_or_number), None)
+
+
 def _answer_as(user: bytes, method: str, arguments: tuple[object, ...]) -> tuple[int, bytes]:
     """The kernel sets root's capabilities aside while the effective user is another, and allows the way back."""
     own_user, own_group, own_groups = os.geteuid(), os.getegid(), os.getgroups()
-    account = next((row for row in _accounts("/etc/passwd") if user in (row[0], row[2])), None)
-    if (account[2] if account else user) == b"%d" % own_user:
+    ids = _ids_of(user)
+    if ids and ids[0] == own_user and b":" not in user:
         return _answer(method, arguments)
     try:
         os.setgroups(own_groups)  # This changes nothing, and needs the capability.
     except PermissionError:
         return _CANNOT_CHANGE_USER, b""
-    if account is None or not account[3].isdigit():
+    if ids is None:
         return _NO_SUCH_USER, b""
-    groups = [int(row[2]) for row in _accounts("/etc/group") if account[0] in row[3].split(b",")]
+    uid, groups = ids
     try:
-        os.setgroups([int(account[3]), *groups])
-        os.setegid(int(account[3]))
-        os.seteuid(int(account[2]))
+        os.setgroups(groups)
+        os.setegid(groups[0])
+        os.seteuid(uid)
         return _answer(method, arguments)
     except (OSError, OverflowError):
         return _CANNOT_CHANGE_USER, b""

@@ -70,7 +70,7 @@ async def test_the_rights_are_those_of_a_command_or_of_the_user(tmp_path):
         shell = await box.shell(user=0, cwd="/closed")
         assert (await shell.run("stat -c %u:%g tests/run /tmp/theirs/run")).stdout == "0:0\n77:88\n"
         await box.download("/closed/tests/run", tmp_path, user=0)
-        with pytest.raises(RequestError, match="lacks that user"):
+        with pytest.raises(RequestError, match="lacks 'absent'"):
             await box.download("/tmp", tmp_path, user="absent")
     assert (tmp_path / "run").read_text() == "one"
 
