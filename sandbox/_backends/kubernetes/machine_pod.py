@@ -69,6 +69,7 @@ def loosen(spec: Object, plan: Plan) -> None:
     main["volumeMounts"] = [mount for mount in main["volumeMounts"] if mount["mountPath"] not in replaced]
 
     del init["workingDir"]
+    init["terminationMessagePolicy"] = "FallbackToLogsOnError"  # A failed start then says what the script ran into.
     init["securityContext"] = {
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"], "add": ["CHOWN", "DAC_OVERRIDE", "FOWNER"]},

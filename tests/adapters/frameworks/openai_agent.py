@@ -6,17 +6,19 @@ import json
 import os
 import re
 from pathlib import Path
+from urllib.request import urlopen
 
 from agents import RunConfig, Runner, RunState
 from agents.sandbox import LocalSnapshotSpec, Manifest, SandboxAgent, SandboxRunConfig
 from agents.sandbox.capabilities import Filesystem, Shell
-from agents.sandbox.entries import File
-from agents.sandbox.errors import ExecTimeoutError, InvalidManifestPathError, WorkspaceReadNotFoundError
+from agents.sandbox.entries import File, LocalDir
+from agents.sandbox.errors import ExecTimeoutError, WorkspaceArchiveReadError, InvalidManifestPathError, WorkspaceReadNotFoundError
 from agents.sandbox.manifest import Environment
 from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall
 
-from sandbox.adapters.openai_agents import WorkspaceSandboxClient
+from sandbox import SandboxPolicy
+from sandbox.adapters.openai_agents import WorkspaceSandboxClient, WorkspaceSandboxClientOptions
 
 PLACE = os.environ["PLACE"]
 SAVED = Path("state.json")
@@ -82,7 +84,13 @@ async def raises(kind, work):
 
 
 async def use_a_session():
-    async with await client.create() as session:
+    Path("repo").mkdir()
+    Path("repo/run").write_text("#!/bin/sh\necho ran")
+    Path("repo/run").chmod(0o755)
+    manifest = Manifest(entries={"repo": LocalDir(src="repo")})
+    options = WorkspaceSandboxClientOptions(exposed_ports=(8000,))
+    async with await client.create(manifest=manifest, options=options) as session:
+        assert (await session.exec("repo/run")).stdout == b"ran\n"
         every_byte = bytes(range(256)) * 8192
         await session.write(Path("a/b"), io.BytesIO(every_byte))
         assert (await session.read(Path("a/b"))).read() == (await session.exec("cat a/b")).stdout == every_byte
@@ -97,7 +105,21 @@ async def use_a_session():
             update = await session.pty_exec_start("read name; echo hello $name", tty=True, yield_time_s=0)
             update = await session.pty_write_stdin(session_id=update.process_id, chars="you\n", yield_time_s=30)
             assert update.exit_code == 0 and re.search(b"hello you", update.output), update
+            update = await session.pty_exec_start("python3 -um http.server 8000", yield_time_s=0)
+            while b"Serving" not in update.output:
+                update = await session.pty_write_stdin(session_id=update.process_id, chars="")
+            endpoint = await session.resolve_exposed_port(8000)
+            answer = await asyncio.to_thread(urlopen, f"http://{endpoint.host}:{endpoint.port}/repo/run")
+            assert (await asyncio.to_thread(answer.read)).endswith(b"echo ran")
     assert not await session.running()
+
+
+async def snapshot_a_secret():
+    os.environ["DECLARED"] = "k9X2mQ7vB4nZ8pL1wR5t"
+    policy = SandboxPolicy.find(PLACE).replace(secrets={"DECLARED": {"from_env": "DECLARED", "tools_only": True}})
+    async with await WorkspaceSandboxClient(policy).create() as session:
+        await session.write(Path("leak"), io.BytesIO(os.environ["DECLARED"].encode()))
+        assert await raises(WorkspaceArchiveReadError, session.persist_workspace())
 
 
 if SAVED.exists():
@@ -105,4 +127,6 @@ if SAVED.exists():
     asyncio.run(use_a_session())
 else:
     asyncio.run(begin())
+    if not PLACE.startswith("http"):
+        asyncio.run(snapshot_a_secret())
 print("done")
