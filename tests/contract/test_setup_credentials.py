@@ -193,7 +193,7 @@ def _everywhere(token):
             ".claude/CLAUDE.md": text,
             ".claude/skills/a/SKILL.md": skill,
             ".claude/skills/a/run.py": f'API_KEY = "{token}"',
-            ".claude/commands/a.md": skill,
+            ".claude/commands/a.md": skill.replace("\n", "\r"),
             ".claude/agents/a.md": f"---\ntools: Bash(a {token})\ndisallowedTools: Bash(b {token})\n---\n",
         },
         "codex": {
@@ -267,6 +267,7 @@ def test_a_wider_rule_never_lets_more_through():
         ("Use {} here", f"ghp_{TOKEN}"),
         ("Use {}.", f"sk-ant-api03-{TOKEN}"),
         ("é “{}”", "AKIA" + "Q7X2M4B6N3Z5P2L7"),
+        ("Bearer\u00a0{}", TOKEN),
         ("The token is `{}`", TOKEN),
         ("**API key:** {}", "0f8fad5b-d9cb-469f-a165-70867728950e"),
         ('{{"x-api-key": "{}"}}', "9f86d081884c7d659a2feaa0c55ad015"),

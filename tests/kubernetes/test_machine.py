@@ -59,7 +59,6 @@ def test_what_a_pod_cannot_do_is_refused_by_name(workspace):
             box.run("true")
 
 
-@pytest.mark.long
 def test_with_a_shared_workspace_the_pod_stays_restricted(workspace):
     with machine("sandbox", directory=workspace, command=["touch", "/tmp/started"]) as box:
         done = box.run("until [ -e /tmp/started ]; do sleep 0.1; done; cat /tmp/shipped >copy; id -u")
@@ -67,7 +66,6 @@ def test_with_a_shared_workspace_the_pod_stays_restricted(workspace):
         assert box.files.read_text("/tmp/shipped") == "shipped\n"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("user", [None, "app"])
 def test_an_own_claim_keeps_the_workspace(user):
     claim = {"own_claim": f"machine-{os.urandom(4).hex()}", "own_claim_size": "1GiB"}
@@ -81,7 +79,6 @@ def test_an_own_claim_keeps_the_workspace(user):
         cluster.call("delete", "DELETE", f"/api/v1/namespaces/machines/persistentvolumeclaims/{claim['own_claim']}")
 
 
-@pytest.mark.long
 def test_a_pod_that_asks_for_a_user_namespace_never_runs_without_one():
     """The rig's containerd is too old to give one."""
     box = machine(kubernetes={"user_namespace": True, "start_timeout": 5})
@@ -89,7 +86,6 @@ def test_a_pod_that_asks_for_a_user_namespace_never_runs_without_one():
         box.run("true")
 
 
-@pytest.mark.long
 def test_a_later_owner_finds_the_images_user_and_directory():
     policy = machine().policy
     name = f"machine-{os.urandom(4).hex()}"

@@ -26,10 +26,11 @@ _ISSUED = (
 _WEBHOOK = r"(?:hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot)([\w/:-]{20,})"
 _PASSWORD = r"(?:pass|passwd|password|passphrase|pwd)"
 _NAME = rf"(?:{_PASSWORD}|token|secret|key|[\W_]pat|auth|authorization|cookie|credentials?|[?&]sig|signature)"
-_SCHEME = r"(?:(?:bearer|basic|token)[ \t]+)?"
+_SPACES = r" \t\xc2\xa0"  # Text that was pasted from a web page has no-break spaces.
+_SCHEME = rf"(?:(?:bearer|basic|token)[{_SPACES}]+)?"
 _QUOTE = r"""\\?["'`]?"""
 _VALUE = r"""([^\s"'`\\,;&)]+)"""
-_NAMED = rf"""(?i)(?:{_NAME}|bearer)(?:[ \t]+is)?[ \t"'`*\\:=>,]{{1,12}}{_SCHEME}([\w+/.~=:%-]{{16,}})"""
+_NAMED = rf"""(?i)(?:{_NAME}|bearer)(?:[ \t]+is)?[{_SPACES}"'`*\\:=>,]{{1,12}}{_SCHEME}([\w+/.~=:%-]{{16,}})"""
 _IN_ADDRESS = r"://(?:[^\s/:@]*:)?([^\s/@]+)@"
 _OF_USER = rf"\s(?:-u|--(?:proxy-)?user)[ =]?{_QUOTE}[^\s:]+:{_VALUE}"
 _AFTER_FLAG = [

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from . import credentials, rules, settings, widening
 
-_START = re.compile(r"(?:\xef\xbb\xbf)?\s*+(---(?:yaml)?[ \t\r]*+\n)", re.ASCII)
-_END = re.compile(r"\n---[ \t\r]*+(?:\n|\Z)")
+_START = re.compile(r"(?:\xef\xbb\xbf)?\s*+(---(?:yaml)?[ \t]*+(?:\r*+\n|\r))", re.ASCII)
+_END = re.compile(r"[\r\n]---[ \t]*+(?:[\r\n]|\Z)")
 _ALLOWING_KEYS = ("allowed-tools", "tools")
 _DENYING_KEYS = ("disallowed-tools", "disallowedTools")
 _TABLE_KEY = "permission"
