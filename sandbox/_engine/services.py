@@ -18,6 +18,7 @@ from .._backends.compose.policies import policy_for
 from .._backends.compose.project import Project, Service, read_project
 from .._backends.compose.resources import Resources
 from .._backends.docker.backend import BUILD_GAP
+from .._backends.docker.container import has_own_kernel
 from .._backends.docker.engine import connect
 from .._backends.docker.images import find_or_pull
 from .._base.concurrency import entered_in_a_thread, owned_tasks
@@ -107,6 +108,8 @@ async def opened_services(setup: Setup) -> AsyncIterator[ServiceEngine]:
     surroundings = surroundings_of(policy, workspace, PathRules(policy.filesystem), setup.on_progress)
     project = await anyio.to_thread.run_sync(read_project, policy, workspace, surroundings.is_hidden)
     policies = {name: policy_for(service, project, policy, workspace) for name, service in project.services.items()}
+    if len(project.services) > 1:
+        await anyio.to_thread.run_sync(_require_hosts_kernel, policy)
     images = await in_a_thread(partial(_find_images, project, surroundings), surroundings)
 
     async with AsyncExitStack() as stack:
@@ -122,6 +125,15 @@ async def opened_services(setup: Setup) -> AsyncIterator[ServiceEngine]:
         async with _Starter(project, engines, images).opened() as main:
             _tell_of_project(main, project, policy)
             yield main
+
+
+def _require_hosts_kernel(policy: SandboxPolicy) -> None:
+    """A runtime with a network stack of its own may ignore the settings that keep a service from the host."""
+    if has_own_kernel(connect(), policy):
+        raise PolicyError(
+            "Several services of container.compose need the engine's usual runtime. Set container.runtime to that.",
+            code="unenforceable_policy",
+        )
 
 
 def _find_images(project: Project, surroundings: Surroundings) -> dict[str, _Image]:

@@ -173,6 +173,14 @@ async def test_a_service_that_does_not_come_up_fails_the_opening(engine, tmp_pat
     assert not owned_by(engine, os.getpid())
 
 
+async def test_what_services_cannot_have_is_refused(engine, tmp_path):
+    write_files(tmp_path, {"compose.yaml": PAIR})
+    with pytest.raises(PolicyError, match="usual runtime"):
+        await Sandbox(None, policy(tmp_path, container={"runtime": "runsc"})).open()
+    with pytest.raises(PolicyError, match="keep_as"):
+        await Sandbox(None, policy(tmp_path), keep_as="kept").open()
+
+
 @pytest.mark.long
 async def test_a_granted_path_is_mounted_and_the_recipe_is_protected(engine, tmp_path):
     compose = f"services: {{app: {{image: rig/busybox, volumes: ['.:/app', '{tmp_path}/logs:/logs']}}}}"
