@@ -21,6 +21,7 @@ from .._base.errors import BackendError, DeniedError, RequestError
 from .._base.results import RunResult, result_with_output
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
+from .._policy.users import require_user_allowed
 from .._supervisor import frames
 from .._workspace.files import AnyPath
 from .descriptors import require_spare
@@ -246,6 +247,7 @@ class Runner:
             raise DeniedError(
                 "`user` needs an image. Use the preset `machine`, or leave `user` out.", code="cannot_change_user"
             )
+        require_user_allowed(self._lifecycle.plan.policy.container, str(user))
         return str(user).encode()
 
     def _variables_for(self, request: Request) -> Mapping[str, str]:

@@ -25,6 +25,7 @@ from .._base.places import is_within
 from .._base.tree_pieces import MAX_TREE_ENTRIES, TreePiece, bounded, well_formed
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, runs_commands
+from .._policy.users import require_user_allowed
 from .._workspace.anywhere import MAX_TRANSFER_BYTES, FileStatus, FileWatch, SandboxFiles, require_file_object
 from .._workspace.distant import as_plain
 from .._workspace.files import AnyPath, Kind, Recorder, Workspace
@@ -76,6 +77,7 @@ class CommandFiles(SandboxFiles):
     def as_user(self, user: str) -> SandboxFiles:
         if not (isinstance(user, str) and user and user.isprintable()):
             raise RequestError("A user is a name or a number, as text.")
+        require_user_allowed(self._policy.container, user)
         other = copy.copy(self)
         other._user = user
         other._process = self._process.for_other_users

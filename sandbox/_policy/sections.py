@@ -287,6 +287,7 @@ class Container(Section):
     )
     machine: bool = Field(default=False, description="The image behaves as under `docker run`; see the preset")
     set_id: bool = Field(default=True, description="In a machine, set-id programs such as sudo can change the user")
+    other_users: bool = Field(default=True, description="A caller may name another user for a command or a file")
     entrypoint: tuple[Text, ...] | None = Field(
         default=None, description="In place of the image's, which a machine runs at its start; [] for none"
     )

@@ -193,6 +193,8 @@ class Fleet:
     async def delete(self, hosted: Hosted) -> None:
         if hosted in self._deleting:
             return
+        if hosted.record.tenant == OWN_TENANT:
+            hosted.record.doomed = True  # Nobody else would ask again, so the sweep must.
         if not self.lease.holds or hosted.holder != self.lease.id:
             raise not_held()
         hosted.record.doomed, hosted.ended = True, gone()

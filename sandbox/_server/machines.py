@@ -38,7 +38,7 @@ def without_a_disk(policy: SandboxPolicy) -> SandboxPolicy:
     container = {"machine": False, "writable_root": False, "user": None, "workdir": workdir}
     # The working directory is all that lasts, so pip must install there. The private home has an identity for commits.
     env = {"HOME": workdir, "GIT_CONFIG_SYSTEM": "/home/sandbox/.gitconfig"}
-    return policy.replace(container=container, env=env | policy.env)
+    return policy.replace(container=container, limits={"disk": None}, env=env | policy.env)
 
 
 def gives_root(policy: SandboxPolicy, settings: Settings) -> bool:

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -66,7 +67,10 @@ def serve(
 async def _run(settings: Settings, records: Records, listener: socket.socket, address: str) -> None:
     # Each call may hold a thread while its client is slow, and must not keep the others from theirs.
     anyio.to_thread.current_default_thread_limiter().total_tokens = settings.limits.calls + _SPARE_THREADS
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with (
+        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+        anyio.open_signal_receiver(signal.SIGHUP) as hangups,
+    ):
         async with owned_tasks() as tasks:
             fleet = Fleet(settings, records, address)
             metrics, chores = Metrics(fleet), Chores(fleet)
@@ -104,7 +108,7 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
             tasks.start_soon(chores.run)
             tasks.start_soon(monitor.run)
             tasks.start_soon(fleet.lease.keep, fleet)
-            tasks.start_soon(_reload_on_signal, chores)
+            tasks.start_soon(_reload_at_each, hangups, chores)
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
@@ -114,10 +118,9 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
     log.info("stopped")
 
 
-async def _reload_on_signal(chores: Chores) -> None:
-    with anyio.open_signal_receiver(signal.SIGHUP) as signals:
-        async for _ in signals:
-            await chores.reload()
+async def _reload_at_each(signals: AsyncIterator[signal.Signals], chores: Chores) -> None:
+    async for _ in signals:
+        await chores.reload()
 
 
 def _lock(*, is_shared: bool) -> AbstractContextManager[None]:

@@ -134,7 +134,9 @@ class Storage:
         policy = self.offered or self._for_reading()
         if machine := details.machine:
             own = {"image": details.image, "user": machine.user, "workdir": machine.workdir}
-            policy = policy.replace(backend="docker", container={**own, "set_id": machine.has_root})
+            # The sandbox itself refuses, so that no route can give root by forgetting to ask.
+            root = {"set_id": machine.has_root, "other_users": machine.has_root and policy.container.other_users}
+            policy = policy.replace(backend="docker", container={**own, **root})
         else:
             policy = without_a_disk(policy)
         if details.on_a_claim:

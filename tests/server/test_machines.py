@@ -46,7 +46,8 @@ def test_it_has_the_user_and_no_way_to_the_hosts_root(client, path):
     assert run(client, path, "/usr/local/libexec/sandbox-setpriv --reuid 0 true")["exit_code"] != 0
     assert run(client, path, "touch /etc/mine")["exit_code"] == 1
     for user in ("root", "0", "user:root"):
-        assert refusal(client.post(f"{path}/run", json={"command": "id", "user": user})) == (403, "not_allowed")
+        written = client.put(f"{path}/inside/content", params={"name": "/etc/mine", "user": user})
+        assert refusal(written) == (403, "not_allowed")
 
 
 def test_a_pause_freezes_it_and_a_killed_container_keeps_its_disk(client, path):
