@@ -98,9 +98,7 @@ def default(name, **changes):
 
 
 def machine(name, **changes):
-    """It has no limits, since those need a systemd session."""
-    unlimited = {"memory": None, "cpus": None, "processes": None}
-    policy = SandboxPolicy(extends="machine", backend="local", container={"image": name}, limits=unlimited)
+    policy = SandboxPolicy(extends="machine", backend="local", container={"image": name})
     return policy.replace(**changes)
 
 
