@@ -56,7 +56,7 @@ def commands():
 
 def routes():
     fleet = mock.Mock(**{"settings.limits": Limits()})
-    document = create_app(fleet, mock.Mock()).openapi()
+    document = create_app(fleet, mock.Mock(), mock.Mock()).openapi()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             yield from _route(f"{method.upper()} {re.sub(r'{.*?}', '*', path)}", operation, document)

@@ -44,6 +44,8 @@ _lock = threading.Lock()
 
 
 class MachineImage(NamedTuple):
+    """An image that is ready to be a machine of the server."""
+
     name: str
     size: int  # Bytes, with all its layers.
     uid: int  # Of the user who runs commands.
