@@ -125,7 +125,7 @@ class _Building:
         await run_start_command(hosted)
 
     def _within(self, unit: str, wanted: float | None, most: float | None) -> float | None:
-        """The SDKs always send a size, whether or not their user chose it. So one that is too large is no error."""
+        """Some SDKs send a size although their user chose none. So one that is too large is no error."""
         if wanted is None or (most is not None and wanted <= most):
             return wanted
         given = "the policy's" if most is None else f"{most:,.10g}"

@@ -27,6 +27,7 @@ from .wire import Json, Message, Options, unsupported, when
 router = APIRouter(tags=["e2b"])
 _ONE = "/sandboxes/{sandbox_id}"
 _ENVD_VERSION = "0.6.4"  # The SDKs refuse, by themselves, what only later ones have.
+_START_SECONDS = 300
 _EVERYTHING = "0.0.0.0/0"
 _Listed = TypeVar("_Listed", Record, Stored)
 Seconds = Annotated[int, Field(gt=0, lt=1 << 31)]
@@ -156,10 +157,15 @@ def _page(
 
 
 async def _create(request: Request, policy: str, timeout: float, fill: Filler | None, details: dict[str, Any]) -> Json:
+    """The sandbox runs when this returns. The time that its start took counts against no timeout."""
     fleet = fleet_of(request)
-    hosted = await fleet.create(request.scope["tenant"], policy, timeout, fill, **details)
+    with_start = max(timeout, min(timeout + _START_SECONDS, fleet.settings.limits.lifetime))
+    hosted = await fleet.create(request.scope["tenant"], policy, with_start, fill, **details)
     try:
+        async with hosted.call() as box:
+            await box.warm_up()
         await run_start_command(hosted)
+        await hosted.change(expires=min(time.time() + timeout, hosted.deadline))
         return await _with_tokens(request, hosted)
     except BaseException:
         with suppress(SandboxError, Refusal):  # The client never learns its id.

@@ -38,7 +38,7 @@ template = (
     .set_start_cmd("python3 -m http.server 8080", e2b.wait_for_url("http://localhost:8080"))
 )
 lines = []
-Template.build(template, "site", memory_mb=256, on_build_logs=lambda line: lines.append(line.message))
+Template.build(template, "site", cpu_count=2, memory_mb=256, on_build_logs=lambda line: lines.append(line.message))
 assert "said" in lines and any("does not allow 2 processors" in line for line in lines), lines
 assert (Template.exists("site"), Template.exists("absent"), Sandbox.list().next_items()) == (True, False, [])
 
