@@ -286,7 +286,8 @@ async def e2b_metrics(request: Request, hosted: Owned, start: int | None = None,
     fleet = fleet_of(request)
     size = size_of(hosted.record, fleet.settings)
     readings = await fleet.records.run(fleet.records.usage.history, hosted.record.id)
-    if readings and all(each.memory is None for each in readings):
+    is_unmeasured = readings and all(each.memory is None for each in readings)
+    if is_unmeasured and hosted.box and hosted.box.policy.backend != "docker":  # That one soon has figures.
         raise unsupported("metrics on this sandbox's backend", "On Kubernetes they need metrics-server.")
     metrics = [
         {

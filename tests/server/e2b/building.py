@@ -59,7 +59,7 @@ assert "Permission denied" in failure(box.files.read, "/root/private")
 watch = box.files.watch_dir("/root", user="root")
 box.files.remove("/root/private", user="root")
 assert [(each.name, each.type.value) for each in watch.get_new_events()] == [("private", "remove")]
-assert "nobody-here" in failure(box.commands.run, "true", user="nobody-here")
+assert "lacks that user" in failure(box.commands.run, "true", user="nobody-here")
 box.kill()
 
 derived = Template().from_template("site").set_user("other").run_cmd('test "$(whoami)$A" = other1')
