@@ -101,18 +101,20 @@ async def _run(settings: Settings, records: Records, listener: socket.socket, ad
                         await anext(signals)
                         break  # a second signal ends the wait
                 chores.scope.cancel()
+                await app.state.builds.finish()
                 await monitor.finish()
                 await fleet.close()
                 server.should_exit = True
 
             tasks.start_soon(chores.run)
             tasks.start_soon(monitor.run)
+            tasks.start_soon(app.state.builds.run)
             tasks.start_soon(fleet.lease.keep, fleet)
             tasks.start_soon(_reload_at_each, hangups, chores)
             tasks.start_soon(drain_on_signal)
             host, port = listener.getsockname()[:2]
             log.info("listening", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
-            async with app.state.mcp.run(), app.state.builds.running():
+            async with app.state.mcp.run():
                 await server.serve([listener])
     metrics.tracing.close()
     log.info("stopped")

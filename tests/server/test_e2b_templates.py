@@ -70,11 +70,31 @@ def test_the_address_of_an_upload_takes_one_archive_which_is_checked(builder):
         assert client.post(f"/v2/templates/own/builds/{build}", json={}).status_code == 409
 
 
+@pytest.mark.long
+def test_a_build_fails_and_leaves_no_sandbox_when_its_server_stops(tmp_path):
+    support.require("docker")
+    with serving(tmp_path, "--image", support.DEBIAN, "--policy=base=e2b", "--allow=templates") as server:
+        key = server.token("tenant")
+        with server.client(token=key) as client:
+            build = _request(client)
+            status = f"/templates/own/builds/{build}/status"
+            endless = {"type": "RUN", "args": ["echo begun; sleep 600"]}
+            client.post(f"/v2/templates/own/builds/{build}", json={"steps": [endless]})
+            support.wait_until(lambda: "begun" in client.get(status).json()["logs"], 120)
+        server.process.terminate()
+        server.process.wait(60)
+        server.start()
+        with server.client(token=key) as client:
+            assert "server stopped" in client.get(status).json()["reason"]["message"]
+            assert client.get("/v2/sandboxes").json() == []
+
+
 @pytest.mark.parametrize(
     "recipe",
     [
         {"fromImageRegistry": {"type": "registry"}},
         {"steps": [{"type": "RUN"}]},
+        {"startCmd": "\0"},
         {"steps": [{"type": "ENV", "args": ["A"]}]},
         {"steps": [{"type": "MOUNT", "args": ["/"]}]},
     ],

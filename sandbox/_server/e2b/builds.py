@@ -6,8 +6,7 @@ run, the disk is kept as a snapshot, and the sandbox is deleted.
 """
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import anyio
@@ -19,14 +18,14 @@ from ..._base.concurrency import owned_tasks
 from ..._base.text import printable
 from ..fleet import Fleet
 from ..hosted import Hosted
-from ..problems import Refusal, as_refusal, invalid, log
+from ..problems import Refusal, as_refusal, invalid, log, shutting_down
 from ..shaping import ceiling
 from ..snapshots import remove
 from ..store.templates import Build, Line
 from .defaults import change_defaults
 from .origins import Origin, run_start_command, take_snapshot
 from .steps import Step, Steps
-from .wire import Options
+from .wire import Options, Text
 
 _LONGEST_SECONDS = 3600
 _MAX_STEPS = 256
@@ -35,7 +34,7 @@ _MAX_LINE = 300
 _MAX_FAILURE = 2000
 _SAVE_SECONDS = 0.5
 _SIGN_OF_LIFE_SECONDS = 10
-Command = Annotated[str | None, Field(max_length=16 << 10)]
+Command = Annotated[Text, Field(max_length=16 << 10)] | None
 
 
 class Recipe(Options):
@@ -51,15 +50,26 @@ class Builds:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._tasks: TaskGroup | None = None
+        self._ended = anyio.Event()
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with owned_tasks() as self._tasks:
-            yield
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                await anyio.sleep_forever()
+        finally:
+            self._ended.set()
 
     def start(self, build: Build, origin: Origin, recipe: Recipe) -> None:
-        assert self._tasks is not None
+        if self._tasks is None:
+            raise shutting_down()
         self._tasks.start_soon(_Building(self._fleet, build, origin, recipe).run)
+
+    async def finish(self) -> None:
+        """Fail those that run, while this replica can still delete their sandboxes."""
+        tasks, self._tasks = self._tasks, None
+        if tasks:
+            tasks.cancel_scope.cancel()
+            await self._ended.wait()
 
 
 async def remove_snapshots(fleet: Fleet, tenant: str, snapshot_ids: list[str]) -> None:
@@ -142,7 +152,8 @@ class _Building:
 
     def _note(self, level: Literal["info", "warn", "error"], message: str) -> None:
         """The SDKs print it on a terminal."""
-        self._build.log.append(Line(time=time.time(), level=level, message=printable(message), step=self._step))
+        text = printable(message).encode(errors="replace").decode()
+        self._build.log.append(Line(time=time.time(), level=level, message=text, step=self._step))
 
     async def _keep_saving(self) -> None:
         """It raises if the template has been deleted, which ends the build."""

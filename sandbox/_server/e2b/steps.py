@@ -22,19 +22,20 @@ from .defaults import change_defaults, defaults_of
 from .origins import in_a_shell
 from .processes import launch
 from .users import Acting
-from .wire import Options
+from .wire import Options, Text
 
 if TYPE_CHECKING:
     from ... import SandboxFiles
 
 _DEFAULT_USER = "user"
 _KEPT_OUTPUT = 1000
+_SPECIAL_IN_QUOTES = re.compile(r'(?P<is_escaped>\\\$)|["`\\]|\$(?=\()')
 _ARGUMENT_COUNTS = {"RUN": (1, 2), "COPY": (2, 3, 4), "WORKDIR": (1,), "USER": (1,)}
 
 
 class Step(Options):
     type: Literal["RUN", "COPY", "ENV", "WORKDIR", "USER"]
-    args: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
+    args: Annotated[list[Text], Field(fail_fast=True)] = Field(default_factory=list)
     files_hash: str = ""
     # Nothing is cached, so each step is always run.
     force: bool | None = None
@@ -88,7 +89,7 @@ class Steps:
     async def _set_variables(self, box: Sandbox, variables: dict[str, str]) -> None:
         for name, value in variables.items():
             if "$" in value:  # As in a Dockerfile, it names other variables, and runs no command.
-                quoted = re.sub(r'["`]|\$(?=\()|\\(?!\$)', r"\\\g<0>", value)
+                quoted = _SPECIAL_IN_QUOTES.sub(lambda found: found["is_escaped"] or f"\\{found[0]}", value)
                 variables[name] = await self._checked(box, f'printf %s "{quoted}"', Acting(self._hosted, None).user)
         try:
             env = TypeAdapter(Table).validate_python(self._hosted.record.details.env | variables)

@@ -6,9 +6,9 @@ import struct
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 from starlette.responses import Response
@@ -37,6 +37,15 @@ _CODES = {
     502: "unavailable",
     503: "unavailable",
 }
+
+
+def _storable(text: str) -> str:
+    if b"\0" in text.encode():  # Half a surrogate pair raises here too.
+        raise ValueError("it has a NUL character")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_storable)]
 
 
 class Message(BaseModel):

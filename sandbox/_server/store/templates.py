@@ -24,7 +24,8 @@ _KEPT_OLD_BUILDS = 20
 _MAX_UPLOADS = 256
 _WAITING_SECONDS = 3600  # For an archive to be used, or a build to be started.
 _SILENT_SECONDS = 150  # A build that runs is saved every few seconds. This outlasts a minute without the database.
-_KIND = templates.c.details["kind"].as_string()
+_UPLOAD_PREFIX = "upload-"
+_IS_UPLOAD = templates.c.id.startswith(_UPLOAD_PREFIX)
 
 
 class Line(BaseModel):
@@ -39,7 +40,6 @@ class Build(BaseModel):
     tenant: str
     name: str
     created: float
-    kind: Literal["build"] = "build"
     status: Literal["waiting", "building", "ready", "error"] = "waiting"
     wanted_tags: list[str]
     tags: dict[str, float] = {}  # With the time at which each was given.
@@ -64,7 +64,7 @@ class Templates:
 
     def add(self, build: Build) -> None:
         with self._database.alone() as connection:
-            _remove(connection, (_KIND == "upload") & (templates.c.created < time.time() - _WAITING_SECONDS))
+            _remove(connection, _IS_UPLOAD & (templates.c.created < time.time() - _WAITING_SECONDS))
             known = _builds(connection, build.tenant)
             running = [each for each in known if each.status == "building"]
             if len(running) >= _MAX_UNFINISHED_BUILDS:
@@ -96,7 +96,7 @@ class Templates:
             _save(connection, build)
             of_name = templates.c.name == build.name
             if not any(each.is_unfinished for each in _builds(connection, build.tenant, of_name)):
-                _remove(connection, (_KIND == "upload") & (templates.c.tenant == build.tenant) & of_name)
+                _remove(connection, _IS_UPLOAD & (templates.c.tenant == build.tenant) & of_name)
             if build.status != "ready":
                 return []
             return _move_tags(connection, build.tenant, build.name, build.wanted_tags, build.id)
@@ -116,7 +116,7 @@ class Templates:
         """Returns the secret with which the archive may be sent."""
         secret = secrets.token_hex(32)
         row = {"id": _upload_id(secret), "tenant": caller.tenant, "name": name, "created": time.time()}
-        details = {"kind": "upload", "hash": files_hash, "token": caller.token_id, "size": None, "is_whole": False}
+        details = {"hash": files_hash, "token": caller.token_id, "size": None, "is_whole": False}
         with self._database.alone() as connection:
             if len(_uploads(connection, caller.tenant)) >= _MAX_UPLOADS:
                 raise Refusal(429, "too_many_uploads", f"{_MAX_UPLOADS} archives wait for builds. Try again later.")
@@ -169,16 +169,16 @@ def no_such_build() -> Refusal:
 
 
 def _upload_id(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return _UPLOAD_PREFIX + hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def _uploads(connection: Connection, tenant: str) -> list[Any]:
-    query = select(templates).filter_by(tenant=tenant).where(_KIND == "upload")
+    query = select(templates).filter_by(tenant=tenant).where(_IS_UPLOAD)
     return list(connection.execute(query.order_by(templates.c.created)))
 
 
 def _builds(connection: Connection, tenant: str, *conditions: ColumnElement[bool]) -> list[Build]:
-    query = select(templates).filter_by(tenant=tenant).where(_KIND == "build", *conditions)
+    query = select(templates).filter_by(tenant=tenant).where(~_IS_UPLOAD, *conditions)
     builds = []
     for row in connection.execute(query.order_by(templates.c.created)):
         build = Build(id=row.id, tenant=row.tenant, name=row.name, created=row.created, **row.details)

@@ -30,7 +30,7 @@ template = (
     Template(file_context_path=context)
     .from_base_image()
     .run_cmd("echo by root >/etc/mark", user="root")
-    .set_envs({"A": "1", "B": "$HOME/$(id)"})
+    .set_envs({"A": "1", "B": r"$HOME/$(id)\$(id)"})
     .set_workdir("/srv/app")
     .copy("site", ".")
     .copy("tool", "/usr/local/bin/", user="root", mode=0o755)
@@ -45,7 +45,7 @@ assert (Template.exists("site"), Template.exists("absent"), Sandbox.list().next_
 box = Sandbox.create("site", envs={"A": "2"}, network={"mask_request_host": "site.test:${PORT}"})
 assert (box.get_info().template_id, box.get_info().memory_mb) == ("site", 256)
 said = output(box, "pwd; cat /etc/mark; tool; echo $A $B; stat -c %U . sub link /usr/local/bin /usr/local/bin/tool")
-assert said == "/srv/app\nby root\ntool\n2 /home/user/$(id)\nuser\nuser\nuser\nroot\nroot\n", said
+assert said == "/srv/app\nby root\ntool\n2 /home/user/$(id)$(id)\nuser\nuser\nuser\nroot\nroot\n", said
 public = urllib.request.Request(f"{os.environ['E2B_SANDBOX_URL']}/link", headers={"host": box.get_host(8080)})
 assert urllib.request.urlopen(public).read() == b"served"
 box.pause(keep_memory=False)
