@@ -1,5 +1,7 @@
 """Tenants' own templates. test_e2b.py tries their routes with other tenants' tokens."""
 
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -103,3 +105,25 @@ def test_a_wrong_recipe_is_refused_before_anything_runs(builder, recipe):
     with builder.client("wrong") as client:
         assert client.post(f"/v2/templates/own/builds/{_request(client)}", json=recipe).status_code == 400
         assert client.post("/v3/templates", json={"name": "base"}).status_code == 400
+
+
+@pytest.mark.long
+def test_schemathesis_finds_no_server_error_where_templates_are_allowed(builder, tmp_path):
+    with builder.client("fuzzed") as client:
+        # This one uses up the quota, so no random step ever runs.
+        only = client.post("/v2/sandboxes", json={"timeout": 3000}).json()["sandboxID"]
+        known = {"sandbox_id": only, '"path.name"': "own", "build_id": _request(client)}
+        lines = [f'{name} = "{value}"' for name, value in known.items()]
+        (tmp_path / "schemathesis.toml").write_text("\n".join(["[parameters]", *lines]))
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{builder.url}/openapi.json", "--no-color"]
+        command += ["-H", f"Authorization: {client.headers['authorization']}", "--checks=not_a_server_error"]
+        command += ["--phases=coverage,fuzzing", "--max-examples=20", "--generation-deterministic"]
+        command += ["--suppress-health-check=all", "--include-tag=e2b"]
+        # The test of all routes has these. Here they would leave the others nothing to reach, or copy a disk each time.
+        left_out = ("kill", "set_timeout", "pause", "fork", "take_snapshot", "delete_template")
+        command += [f"--exclude-operation-id=e2b_{each}" for each in left_out]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        client.delete(f"/sandboxes/{only}")
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    succeeded = {each["route"] for each in builder.events("request") if each["status"] < 300}
+    assert {"e2b_start_build", "e2b_build_status", "e2b_set_network", "e2b_metrics"} <= succeeded
