@@ -73,18 +73,25 @@ def assert_prune_leaves_nothing():
 )
 def test_the_owner_is_killed(tmp_path, stage, with_helpers):
     policy = tmp_path / "policy.toml"
-    policy.write_text(machine(image(tmp_path / "image", crowd())).to_toml())
+    policy.write_text(machine(image(tmp_path / "image", crowd()), network="open").to_toml())
     seconds = unique_seconds()
     finished = tmp_path / "finished"
     with subprocess.Popen([sys.executable, "-c", _OWNER, policy, seconds, finished]) as owner:
         try:
             wait_until(lambda: finished.exists() or _has_begun(stage), 120)
         finally:
-            for pid in family(owner.pid) if with_helpers else [owner.pid]:
+            helpers = family(owner.pid)
+            for pid in helpers if with_helpers else [owner.pid]:
                 with suppress(ProcessLookupError, PermissionError):  # Subordinate users' end with the supervisor.
                     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not host_processes(seconds))
+    wait_until(lambda: not host_processes(seconds) and not any(map(_is_alive, helpers)))
     assert_prune_leaves_nothing()
+
+
+def _is_alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes() != b""  # That of a zombie is empty.
+    return False
 
 
 def _has_begun(stage):

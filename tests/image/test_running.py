@@ -16,9 +16,11 @@ from sandbox import (
     manage,
     remove_snapshot,
 )
+from sandbox._backends import kit
 from sandbox._backends.image import network, store
 from sandbox._backends.local import scope
 from sandbox._base.places import state_root
+from sandbox._supervisor import FLAGS, landlock, pack
 from tests.image.building import default, directory, file, image, layer, link, machine, stored
 from tests.support import git, host_processes, missing, repository, unique_seconds, wait_until
 
@@ -36,7 +38,8 @@ def test_what_cannot_work_is_refused_by_name(busybox, changes):
 
 
 def test_by_default_only_the_workspace_and_scratch_space_are_writable(tmp_path):
-    name = image(tmp_path / "image", layer(file("app/old", "old")), WorkingDir="/app", Env=["A=b"], Volumes={"/v": {}})
+    files = layer(file("tmp/app/old", "old"))
+    name = image(tmp_path / "image", files, WorkingDir="/tmp/app", Env=["A=b"], Volumes={"/v": {}})
     with SyncSandbox(None, default(name)) as box:
         assert box.enforcement.mechanism == "image"
         box.workspace.write_text("new", "new")
@@ -72,11 +75,25 @@ def test_links_of_the_image_lead_to_nothing_of_the_hosts(tmp_path, workspace):
         assert box.run("cat /proc/self/comm /dev/null").exit_code == 0
     assert list(workspace.iterdir()) == []
 
-    # The mount would cover the link that leads to it, and so the mounts inside it would land elsewhere.
-    covered = layer(link("project", "/real/ws/back"), link("real/ws/back", "/real"))
-    policy = default(image(tmp_path / "covered", covered), container={"workdir": "/project/ws"})
+
+@pytest.mark.parametrize(
+    "links",
+    [(link("project", "/real/ws/back"), link("real/ws/back", "/real")), (link("project/ws", "/"),)],
+    ids=["it covers its own link", "it covers the root"],
+)
+def test_the_image_cannot_lead_the_workspace_away_from_what_protects_it(tmp_path, workspace, links):
+    policy = default(image(tmp_path / "image", layer(*links)), container={"workdir": "/project/ws"})
     with pytest.raises(PolicyError, match="astray"), SyncSandbox(workspace, policy) as box:
         box.run("true")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root's sandbox gets no later mounts")
+def test_a_later_hidden_file_is_masked(busybox, workspace):
+    with SyncSandbox(workspace, default(busybox, filesystem={"hidden": ["*.key"]})) as box:
+        box.run("sleep 600 &")
+        (workspace / "new.key").write_text("secret")
+        (workspace / "new.txt").write_text("plain")
+        assert box.run("cat new.key new.txt").stdout == "plain"
 
 
 def test_root_inside_is_not_the_hosts(busybox):
@@ -145,6 +162,12 @@ def test_an_open_network_is_the_hosts_without_slirp(busybox, listener, monkeypat
     with SyncSandbox(None, machine(busybox, network="open")) as box:
         assert any("share the host's loopback" in gap for gap in box.enforcement.not_enforced)
         assert connects(box, listener)
+        if landlock.kernel_abi() >= landlock.ABI_SCOPES:
+            with socket.socket(socket.AF_UNIX) as abstract:
+                abstract.bind(f"\0{unique_seconds()}")
+                abstract.listen()
+                attempt = f"import socket; socket.socket(socket.AF_UNIX).connect({abstract.getsockname()!r})"
+                assert "PermissionError" in box.run(pack.command(kit.DIRECTORY, attempt, FLAGS)).stderr
 
 
 def test_an_open_network_has_ports_of_its_own(busybox, listener):
@@ -174,7 +197,7 @@ def test_limits_are_checked_inside(busybox, tmp_path, monkeypatch):
     cgroup.mkdir(0o755)
     monkeypatch.setattr(scope, "obstacle", lambda limits: None)
     monkeypatch.setattr(scope, "new_scope", lambda limits: scope.Scope([], str(cgroup)))
-    policy = machine(busybox, limits={"memory": "1GiB"})
+    policy = default(busybox, limits={"memory": "1GiB"})
     with pytest.raises(BackendError, match=r"ignored limits\.memory"):
         SyncSandbox(None, policy).__enter__()
     (cgroup / "memory.max").write_text(str(1 << 30))

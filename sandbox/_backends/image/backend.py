@@ -35,6 +35,7 @@ _PROCESSORS = "/sys/devices/system/cpu"
 def obstacle() -> str | None:
     if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES or not kernel.is_at_least(5, 12):
         return "it needs Linux 5.12 or later, on x86-64 or ARM64"
+    network.obstacle()  # `gaps` must not block, so its answer is found here and remembered.
     try:
         ids.own_ids()
     except ids.ProgramError as error:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from ..._base.errors import BackendError
+from ..._base.places import has_space, state_is_full
 from .. import kit, runtime
 from ..plan import Plan
 from . import ids, store
@@ -28,6 +30,11 @@ def _add(name: str, pack: Callable[[str], None]) -> None:
             return  # Another sandbox has packed it while this one waited.
         files = work.begin_layer(name)
         files.chmod(0o755)
-        pack(str(files))
+        try:
+            pack(str(files))
+        except BackendError:
+            if not has_space(str(files)):
+                raise state_is_full() from None
+            raise
         ids.run("trees", "flush", files)  # A crash must not leave a bundle of empty files.
         work.finish_layer(name)

@@ -233,6 +233,8 @@ def _writable_in_image(plan: Plan, image: Image) -> list[str]:
 def _mounts(plan: Plan, image: Image) -> list[tuple[str, str, str]]:
     """Parents come first, or they would cover what is mounted inside them."""
     by_target = dict.fromkeys(_writable_in_image(plan, image), ("image", ""))
+    if plan.in_image and plan.policy.read_only and (workdir := _workdir(plan, image)) != "/":
+        by_target[workdir] = ("image", "read_only")  # Scratch space may cover it, as /tmp does /tmp/app.
     by_target |= {path: ("scratch", options) for path, options in _scratch_directories(plan).items()}
     by_target |= {target: (mount.kind, mount.source) for target, mount in _host_mounts(plan).items()}
     return [(kind, target, detail) for target, (kind, detail) in sorted(by_target.items())]

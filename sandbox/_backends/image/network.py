@@ -3,6 +3,7 @@
 Without it the sandbox shares the host's network. Two sandboxes then cannot listen on the same port.
 """
 
+import functools
 import os
 import select
 import shutil
@@ -29,6 +30,7 @@ def _program() -> str | None:
     return shutil.which("slirp4netns", path=ids.SYSTEM_PATH)
 
 
+@functools.cache
 def obstacle() -> str | None:
     """Why an open network must be the host's own."""
     if _program() is None:

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from ..._base.errors import BackendError, PolicyError
-from ..._base.places import state_is_full
+from ..._base.places import has_space, state_is_full
 from ..._base.progress import Bar
 from ..._base.text import printable
 from ..plan import Plan, crosses_link_in
@@ -97,6 +97,8 @@ def image_for(plan: Plan, user: WorkFolder) -> Image:
         try:
             config, layers = _pull(source, work, _Progress(plan.report))
         except (_UnusableError, ids.ProgramError) as error:
+            if not has_space(str(work.path)):  # skopeo does not notice if it cannot write its output.
+                raise state_is_full() from None
             raise BackendError(
                 f"The image {name} could not be pulled: {error}. Check container.image, and `docker login` or "
                 "`skopeo login` for a private one.",

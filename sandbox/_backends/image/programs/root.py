@@ -97,6 +97,12 @@ def make_directories(spec: "Spec", user: "Account") -> None:
 
 
 def mount_all(spec: "Spec", sources: dict[str, int], user: "Account") -> None:
+    # These are cloned before anything of the host is attached, or a link could have one repeat the workspace
+    # without the mounts that protect paths in it.
+    for kind, target, detail in spec["mounts"]:
+        if kind == "image":
+            _make_mount_point(target, is_directory=True)
+            sources[target] = kernel.clone_mount(target, RDONLY if detail == "read_only" else 0)
     _mount_dev(sources)
     if "/sys" in sources:
         kernel.attach(sources["/sys"], "/sys")
@@ -127,8 +133,11 @@ def mount_all(spec: "Spec", sources: dict[str, int], user: "Account") -> None:
 
 
 def _require_in_place(target: str, place: str) -> None:
-    """If a mount covered a link on the way to itself, the mounts that protect paths in it would land elsewhere."""
-    if os.path.realpath(target) != place:
+    """If a mount covered a link on the way to itself, the mounts that protect paths in it would land elsewhere.
+
+    So they would if it lay on the root, where only `/..` leads into it.
+    """
+    if place == "/" or os.path.realpath(target) != place:
         raise RefusalError(f"a link in the image leads the mount of {target} astray. Set container.workdir")
 
 
@@ -159,7 +168,8 @@ def _bind(path: str, target: str, attributes: int) -> None:
 
 
 def _mount(kind: str, target: str, detail: str, sources: dict[str, int], user: "Account") -> None:
-    if kind in ("writable", "read_only"):
+    # As a mount of its own, a directory of the image stays writable when the root becomes read-only.
+    if kind in ("writable", "read_only", "image"):
         kernel.attach(sources[target], target)
     elif kind == "masked_file":
         _bind(_EMPTY_FILE, target, RDONLY)
@@ -167,8 +177,6 @@ def _mount(kind: str, target: str, detail: str, sources: dict[str, int], user: "
         kernel.call("mount", "tmpfs", target, "tmpfs", RDONLY | NOSUID | NODEV, "mode=755")
     elif kind == "scratch":
         kernel.call("mount", "tmpfs", target, "tmpfs", NOSUID | NODEV, f"{detail},uid={user.uid},gid={user.gid}")
-    elif kind == "image":  # As a mount of its own, it stays writable when the root becomes read-only.
-        _bind(target, target, 0)
     else:
         raise RefusalError(f"{kind!r} is no kind of mount")
 

@@ -9,7 +9,7 @@ class Spec(TypedDict):
     layers: list[str]  # The uppermost first.
     own_mounts: dict[str, str]  # Directories that anyone may read, such as our programs, by their targets.
     # A kind, a target, and the host's path or a tmpfs's options. Beside the kinds of `Mount` there are
-    # "scratch", which is a tmpfs, and "image", which keeps a directory of the image writable.
+    # "scratch", which is a tmpfs, and "image", which is a directory of the image that is writable unless "read_only".
     mounts: list[tuple[str, str, str]]
     links: dict[str, str]
     files: dict[str, bytes]
