@@ -279,9 +279,7 @@ def _policy(config: SandboxEnvironmentConfigType | None, metadata: dict[str, str
         variables = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()}
         return _compose_policy(config, _package_around(config), variables)
     if is_dockerfile(config):
-        return SandboxPolicy.find(os.environ.get("SANDBOX_POLICY") or "machine").replace(
-            container={"dockerfile": config}
-        )
+        return _policy_for_docker_tasks().replace(container={"dockerfile": config})
     config = config or os.environ.get("SANDBOX_POLICY") or SandboxPolicy()
     if not isinstance(config, str | SandboxPolicy):
         raise PolicyError(f"The config is a {type(config).__name__}. Give a preset, a policy file or a SandboxPolicy.")
@@ -289,12 +287,11 @@ def _policy(config: SandboxEnvironmentConfigType | None, metadata: dict[str, str
 
 
 def _compose_policy(file: str, context: str | None, variables: dict[str, str]) -> SandboxPolicy:
-    """With no SANDBOX_POLICY, a service gets the memory and the processors that its file asks for."""
-    if named := os.environ.get("SANDBOX_POLICY"):
-        policy = SandboxPolicy.find(named)
-    else:
-        policy = SandboxPolicy.preset("machine").replace(limits={"memory": None, "cpus": None})
-    return policy.replace(container={"compose": file, "context": context, "variables": variables})
+    return _policy_for_docker_tasks().replace(container={"compose": file, "context": context, "variables": variables})
+
+
+def _policy_for_docker_tasks() -> SandboxPolicy:
+    return SandboxPolicy.find(os.environ.get("SANDBOX_POLICY") or "machine")
 
 
 def _package_around(file: str) -> str | None:

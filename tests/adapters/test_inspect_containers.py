@@ -22,7 +22,7 @@ services:
     image: rig/busybox
     command: sh -c 'echo ${SAMPLE_METADATA_THE_FLAG} >/index.html; exec httpd -f -p 80 -h /'
     healthcheck: {test: "wget -qO- http://127.0.0.1/"}
-  agent: {image: rig/busybox, command: tail -f /dev/null, init: true, mem_limit: 5gb, x-default: true}
+  agent: {image: rig/busybox, command: tail -f /dev/null, init: true, mem_limit: 0.5gb, x-default: true}
 """
 
 
