@@ -144,7 +144,9 @@ def _route(item, operation, document):
     yield item, facts
     for label, message in {"body": body, **answers}.items():
         for media_type, content in message.get("content", {}).items():
-            yield from _schema(f"{item} {label} {media_type} ", content["schema"], document, is_input=label == "body")
+            yield from _schema(
+                f"{item} {label} {media_type} ", content.get("schema", {}), document, is_input=label == "body"
+            )
 
 
 def _schema(item, schema, document, *, is_input):
