@@ -180,6 +180,9 @@ class Chores:
         """Read the policies again. If one is wrong or cannot run a command, the earlier ones stay."""
         fleet = self._fleet
         async with self._reloading:
+            with anyio.move_on_after(self._limits.linger):  # Trying a policy out needs the database.
+                while not fleet.lease.holds:
+                    await anyio.sleep(self._limits.check_every)
             earlier = dict(fleet.settings.policies)
             try:
                 policies = await anyio.to_thread.run_sync(fleet.settings.read_policies)

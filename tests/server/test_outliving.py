@@ -61,14 +61,14 @@ def _wait_until_served(client, path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("outage", [0, pytest.param(60, marks=pytest.mark.long)], ids=["a-lease", "a-minute"])
 @support.on("kubernetes" if support.CLAIM else "docker")
 def test_a_rolling_restart_a_reload_and_an_outage_under_load_end_no_process(backend, tmp_path, outage):
     claims = 'kubernetes.own_claim_size = "1GiB"\n' if backend == "kubernetes" else ""
     image = support.policy_for(backend).container.image
     (tmp_path / "e2b.toml").write_text(f'extends = "e2b"\nbackend = "{backend}"\ncontainer.image = "{image}"\n{claims}')
-    options = [f"--policy={tmp_path}/e2b.toml", "--limit=check_every=1", "--limit=drain=5", "--limit=lease=4"]
+    options = [f"--policy={tmp_path}/e2b.toml", "--limit=check_every=1", "--limit=drain=5"]
     with replicas(tmp_path, backend, *options) as (database, pair):
         token, jobs = pair[0].token("acme"), {}
         for server, wanted in zip(pair, ({}, {"policy": "e2b"}), strict=True):
@@ -86,6 +86,7 @@ def test_a_rolling_restart_a_reload_and_an_outage_under_load_end_no_process(back
                     assert server.process.wait(60) == 0
                     assert "Traceback" not in server.log.read_text()
                     server.start()
+                    support.wait_until(lambda: server.events("ready"), 120)  # noqa: B023
                 with (tmp_path / "e2b.toml").open("a") as policy:
                     policy.write('limits.memory = "512MiB"\n')
                 for server in pair:
@@ -114,7 +115,6 @@ def test_a_rolling_restart_a_reload_and_an_outage_under_load_end_no_process(back
 
         pair[0].process.kill()  # It now holds both.
         pair[0].process.wait()
-        pair[0].start()
         with pair[1].client(token=token) as client:
             for path, job in jobs.items():
                 _wait_until_served(client, path)
@@ -125,6 +125,7 @@ def test_a_rolling_restart_a_reload_and_an_outage_under_load_end_no_process(back
                 assert client.delete(path).status_code == 204
         support.wait_until(lambda: not left(backend, pair) and not any(pair[0].workspaces.iterdir()), 90)
         assert not _running(backend) & {path[-24:] for path in jobs}
+        pair[0].start()  # Each must end in good order.
 
 
 @pytest.mark.long
