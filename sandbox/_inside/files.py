@@ -201,7 +201,7 @@ def _export_store(history: HostHistory, download: BinaryIO) -> None:
 
 
 def _import_store(history: HostHistory, request: Request) -> None:
-    _STORES.mkdir(0o700, exist_ok=True)
+    _STORES.mkdir(0o700, parents=True, exist_ok=True)  # An image may lack /tmp.
     with open(_STORES / "new", "wb") as file:
         while data := anyio.from_thread.run(request.upload.receive):
             file.write(data)
