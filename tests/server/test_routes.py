@@ -13,6 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from sandbox._base.tree_pieces import TreePiece, encode
 from tests import support
 from tests.server.serving import archive, create, refusal, run, running
 
@@ -45,6 +46,11 @@ _EVERY_ROUTE = {
     "put /inside/content": {"params": {"name": "c"}},
     "get /inside/content": {"params": {"name": "c"}},
     "post /inside/{method}": {"json": {"path": "c"}},
+    "put /inside/tree": {"params": {"name": "d"}, "content": encode(TreePiece("directory", "", 0o755))},
+    "get /inside/tree": {"params": {"name": "d"}},
+    "post /shells": {"json": {}},
+    "delete /shells/{shell_id}": {},
+    "put /network": {"json": {"destinations": []}},
     "post /jobs": {"json": {"command": "sleep 60", "size": [24, 80]}},
     "get /jobs": {},
     "get /jobs/{job_id}": {},
@@ -64,6 +70,7 @@ _EVERY_ROUTE = {
     "delete ": {},
 }
 _FOR_THE_TENANT = {"patch ", "post /pause", "post /resume", "post /token", "post /snapshots", "post /fork", "delete "}
+_FOR_THE_TENANT |= {"put /network"}
 
 
 def _operations(client):
@@ -93,13 +100,17 @@ def test_every_route_of_a_sandbox_answers_only_its_tenant(server, client, path):
                 assert itself.request(method, route).status_code == 403, route
         for route, options in _EVERY_ROUTE.items():
             method, rest = route.split(" ")
-            url = path + rest.format(path="a", name="read_file", method="stat", job_id=1)
+            url = path + rest.format(path="a", name="read_file", method="stat", job_id=1, shell_id=1)
             for outsider in (stranger, neighbour):
                 theirs = outsider.request(method, url, **options)
                 assert (theirs.status_code, theirs.json()) == (404, nothing), route
             if route in _FOR_THE_TENANT:
                 assert refusal(itself.request(method, url, **options)) == (403, "sandbox_token"), route
-            assert (client if route in _FOR_THE_TENANT else itself).request(method, url, **options).is_success, route
+            answer = (client if route in _FOR_THE_TENANT else itself).request(method, url, **options)
+            if route == "put /network":  # This server's policy has no list.
+                assert refusal(answer) == (409, "no_allow_list")
+            else:
+                assert answer.is_success, route
 
 
 def test_only_health_and_readiness_need_no_token(server, client):
