@@ -50,7 +50,7 @@ def of_deleted_files(proc: str) -> int:
     """The files that the processes of this /proc hold open, and that have no name left. It blocks."""
     sizes = {}
     try:
-        in_memory = {_memory_device(), os.stat(f"{proc}/../dev/shm").st_dev}
+        shared_memory = os.stat(f"{proc}/../dev/shm").st_dev
         pids = [name for name in os.listdir(proc) if name.isdigit()]
     except OSError:  # The sandbox has ended, or is not ours to look into.
         return 0
@@ -58,13 +58,10 @@ def of_deleted_files(proc: str) -> int:
         with suppress(OSError):
             for fd in os.listdir(f"{proc}/{pid}/fd"):
                 with suppress(OSError):
-                    status = os.stat(f"{proc}/{pid}/fd/{fd}")
-                    if stat.S_ISREG(status.st_mode) and status.st_nlink == 0 and status.st_dev not in in_memory:
+                    path = f"{proc}/{pid}/fd/{fd}"
+                    status = os.stat(path)
+                    is_deleted = stat.S_ISREG(status.st_mode) and status.st_nlink == 0
+                    # Files in memory count under limits.memory. The file system of a memfd has no size.
+                    if is_deleted and status.st_dev != shared_memory and os.statvfs(path).f_blocks:
                         sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
-
-
-def _memory_device() -> int:
-    """That of files which only ever were in memory, and so count under limits.memory."""
-    with open(os.memfd_create("probe")) as file:
-        return os.fstat(file.fileno()).st_dev

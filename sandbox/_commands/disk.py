@@ -26,7 +26,7 @@ async def until_over(limit: int, disk_usage: Callable[[], int]) -> BackendError:
         try:
             used = await anyio.to_thread.run_sync(disk_usage, abandon_on_cancel=True)
             failures = 0
-        except (BackendError, OSError) as error:
+        except Exception as error:  # One that escaped would end the sandbox with no word of the cause.
             failures += 1
             if failures == _MAX_FAILURES:
                 message = f"The sandbox was ended, since its use of the disk (limits.disk) cannot be measured: {error}"
