@@ -13,7 +13,7 @@ RUN { python3 -m ensurepip --version && git --version; } 2>/dev/null || { \
 
 COPY . /usr/src/sandbox
 RUN python3 -m venv /opt/sandbox \
-    && /opt/sandbox/bin/pip install --no-cache-dir "/usr/src/sandbox[server,postgres,kubernetes]"
+    && /opt/sandbox/bin/pip install --no-cache-dir "/usr/src/sandbox[server,postgres,kubernetes,otel]"
 
 ENV PATH=/opt/sandbox/bin:$PATH \
     LANG=C.UTF-8 \

@@ -24,6 +24,7 @@ def server(tmp_path_factory):
     strict = directory / "strict.toml"
     strict.write_text('extends = "hosted"\nnetwork = ["allowed.test"]\ncommands.deny = ["shutdown"]\n')
     options = ["--image", support.DEBIAN, "--policy=hosted", f"--policy={strict}", "--limit=check_every=0.2"]
+    options += ["--policy=base=e2b", "--allow=public-ports", "--port-domain=ports.test"]
     with serving(directory, *options) as one:
         yield one
 
@@ -44,6 +45,11 @@ def report(admin, path):
 
 def usage_of(admin, path, amount):
     return sum(each[amount] for each in admin.get("/v1/admin/usage").json() if each["sandbox"] == path[-24:])
+
+
+def wait_for_two_readings(admin, path):
+    seen = set()
+    support.wait_until(lambda: seen.add(report(admin, path)["measured"]) or len(seen) > 2, 60)
 
 
 def test_the_operator_sees_a_runaway_and_stops_it(server, admin, client, path):
@@ -83,6 +89,38 @@ def test_a_stopped_tenant_runs_nothing_until_it_is_let_back(server, admin, clien
     assert admin.post(f"{tenant}/resume").status_code == 204
     assert run(client, path, "cat file")["stdout"] == "kept\n"
     assert refusal(admin.post("/v1/admin/tenants/nobody/stop")) == (404, "no_such_tenant")
+
+
+def test_a_stopped_tenants_public_port_is_closed(server, admin, client):
+    path, tenant = create(client, public_ports=[8000]), f"/v1/admin/tenants/{name_of(client)}"
+    host = {"Host": f"8000-{path[-24:]}.ports.test"}
+    with server.client() as nobody:
+        admin.post(f"{tenant}/stop")
+        assert refusal(nobody.get("/", headers=host)) == (403, "tenant_stopped")
+        admin.post(f"{tenant}/resume")
+        assert nobody.get("/", headers=host).status_code not in (401, 403)  # Nothing listens there.
+
+
+@pytest.mark.long
+def test_a_machine_is_measured_and_a_paused_one_gathers_no_running_time(admin, client):
+    path = create(client, policy="base")
+    run(client, path, f"head -c {5 * MIB} /dev/zero >/var/tmp/file")
+    support.wait_until(lambda: (seen := report(admin, path))["memory"] and (seen["disk"] or 0) >= 5 * MIB, 60)
+    assert client.post(f"{path}/pause").is_success
+    wait_for_two_readings(admin, path)
+    before = usage_of(admin, path, "running_seconds")
+    wait_for_two_readings(admin, path)
+    assert (report(admin, path)["state"], usage_of(admin, path, "running_seconds")) == ("paused", before)
+    assert report(admin, path)["memory"]
+
+
+def test_no_text_of_a_tenants_breaks_the_operators_list(admin, client, path):
+    for name in ("../\ud800", "../\x1b[2J", "../" + "x" * 3000):
+        body = json.dumps({"path": name})
+        client.post(f"{path}/workspace/stat", content=body, headers={"Content-Type": "application/json"})
+    client.get(f"{path}/content?name=../%ff")
+    support.wait_until(lambda: "xxx" in admin.get("/v1/admin/events").text)
+    assert all(each["message"].isprintable() for each in admin.get("/v1/admin/events").json())
 
 
 def test_a_tenants_own_limits_replace_the_servers(server, admin, client, path):

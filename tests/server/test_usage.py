@@ -119,7 +119,7 @@ def test_records_survive_a_crash(tmp_path):
         with server.client(token=token) as client, server.admin() as admin:
             path = create(client)
             run(client, path, "ulimit -t 1; while :; do :; done")
-            support.wait_until(lambda: total(admin, "cpu_seconds") >= 1, 60)
+            support.wait_until(lambda: total(admin, "cpu_seconds") > 0.8, 60)
             before = total(admin, "cpu_seconds"), total(admin, "running_seconds")
         server.process.kill()
         server.process.wait()
@@ -129,7 +129,7 @@ def test_records_survive_a_crash(tmp_path):
             run(client, path, "true")
             support.wait_until(lambda: admin.get("/v1/admin/sandboxes").json()[0]["cpu"] is not None, 60)
             support.wait_until(lambda: total(admin, "running_seconds") > before[1] + 3, 60)
-            assert total(admin, "cpu_seconds") < before[0] + 0.9  # The command's second is counted once.
+            assert total(admin, "cpu_seconds") < before[0] + 0.7  # The command's second is counted once.
             assert total(admin, "running_seconds") < time.time() - began
             client.delete(path)
 

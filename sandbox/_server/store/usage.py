@@ -185,7 +185,8 @@ def _with_unheld(connection: Connection, samples: list[tuple[Record, Sample]], n
 
 def _is_worth_recording(before: Mark, sample: Sample) -> bool:
     has_run = before.is_running or sample.is_running or sample.seen_running > 0
-    return has_run or sample.disk not in (None, before.disk) or sample.time - before.time >= _IDLE_SECONDS
+    has_news = sample.consumption is not None or sample.disk not in (None, before.disk)
+    return has_run or has_news or sample.time - before.time >= _IDLE_SECONDS
 
 
 def _usage_row(record: Record, hour: int, amounts: Amounts) -> dict[str, Any]:
