@@ -29,18 +29,13 @@ from tests.image.building import machine
 from tests.machine import oracle
 print(json.dumps(oracle.in_a_sandbox(machine(sys.argv[1]))))
 """
-_CASES = [
-    (support.BUSYBOX, "with-ids", "root"),
-    pytest.param(support.BUSYBOX, "with-ids", "app", marks=pytest.mark.long),
-    pytest.param(support.BUSYBOX, "without-ids", "root", marks=pytest.mark.long),
-    pytest.param(support.DEBIAN, "with-ids", "root", marks=pytest.mark.long),
-    pytest.param(support.DEBIAN, "with-ids", "app", marks=pytest.mark.long),
-    pytest.param(support.DEBIAN, "without-ids", "root", marks=pytest.mark.long),
-]
+_CASES = [("with-ids", "root"), ("with-ids", "app"), ("without-ids", "root")]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("base", "ids", "user"), _CASES)
+@pytest.mark.parametrize(("ids", "user"), _CASES)
+@pytest.mark.parametrize("base", [support.DEBIAN, support.BUSYBOX])
 def test_it_agrees_with_docker_run(ordinary, base, ids, user):
     support.require("docker")
     archive = ordinary.home / "image.tar"

@@ -17,7 +17,7 @@ from sandbox import (
     remove_snapshot,
 )
 from sandbox._backends import kit
-from sandbox._backends.image import network, store
+from sandbox._backends.image import backend, network, store
 from sandbox._backends.local import scope
 from sandbox._base.places import state_root
 from sandbox._supervisor import FLAGS, landlock, pack
@@ -184,6 +184,7 @@ def test_an_open_network_has_ports_of_its_own(busybox, listener):
 
 def test_where_nothing_applies_limits_only_a_named_one_is_refused(busybox, monkeypatch):
     monkeypatch.setattr(scope, "_slice", lambda: "this machine has no cgroup v2")
+    monkeypatch.setattr(backend, "_can_apply_all_limits", backend._can_apply_all_limits.__wrapped__)
     policy = SandboxPolicy(extends="machine", backend="local", container={"image": busybox})
     with SyncSandbox(None, policy) as box:
         assert any("memory is only watched" in gap for gap in box.enforcement.not_enforced)

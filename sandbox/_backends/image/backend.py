@@ -7,7 +7,7 @@ import select
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from ..._base.errors import BackendError, PolicyError, RequestError, SandboxError
@@ -15,6 +15,7 @@ from ..._base.places import NO_SPACE, PRIVATE_HOME, state_is_full, writing_state
 from ..._base.text import printable
 from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
+from ..._policy.sections import Limits
 from ..._state.sweeps import sweep_now_and_then
 from ..._supervisor import kernel, landlock, seccomp
 from .. import disk_usage, machine, sockets
@@ -35,7 +36,9 @@ _PROCESSORS = "/sys/devices/system/cpu"
 def obstacle() -> str | None:
     if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES or not kernel.is_at_least(5, 12):
         return "it needs Linux 5.12 or later, on x86-64 or ARM64"
-    network.obstacle()  # `gaps` must not block, so its answer is found here and remembered.
+    # `gaps` must not block, so what it asks is found out here, and remembered.
+    network.obstacle()
+    _can_apply_all_limits()
     try:
         ids.own_ids()
     except ids.ProgramError as error:
@@ -50,12 +53,17 @@ def obstacle() -> str | None:
     return None
 
 
+@cache
+def _can_apply_all_limits() -> bool:
+    return scope.obstacle(Limits(memory=1 << 30, cpus=1, processes=1024)) is None  # The amounts do not matter.
+
+
 def _with_default_limits(policy: SandboxPolicy) -> SandboxPolicy:
     """A machine has the limits that an engine would give it, where systemd can apply them."""
-    if not policy.container.machine:
+    if not (policy.container.machine and _can_apply_all_limits()):
         return policy
     limits = policy.limits.model_copy(update=policy.container_limits._asdict())
-    return policy if scope.obstacle(limits) else policy.model_copy(update={"limits": limits})
+    return policy.model_copy(update={"limits": limits})
 
 
 def gaps(policy: SandboxPolicy) -> list[str]:
