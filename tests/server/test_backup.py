@@ -68,6 +68,15 @@ def test_awkward_files_come_back_and_gnu_tar_reads_them_too(tmp_path):
     assert facts(ours) == facts(original) == facts(gnus)
 
 
+def test_a_tree_that_is_too_deep_is_named_and_does_not_spoil_the_restore(tmp_path):
+    support.write_files(tmp_path / "live", {"d/" * 300 + "lost": "", "d/" * 249 + "kept": "1"})
+    (copy := tmp_path / "copy").mkdir()
+    packed = io.BytesIO()
+    assert files.pack(tmp_path / "live", packed).unreadable == ["d/" * 250 + "d"]
+    files.unpack(io.BytesIO(packed.getvalue()), copy)
+    assert (copy / ("d/" * 249 + "kept")).read_text() == "1"
+
+
 @pytest.mark.parametrize(("changes", "is_of_one_moment"), [(1, True), (99, False)])
 def test_a_workspace_that_changes_while_it_is_read_is_read_again(tmp_path, changes, is_of_one_moment):
     class Disturbing(io.BytesIO):

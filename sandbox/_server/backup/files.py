@@ -17,6 +17,7 @@ from ... import DeniedError, FileError, FileInfo, SandboxPolicy, Workspace, open
 _UNRULED = SandboxPolicy(filesystem={"unprotect": ["*"]})
 _ATTEMPTS = 3
 _MAX_PATH_BYTES = 3000  # With the workspace's own path before it, it must stay below the kernel's limit.
+_MAX_DEPTH = 250  # The resolver lists a directory that is a little deeper than it could make again.
 _CHUNK = 1 << 20
 _Extent = tuple[int, int]  # an offset and a length
 
@@ -51,7 +52,7 @@ def _listing(workspace: Workspace) -> tuple[list[FileInfo], list[str]]:
             unreadable += _unless_gone(directory, error)
             continue
         for info in listed:
-            if len(os.fsencode(info.path)) > _MAX_PATH_BYTES:
+            if len(os.fsencode(info.path)) > _MAX_PATH_BYTES or info.path.count("/") >= _MAX_DEPTH:
                 unreadable.append(info.path)
             elif os.path.dirname(info.path) != ("" if directory == "." else directory):
                 break  # The directory has just been replaced by a link.
