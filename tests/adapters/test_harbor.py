@@ -110,3 +110,44 @@ def test_a_policy_that_is_no_machine_is_refused_before_any_trial(tmp_path):
     assert done.returncode != 0
     assert 'Add extends = "machine"' in done.stderr
     assert "Traceback" not in done.stdout + done.stderr
+
+
+@pytest.mark.long
+def test_evidence_comes_from_another_service_once_the_agent_is_stopped(tmp_path):
+    settings = """
+        cpus = 1
+        memory_mb = 256
+        storage_mb = 1024
+        network_mode = "no-network"
+        env = { WORD = "seen" }
+        [verifier]
+        environment_mode = "separate"
+        [[verifier.collect]]
+        service = "witness"
+        command = "rm /shared/beat && sleep 1 && echo $WORD $(ls /shared) >/evidence"
+        [[artifacts]]
+        service = "witness"
+        source = "/evidence"
+    """
+    services = {
+        "main": {"volumes": ["shared:/shared"], "deploy": {"resources": {"limits": {"memory": "${MEMORY}"}}}},
+        "witness": {
+            "image": support.BUSYBOX,
+            "command": "sleep 600",
+            "environment": ["WORD=${WORD}"],
+            "volumes": ["shared:/shared"],
+        },
+    }
+    task = tmp_path / "tasks/witnessed"
+    write_task(task, settings, "touch /shared/beat /shared/work; while sleep 0.1; do touch /shared/beat; done &")
+    support.write_files(
+        task,
+        {
+            "environment/docker-compose.yaml": json.dumps({"services": services, "volumes": {"shared": {}}}),
+            "tests/Dockerfile": f"FROM {support.DEBIAN}\nCOPY test.sh /tests/\n",
+            "tests/test.sh": f"#!/bin/bash\ncat /evidence; {REWARD}\n",
+        },
+    )
+    trial = run_tasks(tmp_path)["witnessed"]
+    assert trial[:2] == (1, "")
+    assert trial.log("verifier/test-stdout.txt") == "seen work\n"
