@@ -78,7 +78,7 @@ class SandboxEnvironment(BaseEnvironment):
     def box(self) -> Sandbox:
         """The trial's sandbox, for what Harbor has no call for, such as snapshots."""
         if self._box is None:
-            raise RuntimeError("The environment is not running. Call `start` first.")
+            raise RuntimeError("The environment has not started, or has stopped.")
         return self._box
 
     def _validate_definition(self) -> None:
@@ -99,8 +99,8 @@ class SandboxEnvironment(BaseEnvironment):
             env=self._startup_env() | self._base.env,
             max_output_bytes=_MAX_OUTPUT,
         )
-        self._box = Sandbox(None, policy, label=f"harbor {self.session_id}", on_progress=self.logger.debug)
-        await self._box.open()
+        box = Sandbox(None, policy, label=f"harbor {self.session_id}", on_progress=self.logger.debug)
+        self._box = await box.open()
         await self._box.warm_up()
         await self._upload_environment_dir_after_start()
         await self.ensure_dirs(self._mount_targets(writable_only=True))
