@@ -32,6 +32,7 @@ __all__ = ["SandboxEnvironment"]
 # Agents read whole files through `exec`, which the usual limit of 1 MiB would cut.
 _MAX_OUTPUT = "64MiB"
 _MIB = 1 << 20
+_ROOT = "0"  # By number, since an image may have no /etc/passwd.
 # What Harbor gives the image's entrypoint to run.
 _IDLE = ["sh", "-c", "sleep infinity"]
 
@@ -228,6 +229,8 @@ class SandboxEnvironment(BaseEnvironment):
         seconds: int | None,
         user: str | int | None,
     ) -> ExecResult:
+        if user == "root":
+            user = _ROOT
         listener = self._output_callback()
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -251,26 +254,26 @@ class SandboxEnvironment(BaseEnvironment):
         return ExecResult(stdout=output or None, return_code=done.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self.box.upload(source_path, target_path, user="root")
+        await self.box.upload(source_path, target_path, user=_ROOT)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self.box.upload(source_dir, target_dir, user="root")
+        await self.box.upload(source_dir, target_dir, user=_ROOT)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        await self.box.download(source_path, target_path, user="root")
+        await self.box.download(source_path, target_path, user=_ROOT)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.box.download(source_dir, target_dir, user="root")
+        await self.box.download(source_dir, target_dir, user=_ROOT)
 
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        await self._service(service).download(source_path, target_path, user="root")
+        await self._service(service).download(source_path, target_path, user=_ROOT)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        await self._service(service).download(source_dir, target_dir, user="root")
+        await self._service(service).download(source_dir, target_dir, user=_ROOT)
 
 
 def _base_policy(name: str | None) -> SandboxPolicy:
