@@ -265,7 +265,7 @@ class Sandbox(HarnessMethods, HistoryMethods, KeepingMethods):
         """Replace the allow-list, at once. Connections that are no longer allowed are closed.
 
         Raises:
-            RequestError: A destination is wrong, or the policy's `network` is no list.
+            RequestError: A destination is wrong, or the policy's `network` is no list. "none" does accept `[]`.
             DeniedError: On a server, a destination is not within the operator's list.
 
         Example:

@@ -152,7 +152,7 @@ def choose(policy: SandboxPolicy, obstacle: Callable[[str], str | None]) -> Choi
         if not problem:
             return Choice(can, "; ".join(["the lightest that enforces the policy", *passed_over]))
         passed_over.append(f"{can.mechanism} does not work here: {problem}")
-    raise _unenforceable(policy.backend, passed_over)
+    raise _unenforceable(policy, passed_over)
 
 
 def _candidates(policy: SandboxPolicy) -> list[Capabilities]:
@@ -165,9 +165,18 @@ def _candidates(policy: SandboxPolicy) -> list[Capabilities]:
     return named
 
 
-def _unenforceable(backend: str, passed_over: list[str]) -> PolicyError:
+def _unenforceable(policy: SandboxPolicy, passed_over: list[str]) -> PolicyError:
+    backend, container = policy.backend, policy.container
     reasons = "".join(f"  - {reason}\n" for reason in passed_over)
-    remedy = "Start" if backend == "kubernetes" else "Install bubblewrap, start"
+    is_for_an_image = container.machine or container.image or container.dockerfile
+    if backend == "local" and is_for_an_image and not container.image:
+        remedy = "With no daemon, name a ready image in container.image. Or start"
+    elif backend == "auto" and container.image:
+        remedy = 'To run the image with no daemon, set backend = "local". Or start'
+    elif backend == "kubernetes" or is_for_an_image:
+        remedy = "Start"
+    else:
+        remedy = "Install bubblewrap, start"
     return PolicyError(
         f'No mechanism of backend = "{backend}" can enforce this policy here, so nothing was run:\n'
         f'{reasons}{remedy} and use Docker (backend = "docker"), or relax the rule named above.',

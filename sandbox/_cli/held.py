@@ -90,4 +90,4 @@ def told_and_asked(chosen: Choices, boxes: list[Sandbox], *, is_screen_lent: boo
     if has_held and not chosen.server and os.isatty(0) and os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp():
         from .upkeep.asking import ask_about_held
 
-        ask_about_held(chosen.workspace, began)
+        ask_about_held(chosen.directory, began)

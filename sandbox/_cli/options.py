@@ -33,7 +33,7 @@ PolicyOption = Annotated[
         "-p",
         envvar="SANDBOX_POLICY",
         metavar="FILE_OR_PRESET",
-        help="A TOML or JSON file, or a preset such as default, read-only, ci, untrusted, dev, agent, claude or codex.",
+        help="A TOML or JSON file, or a preset such as default, read-only, ci, untrusted, machine, dev or claude.",
     ),
 ]
 ServerOption = Annotated[
@@ -55,7 +55,15 @@ def option(name: str, value: str | None, meaning: str) -> Any:
 class Choices:
     """The options that several commands have. Each names its own with `takes`."""
 
-    workspace: WorkspaceOption = Path()
+    workspace: Annotated[
+        Path | None,
+        typer.Option(
+            "--workspace",
+            "-w",
+            metavar="DIR",
+            help="The directory that the agent works in. By default this one, but a machine gets none of yours.",
+        ),
+    ] = None
     policy: PolicyOption = "default"
     backend: Annotated[str | None, option("--backend", "NAME", "auto, local, docker or kubernetes.")] = None
     image: Annotated[str | None, option("--image", "IMAGE", "Run in a container of this image.")] = None
@@ -105,6 +113,17 @@ class Choices:
         return None if self.server or self.private else self.id
 
     @property
+    def directory(self) -> Path:
+        return self.workspace or Path()
+
+    def directory_for(self, policy: SandboxPolicy) -> Path | None:
+        """A machine is whole only with no directory of the host, so it gets one only if that is asked for."""
+        is_asked_for = self.workspace or self.repository or policy.filesystem.workspace == "private"
+        if policy.container.machine and not is_asked_for:
+            return None
+        return self.directory
+
+    @property
     def seconds(self) -> float | None:
         try:
             return None if self.timeout is None else parse_duration(self.timeout) or _NO_DEADLINE
@@ -115,10 +134,10 @@ class Choices:
         policy = SandboxPolicy.find(self.policy)
         changes = self._grants(policy)
         if self.image is not None:
-            changes |= {
-                "container": {"image": self.image},
-                **({"backend": "docker"} if policy.backend == "local" else {}),
-            }
+            changes["container"] = {"image": self.image}
+            # A local policy that is meant for an image runs this one with no daemon too.
+            if policy.backend == "local" and not (policy.container.image or policy.container.machine):
+                changes["backend"] = "docker"
         if self.dockerfile is not None:
             changes.setdefault("container", {})["dockerfile"] = self.dockerfile
             if policy.backend == "local":
@@ -141,7 +160,7 @@ class Choices:
         from ..manage import grant_repository
 
         try:
-            return grant_repository(policy, self.repository, self.workspace)
+            return grant_repository(policy, self.repository, self.directory)
         except PolicyError as error:
             raise PolicyError(f"--repository: {error}") from None
 
@@ -172,6 +191,8 @@ class Choices:
     def _first_given(self, names: Sequence[str]) -> str | None:
         """The flag of the first of these options that was given."""
         for name in names:
+            if name == "workspace" and self.directory == Path():
+                continue
             if getattr(self, name) not in (getattr(Choices, name), []):
                 return "--" + _FLAGS.get(name, name.replace("_", "-"))
         return None
@@ -202,7 +223,7 @@ class Choices:
         if (found := remote(self.server, None if options.get("view") else self.id)) is None:
             policy = self.effective_policy()
             return Sandbox(
-                self.workspace,
+                self.directory_for(policy),
                 policy.model_copy(update={"waiting_shell": False}) if is_for_one_command else policy,
                 name=self.name,
                 label=label,

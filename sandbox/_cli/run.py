@@ -70,6 +70,7 @@ def run(
     sandbox run -- pytest -q
     sandbox run --policy ci -- 'make && make test'
     sandbox run --policy claude --tty -- claude
+    sandbox run --policy machine --image debian:12 -- whoami
     sandbox run --id NAME -- git status
     """
     if review:
@@ -94,6 +95,8 @@ def run(
             raise RequestError("Give --tty or --json, not both.")
         if review and (chosen.server or box.policy.filesystem.workspace == "private"):
             raise RequestError("A private or remote run is reviewed with `sandbox diff`. Leave --review out.")
+        if review and chosen.directory_for(box.policy) is None:
+            raise RequestError("A machine has no directory of yours to review. Add --workspace, or leave --review out.")
         if review:
             checkpoints.require_reviewer()
         async with opened(box, chosen):
@@ -132,7 +135,8 @@ def run(
 
     async def watched_work() -> int:
         watches = _checks_links(outward_links) and not (chosen.server or chosen.joined)
-        with watching_links(chosen.workspace, links) if watches else nullcontext():
+        directory = chosen.directory_for(chosen.effective_policy()) if watches else None
+        with watching_links(directory, links) if directory else nullcontext():
             return await work()
 
     with workflow_guard({"Denied by the sandbox": denials, "Links that lead out of the workspace": links}):
@@ -143,7 +147,7 @@ def run(
     if links and outward_links is OutwardLinks.FAIL:
         code = SANDBOX_FAILED
     for used_policy, since in reviews:
-        with manage.open_checkpoints(chosen.workspace, used_policy) as history:
+        with manage.open_checkpoints(chosen.directory, used_policy) as history:
             checkpoints.review(history, since)
     raise typer.Exit(code)
 

@@ -19,6 +19,7 @@ from .journal import Journal
 _WAIT_PROGRAM = "import sys;sys.path.append(sys.argv[1]);from _supervisor.entrypoint import main;main()"
 _KEPT_OUTPUT_BYTES = 500
 _MAX_SHOWN = 200
+_NOT_FOUND = 127  # A shell's exit code for a program that is not there.
 
 
 class Entrypoint:
@@ -92,7 +93,10 @@ class Entrypoint:
         if flags & frames.NOT_STARTED:
             self._journal.notify(f"The entrypoint ({self._name}) could not be started: {os.strerror(code)}.")
         elif code:
-            self._journal.notify(f"The entrypoint ({self._name}) ended with exit code {code}. {self.output}".rstrip())
+            notice = f"The entrypoint ({self._name}) ended with exit code {code}. {self.output}".rstrip()
+            if code == _NOT_FOUND:
+                notice += " (If the script exists, its #! line names a missing program, or it has CRLF line ends.)"
+            self._journal.notify(notice)
 
 
 async def _read_listing(waiter: Channel) -> bytes:

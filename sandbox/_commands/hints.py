@@ -48,8 +48,9 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
                 "Retrying will not help; the operator can install bubblewrap or change `network`."
             )
         elif _NO_NETWORK.search(output):
+            reachable = "loopback and the sandbox's own services work" if plan.membership else "loopback works"
             found.append(
-                'The policy has network = "none": only loopback works. Retrying will not help; '
+                f'The policy has network = "none": only {reachable}. Retrying will not help; '
                 "the operator can pass --allow-host HOST, or list it in `network`."
             )
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
@@ -66,6 +67,8 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
             f"{name!r} is hidden (filesystem.hidden), so it cannot be read, written or removed. Do without it. "
             "If it is hidden_if_untracked, the operator can show it with --readable PATH."
         )
+    elif plan.is_whole_machine and not policy.read_only:
+        pass  # What cannot be written there cannot be under `docker run` either, and no setting changes it.
     elif can.shadows and not policy.read_only and _MOUNT_POINT.search(output):
         found.append(
             "A protected file or folder (filesystem.protected, filesystem.unprotect) cannot be removed or replaced. "
@@ -82,7 +85,8 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
         )
     elif cannot_read and hides:
         found.append("The policy hides some paths (filesystem.hidden), and they cannot be read or written.")
-    if can.mounts and "No space left on device" in output and not result.notices:
+    has_scratch_space = can.mounts and not plan.is_whole_machine
+    if has_scratch_space and "No space left on device" in output and not result.notices:
         found.append(f"If the workspace's disk has room, it was /tmp or the home that was full. {SCRATCH_ADVICE}")
     if plan.overlay and "Invalid cross-device link" in output:
         found.append(

@@ -360,6 +360,8 @@ class LocalEngine(Tooling):
 
     async def set_network(self, destinations: Sequence[str]) -> None:
         allow_list = self._place.plan.allow_list
+        if allow_list is None and destinations in ([], ()) and self._has_no_network():
+            return  # Nothing can be reached already, which is all that an empty list asks for.
         if allow_list is None:
             raise RequestError(
                 f'This sandbox was started with network = "{self.policy.network}", so it has no allow-list to change. '
@@ -369,6 +371,9 @@ class LocalEngine(Tooling):
         async with self._pipeline.operation("set_network", {"network": destinations}):
             await allow_list.replace(destinations)
             self.policy = self.policy.model_copy(update={"network": allow_list.entries})
+
+    def _has_no_network(self) -> bool:
+        return self.policy.network == "none"
 
     async def snapshot(self, label: str) -> "Snapshot":
         from .._views import snapshots

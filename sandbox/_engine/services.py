@@ -60,6 +60,9 @@ class ServiceEngine(LocalEngine):
     async def snapshot(self, label: str) -> "Snapshot":
         raise PolicyError("A snapshot cannot hold the services of container.compose. Download the files instead.")
 
+    def _has_no_network(self) -> bool:
+        return all(engine.policy.network == "none" for engine in self.services.values())
+
     async def wait_until_healthy(self, check: HealthCheck) -> str | None:
         """Returns why it is not, once Docker would have given up too."""
         kind, *words = check.test

@@ -97,7 +97,8 @@ class Tooling:
         setup = self._setup
         self._api = api = ToolAPI(self.workspace, self._run_for_a_tool, self._journal, lambda: setup.ui)
         stack.callback(api._close)
-        self._registry = Registry(self.policy, api, built_in_tools(self.policy, self._use_built_in, api))
+        built_in = built_in_tools(self.policy, self._use_built_in, api, has_services=setup.membership is not None)
+        self._registry = Registry(self.policy, api, built_in)
         for given in self._in_code:
             for tool in await self._registry.made(given, _IN_CODE):
                 self._registry.add(tool, _IN_CODE)

@@ -256,7 +256,8 @@ class RemoteEngine(Tooling):
             raise RequestError('An allow-list is a list of destinations, such as ["api.example.com"].')
         async with self._pipeline.operation("set_network", {"network": destinations}):
             await self._client.ask("PUT", "/network", {"destinations": destinations})
-            self.policy = self.policy.model_copy(update={"network": tuple(dict.fromkeys(destinations))})
+            if self.policy.network != "none":
+                self.policy = self.policy.model_copy(update={"network": tuple(dict.fromkeys(destinations))})
 
     async def snapshot(self, label: str) -> Snapshot:
         async with self._pipeline.operation("snapshot", {"label": label}):

@@ -17,6 +17,8 @@ _WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]+))?")
 
 
 def rules_for(destinations: list[str], policy: SandboxPolicy) -> Network:
+    if policy.network == "none" and not destinations:
+        return Network()  # Nothing can be reached already.
     if isinstance(policy.network, str):
         problem = (
             f'The policy has network = "{policy.network}", so there is no list to change. Ask for one with a list.'

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from .._backends.choice import choose, choose_here
 from .._backends.enforcement import describe
+from .._backends.plan import DEFAULT_WORKDIR, Plan
 from .._base.errors import PolicyError, file_error
 from .._base.places import is_within
 from .._base.results import Enforcement
@@ -36,12 +37,17 @@ def explain_command(policy: SandboxPolicy, command: str) -> Verdict:
     return Verdict(found.action, found.rule, found.reason)
 
 
-def explain_policy(policy: SandboxPolicy, workspace: str | os.PathLike[str] = ".") -> Enforcement:
+def explain_policy(policy: SandboxPolicy, workspace: str | os.PathLike[str] | None = ".") -> Enforcement:
     """The backend that the policy picks on this machine, why, and what it enforces.
+
+    As for a `Sandbox`, a `workspace` of None means no directory of the host.
 
     Raises:
         PolicyError: Nothing here can enforce it.
     """
+    if workspace is None:
+        plan = Plan(policy, DEFAULT_WORKDIR, (-1, -1), [], lambda message: None, in_image=True)
+        return describe(policy, choose_here(policy, None), plan)
     try:
         owner = os.stat(workspace).st_uid
     except OSError as error:

@@ -16,7 +16,7 @@ import docker.credentials.errors
 import docker.errors
 import docker.utils
 
-from ..._base.errors import BackendError
+from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME, shipped
 from ..._policy.sections import Container
 from ..._supervisor import FLAGS
@@ -26,6 +26,8 @@ from .owners import cleared_owner_labels, owner_labels
 from .pulling import PullProgress
 
 PREPARED = "workspace-sandbox-prepared"
+# To the engine, these would be tags of an image called "docker-archive" or "oci", to be pulled from a registry.
+_IN_A_FILE = ("docker-archive:", "oci:")
 _DEFAULT_BASE = "python:3.13-slim"
 _MAX_ARCHIVE_BYTES = 256 << 20  # What is copied out of an image passes through this program's memory.
 _PULL_REMEDY = "Check container.image, or fetch it with `docker pull`."
@@ -57,6 +59,11 @@ class Image(NamedTuple):
 
 
 def base_image(api: docker.APIClient, policy: Container, report: Report) -> Details:
+    if policy.image and policy.image.startswith(_IN_A_FILE):
+        raise PolicyError(
+            f'container.image: {policy.image} is a file, which only backend = "local" runs. Choose that backend, '
+            "or load the image into the engine and give its name."
+        )
     if policy.image:
         return find_or_pull(api, policy.image, report)
     return _find_or_build_default(api, report)

@@ -23,7 +23,7 @@ def show(
     """Print the effective policy as a policy file, with the backend that it picks here and why."""
     effective = manage.without_credentials(chosen.effective_policy())
     try:
-        enforcement = manage.explain_policy(effective, chosen.workspace)
+        enforcement = manage.explain_policy(effective, chosen.directory_for(effective))
     except PolicyError:
         if not as_json:
             print(printable(effective.to_toml()))

@@ -38,7 +38,11 @@ FILE_TOOLS = {
 
 
 def built_in_tools(
-    policy: SandboxPolicy, use: Callable[[str, BaseModel, ToolContext], Awaitable[ToolResult]], api: ToolAPI
+    policy: SandboxPolicy,
+    use: Callable[[str, BaseModel, ToolContext], Awaitable[ToolResult]],
+    api: ToolAPI,
+    *,
+    has_services: bool = False,
 ) -> list[Tool]:
     """`use` runs one by its name, where the files and the commands are."""
 
@@ -46,5 +50,5 @@ def built_in_tools(
         return Tool(name, description, parameters, partial(use, name), label=label, read_only=read_only)
 
     tools = [made(name, " ".join(str(each.work.__doc__).split()), *each[1:]) for name, each in FILE_TOOLS.items()]
-    tools += [*(made(*each) for each in shell_tools(policy)), resolve_tool(api)]
+    tools += [*(made(*each) for each in shell_tools(policy, has_services)), resolve_tool(api)]
     return [replace(tool, **renderers.BUILT_IN.get(tool.name, {})) for tool in tools]

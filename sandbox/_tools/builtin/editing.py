@@ -19,7 +19,7 @@ from .files import MAX_EDIT_BYTES, Encoding, Files, how_saved
 from .replacing import replace
 
 _MAX_WRITE = 50 << 20
-_PATH = "Relative to the workspace root, or absolute and inside it"
+_PATH = "Relative to the workspace root, or absolute"
 
 
 class WriteFile(Parameters):

@@ -41,7 +41,7 @@ _IMAGE = re.compile(
 
 
 class ReadFile(Parameters):
-    path: str = Field(description="Relative to the workspace root, or absolute and inside it")
+    path: str = Field(description="Relative to the workspace root, or absolute")
     offset: int | None = Field(None, ge=1, description="The first line to return, counting from 1")
     limit: int | None = Field(None, ge=1, description=f"The most lines to return; {_DEFAULT_LINES} by default")
     encoding: Encoding | None = Field(None, description="Only to overrule a wrong guess, such as 'cp1251'")

@@ -38,9 +38,11 @@ class JobAction(Parameters):
     wait_secs: float | None = Field(None, ge=0, description="For read and send: how long to wait for new output")
 
 
-def shell_tools(policy: SandboxPolicy) -> list[tuple[str, str, type[Parameters], str]]:
+def shell_tools(policy: SandboxPolicy, has_services: bool) -> list[tuple[str, str, type[Parameters], str]]:
     """The name, description, parameters and label of each."""
     network = {"none": "There is no network.", "open": ""}.get(str(policy.network), "Only some hosts are reachable.")
+    if has_services and policy.network == "none":
+        network = "There is no network beyond the sandbox's own services."
     description = (
         "Run a shell command in the workspace root, with no terminal and empty stdin. Each call is a new shell. "
         f"It is killed after {policy.bash_timeout:g} s, or timeout_secs (at most {policy.max_timeout:g}). {network}"
