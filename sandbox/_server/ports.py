@@ -66,7 +66,7 @@ def _with_a_cookie(scope: Scope, token: str) -> Response:
 
 
 def _without_tokens(headers: Fields, target: Target, host: str) -> Fields:
-    kept = [(b"host", host.encode())]
+    kept = [(b"Host", host.encode())]
     for name, value in headers:
         if name == b"cookie":
             value = b";".join(each for each in value.split(b";") if each.partition(b"=")[0].strip() != _TICKET).strip()
