@@ -189,6 +189,7 @@ class LocalShell(StatefulShell):
     async def _run(self, text: str, seconds: float, updates: Updates | None, on_output: OnOutput | None) -> RunResult:
         lifecycle = self._shells.lifecycle
         link = await lifecycle.link()
+        lifecycle.require_awake()
         if self._is_ready and (self._processes[-1].ending or not self._processes[-1].process.has_processes):
             self._lose("The shell ended after its last command.")
         if not self._is_ready:

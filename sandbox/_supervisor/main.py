@@ -344,9 +344,10 @@ def _confine(settings: "Settings", *, watches_execs: bool) -> int | None:
         landlock.close_abstract_sockets()
     # The filter comes last, since it refuses some of the calls above.
     is_mediated = _paths_to_mediate(settings) is not None
-    # Root in a machine can join any group, and so could leave a set-group-ID program on the host.
+    # In a machine, root can join any group, and an image or a Compose file can name any for its user. So a command
+    # could leave a set-group-ID program of that group on the host.
     set_id_bits = stat.S_ISUID
-    if settings.get("machine") and os.geteuid() == 0:
+    if settings.get("machine"):
         set_id_bits |= stat.S_ISGID
     return seccomp.install(abi, settings.get("network", False), is_mediated, watches_execs, set_id_bits)
 

@@ -72,7 +72,7 @@ def _pack(target: str, listing: str | None = None) -> None:
     for path in libraries:
         name = os.path.basename(path)
         if name.startswith(("ld-", "ld64")):
-            _copy_executable(path, f"{target}/bin/sandbox")
+            _copy_loader(path, f"{target}/bin/sandbox")
         else:
             _copy_executable(path, f"{target}/lib/{name}")
     for name, file in modules.items():
@@ -116,6 +116,18 @@ def _copy_executable(source: str, destination: str) -> None:
     os.makedirs(os.path.dirname(destination), exist_ok=True)
     shutil.copyfile(source, destination)
     os.chmod(destination, 0o755)
+
+
+def _copy_loader(source: str, destination: str) -> None:
+    """No option keeps glibc's loader from the image's list of libraries, which would run before our filter is on.
+
+    So the copy looks for that list under a name of the same length, at which there can be no file.
+    """
+    _copy_executable(source, destination)
+    with open(destination, "r+b") as file:
+        program = file.read()
+        file.seek(0)
+        file.write(program.replace(b"/etc/ld.so.preload\0", b"/proc/self/nothing\0"))
 
 
 def _compile_module(name: str, file: str, root: str) -> None:

@@ -201,6 +201,33 @@ def test_a_granted_directory_counts_as_the_hosts(backend, workspace):
         assert box.run(f"cp /bin/true {workspace}/a && ! chmod 4755 {workspace}/a").exit_code == 0
 
 
+def test_a_user_of_any_group_leaves_no_set_group_id_file(backend, workspace):
+    workspace.chmod(0o777)
+    policy = machine(DEBIAN, container={"user": "1500:0"}, filesystem={"writable": [workspace]})
+    with SyncSandbox(None, policy) as box:
+        box.run(f"cd {workspace}; cp /bin/true a; chmod 750 a; chmod 2755 a")
+    assert stat.S_IMODE((workspace / "a").stat().st_mode) == 0o750
+
+
+def test_the_images_preloaded_libraries_reach_commands_and_not_our_programs(backend):
+    support.require("docker")
+    script = "cp /lib/*/libdl.so.2 /preloaded.so; echo /preloaded.so >/etc/ld.so.preload"
+    with image(DEBIAN, script) as name, SyncSandbox(None, machine(name)) as box:
+        assert "/preloaded.so" in box.run("cat /proc/self/maps").stdout
+        ours = box.files.read_text("/proc/self/maps")
+    assert "/bin/interpreter" in ours and "/preloaded.so" not in ours
+
+
+def test_a_paused_sandbox_refuses_a_shells_command_and_keeps_the_shell(backend):
+    with SyncSandbox(None, machine(DEBIAN)) as box, box.shell() as shell:
+        shell.run("word=kept")
+        box.pause()
+        with pytest.raises(RequestError, match="paused"):
+            shell.run("true", timeout=5)
+        box.resume()
+        assert shell.run("echo $word").stdout == "kept\n"
+
+
 def test_a_server_can_have_port_80_under_an_allow_list(backend):
     with SyncSandbox(None, machine(BUSYBOX, network=["example.com"])) as box:
         done = box.run("mkdir /www; echo served >/www/index.html; httpd -p 80 -h /www; wget -Y off -qO- 127.0.0.1")

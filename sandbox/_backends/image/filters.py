@@ -1,7 +1,7 @@
 """The seccomp filter that a sandbox has before any of the image's code runs. No I/O.
 
-It takes the place of an engine's own. The supervisor's would come too late, since the image's /etc/ld.so.preload can
-put code into the supervisor, and a machine has none.
+It takes the place of an engine's own. The supervisor's would come too late if the image got code into the supervisor,
+and a machine has none.
 """
 
 from ..._supervisor import seccomp

@@ -81,7 +81,7 @@ def spec(plan: Plan, image: Image, host: Host) -> "Spec":
         "home": None if plan.in_image else PRIVATE_HOME,
         "capabilities": sum(1 << _CAPABILITIES[name] for name in set(granted)),
         "gains_privileges": plan.is_whole_machine and plan.policy.container.set_id,
-        "filter": filters.program(refused_modes=_refused_modes(plan, user), pretended_capabilities=pretended),
+        "filter": filters.program(refused_modes=_refused_modes(plan), pretended_capabilities=pretended),
         "workdir": _workdir(plan, image) if plan.in_image else "/",
         "environment": {name: value for name, value in variables.items() if name not in _LOADER_VARIABLES},
         "command": kit.SUPERVISOR if plan.in_image else runtime.COMMAND,
@@ -127,12 +127,12 @@ def writable_targets(plan: Plan) -> list[str]:
     return [target for target, mount in _host_mounts(plan).items() if mount.kind == "writable"]
 
 
-def _refused_modes(plan: Plan, user: str) -> int:
+def _refused_modes(plan: Plan) -> int:
     """In a directory of the host, a set-id program would be a way in for every user of the machine."""
     if plan.is_whole_machine:
         return 0
-    if plan.policy.container.machine and user.partition(":")[0] in ("0", "root"):
-        return stat.S_ISUID | stat.S_ISGID  # Root can join any group.
+    if plan.policy.container.machine:
+        return stat.S_ISUID | stat.S_ISGID  # Root can join any group, and an image can name any.
     return stat.S_ISUID
 
 
