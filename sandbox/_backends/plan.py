@@ -62,6 +62,9 @@ class Membership(Protocol):
     def complete(self, container_id: str, config: dict[str, Any]) -> None:
         """Between the container's creation and its start. It blocks."""
 
+    def confirm(self) -> None:
+        """Between the container's start and that of its first command. It blocks."""
+
 
 @dataclass(frozen=True)
 class Plan:

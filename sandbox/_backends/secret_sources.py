@@ -172,6 +172,12 @@ def open_sources(policy: SandboxPolicy, exposure: Exposure, environ: Mapping[str
     return sources
 
 
+def secret_files(policy: SandboxPolicy) -> dict[str, str]:
+    """The real path of each file that a secret comes from, by the secret's name."""
+    given = {name: secret.from_file for name, secret in policy.secrets.items() if secret.from_file}
+    return {name: os.path.realpath(_expanded(path, os.environ)) for name, path in given.items()}
+
+
 def require_unreadable(name: str, path: str, place_that_shows: Callable[[str], str | None]) -> None:
     place = place_that_shows(path)
     if place is not None:

@@ -13,6 +13,7 @@ import anyio.to_thread
 from .._backends.building.builder import Surroundings, built_image
 from .._backends.building.recipe import recipe_of
 from .._backends.plan import resolve_user_path
+from .._backends.secret_sources import secret_files
 from .._base.places import is_within
 from .._policy.model import SandboxPolicy
 from .._workspace.rules import PathRules
@@ -26,14 +27,17 @@ def surroundings_of(
 ) -> Surroundings:
     """`workspace` is the host's directory, also if commands get a private view: what is applied ends up there."""
     changeable = [resolve_user_path(path) for path in policy.filesystem.writable]
-    if workspace is None or rules is None:
-        return Surroundings(policy, report, changeable)
+    secrets = set(secret_files(policy).values())
 
     def is_hidden(path: str, is_directory: bool) -> bool:
+        if path in secrets:
+            return True
+        if workspace is None or rules is None:
+            return False
         is_below = is_within(os.path.dirname(path), workspace)
         return is_below and rules.is_hidden(os.path.relpath(path, workspace), is_directory)
 
-    if not policy.read_only:
+    if workspace and rules and not policy.read_only:
         changeable.append(workspace)
     return Surroundings(policy, report, changeable, is_hidden)
 

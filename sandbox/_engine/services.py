@@ -43,9 +43,10 @@ _LONGEST_PAUSE = (
     2.0  # Between checks. They come sooner than the file asks, so that a start takes no longer than it must.
 )
 _MAX_SHOWN = 500
-_BRIDGE_GAPS = (
-    "commands reach every port of the services on their networks, and through those whatever they may reach",
-    "a command can send UDP datagrams to the engine's host across the services' bridge, though no answer comes back",
+_NEIGHBOURS_GAP = "commands reach every port of the services on their networks, and through those all that they reach"
+_BRIDGE_GAP = (
+    "the services' bridge cannot be seen from here, so unless rp_filter is on for it, a command can send packets "
+    "one way to the engine's host"
 )
 
 
@@ -126,7 +127,7 @@ async def opened_services(setup: Setup) -> AsyncIterator[ServiceEngine]:
             engines[name] = ServiceEngine(replace(own_setup, membership=membership))
             engines[name].services = engines
         async with _Starter(project, engines, images).opened() as main:
-            _tell_of_project(main, project, policy)
+            _tell_of_project(main, resources, policy)
             yield main
 
 
@@ -175,8 +176,11 @@ def _setup_for(service: Service, project: Project, setup: Setup, policy: Sandbox
     )
 
 
-def _tell_of_project(main: ServiceEngine, project: Project, policy: SandboxPolicy) -> None:
-    gaps = list(_BRIDGE_GAPS) if len(project.services) > 1 else []
+def _tell_of_project(main: ServiceEngine, resources: Resources, policy: SandboxPolicy) -> None:
+    project = resources.project
+    gaps = [_NEIGHBOURS_GAP] if len(project.services) > 1 else []
+    if resources.has_unseen_bridge:
+        gaps.append(_BRIDGE_GAP)
     if policy.container.build_network != "none" and any(each.recipe for each in project.services.values()):
         gaps.append(BUILD_GAP)
     main.enforcement = main.enforcement.model_copy(update={"not_enforced": (*main.enforcement.not_enforced, *gaps)})

@@ -1,15 +1,18 @@
 """`container.compose` on real engines: services that find each other and nothing else, and go with their owner."""
 
+import fcntl
 import http.server
 import os
 import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from sandbox import BackendError, PolicyError, RequestError, Sandbox, SandboxPolicy, SyncSandbox
+from sandbox._backends.compose import bridges
 from sandbox._backends.compose.resources import LABEL, prune_resources
 from sandbox._backends.docker.engine import connect
 from tests import support
@@ -138,6 +141,75 @@ async def test_one_allow_list_is_the_only_way_out(engine, tmp_path, listener):
         assert "eth" not in (await box.run("cat /proc/net/if_inet6")).stdout
         capabilities = (await box.run("grep CapBnd /proc/self/status")).stdout.split()[1]
         assert not int(capabilities, 16) & 1 << 13  # NET_RAW
+
+
+# It sends each address as text, to that address, straight onto the bridge. 25 is SO_BINDTODEVICE.
+SEND = r"""
+use Socket;
+socket(my $socket, AF_INET, SOCK_DGRAM, 0) or die $!;
+setsockopt($socket, SOL_SOCKET, 25, "eth0") or die $!;
+setsockopt($socket, SOL_SOCKET, SO_BROADCAST, 1) or die $!;
+my $port = shift;
+send($socket, $_, MSG_DONTROUTE, sockaddr_in($port, inet_aton($_))) or die $! for @ARGV;
+"""
+
+
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
+def test_no_datagram_crosses_the_bridge_to_the_host(engine, tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("The control changes a setting of the bridge.")
+    write_files(tmp_path, {"compose.yaml": PAIR})
+    with socket.socket(type=socket.SOCK_DGRAM) as listening, SyncSandbox(None, policy(tmp_path)) as box:
+        assert not any("rp_filter" in gap for gap in box.enforcement.not_enforced)
+        (network,) = [each for each in owned_by(engine, os.getpid()) if "IPAM" in each]
+        details = engine.inspect_network(network["Name"])
+        bridge = f"br-{details['Id'][:12]}"
+        if connect().is_podman:
+            url = f"{engine.base_url}/v4.0.0/libpod/networks/{network['Name']}/json"
+            bridge = engine.get(url).json()["network_interface"]
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, bridge.encode())
+        listening.bind(("", 0))
+        listening.settimeout(30)
+        port = str(listening.getsockname()[1])
+        docker0 = fcntl.ioctl(listening, 0x8915, b"docker0".ljust(40, b"\0"))  # SIOCGIFADDR
+        addresses = [socket.inet_ntoa(docker0[20:24]), "255.255.255.255", "224.0.0.1"]
+        setting = Path("/proc/sys/net/ipv4/conf", bridge, "rp_filter")
+        ours = setting.read_text()
+
+        setting.write_text("0")
+        assert box.run(["perl", "-e", SEND, port, *addresses]).stderr == ""
+        if not int(Path("/proc/sys/net/ipv4/conf/all/rp_filter").read_text()):
+            assert {listening.recv(100).decode() for _ in addresses} == set(addresses)
+
+        setting.write_text(ours)
+        assert box.run(["perl", "-e", SEND, port, *addresses]).stderr == ""
+        listening.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            listening.recv(100)
+
+
+def test_a_bridge_that_cannot_be_closed_is_refused(tmp_path, monkeypatch):
+    def refuse(path, text):
+        raise PermissionError
+
+    write_files(tmp_path, {"all/rp_filter": "0\n", "off/rp_filter": "0\n", "on/rp_filter": "2\n"})
+    monkeypatch.setattr(bridges, "_SETTINGS", tmp_path)
+    monkeypatch.setattr(Path, "write_text", refuse)
+    assert (bridges.close_to_host("on"), bridges.close_to_host("elsewhere")) == (True, False)
+    with pytest.raises(PolicyError, match="sudo sysctl"):
+        bridges.close_to_host("off")
+
+
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
+def test_a_copied_file_is_never_written_into_a_mount_of_the_host(engine, tmp_path):
+    volumes = "['../logs:/logs', './note:/logs/old', './note:/fixed:ro']"
+    compose = f"services: {{app: {{image: rig/busybox, volumes: {volumes}}}}}"
+    write_files(tmp_path, {"task/compose.yaml": compose, "task/note": "the task's\n", "logs/old": "the host's\n"})
+    with SyncSandbox(None, policy(tmp_path / "task", filesystem={"writable": [tmp_path / "logs"]})) as box:
+        done = box.run("cat /logs/old; echo changed >/logs/old; echo more >/fixed || echo no")
+    assert (tmp_path / "logs/old").read_text() == "the host's\n"
+    assert (tmp_path / "task/note").read_text() == "the task's\n"
+    assert done.stdout == "the task's\nno\n"
 
 
 @pytest.mark.long

@@ -40,10 +40,10 @@ VARIED_FILES = {
 VARIABLES = {"GIVEN": "given", "EMPTY": ""}
 
 
-def read(folder, **changes):
+def read(folder, workspace=None, **changes):
     policy = SandboxPolicy(extends="machine", container={"compose": folder}).replace(**changes)
-    project = read_project(policy, None, lambda path, is_directory: False)
-    return project, {name: policy_for(each, project, policy, None) for name, each in project.services.items()}
+    project = read_project(policy, workspace, lambda path, is_directory: False)
+    return project, {name: policy_for(each, project, policy, workspace) for name, each in project.services.items()}
 
 
 def summary(folder):
@@ -143,6 +143,36 @@ def test_the_hosts_variables_and_secrets_reach_only_what_the_policy_says(tmp_pat
     assert policies["db"].env == {"PASSED": "value of PASSED"}
     assert (list(policies["main"].secrets), list(policies["db"].secrets)) == (["TOKEN"], [])
     assert (policies["main"].network, policies["db"].network) == (("example.com",), "none")
+
+
+@pytest.mark.parametrize(
+    ("main", "other", "message"),
+    [
+        ("user: root", "", "commands run as its owner"),
+        ("volumes: ['.:/app:ro']", "", "only the policy can make the workspace read-only"),
+        ("", "volumes: ['..:/all']", "holds the workspace"),
+    ],
+)
+def test_a_file_cannot_get_round_the_workspaces_guards(tmp_path, main, other, message):
+    work = tmp_path / "work"
+    grants = {"readable": [tmp_path]}
+    write_files(work, {"compose.yaml": "services: {main: {image: a}, db: {image: a, user: root}}"})
+    read(work, str(work), filesystem=grants)
+    write_files(work, {"compose.yaml": f"services: {{main: {{image: a, {main}}}, db: {{image: a, {other}}}}}"})
+    with pytest.raises(PolicyError, match=message):
+        read(work, str(work), filesystem=grants if other else {})
+
+
+def test_a_grant_is_no_wider_for_a_service_than_for_any_sandbox(tmp_path):
+    services = "main: {image: a}, db: {image: a, volumes: ['../data:/data']}"
+    write_files(tmp_path, {"task/compose.yaml": f"services: {{{services}}}", "data/fixed/token": "a-private-value"})
+    grants = {"writable": [tmp_path / "data"], "readable": [tmp_path / "data/fixed"]}
+    _, policies = read(tmp_path / "task", filesystem=grants, container={"other_users": False})
+    assert policies["db"].filesystem.readable == (str(tmp_path / "data/fixed"),)
+    assert not policies["main"].container.other_users
+    secret = {"from_file": f"{tmp_path}/data/fixed/token", "hosts": ["example.com"], "header": "X-Key: {value}"}
+    with pytest.raises(PolicyError, match=r"secrets\.TOKEN comes from"):
+        read(tmp_path / "task", filesystem=grants, secrets={"TOKEN": secret}, network=["example.com"])
 
 
 @pytest.mark.parametrize("backend_name", ["kubernetes", "local"])

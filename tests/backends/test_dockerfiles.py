@@ -86,12 +86,24 @@ def test_newer_syntax_is_built_and_no_link_is_followed(engine, monkeypatch, task
 
 @pytest.mark.long
 def test_podman_builds_too(monkeypatch, task):
-    """With no RUN, since Podman's builder raises the limit on open files, which not every machine allows."""
     support.use_engine("newer-podman", monkeypatch)
     stages = f"FROM {BUSYBOX} AS first\nCOPY --chmod=700 unique /\nFROM {BUSYBOX}\nCOPY --from=first /unique /\n"
-    write_files(task, {"Dockerfile": stages + "COPY <<END /text\nhere\nEND\n"})
-    with SyncSandbox(None, policy(task)) as box:
-        assert box.run("cat /text; stat -c %a /unique").stdout == "here\n700\n"
+    steps = "COPY <<END /text\nhere\nEND\nRUN <<END\nls /sys/class/net >/interfaces\nEND\n"
+    write_files(task, {"Dockerfile": stages + steps})
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    with SyncSandbox(None, policy(task, build_network="none")) as box:
+        assert box.run("cat /text /interfaces; stat -c %a /unique").stdout == "here\nlo\n700\n"
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nRUN echo said$((1 + 1)); false\n"})
+    with pytest.raises(BackendError, match=r"(?s)Line 2 failed.*said2"):
+        build(task, build_network="none")
+
+
+def test_a_secrets_file_stays_out_of_a_build(task):
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nCOPY token /\n", "token": "a-private-value"})
+    secret = {"from_file": str(task / "token"), "hosts": ["example.com"], "header": "X-Key: {value}"}
+    with_secret = policy(task).replace(secrets={"TOKEN": secret}, network=["example.com"])
+    with pytest.raises(PolicyError, match=r"copies 'token'.*hidden by the policy"):
+        SyncSandbox(None, with_secret).open()
 
 
 def test_an_image_is_built_again_only_for_new_content(task):

@@ -159,7 +159,8 @@ class _Build:
         note = ""
         network = os.environ.get("SANDBOX_BUILD_NETWORK")
         if reason := self._why_offline():
-            network = "none"
+            # Podman ignores Docker's name for this, and the build would have the host's own network.
+            network = "NetworkDisabled" if self._engine.is_podman else "none"
             note = f'The build has no network, since {reason}. To give it one, set container.build_network = "open".'
             if self._plain.downloads:
                 raise PolicyError(f"{dockerfile} has an ADD that downloads. {note}")

@@ -20,6 +20,7 @@ class ServiceContainer:
         self.targets = {source: mount.target for source, mount in service.granted.items()}
         self.hosts = self._hosts()
         self.has_network = bool(self._networks)
+        self._is_closed = False  # It is to reach only its neighbours.
 
     def _hosts(self) -> dict[str, str]:
         service = self._service
@@ -49,7 +50,8 @@ class ServiceContainer:
             host_config["ShmSize"] = keys.shm_size
         host_config["ExtraHosts"] = [f"{name}:{address}" for name, address in self.hosts.items()]
         self._add_mounts(host_config)
-        if self._networks and host_config["NetworkMode"] == "none":
+        self._is_closed = host_config["NetworkMode"] == "none"
+        if self._networks and self._is_closed:
             self._reach_only_neighbours(config)
 
     def _add_mounts(self, host_config: dict[str, Any]) -> None:
@@ -63,7 +65,9 @@ class ServiceContainer:
                 size = f",size={mount.tmpfs.size}" if mount.tmpfs.size else ""
                 host_config["Tmpfs"][mount.target] = f"rw,exec,nosuid,nodev,mode={mount.tmpfs.mode}{size}"
         for mount in self._service.copied.values():
-            if mount.source in volumes:
+            if file := self._resources.files.get(mount.source):  # A volume cannot be a single file.
+                mounts.append({"Type": "bind", "Source": file, "Target": mount.target, "ReadOnly": mount.read_only})
+            else:
                 mounts.append(_volume_mount(volumes[mount.source], mount, starts_empty=True))
         for each in mounts:
             host_config["Tmpfs"].pop(each["Target"], None)
@@ -92,11 +96,14 @@ class ServiceContainer:
             if name != config["HostConfig"]["NetworkMode"]:
                 address = resources.address(self._service, network)
                 api.connect_container_to_network(container_id, name, ipv4_address=address)
-        # A volume cannot be a single file.
-        for mount in self._service.copied.values():
-            if mount.source not in resources.volumes:
-                with resources.archive(mount.source, mount.target) as archive:
-                    api.put_archive(container_id, "/", archive)
+
+    def confirm(self) -> None:
+        """Podman makes a bridge only as its first container starts."""
+        if not self._is_closed:
+            return
+        for network in self._networks:
+            if not self._resources.close_to_host(network):
+                self._resources.has_unseen_bridge = True
 
 
 def _volume_mount(name: str, mount: model.Mount, starts_empty: bool) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 from typing import Any
 
 from ..._base.errors import PolicyError
+from ..._base.places import is_within
 from ..._base.text import printable
 from ..._policy.model import SandboxPolicy
 from ..._policy.sections import Commands, Filesystem
+from ..plan import narrower_grants
 from .project import Project, Service
 
 _FOR_THE_MAIN_SERVICE = ("user", "workdir", "entrypoint", "command")
@@ -15,6 +17,8 @@ def policy_for(service: Service, project: Project, policy: SandboxPolicy, worksp
     """It lacks only the image."""
     is_main = service.name == project.main
     try:
+        if workspace:
+            _require_workspace_guarded(service, policy, workspace, is_main)
         checked = SandboxPolicy().replace(
             container=_container(service, policy, workspace, is_main), limits=_limits(service, policy)
         )
@@ -36,10 +40,26 @@ def policy_for(service: Service, project: Project, policy: SandboxPolicy, worksp
     grants = [mount for source, mount in service.granted.items() if source != workspace]
     readable = tuple(mount.source for mount in grants if mount.read_only)
     writable = tuple(mount.source for mount in grants if not mount.read_only)
+    # What the policy keeps read-only within a writable grant stays so, whether or not the file names it.
+    readable += tuple(path for path in narrower_grants(policy) if any(is_within(path, each) for each in writable))
     changes["filesystem"] = filesystem.model_copy(update={"readable": readable, "writable": writable})
     if not may_reach_outside(service, project):
         changes["network"] = "none"
     return policy.model_copy(update=changes)
+
+
+def _require_workspace_guarded(service: Service, policy: SandboxPolicy, workspace: str, is_main: bool) -> None:
+    if not is_main:
+        # Only the main service's sandbox knows what is hidden and protected there.
+        for source in service.granted:
+            if is_within(workspace, source):
+                raise PolicyError(f"volumes: {source} holds the workspace. Grant a path beside that, and name it.")
+        return
+    # Another user, and root above all, could leave files there that the owner's checks cannot remove.
+    if service.keys.user and policy.container.user is None:
+        raise PolicyError("user: in a workspace, commands run as its owner. Remove that, or set container.user.")
+    if workspace in service.granted and service.granted[workspace].read_only and not policy.read_only:
+        raise PolicyError("volumes: only the policy can make the workspace read-only. Remove `ro`, or set read_only.")
 
 
 def may_reach_outside(service: Service, project: Project) -> bool:
@@ -57,6 +77,7 @@ def _container(service: Service, policy: SandboxPolicy, workspace: str | None, i
         "machine": True,
         "runtime": given.runtime,
         "set_id": given.set_id and not keys.security_opt,
+        "other_users": given.other_users,
         "user": keys.user or None,
         "workdir": keys.working_dir or None,
         "entrypoint": keys.entrypoint,

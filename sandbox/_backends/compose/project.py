@@ -12,6 +12,7 @@ from ..building.context import IsHidden
 from ..building.recipe import Recipe, read_text
 from ..environment import command_environment
 from ..plan import crosses_link_in, resolve_user_path
+from ..secret_sources import require_unreadable, secret_files
 from . import documents, model
 from .variables import interpolate, read_assignments
 
@@ -77,12 +78,19 @@ class _Reader:
             if crosses_link_in(os.path.abspath(os.path.expanduser(folder)), self._changeable):
                 raise PolicyError(f"{folder} goes through a link that commands could change. Name the folder itself.")
         self._open_folders = [*map(resolve_user_path, own_folders), *self._readable, *self._writable]
+        # Each service's sandbox sees only its own grants, and only one of them knows of secrets.
+        for name, file in secret_files(policy).items():
+            if os.path.lexists(file):
+                require_unreadable(name, file, self._grant_around)
 
         passed = command_environment(policy, {}, {}, container=False)
         self._variables = {os.fsdecode(name): os.fsdecode(value) for name, value in passed.items()}
         self._variables |= policy.container.variables
 
     # Paths
+
+    def _grant_around(self, path: str) -> str | None:
+        return next((each for each in (*self._writable, *self._readable) if is_within(path, each)), None)
 
     def _real_path(self, given: str, folder: str, key: str) -> str:
         """The real path of one that the file names, if it may be read."""
@@ -184,7 +192,7 @@ class _Reader:
         source = self._real_path(mount.source, folder, key)
         is_nested = any(is_within(os.path.dirname(source), each) for each in self._changeable)
         is_granted = source in (*self._writable, *self._readable, self._workspace) and not is_nested
-        if not is_granted and any(is_within(source, each) for each in (*self._writable, *self._readable)):
+        if not is_granted and self._grant_around(source):
             raise ValueError(f"{key}: only a whole grant can be mounted. Grant {source} itself, and nothing above it")
         if not is_granted:
             service.copied[mount.target] = mount.model_copy(update={"source": source})

@@ -1,7 +1,8 @@
 """The networks and volumes of one opening of a project. It all blocks.
 
 A network is a bridge on which the host has no address and that routes nowhere. With no gateway there is no name
-server either, so each container has a fixed address and finds the others in /etc/hosts.
+server either, so each container has a fixed address and finds the others in /etc/hosts. `bridges` keeps
+the host from listening there.
 """
 
 import os
@@ -20,12 +21,14 @@ from ..building import context
 from ..docker.engine import CALL_SECONDS, connect, engine_errors, remove_container, retried
 from ..docker.images import temporary_container
 from ..docker.owners import is_orphan, owner_labels
+from . import bridges
 from .project import Project, Service
 
 LABEL = "workspace-sandbox.project"
 _SUBNET_ATTEMPTS = 20
 _FIRST_ADDRESS = 10
 _FILL_TARGET = "/.filled"
+_FILE_NAME = "file"  # Of a single file, in the volume that holds it.
 
 
 class Resources:
@@ -37,6 +40,9 @@ class Resources:
         self._labels = {**owner_labels(""), LABEL: self.id}
         self.networks: dict[str, tuple[str, str]] = {}  # The engine's name, and the first three numbers of the subnet.
         self.volumes: dict[str, str] = {}  # The engine's name, by the file's or by the host's folder that it copies.
+        self.files: dict[str, str] = {}  # Where the engine has the copy of a single file, by the host's path.
+        self._bridges: dict[str, str] = {}  # The interface of each network, by the engine's name for that.
+        self.has_unseen_bridge = False  # The engine's host may then take packets from a closed service.
 
     @contextmanager
     def made(self, images: dict[str, str]) -> Iterator[None]:
@@ -80,11 +86,15 @@ class Resources:
         if not self.engine.is_podman:
             ipam = docker.types.IPAMConfig(pool_configs=[docker.types.IPAMPool(subnet)])
             options = {"com.docker.network.bridge.inhibit_ipv4": "true"}
-            api.create_network(name, "bridge", options, ipam, internal=True, labels=self._labels)
+            created = api.create_network(name, "bridge", options, ipam, internal=True, labels=self._labels)
+            self._bridges[name] = f"br-{created['Id'][:12]}"
             return
+        # Podman's own names are the same on every machine, so we could take another engine's bridge for ours.
+        self._bridges[name] = f"br-{os.urandom(6).hex()}"
         # Podman's Docker API always adds a name server, for which the host takes an address on the bridge.
         request: dict[str, Any] = {
             "name": name,
+            "network_interface": self._bridges[name],
             "internal": True,
             "dns_enabled": False,
             "subnets": [{"subnet": subnet}],
@@ -93,6 +103,11 @@ class Resources:
         response = api.post(url, json={**request, "labels": self._labels}, timeout=CALL_SECONDS)
         if not response.ok:
             raise docker.errors.APIError("", response, response.text)
+
+    def close_to_host(self, network: str) -> bool:
+        """Returns False if its bridge is not to be seen from here."""
+        name, _ = self.networks[network]
+        return bridges.close_to_host(self._bridges[name])
 
     def address(self, service: Service, network: str) -> str:
         _, prefix = self.networks[network]
@@ -105,30 +120,35 @@ class Resources:
             if mount.type == "volume" and mount.source and mount.source not in self.volumes:
                 self._create_volume(mount.source)
         for mount in service.copied.values():
-            if mount.source not in self.volumes and not os.path.isfile(mount.source):
-                name = self._create_volume(mount.source)
-                if os.path.exists(mount.source):  # Compose makes an empty folder for a missing one.
-                    self._fill(name, image, mount.source)
+            if mount.source in self.volumes:
+                continue
+            directory = self._create_volume(mount.source)
+            if os.path.isfile(mount.source):
+                self._fill(image, mount.source, _FILE_NAME)
+                self.files[mount.source] = f"{directory}/{_FILE_NAME}"
+            elif os.path.exists(mount.source):  # Compose makes an empty folder for a missing one.
+                self._fill(image, mount.source, ".")
 
     def _create_volume(self, key: str) -> str:
+        """Returns its directory on the engine's machine."""
         name = self.volumes[key] = f"sandbox-{self.id}-{len(self.volumes)}"
-        self.engine.api.create_volume(name, labels=self._labels)
-        return name
+        return str(self.engine.api.create_volume(name, labels=self._labels)["Mountpoint"])
 
-    def _fill(self, volume: str, image: str, folder: str) -> None:
+    def _fill(self, image: str, source: str, name: str) -> None:
+        """Never through a service's own container, where the engine would write into the mounts of the host too."""
         api = self.engine.api
-        binds = [f"{volume}:{_FILL_TARGET}"]
-        with self.archive(folder, ".") as archive, temporary_container(api, image, ["/"], binds) as filler:
+        binds = [f"{self.volumes[source]}:{_FILL_TARGET}"]
+        with self._archive(source, name) as archive, temporary_container(api, image, ["/"], binds) as filler:
             api.put_archive(filler, _FILL_TARGET, archive)
 
     @contextmanager
-    def archive(self, source: str, target: str) -> Iterator[IO[bytes]]:
-        """A file or a folder of the host's, under the name `target`."""
+    def _archive(self, source: str, name: str) -> Iterator[IO[bytes]]:
+        """A file or a folder of the host's, under this name."""
         with tempfile.TemporaryFile() as archive:
             try:
                 if os.path.realpath(source) != source or not (os.path.isfile(source) or os.path.isdir(source)):
                     raise PolicyError(f"{source} is no plain file or folder, so it cannot be copied to a service.")
-                context.pack(self._members(source, target.lstrip("/")), archive)
+                context.pack(self._members(source, name), archive)
             except (OSError, FileError) as error:
                 raise PolicyError(f"{source} could not be copied to a service: {error}. Check its mode.") from None
             archive.seek(0)

@@ -35,12 +35,18 @@ class Started(NamedTuple):
 def start_new(engine: DockerEngine, plan: Plan, config: dict[str, Any], name: str) -> Started:
     with engine_errors("create the container"):
         container_id = _create(engine, config, name)
+    stream = None
     try:
         if plan.membership:
             with engine_errors("connect the container"):
                 plan.membership.complete(container_id, config)
-        return Started(container_id, _attach_and_start(engine, container_id))
+        stream = _attach_and_start(engine, container_id)
+        if plan.membership:
+            plan.membership.confirm()
+        return Started(container_id, stream)
     except BaseException:
+        if stream:
+            stream.close()
         with suppress(BackendError):
             remove(engine, container_id)
         raise
