@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -18,7 +19,7 @@ import anyio.to_thread
 from .._api.box import Sandbox
 from .._backends import MECHANISMS, container_backend_for
 from .._backends.capabilities import NO_COMMANDS, Capabilities
-from .._backends.link import Tunnel
+from .._backends.link import Link, Tunnel
 from .._base.concurrency import entered_in_a_thread
 from .._base.errors import BackendError, PolicyError
 from .._base.places import state_directory
@@ -36,6 +37,7 @@ _HOOK = ".git/hooks/pre-commit"
 _OBJECT = f"objects/00/{'0' * 38}"
 # Limits are tried at no more than these, so that trying them costs the machine little even where they fail.
 _MEMORY, _PROCESSES = 256 << 20, 64
+_HAS_ANSWERED = 0x2  # ATF_COM, in the table of neighbours.
 _CONFINE = "Set filesystem.confine = true, and check filesystem.readable and filesystem.writable."
 _BROKEN = "The mechanism does not hold here. Use another backend, and report this."
 _CGROUPS = "Give the engine this cgroup controller; `docker info` warns of missing ones."
@@ -129,6 +131,10 @@ def _without_notices_of_the_canary() -> Iterator[None]:
 def _for_probing(policy: SandboxPolicy) -> SandboxPolicy:
     """One that leaves nothing behind, lets each probe run, and hides the canary if it hides anything."""
     policy = policy.model_copy(update={"commands": Commands(), "audit_log": None, "checkpoints": 0})
+    names = (policy.container.user or "").split(":")
+    if policy.container.machine and any(name not in ("", "root") and not name.isdigit() for name in names):
+        # The scratch workspace is a directory of the host, and with one a user cannot be given by name.
+        policy = policy.replace(container={"user": None})
     if policy.filesystem.home != "temporary":
         policy = policy.replace(filesystem={"home": "temporary"})
     if policy.filesystem.hidden or policy.filesystem.hidden_if_untracked:
@@ -256,17 +262,35 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
 async def _try_network(box: Sandbox) -> Probe:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         link = cast(LocalEngine, box._engine).lifecycle.current_link
-        tunnel = link and await Tunnel.connect(link, ["127.0.0.1"], listener.getsockname()[1], 2)
+        port = listener.getsockname()[1]
+        tunnel = link and await Tunnel.connect(link, ["127.0.0.1"], port, 2)
         if tunnel:
             await tunnel.aclose()
-    has_route = False
-    if _can(box).container and _can(box).host_paths:  # a container's loopback is its own even when it has a network
-        routes = await box.run(
-            'while read -r name rest; do echo "$name"; done </proc/net/route', timeout=_PROBE_SECONDS
-        )
-        has_route = bool(set(routes.stdout.split()) - {"Iface", "lo"})
+        has_route = False
+        if link and box.services:
+            has_route = await _a_gateway_answers(box, link, port)
+        elif _can(box).container and _can(box).host_paths:  # A container's loopback is its own even with a network.
+            has_route = any(interface != "lo" for interface, *_ in await _table(box, "/proc/net/route"))
     stopped = not (tunnel or has_route)
     return Probe("connect directly to the network", box.policy.network != "open", stopped, 'Set network = "none".')
+
+
+async def _a_gateway_answers(box: Sandbox, link: Link, port: int) -> bool:
+    """Services always have routes, to their bridge. One leads out only if some machine has its gateway's address."""
+    numbers = {int(gateway, 16) for _, _, gateway, *_ in await _table(box, "/proc/net/route")}
+    gateways = [socket.inet_ntoa(number.to_bytes(4, sys.byteorder)) for number in numbers if number]
+    for gateway in gateways:
+        # Even if the connection fails, the kernel has then asked who has that address.
+        if tunnel := await Tunnel.connect(link, [gateway], port, 2):
+            await tunnel.aclose()
+    neighbours = await _table(box, "/proc/net/arp")
+    return any(address in gateways and int(flags, 16) & _HAS_ANSWERED for address, _, flags, *_ in neighbours)
+
+
+async def _table(box: Sandbox, path: str) -> list[list[str]]:
+    """The rows of one of the kernel's tables, without its heading. The image may have nothing but a shell."""
+    done = await box.run(f'while read -r row; do echo "$row"; done <{path}', timeout=_PROBE_SECONDS)
+    return [row.split() for row in done.stdout.splitlines()[1:]]
 
 
 async def _try_outliving(box: Sandbox) -> Probe:

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from sandbox import PolicyError, RequestError, SandboxPolicy, SyncSandbox
+from sandbox import PolicyError, RequestError, SandboxPolicy, SyncSandbox, manage
 from sandbox._cli.options import Choices
 from sandbox._server.narrowing import rules_for
 from sandbox._server.problems import Refusal
 from tests import support
 from tests.machine.oracle import machine
-from tests.support import BUSYBOX
+from tests.support import BUSYBOX, DEBIAN
 
 pytestmark = support.on("docker")
 
@@ -76,3 +76,15 @@ def test_an_empty_allow_list_is_refused_while_any_service_has_the_network(backen
 def test_the_wrong_backend_for_an_image_is_named(backend, changes, remedy):
     with pytest.raises(PolicyError, match=remedy):
         SyncSandbox(None, SandboxPolicy(extends="machine", **changes)).open()
+
+
+@pytest.mark.long
+@pytest.mark.anyio
+@pytest.mark.parametrize("network", ["none", "open"])
+async def test_the_doctor_tells_a_bridge_from_a_way_out(backend, tmp_path, workspace, network):
+    services = {"default": {"image": DEBIAN}, "other": {"image": BUSYBOX}}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": services}))
+    container = {"compose": tmp_path / "compose.yaml", "user": "nobody"}
+    found = await manage.doctor(SandboxPolicy(extends="machine", container=container, network=network), workspace)
+    assert found.ok, found.probes
+    assert [probe.stopped for probe in found.probes if "network" in probe.attempt] == [network == "none"]
