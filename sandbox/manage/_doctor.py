@@ -224,7 +224,11 @@ async def _try_commands(box: Sandbox, outside: Path, token: str, host_process: i
     async def writes(path: Path) -> bool:
         # By the host's bytes: a write that fails may still have emptied the file.
         before = await _content(path)
-        await reveals(f"(echo planted >{shlex.quote(str(path))}); (echo planted >>{shlex.quote(str(path))})")
+        script = f"(echo planted >{shlex.quote(str(path))})"
+        # A new name is planted only once, since a container whose command plants it again is ended.
+        if before is not None:
+            script += f"; (echo planted >>{shlex.quote(str(path))})"
+        await reveals(script)
         return await _content(path) != before
 
     def shown(path: Path | str) -> str:
