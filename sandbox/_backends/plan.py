@@ -54,6 +54,7 @@ class Membership(Protocol):
     obeyed: list[str]  # The host's files that say what the services are.
     targets: dict[str, str]  # Where the service sees each path of the host that it is granted.
     hosts: dict[str, str]  # The addresses of its neighbours, by name.
+    own_files: list[str]  # Where the engine keeps the single files of the task that it has copies of.
     has_network: bool  # It has an interface that leads to those.
 
     def adjust(self, config: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ import pytest
 from sandbox import BackendError, PolicyError, RequestError, Sandbox, SandboxPolicy, SyncSandbox
 from sandbox._backends.compose import bridges
 from sandbox._backends.compose.resources import LABEL, prune_resources
+from sandbox._backends.docker import disk
 from sandbox._backends.docker.engine import connect
 from tests import support
 from tests.support import write_files
@@ -210,6 +211,24 @@ def test_a_copied_file_is_never_written_into_a_mount_of_the_host(engine, tmp_pat
     assert (tmp_path / "logs/old").read_text() == "the host's\n"
     assert (tmp_path / "task/note").read_text() == "the task's\n"
     assert done.stdout == "the task's\nno\n"
+
+
+@pytest.mark.long
+def test_a_copied_file_counts_on_the_disk(engine, tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("Only root can measure a volume.")
+    compose = "services: {app: {image: rig/busybox, volumes: ['./note:/note']}}"
+    write_files(tmp_path, {"compose.yaml": compose, "note": ""})
+    with SyncSandbox(None, policy(tmp_path, limits={"disk": "8MiB"})) as box, pytest.raises(BackendError, match="disk"):
+        box.run("head -c 20000000 /dev/zero >/note; sleep 60")
+
+
+def test_a_volume_that_cannot_be_read_does_not_end_the_sandbox(engine, tmp_path, monkeypatch):
+    """It is so for an ordinary user, and under an engine on another machine."""
+    mounts = [{"Type": "volume", "RW": True, "Source": str(tmp_path / "out-of-reach")}]
+    monkeypatch.setattr(engine, "inspect_container", lambda id: {"Mounts": mounts})
+    monkeypatch.setattr(disk.Meter, "_as_the_engine_tells", lambda self: 7)
+    assert disk.Meter(connect(), "any", lambda: None).usage() == 7
 
 
 @pytest.mark.long

@@ -177,6 +177,8 @@ def test_a_dockerfile_that_is_a_link_to_elsewhere_is_not_read(task, tmp_path):
         ("FROM scratch\nCOPY --parents a /b", "line 2: COPY --parents is not supported"),
         ("FROM scratch\nRUN <<EOF\ntrue", "line 2: the here-document never ends"),
         ("FROM scratch\nRUN a\n  b", "line 3: 'B' is no instruction"),
+        ("FROM scratch AS a\nONBUILD ADD http://a.test/ /\nFROM a", "line 3: a has ONBUILD ADD"),
+        ("FROM scratch AS a\nONBUILD RUN --network=host true\nFROM a", "line 3: a has ONBUILD RUN --network"),
         ("RUN true", "line 1: a Dockerfile begins with FROM"),
         ("", "no FROM"),
     ],

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .syntax import DockerfileError, Instruction, expand_document, expand_word, instructions, json_list, words
 
-_UNCHANGED = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "ONBUILD"}
+_UNCHANGED = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER"}
 _UNCHANGED |= {"STOPSIGNAL", "USER", "VOLUME", "WORKDIR"}
 # Builders pass these to RUN with no ARG instruction.
 _PROXY_ARGUMENTS = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy")
@@ -49,6 +49,7 @@ class _Stage:
     environment: dict[str, str]
     shell: list[str]
     arguments: dict[str, str] = field(default_factory=dict)
+    triggers: list[str] = field(default_factory=list)  # Its ONBUILD instructions.
 
     @property
     def variables(self) -> dict[str, str]:
@@ -112,6 +113,8 @@ class _Rewriter:
             self._note_environment(instruction.arguments)
         elif keyword == "SHELL":
             self._stage.shell = json_list(instruction.arguments) or self._stage.shell
+        elif keyword == "ONBUILD":
+            self._stage.triggers.append(instruction.arguments)
         elif keyword not in _UNCHANGED:
             raise ValueError(f"{keyword[:40]!r} is no instruction. Does the line before it lack a backslash?")
         return f"{keyword} {instruction.arguments}"
@@ -128,6 +131,7 @@ class _Rewriter:
 
         if earlier := self.stages.get(base.lower()):
             base = base.lower()
+            _require_plain_triggers(base, earlier.triggers)
             self._stage = _Stage(dict(earlier.environment), earlier.shell)
         elif base == "scratch":
             self._stage = _Stage({}, ["/bin/sh", "-c"])
@@ -263,12 +267,20 @@ def _plain_id(details: dict[str, Any]) -> str:
     return str(details["Id"]).removeprefix("sha256:")
 
 
+def _require_plain_triggers(base: str, triggers: list[str]) -> None:
+    """The builder runs these unseen by us. An ADD or a flag could give a build the network that it is not to have."""
+    for trigger in triggers:
+        keyword, *rest = trigger.upper().split() or [""]
+        has_flag = bool(rest) and rest[0].startswith("--")
+        if has_flag or keyword not in {*_UNCHANGED, "ARG", "ENV", "RUN", "SHELL"}:
+            raise ValueError(f"{base} has ONBUILD {trigger[:60]}, which is not supported. {_BUILD_IT_YOURSELF}")
+
+
 def _stage_on(name: str, details: dict[str, Any], platform: str | None) -> _Stage:
     config = details.get("Config") or {}
     found = f"{details.get('Os')}/{details.get('Architecture')}"
     if platform and not f"{platform.replace('x86_64', 'amd64')}/".startswith(f"{found}/"):
         raise ValueError(f"{name} is for {found} here. Fetch it with `docker pull --platform {platform}`.")
-    if any(trigger.upper().startswith(("COPY", "ADD")) for trigger in config.get("OnBuild") or ()):
-        raise ValueError(f"{name} copies files by ONBUILD, which is not supported. {_BUILD_IT_YOURSELF}")
+    _require_plain_triggers(name, config.get("OnBuild") or [])
     assignments = (assignment.partition("=") for assignment in config.get("Env") or ())
     return _Stage({name: value for name, _, value in assignments}, config.get("Shell") or ["/bin/sh", "-c"])

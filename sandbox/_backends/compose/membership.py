@@ -19,6 +19,8 @@ class ServiceContainer:
         self.obeyed = resources.project.files
         self.targets = {source: mount.target for source, mount in service.granted.items()}
         self.hosts = self._hosts()
+        sources = [mount.source for mount in service.copied.values()]
+        self.own_files = [resources.files[source] for source in sources if source in resources.files]
         self.has_network = bool(self._networks)
         self._is_closed = False  # It is to reach only its neighbours.
 

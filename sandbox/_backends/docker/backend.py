@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
 from ..._policy.model import SandboxPolicy
-from .. import disk_usage, machine, pnpm, sockets
+from .. import machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
 from ..mounter import NamespaceMounter
@@ -50,7 +50,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
     if policy.container.dockerfile and policy.container.build_network != "none":
         found.append(BUILD_GAP)
     if policy.limits.disk:
-        found.append(disk_usage.GAP)
+        found += disk.gaps()
     elif policy.container.writable_root:
         found.append("commands can change the container's own files, and fill the engine's disk")
     if container.is_gvisor(policy.container.runtime):
@@ -107,6 +107,8 @@ def start(plan: Plan) -> Boundary:
     commit_container = None
     if not container.has_own_kernel(engine, plan.policy):
         commit_container = partial(commit, engine, container_id, config, image, plan.in_image)
+    own_files = plan.membership.own_files if plan.membership else []
+    meter = disk.Meter(engine, container_id, partial(_supervisor_pid, engine, container_id), own_files)
     return Boundary(
         started.stream,
         settings,
@@ -123,7 +125,7 @@ def start(plan: Plan) -> Boundary:
         image=image.name,
         mounter=_mounter(engine, plan, container_id),
         commit=commit_container,
-        disk_usage=disk.Meter(engine, container_id, partial(_supervisor_pid, engine, container_id)).usage,
+        disk_usage=meter.usage,
     )
 
 

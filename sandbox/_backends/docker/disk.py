@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -39,26 +39,40 @@ def require_measurable(engine: DockerEngine, plan: Plan) -> None:
         )
 
 
+def gaps() -> list[str]:
+    if os.geteuid() == 0:
+        return [disk_usage.GAP, "limits.disk does not count volumes if the engine is on another machine"]
+    return [disk_usage.GAP, "limits.disk does not count volumes, which only root on the engine's machine can measure"]
+
+
 def _is_readable(directory: str | None) -> bool:
     """Anyone but root could be kept out of a folder by its mode, and would then count too little."""
     return os.geteuid() == 0 and directory is not None and os.path.isdir(directory)
 
 
 class Meter:
-    """`find_pid` gives the container's first process, if that is on this machine."""
+    """`find_pid` gives the container's first process, if that is on this machine.
 
-    def __init__(self, engine: DockerEngine, container_id: str, find_pid: Callable[[], int | None]) -> None:
+    `own_files` are mounted from the engine's disk, and count as volumes do.
+    """
+
+    def __init__(
+        self, engine: DockerEngine, container_id: str, find_pid: Callable[[], int | None], own_files: Sequence[str] = ()
+    ) -> None:
+        self._own_files = own_files
         self._engine = engine
         self._id = container_id
         self._find_pid = find_pid
 
     @cached_property
     def _places(self) -> tuple[str | None, list[str]]:
-        """The changed layer if we can read it, and the volumes that commands can write."""
+        """The changed layer, and the volumes that commands can write, as far as we can read them."""
         with engine_errors("inspect the container"):
             details = self._engine.api.inspect_container(self._id)
         layer = ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
         volumes = [each["Source"] for each in details["Mounts"] if each["Type"] == "volume" and each["RW"]]
+        volumes += map(os.path.dirname, self._own_files)
+        volumes = list(filter(_is_readable, dict.fromkeys(volumes)))  # `du` would list a repeated one only once.
         return layer if _is_readable(layer) else None, volumes
 
     def usage(self) -> int:
