@@ -100,7 +100,7 @@ async def list_policies(request: Request) -> list[str]:
 
 @router.post("/sandboxes", status_code=201)
 async def create_sandbox(request: Request, wanted: NewSandbox | None = None) -> SandboxInfo:
-    """Unless it comes from a pool, its container starts with the first command."""
+    """Unless it comes from a pool, its container starts at its first use."""
     fleet, tenant, wanted = fleet_of(request), request.scope["tenant"], wanted or NewSandbox()
     policy, fill = wanted.policy, None
     if wanted.snapshot is not None:
