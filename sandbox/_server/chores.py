@@ -21,7 +21,6 @@ from .store.sandboxes import OWN_TENANT
 _T = TypeVar("_T")
 _FILLERS = 2  # for each pool
 _ADOPTERS = 8
-_PROBE = "/tmp/.sandbox-probe"
 
 
 class Chores:
@@ -198,9 +197,7 @@ class Chores:
 
 async def _require_visible_disk(hosted: Hosted) -> None:
     """gVisor can keep a container's changes to itself. They could then be neither counted, nor saved, nor kept."""
-    async with hosted.call() as box:
-        await anyio.to_thread.run_sync(box.files.write_text, _PROBE, "probe")
-    if not await anyio.to_thread.run_sync(manage.Disks().has_file, hosted.storage.name, _PROBE):
+    if not await anyio.to_thread.run_sync(manage.Disks().is_visible, hosted.storage.name, hosted.storage.policy()):
         raise PolicyError("The engine does not see what a machine writes to its disk. Give runsc --overlay2=none.")
 
 

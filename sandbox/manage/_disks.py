@@ -8,8 +8,9 @@ import docker.errors
 
 from .._backends.building.builder import Surroundings, built_image
 from .._backends.building.recipe import recipe_of
+from .._backends.docker import kept
 from .._backends.docker.accounts import MachineImage, image_with_account
-from .._backends.docker.container import uses_gvisor
+from .._backends.docker.container import has_own_kernel, uses_gvisor
 from .._backends.docker.engine import connect, engine_errors, retried
 from .._backends.docker.saving import COMMIT_SECONDS
 from .._backends.keeping import container_name
@@ -57,12 +58,13 @@ class Disks:
                 image, changed = found["Image"], max(int(found.get("SizeRw") or 0), 0)
             return int(api.inspect_image(image)["Size"]) + changed
 
-    def has_file(self, id: str, path: str) -> bool:
-        """As the engine sees it. A runtime may keep a container's changes to itself."""
-        with engine_errors("look into a container"), suppress(docker.errors.NotFound):
-            chunks, _ = connect().api.get_archive(container_name(id), path)
-            return any(chunks)
-        return False
+    def is_visible(self, id: str, policy: SandboxPolicy) -> bool:
+        """Whether the engine sees what a sandbox writes. A runtime with its own kernel may keep that to itself."""
+        engine = connect()
+        if not has_own_kernel(engine, policy):
+            return True
+        details = kept.find(engine, id)
+        return details is not None and kept.has_mark(engine, details)
 
     def save(self, id: str, name: str) -> bool:
         """Save a sandbox's disk as it is now. Returns whether it has a container."""

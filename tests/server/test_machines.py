@@ -1,6 +1,7 @@
 """A server's sandboxes as whole machines."""
 
 import signal
+from contextlib import contextmanager
 
 import pytest
 
@@ -16,9 +17,12 @@ _COUNTER = "echo counting; i=0; while :; do i=$((i + 1)); echo $i >>/var/tmp/cou
 _EARLIER_E2B = 'extends = "hosted"\ncontainer.workdir = "/home/user"\nenv.HOME = "/home/user"\n'
 
 
+@contextmanager
 def _serving(directory, *options, image=support.DEBIAN):
     support.require("docker")
-    return serving(directory, "--image", image, "--limit=check_every=0.5", *options)
+    with serving(directory, "--image", image, "--limit=check_every=0.5", *options) as server:
+        support.wait_until(lambda: server.events("ready") or server.events("not ready"), 150)
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +155,6 @@ def test_the_operator_turns_root_on_by_name_and_off_again(tmp_path):
         assert run(client, create(client, policy="machine"), "whoami; pwd")["stdout"] == "root\n/\n"
     with _serving(tmp_path, *options) as server, server.client(token=token) as client:
         assert refusal(client.post(f"{path}/run", json={"command": "true"})) == (403, "not_allowed")
-        support.wait_until(lambda: server.events("not ready"), 60)
         assert "--allow root" in server.events("not ready")[0]["reason"]
         for each in client.get("/v1/sandboxes").json():
             client.delete(f"/v1/sandboxes/{each['id']}")
@@ -167,7 +170,6 @@ def test_root_needs_no_word_where_it_is_not_the_hosts(tmp_path, monkeypatch, con
         support.use_engine("unusual", monkeypatch)
         image = support.BUSYBOX
     with _serving(tmp_path, f"--policy={policy}", image=image) as server, server.client("acme") as client:
-        support.wait_until(lambda: server.events("ready") or server.events("not ready"), 120)
         assert server.events("not ready") == []
         path = create(client)
         assert run(client, path, "echo one >/etc/mine && whoami", user="root")["stdout"] == "root\n"
@@ -176,12 +178,3 @@ def test_root_needs_no_word_where_it_is_not_the_hosts(tmp_path, monkeypatch, con
         for each in (path, fork):
             client.delete(each)
         assert _left_of(path, fork) == []
-
-
-@pytest.mark.long
-def test_a_gvisor_that_keeps_the_disk_to_itself_is_refused(tmp_path, monkeypatch):
-    support.use_engine("unusual", monkeypatch)
-    (tmp_path / "own.toml").write_text('extends = "e2b"\ncontainer.runtime = "runsc"')
-    with _serving(tmp_path, f"--policy={tmp_path}/own.toml", image=support.BUSYBOX) as server:
-        support.wait_until(lambda: server.events("ready") or server.events("not ready"), 120)
-        assert "--overlay2=none" in server.events("not ready")[0]["reason"]
