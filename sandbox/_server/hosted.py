@@ -233,8 +233,9 @@ class Hosted:
         policy = await self.storage.policy_to_open(self.change)
         had_a_disk = details.is_machine and details.shape is not None and not self.record.fresh
         await self.change(is_open=True, shape=shape_of(policy))
-        # A client that leaves must not interrupt the taking over of processes that run.
-        with anyio.CancelScope(shield=was_open):
+        # A client that leaves must not interrupt the taking over of processes that run. And a machine's start
+        # that was abandoned could make its container after the sandbox had been deleted.
+        with anyio.CancelScope(shield=was_open or details.is_machine):
             try:
                 box = self.box = await self.storage.sandbox(policy).open()
             except BaseException:
