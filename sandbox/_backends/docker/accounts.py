@@ -22,7 +22,7 @@ from .images import Details, Image, base_image, find_image, read_file, temporary
 from .owners import cleared_owner_labels
 
 _REPOSITORY = "workspace-sandbox-machine"
-_LAYER_VERSION = 2  # It is part of the tag. Raise it when this file puts something else in the layer.
+_LAYER_VERSION = 3  # It is part of the tag. Raise it when this file puts something else in the layer.
 _UID_LABEL = "workspace-sandbox.uid"
 _FIRST_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -156,6 +156,8 @@ def _add_account(layer: _Layer, user: str, passwd: bytes, group: bytes, shell: s
     else:
         name, number = user, min(set(range(_FIRST_ID, _FIRST_ID + len(taken) + 1)) - taken)
     home = f"/home/{name}" if number else "/root"
+    if number and _existing(passwd, "0") is None:  # Callers ask for root by name.
+        passwd = _with_line(passwd, f"root:*:0:0::/root:{shell}")
     # With `*` for the password, PAM asks for no line in /etc/shadow.
     layer.add("/etc/passwd", _with_line(passwd, f"{name}:*:{number}:{number}::{home}:{shell}"), 0o644)
     layer.add("/etc/group", _with_line(group, f"{name}:x:{number}:"), 0o644)
