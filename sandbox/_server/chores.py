@@ -64,11 +64,14 @@ class Chores:
             await hosted.measure()
 
     async def _check_size(self, hosted: Hosted) -> None:
-        if hosted.box is None or (hosted.record.details.is_paused and hosted.size is not None):
+        # A tenant could otherwise write between the rounds, and be paused or stopped during each.
+        if hosted.ended or not (hosted.may_have_grown or (hosted.box and hosted.size is None)):
             return
         before = hosted.size or hosted.record.details.full_at or 0
         # One that is over the limit but no longer grows stays open, so that its files can be fetched and deleted.
-        if await hosted.measure() > max(before, hosted.disk_limit) and self._may_touch(hosted):
+        has_outgrown = await hosted.measure() > max(before, hosted.disk_limit)
+        may_grow_unseen = hosted.is_uncountable and hosted.record.details.has_run
+        if (has_outgrown or may_grow_unseen) and self._may_touch(hosted):
             await hosted.stop(hosted.full(), "The workspace outgrew its limit.")
 
     async def _watch_containers(self) -> None:

@@ -44,6 +44,8 @@ class Hosted:
         self.record, self._settings, self._records, self.holder = record, settings, records, holder
         self.storage = Storage(record, settings)
         self.size: int | None = None  # as last measured, plus what has been uploaded since
+        self.may_have_grown = False  # It has run since it was measured, even if it no longer does.
+        self.is_uncountable = False
         self.last_used = time.monotonic()
         self.box: Sandbox | None = None
         self.untold: str | None = None  # a reset, for the next answer's header
@@ -170,14 +172,14 @@ class Hosted:
         record = self.record
         if self.storage.offered is None:
             raise withdrawn(record.policy)
-        if not record.details.has_run:
-            record.fresh = False
-            await self.change(has_run=True)
         if self.size is None or self.size > self.disk_limit:
             # Commands go on, since `rm` is the way out. They must not be a way to grow a little at a time.
             size, full_at = await self.measure(), record.details.full_at
-            if full_at is not None and size > full_at + _SLACK * self.disk_limit:
+            if self.is_uncountable or (full_at is not None and size > full_at + _SLACK * self.disk_limit):
                 raise self.full()
+        if not record.details.has_run:
+            record.fresh = False
+            await self.change(has_run=True)
 
     def job_id(self, job: Job) -> str:
         """One from before a reset never names a later job."""
@@ -222,6 +224,7 @@ class Hosted:
     async def _as_recorded(self) -> Sandbox:
         """The open sandbox, frozen or not as its record says. Hold the lock."""
         box = self.box or await self._open()
+        self.may_have_grown |= not (box.is_paused and self.record.details.is_paused)
         if box.is_paused != self.record.details.is_paused:
             with anyio.CancelScope(shield=True):
                 await (box.resume() if box.is_paused else box.pause())
@@ -351,7 +354,10 @@ class Hosted:
                 return
             log.warning("container stopped", extra={"sandbox": self.record.id, "reason": _STOPPED})
             if details.stays_open and not details.is_paused:
-                await self.change(is_paused=True, paused_at=time.time())
+                now = time.time()
+                # One that is paused is deleted at its expiry, which this one's tenant has asked us not to do.
+                expires = now + self._settings.limits.paused_lifetime if details.pauses_at_expiry else None
+                await self.change(expires=expires, is_paused=True, paused_at=now)
             await self.stop(Refusal(409, "stopped", f"{_STOPPED} Its files are kept; resume it."), _STOPPED)
 
     async def pause(self, *, keep_memory: bool = True, at_expiry: bool = False) -> None:
@@ -435,11 +441,21 @@ class Hosted:
             f"The sandbox's files and checkpoints may hold {self.disk_limit:,} bytes (workspace). "
             "Delete files, with `rm` or a request to remove them, or checkpoints (DELETE …/checkpoints?keep=0)."
         )
+        if self.is_uncountable:
+            problem = (
+                "The sandbox's files cannot be counted (workspace): they are too many, or a path is too long. "
+                "Delete those with a request, such as DELETE …/files/PATH?recursive=true."
+            )
         log.warning("workspace full", extra={"sandbox": self.record.id, "reason": problem})
         return Refusal(413, "workspace_full", problem)
 
     async def measure(self) -> int:
-        size = self.size = await self.storage.measure()
+        self.may_have_grown = self.box is not None and not self.box.is_paused
+        size = await self.storage.measure()
+        self.is_uncountable = size is None
+        if size is None:  # It may hold anything, so it is taken to be full.
+            size = max(self.size or 0, self.disk_limit + 1)
+        self.size = size
         details = self.record.details
         is_full = size > self.disk_limit
         if is_full != (details.full_at is not None):

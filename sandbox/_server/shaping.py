@@ -1,5 +1,6 @@
 """The settings of one sandbox: checked against the operator's ceiling, and laid over its policy. No I/O."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from .settings import Settings
 from .store.sandboxes import Network, Record
 
 _MAX_RULES = 256  # The proxy reads them all for each connection.
+_RULE = re.compile(r"[A-Za-z0-9_.:/*\[\]-]{1,300}")
 _MAX_PUBLIC_PORTS = 64
 _EVERYTHING = ("0.0.0.0/0", "*")
 _INHERITED = (
@@ -78,11 +80,14 @@ def _require_rules(network: Network, policy: SandboxPolicy) -> None:
 
 
 def _is_destination(rule: str) -> bool:
+    # The zone of an IPv6 address could hold anything, and one NUL in a record fails PostgreSQL's queries for everybody.
+    if not _RULE.fullmatch(rule):
+        return False
     try:
         SandboxPolicy().replace(network=[rule])
     except PolicyError:
         return False
-    return not rule.startswith("!")
+    return True
 
 
 def _require_size(details: Mapping[str, Any], policy: SandboxPolicy, settings: Settings) -> None:

@@ -167,7 +167,8 @@ class Storage:
             if details.machine.has_root and not has_root:
                 # Root may have left anything on that disk, and the supervisor that starts from it is root too.
                 raise not_allowed("root")
-            if has_root != details.machine.has_root:
+            # The policy for reading may give root where the sandbox's own did not, and there is no way back.
+            if has_root != details.machine.has_root and self.offered:
                 await change(machine=details.machine.model_copy(update={"has_root": True}))
         policy = self.policy()
         if details.shape in (None, shape_of(policy)):
@@ -210,21 +211,24 @@ class Storage:
         except OSError as error:
             raise BackendError(f"The server cannot make a workspace: {error.strerror}. Tell the operator.") from None
 
-    async def measure(self) -> int:
-        """A machine has used what its disk holds beyond the operator's image, what it inherited included."""
+    async def measure(self) -> int | None:
+        """A machine has used what its disk holds beyond the operator's image, what it inherited included.
+
+        None means that the files cannot be counted.
+        """
         details = self._record.details
         with anyio.move_on_after(_MEASURE_SECONDS):
             if details.machine:
                 disks = manage.Disks()
                 size = await run_sync(disks.size, self.name, details.image, abandon_on_cancel=True)
-                return max(size - details.machine.first_size, 0)
+                return None if size is None else max(size - details.machine.first_size, 0)
             if self.directory is None:
                 return 0  # the claim's size is its limit
             # `du` takes any depth, follows no link, and leaves the interpreter to the other tenants.
             paths = [self.directory, *checkpoint_files(self.directory)]
             done = await anyio.run_process(["du", "-sk", *paths], check=False, stderr=subprocess.DEVNULL)
             return 1024 * sum(int(line.split()[0]) for line in done.stdout.splitlines())
-        return self._settings.limits.workspace + 1  # too many files to count is too many
+        return None
 
     async def save_disk(self, name: str) -> int:
         """A machine's. Returns the size of the image."""

@@ -19,6 +19,7 @@ from .._policy.model import SandboxPolicy
 
 _REPOSITORY = "workspace-sandbox-disk"
 _CHUNK = 1 << 20
+_COUNTS = 3  # One may fail only because the files changed meanwhile.
 
 
 class Disks:
@@ -46,17 +47,23 @@ class Disks:
             container = container.model_copy(update={"image": built})
         return image_with_account(connect().api, container)
 
-    def size(self, id: str, image: str | None) -> int:
-        """The bytes of a sandbox's disk with its image. While it has no container, those of `image`."""
+    def size(self, id: str, image: str | None) -> int | None:
+        """The bytes of a sandbox's disk with its image. While it has no container, those of `image`.
+
+        None means that the engine cannot count them, as when a path is longer than the kernel's limit.
+        """
         api: Any = connect().api
-        changed = 0
+        # The client's own `inspect_container` cannot ask for the size.
+        url = api._url("/containers/{0}/json", container_name(id))
         with engine_errors("measure a container"):
-            with suppress(docker.errors.NotFound):
-                # The client's own `inspect_container` cannot ask for the size.
-                response = api._get(api._url("/containers/{0}/json", container_name(id)), params={"size": "true"})
-                found = api._result(response, True)
-                image, changed = found["Image"], max(int(found.get("SizeRw") or 0), 0)
-            return int(api.inspect_image(image)["Size"]) + changed
+            for _ in range(_COUNTS):
+                try:
+                    found = api._result(api._get(url, params={"size": "true"}), True)
+                except docker.errors.NotFound:
+                    return int(api.inspect_image(image)["Size"])
+                if (changed := int(found.get("SizeRw") or 0)) >= 0:
+                    return int(api.inspect_image(found["Image"])["Size"]) + changed
+        return None
 
     def is_visible(self, id: str, policy: SandboxPolicy) -> bool:
         """Whether the engine sees what a sandbox writes. A runtime with its own kernel may keep that to itself."""

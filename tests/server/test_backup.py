@@ -153,6 +153,26 @@ def test_a_backup_restored_elsewhere_serves_the_same_files(tmp_path, kinds):
 
 
 @pytest.mark.long
+def test_a_snapshots_variables_need_the_key_too_and_it_serves_without_them(tmp_path):
+    old, new, backup = tmp_path / "old", tmp_path / "new", tmp_path / "backup.zip"
+    old.mkdir(), new.mkdir()
+    with serving(old, *LOCAL) as server, server.client(token=(token := server.token("acme"))) as client:
+        run(client, (path := create(client, env={"KEY": "made-up-secret"})), "echo kept >file")
+        snapshot = client.post(f"/sandboxes/{path[-24:]}/snapshots").json()["snapshotID"]
+        client.delete(path)
+        succeed(server, "backup", backup)
+
+    def restore_it(server):
+        assert "--key-file" in cli(server, "restore", backup).stderr
+        succeed(server, "restore", backup, "--without-variables")
+
+    with serving(new, *LOCAL, prepare=restore_it) as server, server.client(token=token) as client:
+        made = client.post("/v2/sandboxes", json={"templateID": snapshot}).json()["sandboxID"]
+        assert run(client, f"/v1/sandboxes/{made}", "cat file; echo $KEY")["stdout"] == "kept\n\n"
+        assert server.events("variables lost")
+
+
+@pytest.mark.long
 def test_going_back_revives_no_token_and_lists_newer_workspaces_as_orphans(tmp_path):
     with serving(tmp_path, *LOCAL) as server:
         token, leaked = server.token("acme"), server.token("acme")

@@ -65,10 +65,12 @@ def test_every_route_refuses_another_tenants_token_and_another_sandboxs(server, 
     paths = client.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, item in paths.items() for method in item if item[method]["tags"] == ["e2b"]]
     assert len(routes) == 22
+    routes += [("post", "/sandboxes"), ("post", "/sandboxes/{sandbox_id}/connect")]  # Earlier SDKs use these.
     for method, route in routes:
         for name in (snapshot, "mine"):
             url = route.format(sandbox_id=mine, name=name, build_id=build, files_hash="a", secret="a" * 64)
             bodies = {
+                ("post", "/sandboxes"): {"templateID": name},
                 ("post", "/v2/sandboxes"): {"templateID": name},
                 ("post", "/templates/tags"): {"target": name, "tags": ["stolen"]},
                 ("delete", "/templates/tags"): {"name": name, "tags": ["default"]},

@@ -85,6 +85,50 @@ def test_one_of_e2bs_whose_container_is_killed_says_so(server, client):
     assert "container stopped" in client.post(f"/v1/sandboxes/{sandbox_id}/resume").headers["sandbox-notice"]
 
 
+def test_one_that_pauses_at_its_timeout_is_kept_past_it_if_its_container_is_killed(client):
+    made = client.post("/v2/sandboxes", json={"templateID": "base", "autoPause": True}).json()
+    connect().api.kill(container_name(made["sandboxID"]))
+    support.wait_until(lambda: client.get(f"/sandboxes/{made['sandboxID']}").json()["state"] == "paused")
+    assert client.get(f"/sandboxes/{made['sandboxID']}").json()["endAt"] > made["endAt"]
+
+
+def test_a_path_that_the_engine_cannot_count_does_not_lift_the_limit(client):
+    path = create(client, disk=8 << 20)
+    deep = "for i in $(seq 25); do mkdir -p deep/$(printf %0200d 0) && cd deep/* || exit; done"
+    stopped = client.post(f"{path}/run", json={"command": ["bash", "-c", f"{deep}; sleep 50"]})
+    assert refusal(stopped) == (413, "workspace_full")
+    assert "cannot be counted" in client.post(f"{path}/run", json={"command": "true"}).json()["message"]
+    assert client.delete(f"{path}/files/deep", params={"recursive": True}).is_success
+    assert run(client, path, "true")["exit_code"] == 0
+
+
+@pytest.mark.long
+def test_what_was_written_just_before_a_pause_or_a_stop_is_counted(tmp_path):
+    with _serving(tmp_path, "--policy=base=e2b", "--limit=check_every=5") as server, server.client("acme") as client:
+        for ending in ("/v1/sandboxes/{}/pause", "/v1/tenant/sandboxes/{}/stop"):
+            path = create(client, disk=1 << 20)
+            client.post(f"{path}/run", json={"command": "head -c 2000000 /dev/zero >big"})
+            client.post(ending.format(path[-24:])).raise_for_status()
+            support.wait_until(lambda path=path: client.get(path).json()["size"] >= 2_000_000, 60)
+            client.delete(path)
+
+
+@pytest.mark.long
+def test_a_machine_gains_no_root_while_its_policy_is_withdrawn(tmp_path):
+    (policy := tmp_path / "own.toml").write_text('extends = "e2b"\ncontainer.set_id = false')
+    with _serving(tmp_path, f"--policy={policy}", "--allow=root") as server, server.client("acme") as client:
+        path, token = create(client), client.headers["authorization"].split()[1]
+        run(client, path, "echo kept >a")
+        client.post(f"/v1/tenant/sandboxes/{path[-24:]}/stop").raise_for_status()
+    with _serving(tmp_path, "--policy=hosted", "--allow=root") as server, server.client(token=token) as client:
+        assert client.get(f"{path}/files/a").text == "kept\n"
+        as_root = client.get(f"{path}/inside/content", params={"name": "/etc/shadow", "user": "root"})
+        assert as_root.status_code == 403
+    with _serving(tmp_path, f"--policy={policy}", "--allow=root") as server, server.client(token=token) as client:
+        assert run(client, path, "cat a")["stdout"] == "kept\n"
+        client.delete(path)
+
+
 def test_a_snapshot_holds_the_whole_disk_and_all_of_it_is_counted(server, client):
     path = create(client, disk=8 << 20)
     run(client, path, "echo one >/tmp/a; head -c 5000000 /dev/zero >/var/tmp/big")

@@ -53,7 +53,7 @@ def test_network_rules_change_while_it_runs_and_never_widen_the_policy(client, s
     assert reached() == [True, False, False]
     assert client.patch(path, json={"network": {"deny": [sites[0]]}}).json()["network"]["deny"] == [sites[0]]
     assert reached() == [False, True, False]
-    for wrong in ("!a.test", "https://a.test", ""):
+    for wrong in ("!a.test", "https://a.test", "", "::1%\0", "a." * 200 + "test"):
         assert refusal(client.patch(path, json={"network": {"allow": [wrong]}})) == (400, "invalid_arguments")
     own = {"Authorization": f"Bearer {client.post(f'{path}/token').json()['token']}"}
     assert refusal(client.patch(path, json={"network": {}}, headers=own)) == (403, "sandbox_token")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..._base.errors import PolicyError
+from ..._base.errors import BackendError, PolicyError
 from .. import disk_usage
 from ..plan import Plan
 from .engine import DockerEngine, engine_errors
@@ -94,4 +94,6 @@ class Meter:
         api: Any = self._engine.api  # The client's own method cannot ask for the size.
         with engine_errors("measure the container"):
             details = api._result(api._get(api._url("/containers/{0}/json", self._id), params={"size": 1}), True)
-        return int(details.get("SizeRw") or 0)
+        if (size := int(details.get("SizeRw") or 0)) < 0:
+            raise BackendError("the engine cannot count its files, as when a path is over 4,000 bytes long.")
+        return size

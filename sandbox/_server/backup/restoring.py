@@ -1,5 +1,6 @@
 """Restoring a back-up. All that can be checked is checked before anything changes."""
 
+import json
 import os
 import shutil
 import tarfile
@@ -21,6 +22,8 @@ from ..storage import remove_directory
 from ..store import tables
 from ..store.database import Database, open_database
 from ..store.sealing import load_key
+from ..store.signing import variables_of_snapshot
+from ..store.snapshots import DESCRIPTION
 from . import contents, disks, files, rows
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tarfile.TarError, EOFError, KeyError, ValueError, NotImplementedError)
@@ -127,17 +130,29 @@ class _Restorer:
 
     def _require_key(self) -> None:
         sealed = [row for row in self._rows(tables.sandboxes) if row["variables"] is not None]
-        if not sealed:
+        of_snapshots = list(self._variables_of_snapshots())
+        if self._destination.without_variables or not (sealed or of_snapshots):
             return
         key = load_key(self._destination.key_file)
         try:
             for row in sealed:
                 key.unseal(row["id"], row["variables"])
+            for tenant, variables in of_snapshots:
+                variables_of_snapshot(key, tenant, variables)
         except BackendError:
             raise PolicyError(
                 f"The back-up's variables were encrypted with another key than {key.file}. Copy the old server's key "
                 "there, or name it with --key-file. If it is lost, pass --without-variables."
             ) from None
+
+    def _variables_of_snapshots(self) -> Iterator[tuple[str, str]]:
+        """Each after its tenant, and still encrypted."""
+        tenants = {row["id"]: row["tenant"] for row in self._rows(tables.snapshots)}
+        for piece in self._rows(tables.snapshot_pieces):
+            if piece["number"] == DESCRIPTION and piece["snapshot"] in tenants:
+                notes = json.loads(piece["data"]).get("notes", {})
+                if variables := notes.get("env"):
+                    yield tenants[piece["snapshot"]], variables
 
     def _restore_workspace(self, sandbox_id: str) -> None:
         directory = self._destination.workspaces / sandbox_id

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from sqlalchemy import select
 
+from ... import BackendError
+from ..problems import log
 from .database import Database
 from .sealing import Key
 from .tables import sandbox_tokens
@@ -42,4 +44,13 @@ class Signing:
         return base64.b64encode(self._key.seal(f"of {tenant}", variables) or b"").decode()
 
     def unseal(self, tenant: str, sealed: str) -> dict[str, str]:
-        return self._key.unseal(f"of {tenant}", base64.b64decode(sealed) or None)
+        """The operator may have given up a lost key. The snapshot then serves without its variables."""
+        try:
+            return variables_of_snapshot(self._key, tenant, sealed)
+        except BackendError:
+            log.warning("variables lost", extra={"tenant": tenant, "reason": "A snapshot's have another key."})
+            return {}
+
+
+def variables_of_snapshot(key: Key, tenant: str, sealed: str) -> dict[str, str]:
+    return key.unseal(f"of {tenant}", base64.b64decode(sealed) or None)
