@@ -88,3 +88,8 @@ async def test_the_doctor_tells_a_bridge_from_a_way_out(backend, tmp_path, works
     found = await manage.doctor(SandboxPolicy(extends="machine", container=container, network=network), workspace)
     assert found.ok, found.probes
     assert [probe.stopped for probe in found.probes if "network" in probe.attempt] == [network == "none"]
+
+
+def test_a_machine_with_no_network_can_look_up_its_own_name(backend):
+    with SyncSandbox(None, machine(DEBIAN)) as box:
+        assert box.run('getent hosts "$HOSTNAME"').stdout.startswith("127.0.")

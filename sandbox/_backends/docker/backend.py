@@ -172,6 +172,10 @@ def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | 
         programs = kit_volume(engine, image.name)
     config = container.configuration(engine, plan, image, user, masks, programs)
     config["HostConfig"] |= disk.quota(engine, plan)
+    if plan.policy.container.machine and plan.policy.network != "open" and not plan.membership:
+        # Docker puts a container's name in /etc/hosts only if it has a network. sudo, Java and others look it up.
+        config["Hostname"] = os.urandom(6).hex()
+        config["HostConfig"]["ExtraHosts"] = [f"{config['Hostname']}:127.0.1.1"]
     config["Labels"] = kept_labels(plan) if plan.keep else owner_labels(plan.workspace)
     return config
 
