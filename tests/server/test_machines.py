@@ -210,6 +210,7 @@ def test_the_operator_turns_root_on_by_name_and_off_again(tmp_path):
 def test_root_needs_no_word_where_it_is_not_the_hosts(tmp_path, monkeypatch, confinement):
     policy, image = tmp_path / "own.toml", support.DEBIAN
     policy.write_text('extends = "e2b"\n' + ('container.runtime = "runsc"' if confinement == "gvisor" else ""))
+    support.require("gvisor" if confinement == "gvisor" else "docker")  # This asks the usual engine.
     if confinement == "remapped":
         support.use_engine("unusual", monkeypatch)
         image = support.BUSYBOX
