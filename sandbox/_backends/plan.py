@@ -84,6 +84,7 @@ class Plan:
     overlay: Overlay | None = None
     lends_python: bool = False  # Tools run inside, and need this interpreter, this package and its libraries.
     keep: Keep | None = None
+    is_joinable: bool = True  # A server's sandbox is not, and advice must then name no command of the terminal's.
     # What is allowed now, if `policy.network` is a list. Every copy of a plan has the same one.
     allow_list: AllowList | None = None
     # The secrets that come from a file or a command. Every copy of a plan has the same ones.

@@ -55,6 +55,7 @@ async def serve_proxy(
         authority=authority,
         dial_inside=partial(_dial_inside, link),
         further_authorities=partial(named_authorities, plan.is_trusted_path),
+        is_joinable=plan.is_joinable,
     )
     allow_list = plan.allow_list
     assert allow_list is not None

@@ -41,6 +41,7 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
     refused = _lines(output, _NO_SOCKET)
     if any(map(_METADATA.search, refused)):
         refused = [line for line in refused if not (_METADATA.search(line) or line.endswith("'"))]
+    allow = "pass --allow-host HOST, or list it in `network`" if plan.is_joinable else "list the host in `network`"
     if policy.network == "none":
         if can.shares_hosts_view and (_NO_NETWORK.search(output) or refused):
             found.append(
@@ -51,12 +52,12 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
             reachable = "loopback and the sandbox's own services work" if plan.membership else "loopback works"
             found.append(
                 f'The policy has network = "none": only {reachable}. Retrying will not help; '
-                "the operator can pass --allow-host HOST, or list it in `network`."
+                f"the operator can {allow}."
             )
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
         found.append(
             "The policy's `network` is an allow-list: only its names resolve, and no address can be dialled "
-            "but through $HTTPS_PROXY. The operator can pass --allow-host HOST."
+            f"but through $HTTPS_PROXY. The operator can {allow}."
         )
     if can.shares_hosts_view and "SemLock" in output:
         found.append('Under Landlock, semaphores need filesystem.writable = ["/dev/shm"]. Use threads, or one process.')

@@ -100,6 +100,8 @@ class LocalEngine(Tooling):
             self._place = place = await with_built_image(place)
         if setup.keep:
             self._place = place = to_be_kept(place, setup.keep)
+        if not setup.joinable:
+            self._place = place = replace(place, plan=replace(place.plan, is_joinable=False))
         if needs and needs.needs_python:
             self._place = place = replace(place, plan=replace(place.plan, lends_python=True))
         self._can, self.enforcement = (

@@ -58,7 +58,8 @@ def _plain_gateways(policy: SandboxPolicy) -> set[Target]:
 class NetworkRules:
     """The decisions for one sandbox. They follow its policy's list until `set_entries` gives another."""
 
-    def __init__(self, policy: SandboxPolicy) -> None:
+    def __init__(self, policy: SandboxPolicy, *, is_joinable: bool = True) -> None:
+        self._is_joinable = is_joinable
         # "none" and "open" have no proxy. If one is asked all the same, it allows nothing.
         self.set_entries(policy.network if isinstance(policy.network, tuple) else ())
         self._secrets = policy.secrets
@@ -121,15 +122,20 @@ class NetworkRules:
         sentences = [reason]
         if missing.port == SSH_PORT:
             sentences.append(f"A push over ssh needs {entry} allowed, and a key lent by `ssh_agent` in the policy.")
+        sentences.append(self._remedy(entry))
+        return Refusal(" ".join(sentences), entry=entry)
+
+    def _remedy(self, entry: str) -> str:
+        if not self._is_joinable:
+            return f'It needs "{entry}" in the policy\'s `network`, which the operator can change.'
         if len(self._written_entries) > _MAX_QUOTED_ENTRIES:
             edit = f'"{entry}" added to network in the policy'
         else:
             edit = f"this line in the policy: network = {json.dumps([*self._written_entries, entry])}"
-        sentences.append(
+        return (
             f"The operator can allow it now with `sandbox allow {shlex.quote(entry)}`, "
             f"and from the start with --allow-host {entry} or with {edit}"
         )
-        return Refusal(" ".join(sentences), entry=entry)
 
     def secrets_for(self, target: Target) -> list[str]:
         """The names of the secrets that go to this target. It may still be denied."""

@@ -93,12 +93,13 @@ class Proxy:
         authority: "Authority | None" = None,
         dial_inside: DialInside | None = None,
         further_authorities: Callable[[], list[bytes]] = list,
+        is_joinable: bool = True,
     ) -> None:
         """If `on_connection` raises, the connection is refused. `further_authorities` may block.
 
         `sources` keep `secrets` up to date, which must then be `ChangingSecrets`.
         """
-        reach = NetworkRules(policy)
+        reach = NetworkRules(policy, is_joinable=is_joinable)
         dialer = Dialer(reach, resolver or resolve, policy.upstream_proxy, tls_context, further_authorities)
         self._on_connection = on_connection
         self._shared = _Shared(

@@ -49,7 +49,12 @@ def test_a_tenant_narrows_and_widens_within_the_policy(tmp_path):
                 assert reached(box, first) == [False]
                 box.set_network([first, second])
                 assert reached(box, first, second, other) == [True, True, False]
-                assert notices_with("host_denied", box.notices)[-1].details == {"destination": other}
+                denial = notices_with("host_denied", box.notices)[-1]
+                assert denial.details == {"destination": other}
+                assert f'"{other}" in the policy' in denial
+                assert "sandbox allow" not in denial and "--allow-host" not in denial
+                (hint,) = box.hints(box.run("echo could not resolve host >&2"))
+                assert "`network`" in hint and "--allow-host" not in hint
 
 
 def test_what_lies_within_a_list():
