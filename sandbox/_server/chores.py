@@ -72,7 +72,7 @@ class Chores:
         has_outgrown = await hosted.measure() > max(before, hosted.disk_limit)
         may_grow_unseen = hosted.is_uncountable and hosted.record.details.has_run
         if (has_outgrown or may_grow_unseen) and self._may_touch(hosted):
-            await hosted.stop(hosted.full(), "The workspace outgrew its limit.")
+            await hosted.stop_growing()
 
     async def _watch_containers(self) -> None:
         while True:

@@ -46,6 +46,7 @@ class Hosted:
         self.size: int | None = None  # as last measured, plus what has been uploaded since
         self.may_have_grown = False  # It has run since it was measured, even if it no longer does.
         self.is_uncountable = False
+        self._is_newly_full = False  # It has gone over its limit, and has not yet been stopped for that.
         self.last_used = time.monotonic()
         self.box: Sandbox | None = None
         self.untold: str | None = None  # a reset, for the next answer's header
@@ -284,6 +285,18 @@ class Hosted:
         async with self._without_calls(reason):
             await self._close(cause)
 
+    async def stop_growing(self) -> None:
+        """A command writes on between the check and its end. What it wrote then must not keep `rm` out.
+
+        That holds for the first stop only, or each further command could raise the mark.
+        """
+        async with self._without_calls(self.full()):
+            await self._close("The workspace outgrew its limit.")
+            size = await self.measure()
+            if self._is_newly_full:
+                self._is_newly_full = False
+                await self.change(full_at=size)
+
     async def leave(self, reason: Refusal) -> None:
         """End the calls, for good. Where its container can outlive this replica, the processes go on."""
         self.ended = self.ended or reason
@@ -459,6 +472,7 @@ class Hosted:
         details = self.record.details
         is_full = size > self.disk_limit
         if is_full != (details.full_at is not None):
+            self._is_newly_full = is_full
             await self.change(full_at=size if is_full else None)
         return size
 

@@ -196,6 +196,16 @@ def test_no_message_inside_is_a_server_error(client):
                 assert answer.status_code < 500 and b'"internal"' not in answer.content, (path, answer.text)
 
 
+def test_a_full_disk_is_not_reported_as_a_rate_limit(client):
+    sandbox_id = client.post("/v1/sandboxes", json={"disk": 1 << 20}).json()["id"]
+    start = {"process": {"cmd": "/bin/sh", "args": ["-c", "head -c 2000000 /dev/zero >big; sleep 60"]}}
+    token = client.headers["authorization"].removeprefix("Bearer ")
+    headers = {"E2b-Sandbox-Id": sandbox_id, "X-Access-Token": token, "Authorization": ""}
+    path = "/process.Process/Start"
+    said = client.post(path, content=_body(path, start), headers=headers | {"Content-Type": "application/json"}).content
+    assert b'"failed_precondition"' in said and b"`rm`" in said
+
+
 def test_one_that_pauses_at_its_timeout_resumes_on_use(client):
     sandbox_id, token = _create(client, timeout=1, autoPause=True, autoResume={"enabled": True})
     support.wait_until(lambda: client.get(f"/sandboxes/{sandbox_id}").json()["state"] == "paused")

@@ -140,7 +140,9 @@ def test_a_snapshot_holds_the_whole_disk_and_all_of_it_is_counted(server, client
     fork = create(client, snapshot=snapshot["id"], disk=8 << 20)
     assert client.delete(f"/v1/snapshots/{snapshot['id']}").status_code == 204
     assert run(client, fork, "cat /tmp/a; whoami")["stdout"] == "one\nuser\n"
-    grown = client.post(f"{fork}/run", json={"command": "head -c 4000000 /dev/zero >/tmp/more; sleep 60"})
+    # It is still writing when it is found to be full.
+    writing = "for _ in $(seq 300); do head -c 1000000 /dev/zero; sleep 0.01; done >/tmp/more; sleep 60"
+    grown = client.post(f"{fork}/run", json={"command": writing})
     assert refusal(grown) == (413, "workspace_full")
     assert run(client, fork, "rm /tmp/more")["exit_code"] == 0
     assert client.put(f"{fork}/files/a", content=b"1").is_success

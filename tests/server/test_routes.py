@@ -238,7 +238,9 @@ def test_a_workspace_that_outgrows_its_limit_stops_until_there_is_room(server, c
     with running(client, path, "head -c 17000000 /dev/urandom > big; sleep 60") as events:
         assert next(events)["error"] == "workspace_full"
     assert refusal(client.put(f"{path}/files/a", content=b"1")) == (413, "workspace_full")
-    (server.workspaces / path[-24:] / "big").write_bytes(os.urandom(20_000_000))  # As a further command would.
+    assert run(client, path, "true")["exit_code"] == 0
+    with (server.workspaces / path[-24:] / "big").open("ab") as big:  # As a further command would.
+        big.write(os.urandom(3_000_000))
     assert refusal(client.post(f"{path}/run", json={"command": "true"})) == (413, "workspace_full")
     assert refusal(client.post(f"{path}/tools/bash", json={"command": "true"})) == (413, "workspace_full")
     assert client.post(f"{path}/tools/glob", json={"pattern": "*"}).json()["details"]["matches"] == ["big"]

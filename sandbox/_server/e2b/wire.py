@@ -32,7 +32,7 @@ _CODES = {
     404: "not_found",
     408: "deadline_exceeded",
     409: "failed_precondition",
-    413: "resource_exhausted",
+    413: "failed_precondition",  # The SDKs answer resource_exhausted with "try again later", which would not help.
     429: "resource_exhausted",
     502: "unavailable",
     503: "unavailable",
