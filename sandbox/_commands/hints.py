@@ -51,8 +51,7 @@ def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Pla
         elif _NO_NETWORK.search(output):
             reachable = "loopback and the sandbox's own services work" if plan.membership else "loopback works"
             found.append(
-                f'The policy has network = "none": only {reachable}. Retrying will not help; '
-                f"the operator can {allow}."
+                f'The policy has network = "none": only {reachable}. Retrying will not help; the operator can {allow}.'
             )
     elif policy.network != "open" and not result.notices and _NO_NETWORK.search(output):
         found.append(
