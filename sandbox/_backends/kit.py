@@ -17,7 +17,7 @@ from .._supervisor import BOOT, FLAGS, entrypoint, pack
 from . import runtime
 
 DIRECTORY = "/.sandbox-kit"
-# For a workspace in the image. /tmp is a mount, so a saved image never includes them.
+# For a workspace in the image. Except in a machine, /tmp is a mount, which a saved image does not include.
 CHECKPOINTS = "/tmp/.sandbox-checkpoints"
 SUPERVISOR = pack.command(DIRECTORY, BOOT, FLAGS)
 # What the programs of `_inside` import.

@@ -231,6 +231,13 @@ def test_a_volume_that_cannot_be_read_does_not_end_the_sandbox(engine, tmp_path,
     assert disk.Meter(connect(), "any", lambda: None).usage() == 7
 
 
+async def test_a_services_name_server_applies_only_to_an_open_network(engine, tmp_path):
+    write_files(tmp_path, {"compose.yaml": f"services: {{main: {{image: {support.BUSYBOX}, dns: 192.0.2.53}}}}"})
+    for network, applies in (("open", True), ("none", False)):
+        async with Sandbox(None, policy(tmp_path, network=network)) as box:
+            assert ("192.0.2.53" in (await box.run("cat /etc/resolv.conf")).stdout) == applies
+
+
 @pytest.mark.long
 async def test_an_open_network_reaches_the_host_and_the_neighbours(engine, tmp_path, listener):
     write_files(tmp_path, {"compose.yaml": PAIR})

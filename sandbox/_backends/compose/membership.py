@@ -53,6 +53,8 @@ class ServiceContainer:
         host_config["ExtraHosts"] = [f"{name}:{address}" for name, address in self.hosts.items()]
         self._add_mounts(host_config)
         self._is_closed = host_config["NetworkMode"] == "none"
+        if keys.dns and not self._is_closed:
+            host_config["Dns"] = [str(address) for address in keys.dns]
         if self._networks and self._is_closed:
             self._reach_only_neighbours(config)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ipaddress import IPv4Address
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, IPvAnyAddress, model_validator
 
 from ..._policy.sections import Text, VariableName
 
@@ -205,7 +205,7 @@ class _Deploy(_Table):
 
 class Service(_Table):
     ignored = (
-        *("dns", "expose", "init", "labels", "logging", "mem_reservation", "memswap_limit", "platform", "ports"),
+        *("expose", "init", "labels", "logging", "mem_reservation", "memswap_limit", "platform", "ports"),
         *("pull_policy", "restart", "stdin_open", "stop_grace_period", "stop_signal", "tty"),
     )
     image: Text = ""
@@ -226,6 +226,7 @@ class Service(_Table):
     links: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+(:[A-Za-z0-9_.-]+)?$")]] = []
     networks: Annotated[dict[Name, Attachment], _BY_NAME] = {}
     network_mode: Literal["none", "bridge"] | None = None
+    dns: Annotated[list[IPvAnyAddress], _AS_A_LIST] = []
     extra_hosts: Annotated[dict[Name, Annotated[str, AfterValidator(_address)]], _from_list(_host_entry)] = {}
 
     volumes: list[Annotated[Mount, _from_text(_short_mount)]] = []
