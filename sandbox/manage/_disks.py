@@ -11,6 +11,7 @@ from .._backends.building.recipe import recipe_of
 from .._backends.docker import kept
 from .._backends.docker.accounts import MachineImage, image_with_account
 from .._backends.docker.container import has_own_kernel, uses_gvisor
+from .._backends.docker.disk import changed_bytes
 from .._backends.docker.engine import connect, engine_errors, retried
 from .._backends.docker.saving import COMMIT_SECONDS
 from .._backends.keeping import container_name
@@ -52,17 +53,15 @@ class Disks:
 
         None means that the engine cannot count them, as when a path is longer than the kernel's limit.
         """
-        api: Any = connect().api
-        # The client's own `inspect_container` cannot ask for the size.
-        url = api._url("/containers/{0}/json", container_name(id))
+        engine, name = connect(), container_name(id)
         with engine_errors("measure a container"):
             for _ in range(_COUNTS):
                 try:
-                    found = api._result(api._get(url, params={"size": "true"}), True)
+                    own_image, changed = engine.api.inspect_container(name)["Image"], changed_bytes(engine, name)
                 except docker.errors.NotFound:
-                    return int(api.inspect_image(image)["Size"])
-                if (changed := int(found.get("SizeRw") or 0)) >= 0:
-                    return int(api.inspect_image(found["Image"])["Size"]) + changed
+                    return int(engine.api.inspect_image(image or "")["Size"])
+                if changed is not None:
+                    return int(engine.api.inspect_image(own_image)["Size"]) + changed
         return None
 
     def is_visible(self, id: str, policy: SandboxPolicy) -> bool:

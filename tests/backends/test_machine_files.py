@@ -1,8 +1,10 @@
 """In a machine the file tools, `cwd` and copies reach every path, and `limits.disk` bounds what is written."""
 
+import secrets
+
 import pytest
 
-from sandbox import BackendError, FileError, PolicyError, RequestError, Sandbox, SandboxPolicy
+from sandbox import BackendError, FileError, PolicyError, RequestError, Sandbox, SandboxPolicy, manage
 from sandbox._backends.docker import disk
 from sandbox._backends.kubernetes import manifest
 from sandbox._base.results import notices_with
@@ -137,6 +139,23 @@ async def test_the_engines_own_figure_will_do(rig, monkeypatch):
         support.use_engine(rig, monkeypatch)
     monkeypatch.setattr(disk, "_is_readable", lambda directory: False)
     await ends_the_writer("head -c 20000000 /dev/zero >/large")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rig", [None, "newer-docker", "newer-podman"])
+async def test_a_disk_that_the_engine_cannot_count_is_not_taken_to_be_empty(rig, monkeypatch):
+    if rig:
+        support.use_engine(rig, monkeypatch)
+    kept_id, policy = secrets.token_hex(12), machine()
+    deepen = "mkdir /d; for i in $(seq 25); do mkdir /e; mv /d /e/$(printf %0200d 0); mv /e /d; done"
+    try:
+        async with Sandbox(None, policy, keep_as=kept_id) as box:
+            await box.run("true")
+            assert manage.Disks().size(kept_id, None) > 0
+            await box.run(deepen)
+            assert manage.Disks().size(kept_id, None) is None
+    finally:
+        manage.remove_kept(kept_id, policy)
 
 
 async def test_the_limit_is_a_pods_storage_and_is_refused_without_an_image(workspace):

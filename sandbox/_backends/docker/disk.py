@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import docker.errors
+
 from ..._base.errors import BackendError, PolicyError
 from .. import disk_usage
 from ..plan import Plan
@@ -91,9 +93,25 @@ class Meter:
             return None
 
     def _as_the_engine_tells(self) -> int:
-        api: Any = self._engine.api  # The client's own method cannot ask for the size.
         with engine_errors("measure the container"):
-            details = api._result(api._get(api._url("/containers/{0}/json", self._id), params={"size": 1}), True)
-        if (size := int(details.get("SizeRw") or 0)) < 0:
+            size = changed_bytes(self._engine, self._id)
+        if size is None:
             raise BackendError("the engine cannot count its files, as when a path is over 4,000 bytes long.")
         return size
+
+
+def changed_bytes(engine: DockerEngine, container: str) -> int | None:
+    """The size of a container's changed layer. None if the engine cannot count it, which each says in its own way."""
+    api: Any = engine.api  # The client's own method cannot ask for the size.
+    try:
+        details = api._result(api._get(api._url("/containers/{0}/json", container), params={"size": 1}), True)
+    except docker.errors.APIError as error:
+        if "file name too long" in str(error.explanation):  # Docker with containerd's store.
+            return None
+        raise
+    size = int(details.get("SizeRw") or 0)
+    # Podman counts its own files about a container too, so one that has started is never empty.
+    has_started = not details["State"]["StartedAt"].startswith("0001")
+    if size < 0 or (size == 0 and engine.is_podman and has_started):
+        return None
+    return size
