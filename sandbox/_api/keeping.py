@@ -38,7 +38,7 @@ class KeepingMethods:
     def _own_engine(self) -> LocalEngine:
         engine = self._engine
         if not isinstance(engine, LocalEngine):
-            raise RequestError("Only the program that runs a sandbox can pause or detach it.", code="unsupported")
+            raise RequestError("Only the program that runs a sandbox can do this.", code="unsupported")
         return engine
 
     @property
@@ -46,6 +46,12 @@ class KeepingMethods:
         """How opening found a kept sandbox: "running", with its processes; "stopped", with its disk; or "new"."""
         engine = self._engine
         return engine.lifecycle.found if isinstance(engine, LocalEngine) else "new"
+
+    @property
+    def is_connected(self) -> bool:
+        """False once the stream to a running sandbox has been cut. The next call, or `warm_up`, makes a new one."""
+        link = self._own_engine.lifecycle.current_link
+        return link is not None and link.failure is None
 
     @property
     def is_paused(self) -> bool:

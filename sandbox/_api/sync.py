@@ -289,6 +289,7 @@ class SyncSandbox(_Twin[Sandbox]):
     services = _Same[list[str]]()
     session = _Same[Session]()
     found = _Same[Found]()
+    is_connected = _Same[bool]()
     is_paused = _Same[bool]()
 
     @property

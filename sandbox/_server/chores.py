@@ -82,16 +82,25 @@ class Chores:
                 await self._bound_the_frozen()
 
     async def _find_stopped(self) -> None:
-        """Any other sandbox starts again at its next command, which says so."""
+        """A stopped one that need not stay open starts again at its next command, which says so."""
         running: dict[tuple[str, str | None], set[str]] = {}
         for hosted in list(self._fleet.all.values()):
-            details = hosted.record.details
-            if hosted.box and details.shape and (details.stays_open or details.is_paused):
-                policy = hosted.box.policy
-                if (place := (policy.backend, policy.kubernetes.namespace)) not in running:
-                    running[place] = await running_beside(policy)
-                if hosted.storage.name not in running[place] and self._may_touch(hosted):
+            box, details = hosted.box, hosted.record.details
+            if box is None or details.shape is None:
+                continue
+            must_stay = details.stays_open or details.is_paused
+            if box.is_connected and not must_stay:
+                continue
+            place = (box.policy.backend, box.policy.kubernetes.namespace)
+            if place not in running:
+                running[place] = await running_beside(box.policy)
+            if not self._may_touch(hosted):
+                continue
+            if hosted.storage.name not in running[place]:
+                if must_stay:
                     await _logged(Hosted.check, hosted, hosted.record.id)
+            elif not box.is_connected:
+                await _logged(Hosted.reconnect, hosted, hosted.record.id)
 
     async def _bound_the_frozen(self) -> None:
         """They keep their memory, so there may be only as many again as may run. The longest paused go first."""

@@ -274,6 +274,14 @@ class Hosted:
             else:
                 await self._close(RESTARTED)
 
+    async def reconnect(self) -> None:
+        """Its container runs, but the stream was cut, as when an API server restarts. It would stop after `linger`."""
+        async with self._lock:
+            if self.box and not self.box.is_connected and await self.storage.is_running():
+                await self.box.warm_up()
+                self.of_fronts = {}  # They hold the jobs of the stream that has gone.
+                log.info("reconnected", extra={"sandbox": self.record.id})
+
     async def rest(self) -> None:
         """Give up the container, unless a call has come meanwhile."""
         async with self._lock:

@@ -92,6 +92,8 @@ class Reaper:
                 for fd in inherited or ():
                     os.close(fd)
                 _serve(theirs, environment)
+            except ConnectionError:
+                pass  # The supervisor has gone, which is the news, and no fault of ours.
             except Exception as error:
                 os.write(2, f"a reaper failed: {error!r}\n".encode())
             finally:

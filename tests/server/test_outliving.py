@@ -149,6 +149,23 @@ def test_with_no_server_processes_end_after_a_while_and_the_client_is_told(tmp_p
             client.delete(path)
 
 
+def test_a_stream_that_was_cut_is_made_anew_unasked(tmp_path):
+    support.require("docker")
+    options = ["--image", support.DEBIAN, "--policy=hosted", "--limit=check_every=0.3"]
+    with serving(tmp_path, *options) as server:
+        token = server.token("acme")
+        with server.client(token=token) as client:
+            path = create(client)
+            job = _start_kernel(client, path)
+    with serving(tmp_path, *options) as server, server.client(token=token) as client:
+        # After a take-over, the stream lasts only as long as the process that handed it over.
+        cutting = client.post(f"{path}/run", json={"command": "pkill -9 -f 'send_with_ke[y]'; sleep 600"})
+        assert cutting.status_code == 503
+        support.wait_until(lambda: server.events("reconnected"), 60)
+        _require_alive(client, path, job)
+        client.delete(path)
+
+
 @pytest.mark.long
 def test_a_wrong_policy_is_not_reloaded_and_a_paused_one_is_taken_over(tmp_path):
     support.require("docker")

@@ -71,6 +71,16 @@ def test_the_sample_of_version_4_opens():
         assert records.sandboxes.of("acme")[0].details.env == {"API_KEY": "sample-value"}
 
 
+def test_the_sample_of_version_4_with_a_machine_opens():
+    shutil.copy(support.SAMPLES / "server-4-machine.sqlite", sqlite_file())
+    with open_records(None, support.SAMPLES / "server-3.key") as records:
+        ((sandbox,), (snapshot,)) = records.sandboxes.of("acme"), records.snapshots.of("acme")
+    details = sandbox.details
+    assert (details.is_paused, details.machine.user, details.network.deny) == (True, "user", ["example.com"])
+    assert (details.memory, details.shape["container"]["machine"]) == (256 << 20, True)
+    assert (snapshot.label, snapshot.machine["user"]) == ("prepared", "user")
+
+
 def test_pods_are_measured_by_the_clusters_metrics_server(monkeypatch):
     """The test cluster has no metrics server, so these answers are written out."""
 
