@@ -9,7 +9,7 @@ from sandbox._backends.docker import disk
 from sandbox._backends.kubernetes import manifest
 from sandbox._base.results import notices_with
 from tests import support
-from tests.remote import remote_sandbox
+from tests.server.serving import serving
 
 pytestmark = pytest.mark.anyio
 
@@ -92,14 +92,15 @@ async def test_beside_the_host_its_rules_hold_and_nothing_more_is_reached(worksp
     assert (workspace / "kept").read_text() == "kept"
 
 
-async def test_a_user_and_what_a_command_used_cross_a_server(workspace):
-    policy = machine(container={"user": "root"})
-    async with remote_sandbox(workspace, policy) as box:
-        for options in ({}, {"stdin": b""}):
-            done = await box.run("id -u; head -c 20000000 /dev/zero | md5sum >/dev/null", user=77, **options)
-            assert (done.stdout, done.cpu_time > 0, done.peak_memory > 0) == ("77\n", True, True)
-        job = await box.start("id -u", user="78")
-        assert (await job.read(wait=30)).text == "78\n"
+async def test_a_user_and_what_a_command_used_cross_a_server(tmp_path):
+    support.require("busybox")
+    with serving(tmp_path, "--image", support.BUSYBOX, "--policy=machine", "--allow=root") as server:
+        async with Sandbox.remote(server.url, token=server.token("acme")) as box:
+            for options in ({}, {"stdin": b""}):
+                done = await box.run("id -u; head -c 20000000 /dev/zero | md5sum >/dev/null", user=77, **options)
+                assert (done.stdout, done.cpu_time > 0, done.peak_memory > 0) == ("77\n", True, True)
+            job = await box.start("id -u", user="78")
+            assert (await job.read(wait=30)).text == "78\n"
 
 
 @pytest.mark.long

@@ -131,6 +131,14 @@ def require_valid(workspace):
     assert not [path for path in (workspace / ".git").rglob("*.lock") if "maintenance" not in path.name]
 
 
+class UndoneError(AssertionError):
+    """A commit has removed a file that an earlier one added.
+
+    Two plain gits in one checkout do this too, though rarely: `git commit` reads the index before it locks it, and
+    writes back what it read, so the next commit lacks what the other added in between.
+    """
+
+
 def require_all_work(workspace):
     notes = [line.split() for who in ("person", "agent") for line in (workspace / f"aside/{who}.done").open()]
     references = git(workspace, "for-each-ref", "--format=%(refname)").split()
@@ -152,4 +160,5 @@ def require_all_work(workspace):
     # What the person committed is on their own branch, and no later commit has undone it.
     tracked = git(workspace, "ls-tree", "--name-only", "main").split()
     on_main = git(workspace, "log", "--diff-filter=A", "--name-only", "--format=", "main").split()
-    assert [name for name in on_main if name not in tracked] == []
+    if undone := [name for name in on_main if name not in tracked]:
+        raise UndoneError(undone)

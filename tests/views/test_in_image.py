@@ -66,7 +66,7 @@ async def test_hidden_and_read_only(image):
 
 
 async def test_a_command_that_kills_or_stops_the_file_server(image, monkeypatch):
-    monkeypatch.setattr("sandbox._engine.in_image._ANSWER_SECONDS", 3)
+    monkeypatch.setattr("sandbox._engine.in_image.ANSWER_SECONDS", 3)
     async with Sandbox(None, policy_for("docker", container={"image": image})) as box:
         for signal, is_error in ("KILL", False), ("STOP", True):
             await anyio.to_thread.run_sync(box.workspace.write_text, "code", "kept")
