@@ -61,11 +61,13 @@ def _pack(target: str, listing: str | None = None) -> None:
     for name in _SUPERVISOR_MODULES:
         __import__(name)
     modules = _loaded_modules()
+    copies = {}
     if listing:
-        _add_everything(target, standard_library, listing)
+        copies = _add_everything(target, standard_library, listing)
         modules = {name: file for name, file in modules.items() if name.startswith("_supervisor")}
     extensions = set(_loaded_modules().values())
-    libraries = [path for path in _loaded_libraries() if path not in extensions and not path.startswith(target)]
+    libraries = [path for path in _loaded_libraries() if path not in extensions]
+    libraries = [path for path in libraries if os.path.realpath(path) not in copies]
 
     os.makedirs(f"{standard_library}/lib-dynload", exist_ok=True)
     _copy_executable(os.path.realpath(sys.executable), f"{target}/bin/interpreter")
@@ -142,8 +144,8 @@ def _compile_module(name: str, file: str, root: str) -> None:
     os.chmod(compiled, 0o644)
 
 
-def _add_everything(target: str, standard_library: str, listing: str) -> None:
-    """Copy the whole standard library and the listed files."""
+def _add_everything(target: str, standard_library: str, listing: str) -> dict[str, str]:
+    """Copy the whole standard library and the listed files. Returns where each of those is, by its original."""
     import json
     import shutil
 
@@ -151,17 +153,23 @@ def _add_everything(target: str, standard_library: str, listing: str) -> None:
     ignore = shutil.ignore_patterns(*_LEFT_OUT_OF_STANDARD_LIBRARY)
     shutil.copytree(own_library, standard_library, ignore=ignore, ignore_dangling_symlinks=True)
     with open(listing) as file:
-        for name, source in json.load(file).items():
-            os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)
-            shutil.copyfile(source, f"{target}/{name}")
-    _compile_inside_modules(target, standard_library, own_library)
+        sources: dict[str, str] = json.load(file)
+    copies = {}
+    for name, source in sources.items():
+        copy = f"{target}/{name}"
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        shutil.copyfile(source, copy)
+        copies[os.path.realpath(source)] = copy
+    # The originals are imported, since the copies may lie on a file system from which no library can be loaded.
+    sys.path += sorted({source.removesuffix(name) for name, source in sources.items()})
+    _compile_inside_modules(copies, standard_library, own_library)
+    return copies
 
 
-def _compile_inside_modules(target: str, standard_library: str, own_library: str) -> None:
+def _compile_inside_modules(copies: dict[str, str], standard_library: str, own_library: str) -> None:
     """The directory will be read-only, so what is not compiled now would be compiled at every start."""
     import py_compile
 
-    sys.path.append(target)
     for name in _INSIDE_MODULES.split():
         try:
             __import__(name)
@@ -169,8 +177,9 @@ def _compile_inside_modules(target: str, standard_library: str, own_library: str
             if name.startswith("sandbox"):  # The others are optional parts of a Python.
                 raise
     for file in _loaded_modules().values():
-        copy = os.path.realpath(file).replace(f"{own_library}/", f"{standard_library}/")
-        if copy.endswith(".py") and copy.startswith(os.path.realpath(target)):
+        original = os.path.realpath(file)
+        copy = copies.get(original) or original.replace(f"{own_library}/", f"{standard_library}/")
+        if copy != original and copy.endswith(".py") and os.path.exists(copy):
             py_compile.compile(copy, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
 
 

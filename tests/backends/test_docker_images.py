@@ -10,6 +10,8 @@ import docker
 import pytest
 
 from sandbox import BackendError, Sandbox
+from sandbox._backends import kit
+from tests import support
 from tests.support import BUSYBOX, DEBIAN, DOCKER, on, policy_for, repository, require, require_program, write_files
 
 pytestmark = pytest.mark.anyio
@@ -102,3 +104,14 @@ async def test_a_kill_is_not_put_down_to_an_earlier_lack_of_memory(open_box, api
         (container,) = api.containers(filters={"label": f"workspace-sandbox.workspace={workspace}"})
         with pytest.raises(BackendError, match="container stopped"):
             await box.run("echo started; sleep 100", on_update=lambda _: api.kill(container))
+
+
+def test_the_kit_can_be_made_where_nothing_may_be_executed(tmp_path):
+    """The temporary directory of the server's container is such a place."""
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "noexec", "none", tmp_path], capture_output=True).returncode:
+        support.missing("the right to mount a tmpfs")
+    try:
+        kit.pack_into(f"{tmp_path}/kit")
+        assert list(tmp_path.glob("kit/pydantic/__pycache__/main.*.pyc"))
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
