@@ -6,6 +6,8 @@ from sandbox._protection.set_aside import everything_held
 from tests.checkouts import SETTINGS, among, attempt, branches, held_commits, history, subjects, works
 from tests.support import cli, git, repository
 
+# A check may put something back while `rm` is at work, which then finds the directory not empty.
+DELETE = "until rm -rf .git; do :; done"
 PLANT = f"git update-index --add --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),{SETTINGS}"
 
 
@@ -145,7 +147,7 @@ def test_a_repository_that_is_deleted_slowly_is_kept_whole(sandbox, workspace):
     before = branches(history(workspace))
     with sandbox() as box:
         works(box, "rm .git/refs/heads/*", notices=None)
-        works(box, "rm -rf .git", notices=None)
+        works(box, DELETE, notices=None)
     (kept,) = [held for held in everything_held() if held.path == ".git"]
     assert cli("set-aside", "restore", kept.label, cwd=workspace).returncode == 0
     assert branches(workspace) == before
@@ -158,7 +160,7 @@ def test_a_deleted_repository_comes_back_with_the_persons_hooks_and_no_planted_o
     (workspace / ".git/hooks/pre-push").write_text("the person's")
     with sandbox() as box:
         works(box, "echo planted >.git/hooks/post-checkout; git config core.pager planted", notices=None)
-        works(box, "rm -rf .git", notices=None)
+        works(box, DELETE, notices=None)
     (kept,) = [held for held in everything_held() if held.path == ".git"]
     assert cli("set-aside", "restore", kept.label, cwd=workspace).returncode == 0
     assert [hook.name for hook in (workspace / ".git/hooks").iterdir() if hook.suffix != ".sample"] == ["pre-push"]
