@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,19 @@ def test_no_network_and_an_allow_list(busybox, listener):
     with SyncSandbox(None, machine(busybox, network=[f"127.0.0.1:{port}"])) as box:
         assert connects(box, listener)
         assert "403" in box.run("wget -O- http://denied.test/").stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's unmounts can reach the host")
+def test_an_open_network_leaves_the_hosts_mounts_alone(busybox, tmp_path):
+    shared = tmp_path / "shared"
+    script = "mkdir $0 && mount -t tmpfs --make-shared none $0 && mkdir $0/below && mount -t tmpfs none $0/below"
+    subprocess.run(["sh", "-c", script, shared], check=True)
+    try:
+        with SyncSandbox(None, machine(busybox, network="open")) as box:
+            assert box.run("ip route").stdout.startswith("default via 10.0.2.2")
+        assert (shared / "below").is_mount()
+    finally:
+        subprocess.run(["umount", "--lazy", shared], check=True)
 
 
 def test_an_open_network_is_the_hosts_without_slirp(busybox, listener, monkeypatch):

@@ -159,7 +159,9 @@ def test_killing_either_replica_or_the_database_under_load_loses_nothing(backend
                     and set(written) >= set(load.written[path])
                 )
             for each in client.get("/v1/sandboxes").json():
-                assert client.delete(f"/v1/sandboxes/{each['id']}").status_code == 204
+                # One whose deletion began during the outage is listed until a sweep has finished it.
+                expected = (204,) if f"/v1/sandboxes/{each['id']}" in paths else (204, 404)
+                assert client.delete(f"/v1/sandboxes/{each['id']}").status_code in expected
         support.wait_until(lambda: not left(backend, pair) and not any(pair[0].workspaces.iterdir()), 90)
 
 

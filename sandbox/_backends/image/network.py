@@ -42,12 +42,16 @@ def obstacle() -> str | None:
 
 def connect(launcher: int) -> Callable[[], None]:
     """Connect the network of this process. Returns what ends the connection, as our own end does too."""
+    # slirp4netns confines itself by unmounting all that it sees. Under root, those unmounts would pass on to the
+    # host's shared mounts. For any other user it first joins our user namespace, and the kernel passes none on.
+    wrapper = ids.command("apart") if os.geteuid() == 0 else []
     ready, their_ready = os.pipe()
     their_exit, our_exit = os.pipe()
     with open(ready, "rb", buffering=0) as readiness:
         try:
             process = subprocess.Popen(
                 [
+                    *wrapper,
                     str(_program()),
                     *_OPTIONS,
                     f"--ready-fd={their_ready}",
@@ -59,7 +63,7 @@ def connect(launcher: int) -> Callable[[], None]:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
-                env={},
+                env=ids.variables(),
                 pass_fds=[their_ready, their_exit],
                 start_new_session=True,
             )
