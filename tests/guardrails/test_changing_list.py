@@ -203,7 +203,12 @@ async def test_programs_that_know_of_no_proxy_follow_the_list(confined, workspac
         await box._engine.lifecycle.settle(link)
         assert (await box.run(fetch)).stdout == "hello\n" * 2
         await allow_list_of(box).replace([])
-        denied = await box.run(fetch)
-        assert denied.stdout == "" and "`sandbox allow new.test`" in " ".join(denied.notices)
+        # The proxy hears of a refused name apart from the command's end, so a later result may have the notice.
+        notices = ""
+        with anyio.fail_after(30):
+            while "`sandbox allow new.test`" not in notices:
+                denied = await box.run(fetch)
+                assert denied.stdout == ""
+                notices = " ".join(denied.notices)
         own_server = f"import socket; socket.create_server(('127.0.0.1', {port}))"
         assert (await box.run(["python3", "-c", own_server])).exit_code == 0
