@@ -22,8 +22,6 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 import anyio
-import anyio.abc
-import anyio.lowlevel
 
 from .._base.concurrency import Signal
 from .._base.errors import BackendError
@@ -40,7 +38,7 @@ _MAX_UNSENT = 256 << 20  # Far more than the windows of all channels.
 _MAX_CHANNELS = 16 * frames.MAX_CONNECTIONS
 _MAX_DIAGNOSTICS = 2000
 _MAX_KEPT_BYTES = 16 << 20  # Far more than the labels of all jobs.
-_ANSWER_SECONDS = 30  # An honest supervisor answers at once, unless the machine is overloaded.
+ANSWER_SECONDS = 30  # An honest supervisor answers at once, unless the machine is overloaded.
 _IDLE_SECONDS = 30  # The heartbeat outlasts a command, so that the next need not start its thread.
 _DATA_KINDS = (frames.DATA, frames.STDERR)
 # The other kinds that the supervisor may send on a channel, each with the exact size of its payload.
@@ -456,62 +454,7 @@ class Link:
 
 
 async def _answer_on(channel: Channel) -> None:
-    with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
+    with anyio.move_on_after(ANSWER_SECONDS) as waiting:
         await channel.receive()
     if waiting.cancelled_caught:
         raise BackendError("The supervisor does not answer.")
-
-
-class Tunnel(anyio.abc.ByteStream):
-    """A TCP connection inside the sandbox, as a stream."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._buffered = b""
-        self._ended = False
-
-    @classmethod
-    async def connect(cls, link: Link, addresses: list[str], port: int, seconds: float) -> "Tunnel | None":
-        """Connect from inside, giving each address `seconds`. Returns None if no address answers."""
-        tunnel = cls(link.open(frames.CONNECT, (addresses, port, seconds)))
-        connected = False
-        try:
-            with anyio.fail_after(seconds * len(addresses) + _ANSWER_SECONDS):
-                kind, _ = await tunnel._channel.receive()
-            connected = kind == frames.ACCEPT
-        except TimeoutError:
-            raise BackendError("The supervisor does not answer.") from None
-        finally:
-            if not connected:
-                await tunnel.aclose()
-        return tunnel if connected else None
-
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        while not self._buffered:
-            if self._ended:
-                raise anyio.EndOfStream
-            try:
-                kind, self._buffered = await self._channel.receive()
-            except BackendError:
-                raise anyio.BrokenResourceError from None
-            self._ended = kind != frames.DATA
-        data = self._buffered[:max_bytes]
-        self._buffered = self._buffered[max_bytes:]
-        return data
-
-    async def send(self, item: bytes) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        try:
-            was_taken = await self._channel.write(item)
-        except BackendError:
-            raise anyio.BrokenResourceError from None
-        if not was_taken:
-            raise anyio.BrokenResourceError
-
-    async def send_eof(self) -> None:
-        self._channel.send(frames.END)
-
-    async def aclose(self) -> None:
-        self._channel.send(frames.CLOSE)
-        self._channel.release()

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from .._backends.link import Link, Tunnel
+from .._backends.link import Link
 from .._backends.plan import Plan
+from .._backends.tunnel import Tunnel
 from .._base.errors import BackendError
 from .._policy.allow_list import Follower
 from .._policy.model import SandboxPolicy

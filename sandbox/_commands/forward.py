@@ -8,7 +8,7 @@ from typing import Protocol
 import anyio
 import anyio.abc
 
-from .._backends.link import Tunnel
+from .._backends.tunnel import Tunnel
 from .._base.errors import RequestError, SandboxError
 from .._supervisor import frames
 from .journal import log

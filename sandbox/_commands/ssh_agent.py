@@ -11,8 +11,9 @@ from typing import Self
 import anyio
 import anyio.to_thread
 
-from .._backends.link import Link, Tunnel
+from .._backends.link import Link
 from .._backends.plan import Boundary, Plan
+from .._backends.tunnel import Tunnel
 from .._base.errors import BackendError, PolicyError
 from .._git.disk import Disk
 from .._guardrails.ssh import keys, upstream

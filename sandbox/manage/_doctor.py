@@ -19,7 +19,8 @@ import anyio.to_thread
 from .._api.box import Sandbox
 from .._backends import MECHANISMS, container_backend_for
 from .._backends.capabilities import NO_COMMANDS, Capabilities
-from .._backends.link import Link, Tunnel
+from .._backends.link import Link
+from .._backends.tunnel import Tunnel
 from .._base.concurrency import entered_in_a_thread
 from .._base.errors import BackendError, PolicyError
 from .._base.places import state_directory

@@ -135,9 +135,10 @@ def _user_and_image(engine: DockerEngine, plan: Plan) -> tuple[User | None, Imag
     if plan.in_image:
         details = base_image(engine.api, settings, plan.report)
         image = Image(details["Id"], details.get("Config") or {}, {})
-        if settings.machine or settings.user is None or not re.fullmatch(r"root|[0-9:]+", settings.user):
-            return None, image
-        return plan.container_user(), image
+        has_known_ids = settings.user is not None and re.fullmatch(r"root|[0-9:]+", settings.user)
+        if has_known_ids and not settings.machine:  # A machine's user has the groups that the image gives it.
+            return plan.container_user(), image
+        return None, image
 
     if settings.workdir == "/":
         raise PolicyError("container.workdir: a directory of the host cannot be mounted at '/'. Name another.")

@@ -138,7 +138,7 @@ def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
         "IpcMode": "private",
         "LogConfig": {"Type": "none"},  # A log would copy the attach stream to the engine's disk.
         "Runtime": policy.container.runtime or "",
-        "ShmSize": _DOCKERS_SHM_BYTES if policy.container.machine else _memory_limit(policy) // 16,
+        "ShmSize": _DOCKERS_SHM_BYTES if policy.container.machine else policy.container_limits.memory // 16,
         **_limits(engine, policy),
         **gpus.host_config(policy, is_podman=engine.is_podman),
     }
@@ -307,10 +307,11 @@ def _tmpfs_empty_option(engine: DockerEngine) -> str:
 
 def _scratch_directories(plan: Plan, image: Image) -> dict[str, _Tmpfs]:
     """What these hold counts as memory, so the sizes leave room to run when all of them are full."""
-    memory = _memory_limit(plan.policy)
-    scratch = {"/tmp": _Tmpfs(memory // 4, 0o1777), "/var/tmp": _Tmpfs(memory // 16, 0o1777)}
-    if _has_own_scratch(plan):
-        scratch = {}
+    memory = plan.policy.container_limits.memory
+    scratch = {}
+    if not _has_own_scratch(plan):
+        scratch["/tmp"] = _Tmpfs(memory // 4, 0o1777)
+        scratch["/var/tmp"] = _Tmpfs(memory // 16, 0o1777)
     if not plan.in_image:  # With a workspace in the image, the user keeps the image's home.
         scratch[PRIVATE_HOME] = _Tmpfs(memory // 8, 0o700)
     # Left to the engine, each VOLUME of the image would let commands fill the engine's disk.
@@ -346,10 +347,6 @@ def volume_copies(plan: Plan, image: Image) -> dict[str, str]:
 # Limits.
 
 
-def _memory_limit(policy: SandboxPolicy) -> int:
-    return policy.container_limits.memory
-
-
 def _unsupported_limits(engine: DockerEngine) -> list[str]:
     return [name for name, key in _LIMIT_SUPPORT.items() if not engine.info.get(key)]
 
@@ -369,7 +366,7 @@ def _limits(engine: DockerEngine, policy: SandboxPolicy) -> dict[str, int]:
         # gets plenty of room, and the supervisor enforces the policy's number.
         processes = 16 * processes + 256
 
-    memory = _memory_limit(policy)
+    memory = policy.container_limits.memory
     # MemorySwap is memory and swap together, so this allows no swap.
     limits = {"Memory": memory, "MemorySwap": memory, "PidsLimit": processes}
     if engine.info.get("CpuCfsQuota"):

@@ -7,7 +7,8 @@ import anyio
 import tenacity
 
 from ..._base.errors import BackendError, PolicyError
-from ..link import Link, Tunnel
+from ..link import Link
+from ..tunnel import Tunnel
 from .cluster import Cluster, Object
 
 # This is long enough for TCP's second attempt, so that one lost packet does not pass for a firewall.
