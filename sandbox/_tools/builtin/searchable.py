@@ -1,21 +1,23 @@
 """Files as `grep` searches them: blocks of whole lines, in UTF-8 with Unix line ends."""
 
+import codecs
 import io
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import anyio.from_thread
 
 from ..._base.text import decode, line_ends, unix_lines
 from ..._workspace.operations import NO_DESCRIPTORS
-from ..._workspace.resolver import READ
+from ..._workspace.resolver import READ, opened
 
 _FIRST_READ = 120 << 10  # most files fit, which saves asking for their size
 # A larger file is mostly data, and would slow the search of a tree. It is searched only where a call names it.
 _MAX_WHOLE_FILE = 5 << 20
 _BLOCK = 1 << 20
 _MAX_LINE = 32 << 20  # a longer one is searched in pieces, so that memory stays bounded
+_NUL, _CR = b"\0\r"
 
 
 class Reader:
@@ -27,42 +29,61 @@ class Reader:
         self.oversized: list[str] = []
         self.guesses = 0
 
-    def blocks(self, parent: int, name: str, path: str, *, is_named: bool) -> Iterator[bytes]:
+    def text(self, parent: int, name: str, path: str) -> bytes:
+        """All of a file that a walk has found. It has no NUL byte, and is empty if the file is left out."""
         try:
             fd = os.open(name, READ, dir_fd=parent)
             try:
                 data = os.read(fd, _FIRST_READ)
-                # A file of /proc gives a page at a time.
-                while is_named and (more := os.read(fd, _FIRST_READ - len(data))):
-                    data += more
-                size = os.fstat(fd).st_size if len(data) == _FIRST_READ else len(data)
-                if size <= _MAX_WHOLE_FILE:
-                    if size > len(data):
-                        data += os.read(fd, size - len(data))
-                    yield from self._whole(data)
-                elif is_named:
-                    yield from self._in_blocks(fd, data, size)
-                else:
-                    self.skipped["oversized"] += 1
-                    self.oversized.append(path)
+                if len(data) == _FIRST_READ:
+                    size = os.fstat(fd).st_size
+                    if size > _MAX_WHOLE_FILE:
+                        self.skipped["oversized"] += 1
+                        self.oversized.append(path)
+                        return b""
+                    data = _with_rest(fd, data, size)
             finally:
                 os.close(fd)
         except OSError as error:
-            if error.errno in NO_DESCRIPTORS:
-                raise
-            self.skipped["unreadable"] += 1
+            self._count_unreadable(error)
+            return b""
+        return self._whole(data)
 
-    def _whole(self, data: bytes) -> Iterable[bytes]:
-        if not self._encoding and data.isascii() and b"\0" not in data and b"\r" not in data:
-            return [data]
-        if (decoded := decode(data, self._encoding)) is None:
+    def blocks(self, parent: int, name: str) -> Iterator[bytes]:
+        """A file that the call has named, however large it is."""
+        try:
+            with opened(name, READ, parent) as fd:
+                data = b""
+                # A file of /proc gives a page at a time.
+                while more := os.read(fd, _FIRST_READ - len(data)):
+                    data += more
+                size = os.fstat(fd).st_size if len(data) == _FIRST_READ else len(data)
+                if size <= _MAX_WHOLE_FILE:
+                    yield self._whole(_with_rest(fd, data, size))
+                else:
+                    yield from self._in_blocks(fd, data, size)
+        except OSError as error:
+            self._count_unreadable(error)
+
+    def _count_unreadable(self, error: OSError) -> None:
+        # Running out of descriptors says nothing about the file, and would leave out all the others too.
+        if error.errno in NO_DESCRIPTORS:
+            raise error
+        self.skipped["unreadable"] += 1
+
+    def _whole(self, data: bytes) -> bytes:
+        # Nearly every file is already as it should be. A byte is found sooner by its number than as a string.
+        if not self._encoding and _NUL not in data and _CR not in data and (data.isascii() or _is_plain_utf8(data)):
+            return data
+        decoded = decode(data, self._encoding)
+        if decoded is None:
             self.skipped["binary"] += 1
-            return []
+            return b""
         if decoded.is_guess:
             self.guesses += 1
-        elif decoded.encoding == "utf-8" and not decoded.mark and b"\r" not in data:
-            return [data]
-        return [unix_lines(decoded.text).encode(errors="replace")]
+        elif decoded.encoding == "utf-8" and not decoded.mark and _CR not in data:
+            return data
+        return unix_lines(decoded.text).encode(errors="replace")
 
     def _in_blocks(self, fd: int, head: bytes, size: int) -> Iterator[bytes]:
         decoded = decode(head, self._encoding, is_whole=False)
@@ -81,3 +102,18 @@ class Reader:
                 text += file.readline(_MAX_LINE)
                 size -= len(text)
                 yield text.replace("\r\n", "\n").encode(errors="replace")
+
+
+def _with_rest(fd: int, head: bytes, size: int) -> bytes:
+    if size <= len(head):
+        return head
+    return head + os.read(fd, size - len(head))
+
+
+def _is_plain_utf8(data: bytes) -> bool:
+    """Whether it is valid UTF-8 with no byte order mark."""
+    try:
+        data.decode()
+    except UnicodeError:
+        return False
+    return not data.startswith(codecs.BOM_UTF8)

@@ -2,14 +2,15 @@
 
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import anyio.from_thread
 from pydantic import Field
 
-from ..._base.errors import RequestError, SandboxError
+from ..._base.errors import SandboxError
 from ..._base.results import ToolResult
 from ..._base.text import valid_text
 from ..._git.shareable import shareable_text
@@ -20,6 +21,7 @@ from .suggesting import nearest_match
 
 if TYPE_CHECKING:
     from ..._workspace.walk import Walk
+    from .expression import Expression
 
 _MAX_PATHS, _MAX_MATCHES = 1000, 500
 _MAX_LINE = 500
@@ -86,22 +88,14 @@ def _leads_to_file(files: Files, link: str) -> bool:
 def grep(files: Files, params: Grep) -> ToolResult:
     """Search the lines of files for a regular expression. Skips what .gitignore ignores, version-control and build
     directories, binary files, and very large files unless `path` names one."""
-    expression = _compile(params)
-    matches: list[dict[str, Any]] = []
+    from .expression import Expression
+
+    expression = Expression(params.pattern, case_insensitive=params.case_insensitive)
     rows: dict[tuple[str, int], str] = {}
     reader = Reader(params.encoding)
     walk = _walk(files, params.path, params.glob or None)
-    with closing(walk.files()) as found:
-        for parent, name, path, is_link in found:
-            if is_link:
-                continue
-            blocks = reader.blocks(parent, name, files.access.shown(path), is_named=walk.is_single_file)
-            for match in _matches(files, expression, blocks, path, params.context or 0):
-                matches.append(match)
-                if len(matches) > _MAX_MATCHES:
-                    break
-            if len(matches) > _MAX_MATCHES:
-                break
+    with closing(_search(files, walk, reader, expression, params.context or 0)) as found:
+        matches = list(islice(found, _MAX_MATCHES + 1))
     truncated = len(matches) > _MAX_MATCHES
     del matches[_MAX_MATCHES:]
     for match in matches:
@@ -117,36 +111,41 @@ def grep(files: Files, params: Grep) -> ToolResult:
         if_none = "The file could not be searched as text. Name its `encoding`, or search it with a command."
     text = _report(list(rows.values()), if_none, truncated, skipped, [*map(files.access.shown, walk.build_output)])
     if reader.oversized:
-        text += f"\n[Not searched, for their size: {_some_of(reader.oversized)}. Name one as `path` to search it.]"
+        oversized = [*map(files.access.shown, reader.oversized)]
+        text += f"\n[Not searched, for their size: {_some_of(oversized)}. Name one as `path` to search it.]"
     if reader.guesses:
         text += f"\n[The encoding of {reader.guesses} of the files is a guess. Pass `encoding` to overrule it.]"
     details = {"matches": matches, "count": len(matches), "truncated": truncated, "skipped": dict(+skipped)}
     return ToolResult.of(text, details=details)
 
 
-def _compile(params: Grep) -> Any:
-    import re2
-
-    options = re2.Options()
-    options.log_errors, options.never_nl, options.never_capture = False, True, True
-    options.case_sensitive = not params.case_insensitive
-    try:
-        return re2.compile(b"(?m)" + params.pattern.encode(), options)
-    except re2.error as error:
-        problem = error.args[0].decode(errors="replace").replace("(?m)", "")
-        raise RequestError(
-            f"The pattern is not valid RE2: {problem}. Escape special characters with a backslash; "
-            "look-around and back-references are not supported.",
-            code="invalid_pattern",
-        ) from None
+def _search(
+    files: Files, walk: "Walk", reader: Reader, expression: "Expression", context: int
+) -> Generator[dict[str, Any], None, None]:
+    """The matches of all files, in path order. Most files have none, and must cost as little as possible."""
+    is_git_configuration = files.access.rules.is_git_configuration
+    with closing(walk.files()) as found:
+        for parent, name, path, is_link in found:
+            if is_link:
+                continue
+            blocks: Iterable[bytes]
+            if walk.is_single_file:
+                blocks = reader.blocks(parent, name)
+            else:
+                text = reader.text(parent, name, path)
+                # git's configuration is rewritten below, so what the file holds does not say whether it matches.
+                if not expression.may_match(text) and not is_git_configuration(path):
+                    continue
+                blocks = [text]
+            if is_git_configuration(path):  # It is searched as commands see it, without its credentials.
+                blocks = [shareable_text(next(iter(blocks), b""))]
+            yield from _matches(files, expression, blocks, path, context)
 
 
 def _matches(
-    files: Files, expression: Any, blocks: Iterable[bytes], path: str, context: int
+    files: Files, expression: "Expression", blocks: Iterable[bytes], path: str, context: int
 ) -> Iterator[dict[str, Any]]:
     """The lines of a file that match. A match's context may lie in the blocks before and after its own."""
-    if files.access.rules.is_git_configuration(path):  # It is searched as commands see it, without its credentials.
-        blocks = [shareable_text(next(iter(blocks), b""))]
     number, previous = 1, b""
     earlier: list[bytes] = []  # the last lines before this block
     waiting: list[dict[str, Any]] = []  # the matches that still lack lines after them
@@ -173,19 +172,21 @@ def _matches(
         earlier = (earlier + last_lines)[-context:]
 
 
-def _matches_in(files: Files, expression: Any, block: bytes, path: str, number: int) -> Iterator[dict[str, Any]]:
+def _matches_in(
+    files: Files, expression: "Expression", block: bytes, path: str, number: int
+) -> Iterator[dict[str, Any]]:
     """`number` is that of the block's first line."""
     position = 0
-    while position < len(block) and (found := expression.search(block, position)):
-        start = block.rfind(b"\n", 0, found.start()) + 1
+    while position < len(block) and (found := expression.find(block, position)) is not None:
+        start = block.rfind(b"\n", 0, found) + 1
         if start == len(block):
             return  # an empty match after the last line break
-        end = block.find(b"\n", found.start()) % (len(block) + 1)
+        end = block.find(b"\n", found) % (len(block) + 1)
         number += block.count(b"\n", position, start)
         yield {
             "path": files.access.shown(path),
             "line": number,
-            "text": _shown(files, block[start:end], found.start() - start),
+            "text": _shown(files, block[start:end], found - start),
         }
         position, number = end + 1, number + 1
 
