@@ -42,8 +42,18 @@ async def test_one_hardened_container_from_the_first_command_to_closing(open_box
     assert (host["CapDrop"], host["SecurityOpt"], host["NetworkMode"]) == (["ALL"], ["no-new-privileges"], "none")
     assert (host["LogConfig"]["Type"], host["PortBindings"], host["Privileged"]) == ("none", None, False)
     assert min(host["Memory"], host["NanoCpus"], host["PidsLimit"]) > 0
-    assert [mount["Source"] for mount in details["Mounts"]] == [str(workspace)]
+    mounts = [mount for mount in details["Mounts"] if mount["Destination"] != "/etc/hosts"]
+    assert [mount["Source"] for mount in mounts] == [str(workspace)]
     assert "only-on-the-stream" not in json.dumps(details)
+
+
+@on(*DOCKER)
+@pytest.mark.parametrize("network", ["none", []])
+async def test_a_container_with_no_network_has_its_names_and_cannot_change_them(open_box, network):
+    async with open_box(network=network) as box:
+        assert (await box.run("echo 127.0.0.9 planted.test >>/etc/hosts")).exit_code != 0
+        assert (await box.run("grep -c '^127.0.0.1.localhost' /etc/hosts")).stdout == "1\n"
+        assert (await box.run('test "$(cat /etc/hostname)" = "$(uname -n)"')).exit_code == 0
 
 
 @on(*DOCKER)
@@ -126,8 +136,14 @@ async def test_a_silent_command_outlasts_the_clients_timeout(api, workspace, mon
 async def test_an_engine_that_sees_another_filesystem(api, workspace, tmp_path, monkeypatch, source):
     (tmp_path / "other").mkdir()
     os.utime(tmp_path / "other", (1, 1))
-    mount = container._mount
-    monkeypatch.setattr(container, "_mount", lambda *each: {**mount(*each), "Source": str(tmp_path / source)})
+    ordinary = container._mount
+
+    def misplaced(mount, volume):
+        if mount.path != str(workspace):
+            return ordinary(mount, volume)
+        return {**ordinary(mount, volume), "Source": str(tmp_path / source)}
+
+    monkeypatch.setattr(container, "_mount", misplaced)
     async with Sandbox(workspace, policy_for("docker")) as box:
         with pytest.raises(BackendError, match="DOCKER_HOST"):
             await box.run("touch ran")

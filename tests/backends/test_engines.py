@@ -32,6 +32,8 @@ def alter_requests(monkeypatch, change):
     def altered(self, config, *rest):
         if config.get("StdinOnce"):
             change(config["HostConfig"])
+            if config["HostConfig"]["NetworkMode"] != "none":  # An engine must ignore both to give a network.
+                config["NetworkDisabled"] = False
         return create(self, config, *rest)
 
     monkeypatch.setattr(docker.APIClient, "create_container_from_config", altered)

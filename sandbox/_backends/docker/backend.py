@@ -96,13 +96,6 @@ def start(plan: Plan) -> Boundary:
         raise
 
     container_id = started.container_id
-    settings = _supervisor_settings(engine, plan, image)
-    if plan.keep:
-        settings["kept"] = (started.key, plan.keep.linger)
-        settings["unwatched"] = True
-        if plan.in_image and container.has_own_kernel(engine, plan.policy):
-            settings["directories"] = [kept.MARK]
-
     # A runtime with its own kernel may keep changes where the engine does not see them.
     commit_container = None
     if not container.has_own_kernel(engine, plan.policy):
@@ -111,7 +104,7 @@ def start(plan: Plan) -> Boundary:
     meter = disk.Meter(engine, container_id, partial(_supervisor_pid, engine, container_id), own_files)
     return Boundary(
         started.stream,
-        settings,
+        _supervisor_settings(engine, plan, image, started.key),
         found=started.found,
         home=None if plan.in_image else PRIVATE_HOME,
         stop=partial(kept.stop if plan.keep and plan.in_image else starting.remove, engine, container_id),
@@ -173,10 +166,6 @@ def _configuration(engine: DockerEngine, plan: Plan, image: Image, user: User | 
         programs = kit_volume(engine, image.name)
     config = container.configuration(engine, plan, image, user, masks, programs)
     config["HostConfig"] |= disk.quota(engine, plan)
-    if plan.policy.container.machine and plan.policy.network != "open" and not plan.membership:
-        # Docker puts a container's name in /etc/hosts only if it has a network. sudo, Java and others look it up.
-        config["Hostname"] = os.urandom(6).hex()
-        config["HostConfig"]["ExtraHosts"] = [f"{config['Hostname']}:127.0.1.1"]
     config["Labels"] = kept_labels(plan) if plan.keep else owner_labels(plan.workspace)
     return config
 
@@ -191,7 +180,8 @@ def _pnpm_store(plan: Plan, user: User | None) -> Store | None:
     return pnpm.store_for(plan)
 
 
-def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Settings":
+def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image, key: bytes) -> "Settings":
+    """`key` is what a later owner of a kept sandbox must show."""
     variables = {}
     if not plan.policy.container.machine:
         variables["TMPDIR"] = "/tmp"
@@ -218,6 +208,11 @@ def _supervisor_settings(engine: DockerEngine, plan: Plan, image: Image) -> "Set
         settings["connectable"] = container.writable_targets(plan)
     if container.uses_gvisor(engine, plan.policy):
         settings["max_processes"] = plan.policy.container_limits.processes
+    if plan.keep:
+        settings["kept"] = (key, plan.keep.linger)
+        settings["unwatched"] = True
+        if plan.in_image and container.has_own_kernel(engine, plan.policy):
+            settings["directories"] = [kept.MARK]
     return settings
 
 

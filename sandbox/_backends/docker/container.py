@@ -30,6 +30,8 @@ _DOCKERS_CAPABILITIES = (
     *("AUDIT_WRITE", "FSETID", "MKNOD", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETPCAP", "SYS_CHROOT"),
 )
 _MASK_VOLUME_TARGET = f"{runtime.DIRECTORY}/blanks"
+_HOSTS = "/etc/hosts"
+_LAST_DOCKER_WITH_SLOW_NETWORK_SETUP = 26  # Docker 28 gains nothing, and would write no /etc/hostname.
 
 
 class _Tmpfs(NamedTuple):
@@ -95,7 +97,7 @@ def configuration(
         entrypoint = runtime.COMMAND
         workdir = "/"
 
-    return {
+    config = {
         "Image": image.name,
         "Entrypoint": entrypoint,
         "Env": [f"{name}=" for name in loader_variables(image)],
@@ -108,8 +110,15 @@ def configuration(
         "AttachStdin": True,
         "AttachStdout": True,
         "AttachStderr": True,
+        "NetworkDisabled": _skips_network_setup(engine, plan),
         "HostConfig": host_config,
     }
+    if plan.policy.container.machine and plan.policy.network != "open" and not plan.membership:
+        # Docker puts a container's name in /etc/hosts only if it has a network. sudo, Java and others look it up.
+        hostname = os.urandom(6).hex()
+        config["Hostname"] = hostname
+        host_config["ExtraHosts"] = [f"{hostname}:127.0.1.1"]
+    return config
 
 
 def _host_config(engine: DockerEngine, plan: Plan) -> dict[str, Any]:
@@ -177,6 +186,23 @@ def _uses_proxy(policy: SandboxPolicy) -> bool:
     return isinstance(policy.network, tuple)
 
 
+def _skips_network_setup(engine: DockerEngine, plan: Plan) -> bool:
+    """Whether the engine is told to leave the container's network as the runtime makes it, with only a loopback.
+
+    Even for a container with no network, an older Docker has the runtime start a second dockerd, which takes almost
+    half of the time to start. All that we need of its work is /etc/hosts, and `_mounts` brings one.
+    """
+    policy = plan.policy
+    if policy.network == "open" or plan.membership:
+        return False
+    if policy.container.machine or _has_writable_root(plan) or _HOSTS in _mounts_by_target(plan):
+        return False  # Our /etc/hosts is the same for all containers, and so is read-only.
+    if engine.is_podman or has_own_kernel(engine, policy):
+        return False
+    major, _, _ = str(engine.info.get("ServerVersion")).partition(".")
+    return major.isdecimal() and int(major) <= _LAST_DOCKER_WITH_SLOW_NETWORK_SETUP
+
+
 def _has_writable_root(plan: Plan) -> bool:
     if plan.in_image and plan.policy.read_only:
         return False  # The workspace is part of the root.
@@ -202,8 +228,9 @@ def _disables_user_remapping(engine: DockerEngine, plan: Plan) -> bool:
 
 
 def needs_mask_volume(engine: DockerEngine, plan: Plan) -> bool:
-    masks_a_file = any(mount.kind == "masked_file" for mount in plan.mounts)
-    return masks_a_file or _uses_proxy(plan.policy) or has_own_kernel(engine, plan.policy)
+    if any(mount.kind == "masked_file" for mount in plan.mounts):
+        return True
+    return _uses_proxy(plan.policy) or has_own_kernel(engine, plan.policy) or _skips_network_setup(engine, plan)
 
 
 def _mounts_by_target(plan: Plan) -> dict[str, Mount]:
@@ -254,6 +281,8 @@ def _mounts(
     if _uses_proxy(policy):
         # When this file is empty, programs send their DNS queries to the loopback address.
         bind("/etc/resolv.conf", Mount("", "masked_file"))
+    if mask_volume and _skips_network_setup(engine, plan):
+        bind(_HOSTS, Mount(f"{mask_volume.directory}/hosts", "read_only"))
     if kit_volume:
         mounts.append({"Type": "volume", "Source": kit_volume.name, "Target": kit.DIRECTORY, "ReadOnly": True})
     if plan.in_image and not policy.container.writable_root and not policy.read_only:

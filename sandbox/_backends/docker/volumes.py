@@ -14,6 +14,15 @@ from .images import temporary_container
 
 _READY_SUFFIX = "-ready"
 _FILL_TARGET = "/.filled"
+# As Docker writes it for a container with no network.
+_HOSTS = b"""\
+127.0.0.1\tlocalhost
+::1\tlocalhost ip6-localhost ip6-loopback
+fe00::0\tip6-localnet
+ff00::0\tip6-mcastprefix
+ff02::1\tip6-allnodes
+ff02::2\tip6-allrouters
+"""
 _fill_lock = threading.Lock()
 
 _OpenArchive = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -25,19 +34,21 @@ class Volume(NamedTuple):
 
 
 def mask_volume(engine: DockerEngine, image: str) -> Volume:
-    """A volume with two empty files.
+    """A volume with three files to mount.
 
     `mask` is mounted over each hidden file. /dev/null will not do: it accepts writes even when read-only.
     `canary` is writable by all, so a write to it fails only if a read-only mount really is read-only.
+    `hosts` is the /etc/hosts of a container for which the engine writes none.
     """
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, mode in (("mask", 0o444), ("canary", 0o666)):
+        for name, mode, content in (("mask", 0o444, b""), ("canary", 0o666, b""), ("hosts", 0o644, _HOSTS)):
             member = tarfile.TarInfo(name)
             member.mode = mode
-            archive.addfile(member)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
     buffer.seek(0)
-    return _find_or_create(engine, image, "workspace-sandbox-blanks-", lambda: nullcontext(buffer))
+    return _find_or_create(engine, image, "workspace-sandbox-files-", lambda: nullcontext(buffer))
 
 
 def kit_volume(engine: DockerEngine, image: str) -> Volume:
