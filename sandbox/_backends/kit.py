@@ -35,6 +35,7 @@ _DISTRIBUTIONS = (
     "typing-extensions",
     "typing-inspection",
 )
+_LEFT_OUT = {"__pycache__", "javascript"}
 
 
 def boot(program: str) -> str:
@@ -63,8 +64,8 @@ def version() -> str:
     versions = [runtime.version(), *map(importlib.metadata.version, _DISTRIBUTIONS)]
     digest = hashlib.sha256(repr(versions).encode())
     for path in _own_files().values():
-        with open(path, "rb") as file:
-            digest.update(file.read())
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.readall())
     return digest.hexdigest()[:16]
 
 
@@ -99,10 +100,12 @@ def archive() -> Iterator[IO[bytes]]:
 def _own_files() -> dict[str, str]:
     """The host's path of each of this package's files, by its name in the bundle."""
     files = {}
-    for path in sorted(PACKAGE.rglob("*")):
-        last_parts = path.parts[-3:]
-        if path.is_file() and "__pycache__" not in last_parts and "javascript" not in last_parts:
-            files[f"sandbox/{path.relative_to(PACKAGE)}"] = str(path)
+    for folder, subfolders, names in os.walk(PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - _LEFT_OUT)
+        inside = "sandbox" + folder.removeprefix(str(PACKAGE))
+        for name in sorted(names):
+            if os.path.isfile(f"{folder}/{name}"):  # An editor's lock is a link that leads nowhere.
+                files[f"{inside}/{name}"] = f"{folder}/{name}"
     return files
 
 

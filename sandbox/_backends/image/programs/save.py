@@ -14,6 +14,7 @@ from . import kernel
 
 _MAX_ROUNDS = 100  # Of looking for processes that were started while others were being stopped.
 _CHUNK = 1 << 30
+_SMALL_FILE = 4096  # One block, in which there is no hole to look for.
 
 
 def main(namespace: str, folder: str, launcher: str, target: str) -> None:
@@ -93,16 +94,29 @@ def _copy_entry(source: str, target: str, status: os.stat_result) -> None:
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), target)
     elif stat.S_ISREG(status.st_mode):
-        _copy_content(source, target, status.st_size)
+        _copy_file(source, target, status)
+        return
     else:
         os.mknod(target, stat.S_IFMT(status.st_mode), 0)  # A FIFO, a socket's name, or a whiteout.
     _copy_metadata(source, target, status)
 
 
-def _copy_content(source: str, target: str, size: int) -> None:
-    """Holes stay holes, and a file system that can share blocks between files does so."""
+def _copy_file(source: str, target: str, status: os.stat_result) -> None:
     reading = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     writing = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    if status.st_size <= _SMALL_FILE:
+        content = os.read(reading, status.st_size)
+        while content:
+            content = content[os.write(writing, content) :]
+    else:
+        _copy_large_content(reading, writing, status.st_size)
+    os.close(writing)
+    os.close(reading)
+    _copy_metadata(source, target, status)
+
+
+def _copy_large_content(reading: int, writing: int, size: int) -> None:
+    """Holes stay holes, and a file system that can share blocks between files does so."""
     position = 0
     while position < size:
         try:
@@ -119,8 +133,6 @@ def _copy_content(source: str, target: str, size: int) -> None:
             break
         position += copied
     os.ftruncate(writing, size)
-    os.close(writing)
-    os.close(reading)
 
 
 def _copy_metadata(source: str, target: str, status: os.stat_result) -> None:
