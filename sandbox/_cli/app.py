@@ -1,78 +1,23 @@
-"""The full command line."""
+"""The start and the end of the `sandbox` process."""
 
+import atexit
 import gc
 import io
 import logging
 import os
+import signal
 import sys
 import threading
 import time
-from contextlib import suppress
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
 
-import typer
+from .._base.errors import SandboxError
+from .choices import OPTIONS, Choices
+from .endings import complain
 
-from .. import SandboxError
-from .._base.places import APPLICATION
-from .options import complain
-
-# Each command's module, and its function or group there.
-_COMMANDS = {
-    "run": "run.run",
-    "shell": "shell.shell",
-    "init": "upkeep.init.init",
-    "doctor": "upkeep.doctor.doctor",
-    **{name: f"upkeep.checkpoints.{name}" for name in ("checkpoint", "diff", "rollback")},
-    **{name: f"upkeep.views.{name}" for name in ("views", "apply", "discard")},
-    **{name: f"steering.{name}" for name in ("ps", "logs", "allow", "publish", "approve", "stop")},
-    "prune": "upkeep.prune.prune",
-    "call": "call.call",
-    "mcp": "mcp.mcp",
-    "serve": "serve.serve",
-    **{name: f"backup.{name}" for name in ("backup", "restore")},
-    "tools": "upkeep.tools.app",
-    "token": "serve.tokens",
-    "policy": "upkeep.policy.app",
-    "audit": "upkeep.audit.app",
-    "set-aside": "upkeep.set_aside.app",
-    "home": "upkeep.homes.app",
-    "snapshot": "upkeep.views.snapshots",
-}
-
-
-def application(wanted: str | None = None) -> typer.Typer:
-    """With only the `wanted` command, if that is one, so that no other is loaded."""
-    app = typer.Typer(
-        help="Run an AI agent's commands and file edits under one policy.\n\nStart with: sandbox run -- 'ls -l'",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_options)
-    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
-        module, _, attribute = _COMMANDS[name].rpartition(".")
-        if isinstance(command := getattr(import_module(f".{module}", __package__), attribute), typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
-    return app
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"sandbox {version(APPLICATION)}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
-) -> None:
-    pass
+_THREAD_SECONDS = 1
 
 
 class _Complaints(logging.Handler):
@@ -84,25 +29,79 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale
     logging.getLogger("sandbox").addHandler(_Complaints(logging.WARNING))
+    arguments = sys.argv[1:]
     try:
-        app = application(sys.argv[1] if sys.argv[1:] else None)
+        program = _load(arguments)
         gc.freeze()
         gc.enable()
-        app(prog_name="sandbox")
+        program()
     except (SandboxError, OSError) as error:
         complain(str(error))
         sys.exit(1)
     finally:
-        _leave_stuck_threads()
+        ending = sys.exception()
+        if isinstance(ending, SystemExit):
+            _end(ending, is_run=arguments[:1] == ["run"])
 
 
-def _leave_stuck_threads() -> None:
+def _load(arguments: list[str]) -> Callable[[], object]:
+    """Import what the arguments ask for. The function that comes back runs it, and raises `SystemExit`."""
+    if _is_run_without_options(arguments):
+        from .running import run_command
+
+        return partial(_exit_as_typer_would, partial(run_command, Choices(), arguments[2:]))
+    from .commands import application
+
+    return partial(application(arguments[0] if arguments else None), prog_name="sandbox")
+
+
+def _is_run_without_options(arguments: list[str]) -> bool:
+    """Then typer would have nothing to parse and no mistake to explain."""
+    if len(arguments) < 3 or arguments[:2] != ["run", "--"]:
+        return False
+    return not any(option.variable in os.environ for option in OPTIONS.values() if option.variable)
+
+
+def _exit_as_typer_would(command: Callable[[], int]) -> NoReturn:
+    try:
+        sys.exit(command())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        sys.exit(1)
+
+
+def _end(ending: SystemExit, *, is_run: bool) -> None:
+    """Exit at once where Python's own way would hang, or would only take time."""
+    code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+    if _has_stuck_thread():
+        _flush_output()
+        os._exit(code)
+    # Freeing each module's objects takes a twentieth of a short run. Other commands may have loaded someone's tools,
+    # which could rely on it to close their files.
+    if is_run:
+        atexit._run_exitfuncs()
+        if _flush_output():  # Otherwise Python reports the failure as it exits.
+            os._exit(code)
+
+
+def _has_stuck_thread() -> bool:
     """A plain tool that was cancelled may block for good, and Python would wait for it."""
-    ending, deadline = sys.exception(), time.monotonic() + 1
+    deadline = time.monotonic() + _THREAD_SECONDS
     for thread in threading.enumerate():
-        if isinstance(ending, SystemExit) and not thread.daemon and thread is not threading.current_thread():
+        if not thread.daemon and thread is not threading.current_thread():
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
-                with suppress(OSError, ValueError):
-                    sys.stdout.flush()
-                os._exit(ending.code if isinstance(ending.code, int) else int(bool(ending.code)))
+                return True
+    return False
+
+
+def _flush_output() -> bool:
+    """Whether all of it was written."""
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            if stream is not None:  # Its descriptor was closed when Python started.
+                stream.flush()
+    except (OSError, ValueError):
+        return False
+    return True

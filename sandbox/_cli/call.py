@@ -12,7 +12,9 @@ import typer
 
 from .. import UI, RequestError, Sandbox, ToolResult
 from .._base.text import utf8_text
-from .options import SANDBOX, TOOLS, Choices, JsonOption, complain, opened, run_and_exit, takes
+from .choices import SANDBOX, TOOLS, Choices, opened
+from .endings import complain
+from .options import JsonOption, run_and_exit, takes
 from .terminal import TerminalUI, claim_stdout
 
 _MAX_ARGUMENTS = 128 << 20

@@ -15,7 +15,7 @@ from rich.text import Text
 from .. import UI, RenderOptions, TextBlock, Theme, Tool, ToolResult, ToolUpdate
 from .._base.concurrency import owned_tasks, resolved
 from .._base.text import printable, shorten
-from .options import complain
+from .endings import complain
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME_SECONDS = 0.1

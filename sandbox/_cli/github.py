@@ -1,7 +1,6 @@
 """Under GitHub Actions, keeps output from issuing workflow commands, and lists findings on the job's page."""
 
 import fcntl
-import html
 import os
 import stat
 import sys
@@ -58,6 +57,8 @@ def _wait_until_read(streams: Sequence[TextIO]) -> None:
 def _summarise(heading: str, findings: Sequence[str]) -> None:
     if not findings or not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
+    import html
+
     counts = Counter(printable(each[:_MAX_CHARACTERS]).replace("\n", "\\n") for each in findings)
     lines = [text + (f" ({count} times)" if count > 1 else "") for text, count in counts.most_common(_MAX_LINES)]
     if len(counts) > _MAX_LINES:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from .. import Sandbox
 from .._base.results import notices_with
 from .._base.text import printable
-from .options import Choices, complain
+from .choices import Choices
+from .endings import complain
 
 _WARNINGS = logging.getLogger("sandbox")
 _URGENT = (_WARNINGS.getChild("held"), _WARNINGS.getChild("denied"))

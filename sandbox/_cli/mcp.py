@@ -9,7 +9,9 @@ from typing import Any
 import anyio
 
 from .. import PolicyError, RequestError
-from .options import SANDBOX, TOOLS, Choices, complain, opened, run_and_exit, takes
+from .choices import SANDBOX, TOOLS, Choices, opened
+from .endings import complain
+from .options import run_and_exit, takes
 from .output import Output
 from .sequences import STYLES
 from .terminal import claim_stdout, read_input

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 import select
 import stat
 from collections.abc import Callable
@@ -27,7 +26,7 @@ async def _in_a_thread(work: Callable[[], _T]) -> _T:
 class Output:
     """Writes to a descriptor: unchanged to a file or pipe, and with only the `allowed` sequences to a terminal."""
 
-    def __init__(self, fd: int, allowed: re.Pattern[str]) -> None:
+    def __init__(self, fd: int, allowed: str) -> None:
         self._fd = fd
         self._screen = Filter(allowed) if os.isatty(fd) else None
         self._has_linked = False

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from .options import complain
+from .endings import complain
 from .pipeline import Fate, fate_of, has_terminal
 
 # Tabs, form feeds, line ends and text in other encodings stay, so that the patch of ordinary files still applies.

@@ -2,6 +2,8 @@
 
 Each list names what passes. Nothing in `STYLES` or `SCREEN` reads or sets the clipboard or the title, moves a window,
 prints, transfers a file, or has the terminal answer with text that the sender chose.
+
+The patterns are compiled only for a `Filter`, which output that goes to a file never needs.
 """
 
 import codecs
@@ -9,7 +11,7 @@ import re
 
 _MAX_SEQUENCE = 4096
 _STRING_START = r"\x1b[\]PX^_]"
-_SEQUENCE = re.compile(
+_SEQUENCE = (
     rf"\x1b\[[0-?]*[ -/]*[@-~]|{_STRING_START}[^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-OQ-WYZ\\`-~]"
     rf"|(?P<unfinished>(?:\x1b\[[0-?]*[ -/]*|{_STRING_START}[^\x07\x1b]*\x1b?|\x1b[ -/]*)\Z)"
     r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
@@ -37,22 +39,21 @@ _NOTIFICATION = _system_command(
 )
 
 # For the output of a command that has no terminal of its own.
-STYLES = re.compile(f"{_COLOUR}|{_LINK}")
+STYLES = f"{_COLOUR}|{_LINK}"
 # The same through a program such as `tr`, for which a control character may separate fields. ENQ asks for an answer.
-STYLES_AND_SEPARATORS = re.compile(rf"{STYLES.pattern}|[\x00-\x04\x06-\x0c\x10-\x1a\x1c-\x1f\x7f]")
+STYLES_AND_SEPARATORS = rf"{STYLES}|[\x00-\x04\x06-\x0c\x10-\x1a\x1c-\x1f\x7f]"
 # What full-screen programs need.
-SCREEN = re.compile(
-    "|".join((_CURSOR_AND_MODES, _SHORT_ESCAPE, _SIZE_QUERY, _COLOUR_QUERY, _LINK, _NOTIFICATION, r"[\x07-\x0f]"))
-)
+SCREEN = "|".join((_CURSOR_AND_MODES, _SHORT_ESCAPE, _SIZE_QUERY, _COLOUR_QUERY, _LINK, _NOTIFICATION, r"[\x07-\x0f]"))
 # For text that another program is to work on, and should get as nearly whole as can be.
-ALL_BUT_STRINGS = re.compile(rf"(?s){_LINK}|(?!{_STRING_START}).+")
+ALL_BUT_STRINGS = rf"(?s){_LINK}|(?!{_STRING_START}).+"
 
 
 class Filter:
     """Removes all sequences but the allowed ones from a stream, whatever pieces that arrives in."""
 
-    def __init__(self, allowed: re.Pattern[str], *, keeps_invalid_bytes: bool = False) -> None:
-        self._allowed = allowed
+    def __init__(self, allowed: str, *, keeps_invalid_bytes: bool = False) -> None:
+        self._sequence = re.compile(_SEQUENCE)
+        self._allowed = re.compile(allowed)
         self._errors = "surrogateescape" if keeps_invalid_bytes else "replace"
         self._decoder = codecs.getincrementaldecoder("utf-8")(self._errors)
         self._unfinished = ""
@@ -60,7 +61,7 @@ class Filter:
 
     def feed(self, data: bytes) -> bytes:
         text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
-        return _SEQUENCE.sub(self._judge, text).encode(errors=self._errors)
+        return self._sequence.sub(self._judge, text).encode(errors=self._errors)
 
     def take_held(self) -> bytes:
         """The start of a sequence or of a character, as it came."""

@@ -15,7 +15,9 @@ import typer
 
 from .. import BackendError, RequestError, manage
 from .._base.text import printable, shorten
-from .options import JsonOption, WorkspaceOption, complain, parse_ports, print_table
+from .endings import complain
+from .options import JsonOption, WorkspaceOption, print_table
+from .ports import parse_ports
 
 _MAX_COMMAND = 60  # characters in the table
 _MAX_VALUE = 200  # characters of an argument in a line of the log

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sandbox import PolicyError, RequestError, SandboxPolicy, SyncSandbox, manage
-from sandbox._cli.options import Choices
+from sandbox._cli.choices import Choices
 from sandbox._server.narrowing import rules_for
 from sandbox._server.problems import Refusal
 from tests import support

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 import sandbox
 import sandbox.adapters
 from sandbox import manage
-from sandbox._cli.app import application
+from sandbox._cli.commands import application
 from sandbox._policy import files, model
 from sandbox._server.app import create_app
 from sandbox._server.settings import Limits

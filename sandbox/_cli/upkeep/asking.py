@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ... import SandboxError, manage
 from ..._base.text import printable
-from ..options import complain
+from ..endings import complain
 from .set_aside import accept_and_tell, drop_and_tell
 
 _QUESTION = "Accept, drop, or leave for later? [a/d/L] "

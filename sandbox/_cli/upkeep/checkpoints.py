@@ -13,7 +13,9 @@ import typer
 
 from ... import RequestError, SandboxPolicy, SyncSandbox, manage
 from ..._base.text import printable
-from ..options import IdOption, JsonOption, PolicyOption, ServerOption, WorkspaceOption, complain, remote
+from ..choices import remote
+from ..endings import complain
+from ..options import IdOption, JsonOption, PolicyOption, ServerOption, WorkspaceOption
 from ..patch_output import patch_output
 
 if TYPE_CHECKING:

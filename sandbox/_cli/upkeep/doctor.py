@@ -9,7 +9,9 @@ import typer
 
 from ... import SandboxError, manage
 from ..._base.text import printable
-from ..options import BACKEND, Choices, JsonOption, complain, print_table, run_and_exit, takes
+from ..choices import BACKEND, Choices
+from ..endings import complain
+from ..options import JsonOption, print_table, run_and_exit, takes
 
 _SCRATCH = typer.Option(
     "--workspace",

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 from ... import RequestError, manage
-from ..options import WorkspaceOption, complain, option
+from ..endings import complain
+from ..options import WorkspaceOption, option
 
 
 def init(

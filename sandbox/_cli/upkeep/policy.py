@@ -9,7 +9,8 @@ import typer
 
 from ... import PolicyError, SandboxPolicy, manage
 from ..._base.text import printable
-from ..options import BACKEND, Choices, JsonOption, PolicyOption, takes
+from ..choices import BACKEND, Choices
+from ..options import JsonOption, PolicyOption, takes
 
 app = typer.Typer(help="Show, check and explain policies.", no_args_is_help=True, rich_markup_mode=None)
 

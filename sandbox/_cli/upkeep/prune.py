@@ -9,7 +9,8 @@ import typer
 from ... import manage
 from ..._base.places import state_root
 from ..._base.text import printable
-from ..options import JsonOption, complain, mebibytes, print_table
+from ..endings import complain
+from ..options import JsonOption, mebibytes, print_table
 
 
 def prune(

@@ -10,18 +10,9 @@ import typer
 
 from ... import RequestError, SandboxPolicy, ToolStatus, manage
 from ..._base.text import printable
-from ..options import (
-    BACKEND,
-    TOOLS,
-    Choices,
-    JsonOption,
-    PolicyOption,
-    WorkspaceOption,
-    complain,
-    print_table,
-    run_and_exit,
-    takes,
-)
+from ..choices import BACKEND, TOOLS, Choices
+from ..endings import complain
+from ..options import JsonOption, PolicyOption, WorkspaceOption, print_table, run_and_exit, takes
 from ..terminal import claim_stdout
 
 app = typer.Typer(rich_markup_mode=None)

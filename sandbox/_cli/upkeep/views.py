@@ -8,7 +8,8 @@ import typer
 
 from ... import RequestError, manage
 from ..._base.text import printable
-from ..options import JsonOption, WorkspaceOption, complain, option, print_table
+from ..endings import complain
+from ..options import JsonOption, WorkspaceOption, option, print_table
 
 _Id = Annotated[
     str | None,
