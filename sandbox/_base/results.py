@@ -70,7 +70,11 @@ class RunResult(_Record):
         return (self._undecodable or {}).get(stream) or text.encode(errors="replace")
 
 
-def result_with_output(stdout: bytes, stderr: bytes, **fields: Any) -> RunResult:
+def result_with_output(stdout: bytes, stderr: bytes, *, notices: Iterable[str] = (), **fields: Any) -> RunResult:
+    """`fields` are numbers and truth values that we have worked out, so they are not validated.
+
+    A process's first validation makes pydantic search every installed package for plugins.
+    """
     undecodable = {}
     for stream, data in (("stdout", stdout), ("stderr", stderr)):
         try:
@@ -78,7 +82,7 @@ def result_with_output(stdout: bytes, stderr: bytes, **fields: Any) -> RunResult
         except UnicodeDecodeError:
             fields[stream] = data.decode(errors="replace")
             undecodable[stream] = data
-    result = RunResult(**fields)
+    result = RunResult.model_construct(notices=tuple(map(str, notices)), **fields)
     if undecodable:
         result._undecodable = undecodable
     return result

@@ -112,11 +112,12 @@ class SandboxPolicy(Section):
         le=1000,
         description="Checkpoint a shared workspace at opening and every five minutes, and keep this many of each",
     )
-    filesystem: Filesystem = Field(default_factory=Filesystem)
-    limits: Limits = Field(default_factory=Limits)
-    container: Container = Field(default_factory=Container)
-    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
-    commands: Commands = Field(default_factory=Commands)
+    # A table that is left out has nothing to check. Calling its class would build its validator a second time.
+    filesystem: Filesystem = Field(default_factory=Filesystem.model_construct)
+    limits: Limits = Field(default_factory=Limits.model_construct)
+    container: Container = Field(default_factory=Container.model_construct)
+    kubernetes: Kubernetes = Field(default_factory=Kubernetes.model_construct)
+    commands: Commands = Field(default_factory=Commands.model_construct)
     secrets: dict[VariableName, Secret] = Field(default={}, description="Values that are delivered and redacted")
 
     _sources: tuple[Path, ...] = PrivateAttr(())
@@ -233,8 +234,10 @@ def source_files(policy: SandboxPolicy) -> tuple[Path, ...]:
 
 def policy_from(given: "SandboxPolicy | str | os.PathLike[str] | None") -> SandboxPolicy:
     """What the public functions take: a policy, a preset's name, a file, or None for the default."""
-    if given is None or isinstance(given, SandboxPolicy):
-        return SandboxPolicy() if given is None else given
+    if given is None:
+        return SandboxPolicy.model_construct()  # With no setting to check, the validator need not be built.
+    if isinstance(given, SandboxPolicy):
+        return given
     if not isinstance(given, str | os.PathLike):
         raise RequestError("`policy` is a SandboxPolicy, a preset's name or a file.")
     return SandboxPolicy.find(given) if isinstance(given, str) else SandboxPolicy.load(given)

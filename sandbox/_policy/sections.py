@@ -225,7 +225,9 @@ class Filesystem(Section):
         default="temporary", description="'persistent' keeps one home for each project, in the state directory"
     )
     home_files: dict[HomePath, Text] = Field(default={}, description="Files to put in the home, by their path from it")
-    setup: Setup = Field(default_factory=Setup, description="What of your own home an agent finds in the sandbox's")
+    setup: Setup = Field(
+        default_factory=Setup.model_construct, description="What of your own home an agent finds in the sandbox's"
+    )
 
     def __hash__(self) -> int:
         return hash((self.confine, self.readable, self.writable, self.protected, self.hidden))
