@@ -5,7 +5,6 @@ guess. `utf8_text` is for our own formats, and never guesses. git's files take n
 """
 
 import codecs
-import difflib
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -128,6 +127,8 @@ def valid_text(text: str) -> str:
 
 def suggestion(unknown: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
+    import difflib
+
     names = sorted(known)
     if nearest := difflib.get_close_matches(unknown.lower()[:100], names, n=1):
         return f"did you mean {nearest[0]!r}?"

@@ -12,10 +12,10 @@ import anyio
 import anyio.abc
 
 from .._backends.link import Link
+from .._backends.plan import Plan
 from .._base.concurrency import Signal
 from .._base.errors import RequestError, SandboxError
 from .._base.text import whole_characters
-from . import keeping
 from .descriptors import ShortageExplained
 from .journal import Journal
 from .output import Stream
@@ -24,6 +24,7 @@ from .runner import MAX_INPUT_BYTES, Command, Request, Runner
 
 _WRITE_SECONDS = 30
 _MAX_PIECE = 64 << 10
+_MAX_NOTE_CHARACTERS = 8192  # A kept job's note must fit into one frame with its command.
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,15 +218,17 @@ class Jobs:
 
     MAX_RUNNING, _MAX_KEPT = 32, 100
 
-    def __init__(self, runner: Runner, tasks: anyio.abc.TaskGroup, buffer_bytes: int, journal: Journal) -> None:
-        self._runner, self._tasks, self._buffer_bytes, self._journal = runner, tasks, buffer_bytes, journal
+    def __init__(self, runner: Runner, tasks: anyio.abc.TaskGroup, plan: Plan, journal: Journal) -> None:
+        self._runner = runner
+        self._tasks = tasks
+        self._plan = plan
+        self._journal = journal
         self.by_id: dict[str, Job] = {}
         self._count = self._starting = 0
-        self.are_kept = False  # They outlive this owner.
 
     async def start(self, request: Request) -> Job:
-        if not isinstance(request.note, str) or len(request.note) > keeping.MAX_NOTE_CHARACTERS:
-            raise RequestError(f"A job's note is text of at most {keeping.MAX_NOTE_CHARACTERS:,} characters.")
+        if not isinstance(request.note, str) or len(request.note) > _MAX_NOTE_CHARACTERS:
+            raise RequestError(f"A job's note is text of at most {_MAX_NOTE_CHARACTERS:,} characters.")
         ended = [job.id for job in self.by_id.values() if not job.running and not job._process.has_processes]
         if len(self.by_id) - len(ended) + self._starting >= self.MAX_RUNNING:
             raise RequestError(f"{self.MAX_RUNNING} jobs are running already. Stop one first.", code="too_many_jobs")
@@ -238,7 +241,9 @@ class Jobs:
             self._starting -= 1
         self._count += 1
         command = request.command or ""
-        if self.are_kept:
+        if self._plan.keep:
+            from . import keeping
+
             words = command if isinstance(command, str) else [os.fsdecode(word) for word in command]
             label = keeping.JobLabel(id=self._count, command=words, note=request.note, has_terminal=process.terminal)
             keeping.remember_job(process.channel.link, process.channel.number, label)
@@ -246,6 +251,8 @@ class Jobs:
 
     def take_over(self, link: Link) -> None:
         """Go on with the jobs that the supervisor has kept."""
+        from . import keeping
+
         self._count = max(self._count, keeping.kept_job_count(link))
         for number, label in keeping.kept_jobs(link).items():
             process = self._runner.adopt(link.channels[number], has_terminal=label.has_terminal)
@@ -253,7 +260,7 @@ class Jobs:
 
     def _add(self, number: int, command: Command, note: str, process: Process) -> Job:
         id = str(number)
-        job = self.by_id[id] = Job(id, command, process, self._buffer_bytes, self._journal)
+        job = self.by_id[id] = Job(id, command, process, self._plan.policy.max_output_bytes, self._journal)
         job.note = note
         self._tasks.start_soon(job._follow, self._runner.explain)
         return job

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ValidationError
 from .._backends.link import MARSHAL_VERSION, Link
 from .._supervisor import frames
 
-MAX_NOTE_CHARACTERS = 8192
 _MAX_COMMAND_CHARACTERS = 8192  # A longer command is handed on cut short, so that a label fits into one frame.
 ENTRYPOINT_LABEL = b"entrypoint"
 

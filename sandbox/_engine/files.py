@@ -1,25 +1,24 @@
 """The file operations of a workspace that this process can open."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import anyio.to_thread
 from pydantic import BaseModel
 
-from .._base.errors import FileError, file_error
 from .._base.results import ToolResult
 from .._guardrails.redaction import Redactor
 from .._policy.model import SandboxPolicy, policy_from
-from .._tools.builtin import FILE_TOOLS, reading
-from .._tools.builtin.files import Files
-from .._tools.builtin.suggesting import nearest_path
 from .._workspace.files import Access, AnyPath, Recorder, Workspace
 from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .history import HostHistory
+
+if TYPE_CHECKING:
+    from .._tools.builtin import FileTools
 
 
 class HostFiles:
@@ -27,7 +26,7 @@ class HostFiles:
         self.access = access
         self.workspace = Workspace(access, recorder)
         self.history = history
-        self._for_tools = Files(access, redactor)
+        self._redactor = redactor
 
     async def directory(self, path: AnyPath) -> str:
         return self.find_directory(path)
@@ -37,21 +36,14 @@ class HostFiles:
             os.stat(location.name, dir_fd=location.require_parent())
             return location.path
 
+    @cached_property
+    def _tools(self) -> "FileTools":
+        from .._tools.builtin import FileTools
+
+        return FileTools(self.access, self._redactor)
+
     async def use_tool(self, name: str, params: BaseModel) -> ToolResult:
-        path = getattr(params, "path", None) or "."
-        try:
-            if isinstance(params, reading.ReadFile):
-                return await reading.read_here_or_in_a_thread(self._for_tools, params)
-            # Never abandoned: once a cancelled call has returned, it changes nothing more.
-            return await anyio.to_thread.run_sync(FILE_TOOLS[name].work, self._for_tools, params)
-        except OSError as error:  # with no descriptors left, even an import fails
-            raise file_error(path, error.errno) from None
-        except FileError as error:
-            if error.errno != errno.ENOENT:
-                raise
-            if hint := await anyio.to_thread.run_sync(nearest_path, self.access, path):
-                raise FileError(f"{error} {hint}", error.errno) from None
-            raise
+        return await self._tools.use(name, params)
 
 
 @contextmanager

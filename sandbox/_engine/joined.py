@@ -25,7 +25,7 @@ from .._tools import renderers
 from .._tools.context import UI, current_ui
 from .._tools.registry import Inventory, ToolStatus
 from .._tools.tool import Tool, ToolList
-from .interface import Setup
+from .interface import Engine, Setup
 
 _QUESTIONS = ("confirm", "select", "input", "notify")
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr"}
@@ -49,6 +49,7 @@ class JoinedEngine:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
+        self.services: Mapping[str, Engine] = {}
         self._journal = Journal(Redactor({}), None)
         self._env: dict[str, str] = {}
         self._latest_hints: tuple[RunResult | None, list[str]] = (None, [])

@@ -32,10 +32,9 @@ from .._commands.runner import Input, Request, Runner
 from .._guardrails.redaction import ChangingSecrets, Redactor
 from .._guardrails.secrets import load_secrets, secrets_for_commands, settled
 from .._policy.model import without_credentials
-from .._tools.builtin import FILE_TOOLS
-from .._tools.builtin.shell import Shell
 from .._tools.context import UI, ToolContext, current_ui
 from .._tools.pipeline import Hooks, Pipeline
+from .._tools.registry import COMMAND_TOOLS
 from .._workspace.files import Workspace
 from .checkpointing import checkpoint_at_opening, keep_checkpointing
 from .files import HostFiles
@@ -46,6 +45,7 @@ from .presence import Presence
 from .tooling import Tooling
 
 if TYPE_CHECKING:
+    from .._tools.builtin.shell import Shell
     from .._tools.tool_process import SandboxParts
     from .._views.hiding import HiddenFiles
     from .._views.snapshots import Snapshot
@@ -134,10 +134,9 @@ class LocalEngine(Tooling):
         self._runner = Runner(
             policy, self._reach.directory, self.lifecycle, journal, self._ask, report_execs=setup.log_execs
         )
-        self._jobs = Jobs(self._runner, tasks, policy.max_output_bytes, journal)
+        self._jobs = Jobs(self._runner, tasks, place.plan, journal)
         stack.push_async_callback(self._stop)
         if setup.keep:
-            self._jobs.are_kept = True
             self.lifecycle.on_take_over = self._jobs.take_over
             await self.lifecycle.link()  # The caller learns at once what was found.
         if place.plan.in_image:
@@ -147,7 +146,6 @@ class LocalEngine(Tooling):
             assert isinstance(self._files, InImageFiles)
             await self._files.mask_hidden_files(place.plan)
         self._loop = anyio.lowlevel.current_token()
-        self._shell = Shell(policy, self.hints, self._runner, self._jobs, journal)
 
     def _sandbox_parts(self) -> "SandboxParts":
         from .._tools.tool_process import SandboxParts
@@ -292,10 +290,16 @@ class LocalEngine(Tooling):
             return ToolResult.from_error(RequestError("The sandbox is closed. Open another.", code="closed"))
         return await super().call(name, arguments, on_update, call_id)
 
+    @cached_property
+    def _command_tools(self) -> "Shell":
+        from .._tools.builtin.shell import Shell
+
+        return Shell(self.policy, self.hints, self._runner, self._jobs, self._journal)
+
     async def _use_built_in(self, name: str, params: BaseModel, context: ToolContext) -> ToolResult:
-        return await (
-            self._reach.use_tool(name, params) if name in FILE_TOOLS else self._shell.use(name, params, context)
-        )
+        if name in COMMAND_TOOLS:
+            return await self._command_tools.use(name, params, context)
+        return await self._reach.use_tool(name, params)
 
     async def run(
         self, request: Request, stdin: Input, on_update: OnUpdate | None, on_output: OnOutput | None

@@ -1,7 +1,9 @@
 """What both engines share: the pipeline, and the tools that pass through it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -15,13 +17,12 @@ from .._commands.output import OnUpdate
 from .._commands.process import OnOutput
 from .._commands.runner import Input, Request
 from .._policy.model import SandboxPolicy
-from .._tools.builtin import built_in_tools
 from .._tools.context import SessionEvent, ToolAPI, ToolContext
 from .._tools.pipeline import Pipeline
 from .._tools.registry import Inventory, Registry
-from .._tools.tool import ToolList
+from .._tools.tool import Tool, ToolList
 from .._workspace.files import Workspace
-from .interface import Setup
+from .interface import Engine, Setup
 
 if TYPE_CHECKING:
     from .._tools.modules import ToolModules
@@ -34,6 +35,7 @@ class Tooling:
     """A subclass sets these in `_start`."""
 
     policy: SandboxPolicy
+    services: Mapping[str, Engine] = MappingProxyType({})
     _journal: Journal
     _pipeline: Pipeline
     _tool_modules: "ToolModules | None" = None
@@ -97,8 +99,7 @@ class Tooling:
         setup = self._setup
         self._api = api = ToolAPI(self.workspace, self._run_for_a_tool, self._journal, lambda: setup.ui)
         stack.callback(api._close)
-        built_in = built_in_tools(self.policy, self._use_built_in, api, has_services=setup.membership is not None)
-        self._registry = Registry(self.policy, api, built_in)
+        self._registry = Registry(self.policy, api, partial(self._built_in_tools, self.policy))
         for given in self._in_code:
             for tool in await self._registry.made(given, _IN_CODE):
                 self._registry.add(tool, _IN_CODE)
@@ -106,6 +107,12 @@ class Tooling:
             await self._tool_modules.fill(self._registry, api, self._sandbox_parts(), self.redact)
         if setup.only_tools is not None:
             self._registry.narrow(setup.only_tools)
+
+    def _built_in_tools(self, policy: SandboxPolicy) -> list[Tool]:
+        with ShortageExplained():
+            from .._tools.builtin import built_in_tools
+
+        return built_in_tools(policy, self._use_built_in, self._api, has_services=self._setup.membership is not None)
 
     @property
     def tools(self) -> ToolList:

@@ -1,7 +1,8 @@
 """Which tools a sandbox has, and which of them its policy offers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import PydanticUserError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .loading import ToolModule
 
 _BUILT_IN = "built-in"
+COMMAND_TOOLS = ("bash", "job")
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,24 @@ class Inventory:
 
 
 class Registry:
-    def __init__(self, policy: SandboxPolicy, api: ToolAPI, built_in: Iterable[Tool]) -> None:
+    def __init__(self, policy: SandboxPolicy, api: ToolAPI, built_in: Callable[[], Iterable[Tool]]) -> None:
+        """`built_in` is called at the first use of any tool, since many sandboxes only run commands."""
         self._policy = policy
         self._api = api
-        self.all = {tool.name: tool for tool in built_in}
-        self.sources = dict.fromkeys(self.all, _BUILT_IN)
+        self._built_in = built_in
         self.modules: list[ToolModule] = []
         self.inside: set[str] = set()  # The names of the tools that run in the sandbox.
         self.has_custom_tools = False
         self._only: set[str] | None = None
+
+    @cached_property
+    def all(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self._built_in()}
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """`add` reads this before it adds a tool, so it starts with only the built-in ones."""
+        return dict.fromkeys(self.all, _BUILT_IN)
 
     async def made(self, given: Tool | Factory, source: str) -> list[Tool]:
         if not (isinstance(given, Tool) or callable(given)):
@@ -95,7 +106,7 @@ class Registry:
             return None if self._api._pending else DeniedError("No action is pending.", code="nothing_pending")
         if tool.name == "job" and not policy.allow_jobs:
             return DeniedError("The policy has allow_jobs = false. Run the command with bash.", code="tool_disabled")
-        is_command_tool = tool.name in ("bash", "job")
+        is_command_tool = tool.name in COMMAND_TOOLS
         # Commands may run under a read-only policy, since the sandbox itself keeps them from writing.
         suits_read_only = tool.read_only or (is_command_tool and policy.allow_bash)
         if policy.read_only and not suits_read_only:
@@ -125,6 +136,8 @@ class Registry:
         return Inventory(statuses, list(self.modules), [action.label for action in self._api._pending])
 
     def listeners(self) -> list[Tool]:
+        if not self.has_custom_tools:  # No built-in tool listens.
+            return []
         return [tool for tool in self.all.values() if tool.on_session and self.refusal(tool) is None]
 
     def find(self, name: str) -> Tool:
