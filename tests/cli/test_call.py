@@ -132,5 +132,5 @@ def test_an_unsettled_action_is_pointed_out(call):
 
 
 def test_the_command_line_imports_neither_rich_nor_mcp():
-    script = "import sys, sandbox._cli.app; print({'rich', 'mcp', 'sandbox._tools.loading'} & set(sys.modules))"
+    script = "import sys, sandbox._cli.run; print({'rich', 'mcp', 'sandbox._tools.loading'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

@@ -40,6 +40,12 @@ def test_a_policy_survives_a_dump_and_a_load(name, tmp_path):
     assert SandboxPolicy(**policy.model_dump()) == policy.replace() == policy
 
 
+def test_the_defaults_that_are_not_validated_would_pass():
+    unchecked = SandboxPolicy.model_construct()
+    assert unchecked == SandboxPolicy.preset("default") == SandboxPolicy(**unchecked.model_dump())
+    assert unchecked.model_dump_json() == SandboxPolicy.preset("default").model_dump_json()
+
+
 def test_the_shipped_files_agree_with_the_code():
     assert SandboxPolicy.preset("default") == SandboxPolicy()
     assert sorted(path.stem for path in (REPOSITORY / "policy").glob("*.toml")) == sorted(PRESETS)
