@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 
@@ -38,6 +39,24 @@ def follow(page, project, install=None, prefix=(), **env):
     return done.stdout
 
 
+def test_the_readmes_transcript_is_real(workspace, home):
+    require("bubblewrap")
+    support.repository(workspace)
+    support.write_files(workspace, {"app.py": "print(1)\n"})
+    support.write_files(home, {".ssh/id_ed25519": "not a key"})
+    (transcript,) = blocks("README.md", "console")
+
+    def without_ids(text):
+        return re.sub(r"\b[0-9a-f]{12}\b", "ID", text)
+
+    for step in re.split(r"(?m)^\$ sandbox ", transcript)[1:]:
+        command, _, shown = step.partition("\n")
+        done = support.cli(*shlex.split(command, comments=True), cwd=workspace)
+        assert without_ids(done.stdout + done.stderr) == without_ids(shown)
+    assert (workspace / "app.py").read_text() == "print(1)\n"
+    assert not (workspace / ".git/hooks/pre-commit").exists()
+
+
 def test_the_guide_to_wrapping_an_agent(workspace, tmp_path, home):
     """With a stand-in that calls no model. The real agents run in tests/agents."""
     require("bubblewrap")
@@ -66,6 +85,29 @@ def test_the_guide_to_evals(workspace):
     assert "a * b fails\na + b passes\nb - a fails\n" in output
 
 
+def test_the_steps_to_uninstall(workspace, tmp_path, monkeypatch):
+    """Without the step for an engine, which would delete the images of the tests that run beside this one."""
+    require("bubblewrap")
+    state = tmp_path / "own-state"
+    monkeypatch.setenv("SANDBOX_STATE_DIR", str(state))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    support.repository(workspace)
+    support.git(workspace, "branch", "old")
+    support.cli("run", "git branch -D old; echo true >.envrc; git add .envrc; git commit -m held", cwd=workspace)
+    support.cli("run", "--private", "touch new", cwd=workspace)
+
+    def leftovers():
+        files = [path.relative_to(workspace) for path in workspace.glob(".git/**/*") if path.is_file()]
+        return [path for path in files if "sandbox" in str(path).lower()]
+
+    assert {"SANDBOX_DELETED_HEAD", "main"} <= {path.name for path in leftovers()}
+    assert any(state.glob("views/*"))
+    subprocess.run(["bash", "-ec", "".join(blocks("docs/install.md", "sh"))], cwd=workspace, check=True)
+    assert leftovers() == []
+    assert not state.exists()
+
+
 def test_the_typescript_example_runs(workspace):
     require("bubblewrap")
     support.require_program("node")
@@ -85,6 +127,11 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (REPOSITORY / "README.md").read_text()
+    assert [page.name for page in REPOSITORY.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
 def test_each_guarantee_names_a_test_that_exists():
