@@ -14,6 +14,10 @@ def main() -> None:
         if code is not None:
             gc.freeze()
             sys.exit(code)
+    elif sys.argv[1:2] in (["run"], ["shell"], ["call"], ["mcp"]):
+        from ._programs import forking
+
+        forking.warm_up()  # It starts on another core while this process imports.
     from ._cli import app
 
     app.main()  # which turns it on again

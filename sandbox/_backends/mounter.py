@@ -1,29 +1,49 @@
 """Adds mounts to a sandbox while its processes live on. It needs the right to enter the sandbox's namespaces."""
 
 import os
-import subprocess
-import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from .._base.errors import FileError
-from .._supervisor import FLAGS
+from .._programs import starting
 from .environment import ignore_lines
 from .plan import Plan
 
-# Links are resolved, since a virtual environment's link may lie in the workspace, where a command can change it.
-_PROGRAM = [os.path.realpath(sys.executable), *FLAGS, str(Path(__file__).with_name("mount_program.py"))]
 _TIMEOUT_SECONDS = 20  # The program takes milliseconds, or a second if it waits for a writer.
 
 
-class NamespaceMounter:
-    """Runs `mount_program`. Each method blocks, and returns whether it worked. Paths are the host's."""
+class Handle:
+    """A descriptor of something in a sandbox, which one thread may use while another closes it.
 
-    def __init__(self, plan: Plan, find_process: Callable[[], int | None], names: Callable[[str], list[str]]) -> None:
-        """`find_process` gives a process of the sandbox. `names` gives the paths at which it sees a host's path."""
+    Without the lock, its number could by then belong to another sandbox's.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd: int | None = fd
+        self._lock = threading.Lock()
+
+    def open(self) -> int:
+        """A copy, which the caller closes."""
+        with self._lock:
+            if self._fd is None:
+                raise ProcessLookupError("the sandbox has ended")
+            return os.dup(self._fd)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._fd is not None:
+                os.close(self._fd)
+                self._fd = None
+
+
+class NamespaceMounter:
+    """Runs the program `mount`. Each method blocks, and returns whether it worked. Paths are the host's."""
+
+    def __init__(self, plan: Plan, open_namespace: Callable[[], int], names: Callable[[str], list[str]]) -> None:
+        """`open_namespace` opens the sandbox's mount namespace. `names` gives its paths for one of the host's."""
         self._plan = plan
-        self._find_process = find_process
+        self._open_namespace = open_namespace
         self._names_inside = names
 
     def mask(self, paths: list[str]) -> bool:
@@ -40,30 +60,19 @@ class NamespaceMounter:
         return self._run("inside", source, str(inode), *self._names_inside(folder))
 
     def _run(self, *arguments: str) -> bool:
-        # The program enters the sandbox, so it gets none of the host's variables but what Python may need.
-        environment = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         try:
-            process = self._find_process()
-            if process is None:
-                return False
-            with open(f"/proc/{process}/ns/mnt", "rb") as namespace:
-                done = subprocess.run(
-                    [*_PROGRAM, *arguments],
-                    stdin=namespace,
-                    capture_output=True,
-                    cwd="/",
-                    env=environment,
-                    timeout=_TIMEOUT_SECONDS,
-                )
-        except (OSError, subprocess.TimeoutExpired):
+            with open(self._open_namespace(), "rb") as namespace:
+                return starting.run(["mount", *arguments], _TIMEOUT_SECONDS, namespace.fileno()).status == 0
+        except OSError:
             return False
-        return done.returncode == 0
 
 
-def only_child(process: int) -> int | None:
-    """bubblewrap itself stays outside the namespaces, and its child is the supervisor."""
-    children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
-    return int(children[0]) if len(children) == 1 else None
+def open_mount_namespace(find_process: Callable[[], int | None]) -> int:
+    """For a sandbox whose supervisor was executed inside. That of a fork is closed to us."""
+    process = find_process()
+    if process is None:
+        raise ProcessLookupError("the sandbox has ended")
+    return os.open(f"/proc/{process}/ns/mnt", os.O_RDONLY)
 
 
 def _add_to_gitignore(home: str, lines: str) -> None:

@@ -26,15 +26,22 @@ _SETRESUID_AND_SETRESGID = {"x86_64": (117, 119), "aarch64": (147, 149)}
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call(function: str, *arguments: int | bytes | None) -> int:
+def call(function: str, *arguments: int | str | bytes | None) -> int:
     """Call a function of the C library, and raise OSError if it fails."""
-    # By default ctypes passes a 32-bit int, which would leave half of the register undefined.
-    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(_libc, function)(*widened)
+    result: int = getattr(_libc, function)(*map(_as_c_value, arguments))
     if result < 0:
         number = ctypes.get_errno()
-        raise OSError(number, f"{function}: {os.strerror(number)}")
+        raise OSError(number, os.strerror(number), function)
     return result
+
+
+def _as_c_value(argument: int | str | bytes | None) -> object:
+    if isinstance(argument, str):
+        return os.fsencode(argument)
+    if isinstance(argument, int):
+        # By default ctypes passes a 32-bit int, which would leave half of the register undefined.
+        return ctypes.c_long(argument)
+    return argument
 
 
 def _prctl(option: int, first: int | bytes, second: int | bytes = 0) -> None:
@@ -49,9 +56,13 @@ def shield() -> None:
     The new name and the ignored signals keep a careless `pkill` from ending it.
     """
     _prctl(PR_SET_DUMPABLE, 0)
-    _prctl(_PR_SET_NAME, b"sandbox")
+    set_name(b"sandbox")
     for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def set_name(name: bytes) -> None:
+    _prctl(_PR_SET_NAME, name)
 
 
 def become_subreaper() -> None:
@@ -68,12 +79,16 @@ def forbid_new_privileges() -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
-def drop_capabilities() -> None:
-    """For the calling thread. With no new privileges, they stay gone even when root runs a program."""
+def drop_capabilities(kept: int = 0) -> None:
+    """For the calling thread. With no new privileges, they stay gone even when root runs a program.
+
+    `kept` has a bit for each of the first 32 that stays effective and permitted.
+    """
     this_thread = bytes(4)
     header = _LINUX_CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + this_thread
-    empty_sets = bytes(24)  # Effective, permitted and inheritable, of 64 bits each.
-    call("capset", header, empty_sets)
+    # The effective, permitted and inheritable sets of the first 32, and then those of the others.
+    sets = 2 * kept.to_bytes(4, sys.byteorder) + bytes(16)
+    call("capset", header, sets)
 
 
 def set_real_ids(uid: int, gid: int) -> None:

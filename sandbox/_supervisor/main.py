@@ -6,7 +6,7 @@ import resource
 import socket
 import stat
 
-from . import checks, frames, kernel, landlock, limits, locales, processes, seccomp, users, watchdog
+from . import checks, frames, kernel, landlock, limits, locales, processes, reaper, seccomp, users, watchdog
 from .agent_socket import AgentSocket
 from .loop import Supervisor
 from .mediator import Mediator
@@ -301,6 +301,7 @@ def _set_limits(settings: "Settings", supervisor: Supervisor) -> None:
         limits.halve_process_limit()
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    reaper.open_files_limit = (soft, hard)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     # A core dump would have the host's crash handler run, outside the sandbox, on a command's data.

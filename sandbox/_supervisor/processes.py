@@ -15,6 +15,7 @@ STATE = 0
 PARENT = 1
 GROUP = 2
 THREADS = 17
+ARGUMENTS_START = 45
 ARGUMENTS_END = 46
 
 _KILL_SECONDS = 5  # Only a process that is stuck in the kernel takes this long to die.

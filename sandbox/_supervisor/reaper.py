@@ -36,10 +36,10 @@ _NOT_FOUND = 127
 _SIGNALS_TO_RESET = (*kernel.IGNORED_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 _VARIABLES_WITHOUT_TERMINAL = {b"GIT_EDITOR": b"true"}  # An editor would wait for ever.
 _MAXRSS_PER_KIB = 1 if kernel.LINUX else 1024  # macOS counts bytes.
-# This is read on import, before the supervisor raises its own limit. Commands get the original.
-_OPEN_FILES_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 _MAX_DESCRIPTORS = 4  # The three standard ones, and a waiting shell's start-up pipe.
 _FIRST_PIECE_BYTES = 4096  # The descriptors travel with this much of a request.
+
+open_files_limit = (0, 0)  # That of commands. The supervisor sets it before it raises its own.
 
 
 class Program:
@@ -180,7 +180,7 @@ def _close_all_but(kept: int) -> None:
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:
     os.setsid()
     processes.claim_orphans()
-    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES_LIMIT)
+    resource.setrlimit(resource.RLIMIT_NOFILE, open_files_limit)
     decoder = frames.Decoder(frames.MAX_TRUSTED_PAYLOAD)
     while request := _receive(control, decoder):
         _run(*request, environment, control)

@@ -4,8 +4,6 @@ import os
 import re
 import socket
 import stat
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +11,11 @@ from typing import NamedTuple
 
 from .._base.errors import BackendError
 from .._base.places import is_within
-from .._supervisor import FLAGS
+from .._programs import forking, starting
 from .._trees.read import opened_directory
 from .._trees.walk import entries
 from .._workspace.resolver import Location, Root
 
-_PROGRAM = [os.path.realpath(sys.executable), *FLAGS, str(Path(__file__).with_name("namespace.py"))]
 _MOUNT_SECONDS = 30
 
 
@@ -26,11 +23,6 @@ class Overlay(NamedTuple):
     fd: int  # of its top directory
     namespaces: tuple[int, ...]
     home_fd: int | None = None  # of the overlay of a persistent home, in the same namespaces
-
-    @property
-    def entrance(self) -> list[str]:
-        """The words before a program that is to see it. The program must inherit `namespaces`."""
-        return [*_PROGRAM, "enter", ",".join(map(str, self.namespaces))]
 
 
 def mount(lower: str, folder: Path, home: str | None = None, *, renames: bool = True) -> Overlay:
@@ -46,21 +38,10 @@ def mount(lower: str, folder: Path, home: str | None = None, *, renames: bool = 
         options = "redirect_dir=follow"
     lowers = [lower, home] if home else [lower]
     ours, theirs = socket.socketpair()
-    needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
     with ours:
         with theirs:
-            done = subprocess.run(
-                [*_PROGRAM, "mount", options, *lowers],
-                cwd=folder,
-                env=needed,
-                stdin=subprocess.DEVNULL,
-                stdout=theirs.fileno(),
-                stderr=subprocess.PIPE,
-                timeout=_MOUNT_SECONDS,
-            )
-        fds = socket.recv_fds(ours, 1, 4)[1]
-    for fd in fds:
-        os.set_inheritable(fd, False)
+            done = starting.run(["overlay", "mount", folder, options, *lowers], _MOUNT_SECONDS, theirs.fileno())
+        _, fds = forking.receive(ours, 4)
     if not fds:
         why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise BackendError(f"No overlay can be mounted on {lower} ({why}). Check that user namespaces are allowed.")

@@ -13,7 +13,7 @@ from ..._policy.model import SandboxPolicy
 from .. import machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
-from ..mounter import NamespaceMounter
+from ..mounter import NamespaceMounter, open_mount_namespace
 from ..plan import Boundary, Plan
 from ..pnpm_store import Store
 from . import container, disk, gpus, kept, starting
@@ -228,7 +228,7 @@ def _mounter(engine: DockerEngine, plan: Plan, container_id: str) -> NamespaceMo
     if plan.in_image or container.has_own_kernel(engine, plan.policy):
         return None
     find_pid = partial(_supervisor_pid, engine, container_id)
-    return NamespaceMounter(plan, find_pid, partial(container.paths_inside, plan))
+    return NamespaceMounter(plan, partial(open_mount_namespace, find_pid), partial(container.paths_inside, plan))
 
 
 def _supervisor_pid(engine: DockerEngine, container_id: str) -> int | None:

@@ -7,12 +7,12 @@ What it promises
 
 How it works
     1. `ids` makes one user namespace for this process. It has the user's subordinate ids if there are any,
-       and otherwise only the user's own. All work on an image's files is done in it, by `programs`.
+       and otherwise only the user's own. All work on an image's files is done in it, by `_programs.image`.
     2. `pulling` has skopeo fetch the image, and unpacks each layer that `store` lacks.
     3. `layout` turns the plan into a list of mounts, a user and capabilities, and `filters` adds the rules
        for system calls. Neither does any I/O.
-    4. `backend` starts `programs.start`, which mounts the layers as an overlay and executes the supervisor.
-       `bundles` supplies that, and `network` connects an open network.
+    4. `backend` starts the program `start`, which mounts the layers as an overlay and becomes the supervisor.
+       `bundles` supplies our programs for inside, and `network` connects an open network.
     5. A snapshot copies the overlay's upper directory into the store, as one more layer. A fork mounts it.
 
 Why

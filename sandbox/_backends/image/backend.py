@@ -3,12 +3,13 @@
 import errno
 import marshal
 import os
-import select
+import socket
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._base.errors import BackendError, PolicyError, RequestError, SandboxError
 from ..._base.places import NO_SPACE, PRIVATE_HOME, state_is_full, writing_state
@@ -16,12 +17,14 @@ from ..._base.text import printable
 from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._policy.sections import Limits
+from ..._programs import forking
+from ..._programs.starting import Child, Descriptors
 from ..._state.sweeps import sweep_now_and_then
 from ..._supervisor import kernel, landlock, seccomp
 from .. import disk_usage, machine, sockets
 from ..local import scope
-from ..local.process import UNLIMITED, launch
-from ..mounter import NamespaceMounter, only_child
+from ..local.process import UNLIMITED, launch, start_program
+from ..mounter import Handle, NamespaceMounter
 from ..plan import Boundary, Plan
 from . import ids, layout, network, store
 from .bundles import bundles_for
@@ -31,6 +34,13 @@ from .store import Image, WorkFolder
 _START_SECONDS = 120  # For what takes milliseconds, unless the machine is overloaded.
 _TEMPORARY_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 _PROCESSORS = "/sys/devices/system/cpu"
+
+
+class _Handles(NamedTuple):
+    """What the launcher has sent from inside."""
+
+    mount_namespace: Handle
+    proc: Handle
 
 
 def obstacle() -> str | None:
@@ -115,8 +125,10 @@ def start(plan: Plan) -> Boundary:
         sweep_now_and_then(_sweep_quietly)
         folder = ending.enter_context(WorkFolder.new())
         image = image_for(plan, folder)
-        boundary = _launch(plan, image, folder, shares_network)
+        boundary, handles = _launch(plan, image, folder, shares_network)
         ending.callback(boundary.stop)
+        for handle in handles:
+            ending.callback(handle.close)
         ending.callback(boundary.stream.close)
         assert boundary.pid is not None
         if plan.policy.network == "open" and not shares_network:
@@ -131,8 +143,8 @@ def start(plan: Plan) -> Boundary:
         warning=_warning(plan, image),
         image=store.STORED + image.key,
         commit=partial(_save, folder, boundary.pid, image),
-        mounter=_mounter(plan, boundary.pid),
-        disk_usage=partial(_disk_usage, folder, boundary.pid),
+        mounter=_mounter(plan, handles.mount_namespace),
+        disk_usage=partial(_disk_usage, folder, handles.proc),
     )
 
 
@@ -150,8 +162,7 @@ def _sweep_quietly() -> list[str]:
     return []
 
 
-def _launch(plan: Plan, image: Image, folder: WorkFolder, shares_network: bool) -> Boundary:
-    """The command line nests: systemd-run for limits, and the launcher, which executes the supervisor."""
+def _launch(plan: Plan, image: Image, folder: WorkFolder, shares_network: bool) -> tuple[Boundary, _Handles]:
     policy = plan.policy
     own_ids = ids.own_ids()
     settings = layout.supervisor_settings(plan, image)
@@ -162,9 +173,9 @@ def _launch(plan: Plan, image: Image, folder: WorkFolder, shares_network: bool) 
     if shares_network:
         name_servers = Disk().read("/etc/resolv.conf") or b""
         own_mounts[_PROCESSORS] = _PROCESSORS  # Only a network's owner can mount a /sys.
-    wrapper: list[str] = []
+    scope_command: list[str] = []
     if any(policy.limits.of_cgroups.values()):
-        wrapper, own_mounts["/sys/fs/cgroup"] = scope.new_scope(policy.limits)
+        scope_command, own_mounts["/sys/fs/cgroup"] = scope.new_scope(policy.limits)
         settings["cgroup"] = True
 
     host = layout.Host(
@@ -177,22 +188,38 @@ def _launch(plan: Plan, image: Image, folder: WorkFolder, shares_network: bool) 
         own_mounts=own_mounts,
     )
     (folder.path / "spec").write_bytes(marshal.dumps(dict(layout.spec(plan, image, host))))
-    reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as status:
-        try:
-            fds = [own_ids.namespace, folder.lock, writing]
-            home = None if plan.in_image else PRIVATE_HOME
-            boundary = launch(settings, home=home, wrapper=wrapper, program=ids.command("start", *fds), fds=fds)
-        finally:
-            os.close(writing)
-        waiting = select.poll()
-        waiting.register(status, select.POLLIN)
-        failure = status.read(4096) if waiting.poll(1000 * _START_SECONDS) else b"0 its launcher hangs"
+    status, their_status = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+    def start_launcher(streams: Descriptors) -> Child:
+        fds = [own_ids.namespace, folder.lock, their_status.fileno()]
+        return start_program(["image.start", *fds], streams._replace(further=fds), scope_command)
+
+    with status:
+        with their_status:
+            boundary = launch(settings, home=None if plan.in_image else PRIVATE_HOME, starter=start_launcher)
+        handles, failure = _read_status(status)
     if failure:
+        for handle in handles:
+            handle.close()
         boundary.stream.close()
         boundary.stop()
         raise _start_error(image, failure)
-    return boundary
+    return boundary, _Handles(*handles)
+
+
+def _read_status(status: socket.socket) -> tuple[list[Handle], bytes]:
+    """The handles, and the launcher's failure if it has one. The socket closes when it has become the supervisor."""
+    status.settimeout(_START_SECONDS)
+    fds: list[int] = []
+    try:
+        message, fds = forking.receive(status, len(_Handles._fields))
+        if fds:
+            message = status.recv(4096)
+        elif not message:
+            message = b"%d its launcher has ended" % errno.ESRCH
+    except OSError as error:
+        message = f"{error.errno or errno.ETIMEDOUT} its launcher does not answer ({error})".encode()
+    return [Handle(fd) for fd in fds], message
 
 
 def _start_error(image: Image, failure: bytes) -> SandboxError:
@@ -203,24 +230,31 @@ def _start_error(image: Image, failure: bytes) -> SandboxError:
     return BackendError(message) if int(number) else PolicyError(message, code="unenforceable_policy")
 
 
-def _mounter(plan: Plan, launcher: int) -> NamespaceMounter | None:
+def _mounter(plan: Plan, mount_namespace: Handle) -> NamespaceMounter | None:
     """What adds mounts to the running sandbox, where that is both possible and safe."""
     if plan.in_image or os.geteuid() == 0:  # Root's later mounts would lack the mapping of ids.
         return None
     # With either capability, a command could reach a mount point while it is being made.
     if {"DAC_OVERRIDE", "FOWNER"} & set(layout.capabilities(plan)):
         return None
-    return NamespaceMounter(plan, partial(only_child, launcher), lambda path: [plan.inside(path)])
+    return NamespaceMounter(plan, mount_namespace.open, lambda path: [plan.inside(path)])
 
 
-def _disk_usage(folder: WorkFolder, launcher: int) -> int:
+def _disk_usage(folder: WorkFolder, proc: Handle) -> int:
     changes = [str(folder.path / "upper")]
     if os.geteuid() == 0:
         used = disk_usage.of_directories(changes)
     else:  # Outside the namespace, a folder's mode or owner could keep us out.
         namespace = ids.own_ids().namespace
         used = disk_usage.of_directories(changes, ids.command("execute", namespace), [namespace], ids.variables())
-    return used + disk_usage.of_deleted_files(f"/proc/{only_child(launcher)}/root/proc")
+    try:
+        fd = proc.open()
+    except ProcessLookupError:
+        return used
+    try:
+        return used + disk_usage.of_deleted_files(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
 
 
 def _save(folder: WorkFolder, launcher: int, image: Image, tag: str) -> str:

@@ -8,6 +8,7 @@ users lie in a range of their own, so that root inside is nobody on the host.
 import os
 import pwd
 import shutil
+import socket
 import subprocess
 import threading
 from collections.abc import Callable
@@ -16,11 +17,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..._base.errors import BackendError
-from ..._base.places import PACKAGE, state_is_full
+from ..._base.places import state_is_full
 from ..._base.text import printable
-from ..._supervisor import FLAGS
-from ..local.process import INTERPRETER
-from . import programs
+from ..._programs import NO_SPACE, interpreter, starting
+from ..._programs.interpreter import variables as variables
 
 # PATH is not searched for programs that run on the host, since it may lead into the workspace.
 SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/wrappers/bin"
@@ -60,7 +60,7 @@ class Ids(NamedTuple):
 
 
 class ProgramError(BackendError):
-    """One of `programs` has failed. The text is only its reason, for the caller to put into a sentence."""
+    """One of `_programs.image` has failed. The text is only its reason, for the caller to put into a sentence."""
 
 
 _lock = threading.Lock()
@@ -150,23 +150,25 @@ def _have_maps_written(pid: int, users: tuple[_Range, ...], groups: tuple[_Range
 
 
 def _new_namespace(map_ids: Callable[[int], None]) -> int:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command("namespace"), stdin=pipe, stdout=pipe, stderr=pipe, env=variables()) as holder:
-        assert holder.stdout and holder.stderr
-        if not holder.stdout.read(1):
-            raise ProgramError(_last_line(holder.stderr.read()))
+    ours, theirs = socket.socketpair()
+    ours.settimeout(_HELPER_SECONDS)
+    with theirs:
+        fd = theirs.fileno()
+        holder = starting.start(["image.namespace"], starting.Descriptors(fd, fd, fd))
+    try:
+        answer = ours.recv(4096)
+        if answer != b".":
+            raise ProgramError(_last_line(answer))
         map_ids(holder.pid)
         return os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
+    finally:
+        ours.close()
+        holder.wait(_HELPER_SECONDS)
 
 
 def command(program: str, *arguments: object) -> list[str]:
-    """The command line of a module of `programs`."""
-    return [INTERPRETER, *FLAGS, "-c", programs.BOOT, str(PACKAGE), program, *map(str, arguments)]
-
-
-def variables() -> dict[str, str]:
-    """Some builds of Python need this one to find their own library."""
-    return {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+    """The command line of a module of `_programs.image`."""
+    return interpreter.command(f"image.{program}", *arguments)
 
 
 def run(program: str, *arguments: object, holding: int | None = None, stdin: IO[bytes] | None = None) -> bytes:
@@ -175,23 +177,16 @@ def run(program: str, *arguments: object, holding: int | None = None, stdin: IO[
     It inherits the lock `holding`, so that no sweep removes a folder that it still writes after we have died.
     """
     namespace = own_ids().namespace
+    fds = [namespace] if holding is None else [namespace, holding]
+    words = [f"image.{program}", namespace, *arguments]
     try:
-        done = subprocess.run(
-            command(program, namespace, *arguments),
-            stdin=stdin or subprocess.DEVNULL,
-            capture_output=True,
-            cwd="/",
-            env=variables(),
-            pass_fds=[namespace] if holding is None else [namespace, holding],
-            start_new_session=True,  # Ctrl-C must not end it while it has a sandbox's processes stopped.
-            timeout=_WORK_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise ProgramError(f"it took over {_WORK_SECONDS} s") from None
-    if done.returncode == programs.NO_SPACE:
+        done = starting.run(words, _WORK_SECONDS, stdin.fileno() if stdin else None, fds)
+    except TimeoutError as error:
+        raise ProgramError(str(error)) from None
+    if done.status == NO_SPACE:
         raise state_is_full()
-    if done.returncode:
-        raise ProgramError(_last_line(done.stderr) or f"its program ended with status {done.returncode}")
+    if done.status:
+        raise ProgramError(_last_line(done.stderr) or f"its program ended with status {done.status}")
     return done.stdout
 
 

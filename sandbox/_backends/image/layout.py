@@ -18,8 +18,8 @@ from . import filters, store
 from .store import Image
 
 if TYPE_CHECKING:
+    from ..._programs.image.spec import Spec
     from ..._supervisor.main import Settings
-    from .programs.spec import Spec
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LOADER_VARIABLES = ("LD_PRELOAD", "LD_AUDIT")  # The supervisor's libraries are not the image's.

@@ -6,13 +6,13 @@ What they promise
     space. What a mechanism leaves open, it says in its `gaps`. The plain process confines nothing.
 
 How they work
-    Each turns a `Plan` into settings for the supervisor, and starts that as a child process through
-    `process.launch`. `host_paths` decides what of the host is readable, for both confining mechanisms.
+    Each turns a `Plan` into settings for the supervisor, and starts that through `process.launch`,
+    as a fork of the warm interpreter (`_programs`). `host_paths` decides what of the host is readable, for both
+    confining mechanisms.
 
     `bubblewrap` starts the supervisor as process 1 of new namespaces, on an empty root that is filled by a
-    list of mount steps (`root`). If bwrap is not installed, `launcher` takes the same steps. `etc` and
-    `hosts` supply /etc, `scope` adds a cgroup for limits, and `low_ports` lets the supervisor listen on the
-    ports of an allow-list. `gpus` finds the device nodes, for both confining mechanisms.
+    list of mount steps (`root`). Our launcher takes those steps, or else `bwrap` does. `etc` and `hosts`
+    supply /etc, and `scope` adds a cgroup for limits. `gpus` finds the device nodes, for both confining mechanisms.
 
     `landlock` has no namespaces and no mounts. It lists paths, and the supervisor restricts itself to those.
 

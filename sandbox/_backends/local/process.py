@@ -4,15 +4,15 @@ import os
 import signal
 import socket
 import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ..._base.errors import BackendError
-from ..._base.places import PACKAGE
 from ..._policy.model import SandboxPolicy
-from ..._supervisor import BOOT, FLAGS
+from ..._programs import interpreter, starting
+from ..._programs.interpreter import INTERPRETER as INTERPRETER
+from ..._programs.starting import Child, Descriptors
 from ..link import Ending
 from ..plan import Boundary, Plan
 from . import gpus, scope
@@ -20,8 +20,6 @@ from . import gpus, scope
 if TYPE_CHECKING:
     from ..._supervisor.main import Settings
 
-# Links are resolved, since a virtual environment's link may lie in the workspace, where a command can change it.
-INTERPRETER = os.path.realpath(sys.executable)
 UNLIMITED = "processor time is not limited, and memory is only watched: a process is killed when the machine runs short"
 _EXIT_SECONDS = 6  # A little more than the watchdog spends on processes that will not die.
 _MAX_READS = 64  # Of standard error at the end, in case something keeps writing to it.
@@ -45,35 +43,27 @@ def start(plan: Plan) -> Boundary:
     return launch({"environment": {}, "watchdog": True}, home=None)
 
 
-def launch(
-    settings: "Settings",
-    *,
-    home: str | None,
-    wrapper: Sequence[str] = (),
-    package: str = str(PACKAGE),
-    program: Sequence[str] | None = None,
-    fds: Sequence[int] = (),
-) -> Boundary:
-    """Start the supervisor behind the `wrapper` command, where it finds its code in `package`.
+def start_program(words: Sequence[object], fds: Descriptors, scope_command: Sequence[str] = ()) -> Child:
+    """systemd-run can put only a command that it executes into a scope, so that is never a fork."""
+    if scope_command:
+        return starting.execute([*scope_command, *interpreter.command(*words)], fds, *scope.VARIABLES)
+    return starting.start(words, fds)
 
-    A `program` is started in its place, and must execute a supervisor itself.
-    """
-    program = program or [INTERPRETER, *FLAGS, "-c", BOOT, package]
+
+def _start_supervisor(fds: Descriptors) -> Child:
+    return start_program(["supervisor"], fds)
+
+
+def launch(
+    settings: "Settings", *, home: str | None, starter: Callable[[Descriptors], Child] = _start_supervisor
+) -> Boundary:
+    """`starter` is given the supervisor's standard streams, and returns the process that ends when it does."""
     stream, their_stream = socket.socketpair()
     stderr, their_stderr = socket.socketpair()
     stderr.setblocking(False)
     with their_stream, their_stderr:
         try:
-            child = subprocess.Popen(
-                [*wrapper, *program],
-                stdin=their_stream.fileno(),
-                stdout=their_stream.fileno(),
-                stderr=their_stderr.fileno(),
-                cwd="/",
-                env=_own_environment(settings),
-                pass_fds=fds,
-                start_new_session=True,  # This takes it off the user's terminal, and away from Ctrl-C.
-            )
+            child = starter(Descriptors(their_stream.fileno(), their_stream.fileno(), their_stderr.fileno()))
         except OSError as error:
             stream.close()
             stderr.close()
@@ -95,15 +85,7 @@ def launch(
     return Boundary(stream, settings, home, stop, explain, pid=child.pid)
 
 
-def _own_environment(settings: "Settings") -> dict[str, str]:
-    """The supervisor's, which holds none of the host's secrets. That of commands is sent over the stream."""
-    names = ["LD_LIBRARY_PATH"]  # Some builds of Python need it to find their own library.
-    if settings.get("cgroup"):
-        names += scope.VARIABLES
-    return {name: os.environ[name] for name in names if name in os.environ}
-
-
-def _wait_for_exit(child: "subprocess.Popen[bytes]", stderr: socket.socket) -> None:
+def _wait_for_exit(child: Child, stderr: socket.socket) -> None:
     """The stream has been closed, so the child ends by itself. If it does not, it is killed."""
     with stderr:
         child.send_signal(signal.SIGCONT)  # A command may have stopped it.
@@ -116,5 +98,6 @@ def _wait_for_exit(child: "subprocess.Popen[bytes]", stderr: socket.socket) -> N
     try:
         child.wait(1)
     except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
         child.wait(_EXIT_SECONDS)

@@ -2,7 +2,7 @@
 
 import os
 
-from . import kernel
+from .. import kernel
 
 
 def main() -> None:

@@ -2,9 +2,9 @@
 
 import os
 
-from ...._supervisor import users
-from ...._supervisor.users import Account
-from .kernel import RefusalError
+from ..._supervisor import users
+from ..._supervisor.users import Account
+from ..kernel import RefusalError
 
 _MAX_FILE_BYTES = 16 << 20
 

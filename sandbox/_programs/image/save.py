@@ -10,7 +10,7 @@ import signal
 import stat
 from contextlib import suppress
 
-from . import kernel
+from .. import kernel
 
 _MAX_ROUNDS = 100  # Of looking for processes that were started while others were being stopped.
 _CHUNK = 1 << 30

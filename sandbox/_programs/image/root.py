@@ -8,16 +8,14 @@ the host is attached. And /proc comes last, since its links lead to every descri
 import os
 import stat
 
-from . import kernel
-from .kernel import NODEV, NOEXEC, NOSUID, RDONLY, RefusalError
+from .. import kernel
+from ..kernel import NODEV, NOEXEC, NOSUID, RDONLY, RefusalError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...._supervisor.users import Account
+    from ..._supervisor.users import Account
     from .spec import Spec
 
-_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
-_MNT_DETACH = 2
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _READ_ONLY_IN_PROC = ("bus", "fs", "irq", "sys", "sysrq-trigger")
 _MASKED_IN_PROC = ("kcore", "keys", "latency_stats", "sched_debug", "timer_list")  # These tell of the host.
@@ -69,11 +67,9 @@ def enter_overlay(layers: list[int]) -> None:
         ) from None
     for fd in layers:
         os.close(fd)
-    kernel.forbid_imports()
     os.chdir("root")
-    kernel.call("syscall", _PIVOT_ROOT[os.uname().machine], ".", ".")
-    kernel.call("umount2", ".", _MNT_DETACH)  # The host's root is the uppermost mount there.
-    os.chdir("/")
+    kernel.pivot_root()
+    kernel.detach_old_root()
 
 
 def write_files(files: dict[str, bytes]) -> None:

@@ -3,7 +3,7 @@
 import os
 import resource
 
-from . import kernel
+from .. import kernel
 
 
 def main(parent: str, max_file_bytes: str, *command: str) -> None:

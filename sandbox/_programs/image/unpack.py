@@ -13,8 +13,9 @@ import sys
 import tarfile
 from contextlib import suppress
 
-from . import kernel, trees
-from .kernel import RefusalError
+from .. import kernel
+from ..kernel import RefusalError
+from . import trees
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"

@@ -1,20 +1,20 @@
 """Starts a sandbox, waits for its end, and removes its folder. The standard streams are the supervisor's.
 
 This process makes the namespaces, and stays out of the new process table and root. Its child is process 1
-there. The child builds the root, takes on the user and the capabilities, and executes the supervisor. If
-the child fails before that, it writes the reason to the descriptor `status`, which otherwise just closes.
+there. The child builds the root, takes on the user and the capabilities, and becomes the supervisor. On the
+socket `status` it first sends its mount namespace and its /proc. If it fails, it sends the reason there.
 """
 
-import _socket  # Importing `socket` would double the time to start.
-import fcntl
 import marshal
 import os
 import select
-import struct
+import socket
 
-from ...._supervisor.users import Account
-from . import accounts, kernel, root, trees
-from .kernel import RefusalError
+from ..._supervisor import landlock
+from ..._supervisor.users import Account
+from .. import kernel, supervisor
+from ..kernel import RefusalError
+from . import accounts, root, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 
 _NAMESPACES = kernel.CLONE_NEWPID | kernel.CLONE_NEWIPC | kernel.CLONE_NEWUTS | kernel.CLONE_NEWCGROUP
 _GRACE_MILLISECONDS = 2000  # For the supervisor to end by itself once the host has gone.
-_PR_CAPBSET_DROP = 24
-_PR_SET_NO_NEW_PRIVS = 38
-_SIOCSIFFLAGS = 0x8914
-_IFF_UP = 1
 
 
 def main(namespace: str, folder_lock: str, status: str) -> None:
@@ -44,7 +40,7 @@ def main(namespace: str, folder_lock: str, status: str) -> None:
         child = os.fork()  # Only a child enters a new PID namespace.
         if child == 0:
             os.close(int(folder_lock))  # It is a directory of the host, and so would be a way out.
-            _become_supervisor(spec, sources)
+            _become_supervisor(spec, sources, int(status))
     except (RefusalError, OSError) as error:
         os.write(int(status), _described(error))
         os._exit(1)
@@ -79,18 +75,11 @@ def _make_namespaces(spec: "Spec") -> None:
     kernel.call("unshare", _NAMESPACES | (kernel.CLONE_NEWNET if spec["has_own_network"] else 0))
     kernel.call("sethostname", spec["hostname"], len(spec["hostname"]))
     if spec["has_own_network"]:
-        handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-        fcntl.ioctl(handle.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-        handle.close()
-        # As under Docker, any user may listen on any port. The supervisor needs 53 and 443 for an allow-list.
-        with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "wb") as setting:
-            setting.write(b"0")
+        kernel.bring_up_loopback()
+        kernel.open_low_ports()  # So it is under Docker.
 
 
-def _become_supervisor(spec: "Spec", sources: dict[str, int] | None) -> None:
-    if spec["closes_abstract_sockets"]:
-        from ...._supervisor import landlock
-
+def _become_supervisor(spec: "Spec", sources: dict[str, int] | None, status: int) -> None:
     kernel.call("unshare", kernel.CLONE_NEWNS)
     kernel.call("mount", None, "/", None, kernel.MS_PRIVATE | kernel.MS_REC, None)
     if sources is None:
@@ -109,20 +98,30 @@ def _become_supervisor(spec: "Spec", sources: dict[str, int] | None) -> None:
     root.mount_all(spec, sources, user)
     os.chdir(spec["workdir"])
     os.setsid()
+    _send_handles(status)
 
     if spec["closes_abstract_sockets"]:
         landlock.close_abstract_sockets()
     kernel.install_filter(spec["filter"])
-    _limit_capabilities(spec["capabilities"])
+    kernel.limit_capabilities(spec["capabilities"])
     environment = spec["environment"]
     if not spec["stays_root"]:
         environment.setdefault("HOME", os.fsdecode(user.home))
         if has_other_users:
             user.become()
+    kernel.drop_capabilities(kept=spec["capabilities"] if os.geteuid() == 0 else 0)  # An exec would do just this.
     if not spec["gains_privileges"]:
-        kernel.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    kernel.die_with_parent()
-    os.execve(spec["command"][0], spec["command"], environment)
+        kernel.forbid_new_privileges()
+    kernel.die_with_parent()  # A change of user undoes this, so it comes after any.
+    supervisor.become(spec["command"], environment)
+
+
+def _send_handles(status: int) -> None:
+    """The host could not open these later, since the supervisor is closed to every process of its user."""
+    handles = [os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/proc", os.O_PATH)]
+    channel = socket.socket(fileno=status)
+    socket.send_fds(channel, [b"."], handles)
+    channel.detach()
 
 
 def _files(spec: "Spec", user: Account) -> dict[str, bytes]:
@@ -133,12 +132,3 @@ def _files(spec: "Spec", user: Account) -> dict[str, bytes]:
     if spec["home"]:
         files |= accounts.files_with(user, spec["home"])
     return files
-
-
-def _limit_capabilities(kept: int) -> None:
-    """At each exec from now on, root gets those that are left in the bounding set, and other users get none."""
-    with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
-        last_capability = int(file.read())
-    for capability in range(last_capability + 1):
-        if not kept & (1 << capability):
-            kernel.call("prctl", _PR_CAPBSET_DROP, capability, 0, 0, 0)

@@ -2,7 +2,7 @@
 
 import os
 
-from . import kernel
+from .. import kernel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
