@@ -1,9 +1,12 @@
 import gc
+import os
 import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sandbox._commands import handshake
+from sandbox._programs import forking
 from tests import blocking, length, placements, support, tiers
 from tests.kubernetes import selection
 
@@ -52,6 +55,28 @@ def blocking_calls(request):
     with blocking.watch() as calls:
         yield calls
     assert not calls, "The event loop was held. Use a thread, or add to tests/blocking.py:\n" + "\n".join(sorted(calls))
+
+
+@pytest.fixture
+def afresh(monkeypatch):
+    """No warm interpreter, so that bwrap builds the sandbox if it is installed."""
+    monkeypatch.setenv("SANDBOX_WARM_INTERPRETER", "0")
+
+
+@pytest.fixture(autouse=True)
+def _killing_the_warm_interpreter(monkeypatch):
+    """For a further pass: it dies as soon as each sandbox has started."""
+    if not os.environ.get("SANDBOX_TEST_KILL_WARM"):
+        return
+    wait_until_ready = handshake._wait_until_ready
+
+    async def wait_and_kill(*arguments):
+        times = await wait_until_ready(*arguments)
+        if current := forking._current:
+            current.process.kill()
+        return times
+
+    monkeypatch.setattr(handshake, "_wait_until_ready", wait_and_kill)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sandbox import BackendError, PolicyError, SandboxPolicy, SyncSandbox
 from sandbox._backends.choice import choose
 from sandbox._backends.docker import gpus as engine_gpus
 from sandbox._backends.kubernetes.manifest import pod_manifest
-from sandbox._backends.local import bubblewrap, gpus
+from sandbox._backends.local import gpus
 from tests import support
 
 NVIDIA = ("nvidia0", "nvidia1", "nvidia10", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
@@ -41,13 +41,13 @@ def add_nodes(machine, names):
             support.missing("the right to make device nodes")
 
 
-@pytest.fixture(params=["bubblewrap", "launcher", "landlock"])
-def local(request, monkeypatch):
+@pytest.fixture(params=["bubblewrap", "bwrap", "landlock"])
+def local(request):
     if request.param == "landlock":
         return support.policy_for("landlock")
     policy = support.policy_for("bubblewrap")
-    if request.param == "launcher":
-        monkeypatch.setattr(bubblewrap, "_program", lambda: None)
+    if request.param == "bwrap":
+        request.getfixturevalue("afresh")
     return policy
 
 

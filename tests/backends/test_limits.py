@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from sandbox import SyncSandbox
-from sandbox._backends.local import bubblewrap, root
+from sandbox._backends.local import bubblewrap, bwrap, root
 from tests.support import on, policy_for, wait_until
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -70,14 +70,14 @@ def test_the_result_names_the_place_that_is_full(backend, workspace, monkeypatch
 
 
 @on("bubblewrap")
-def test_a_bubblewrap_without_sizes_still_works_and_says_so(backend, workspace, tmp_path, monkeypatch):
-    if not (real := bubblewrap._program()):
+def test_a_bubblewrap_without_sizes_still_works_and_says_so(backend, afresh, workspace, tmp_path, monkeypatch):
+    if not (real := bwrap.program()):
         pytest.skip("it needs bwrap")
     (old := tmp_path / "bwrap").write_text(
         f'#!/bin/sh\ncase "$*" in *--size*) echo "bwrap: Unknown option --size" >&2; exit 1;; esac\nexec {real} "$@"\n'
     )
     old.chmod(0o755)
-    monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+    monkeypatch.setattr(bwrap, "_SYSTEM_PATH", str(tmp_path))
     monkeypatch.setattr(bubblewrap, "_lacking", set())
     monkeypatch.setattr(bubblewrap, "obstacle", bubblewrap.obstacle.__wrapped__)
     with SyncSandbox(workspace, policy_for(backend)) as box:

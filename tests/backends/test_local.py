@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import BackendError, SyncSandbox
-from sandbox._backends.local import bubblewrap
+from sandbox._backends.local import bubblewrap, bwrap
 from tests.support import host_processes, missing, policy_for, require, unique_seconds
 
 
@@ -25,17 +25,17 @@ def test_root_acts_as_the_owner_of_another_users_workspace():
 
 
 @pytest.fixture
-def failing_bubblewrap(tmp_path, monkeypatch):
+def failing_bubblewrap(afresh, tmp_path, monkeypatch):
     """Makes the first starts fail, and returns the file that gains a line at each start."""
 
     def fail(times, message):
         starts, program = tmp_path / "starts", tmp_path / "bwrap"
         program.write_text(
-            f'#!/bin/sh\necho >>{starts}\n[ $(wc -l <{starts}) -gt {times} ] && exec {bubblewrap._program()} "$@"\n'
+            f'#!/bin/sh\necho >>{starts}\n[ $(wc -l <{starts}) -gt {times} ] && exec {bwrap.program()} "$@"\n'
             f'echo "bwrap: {message}" >&2; exit 1'
         )
         program.chmod(0o755)
-        monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
+        monkeypatch.setattr(bwrap, "_SYSTEM_PATH", str(tmp_path))
         return starts
 
     return fail

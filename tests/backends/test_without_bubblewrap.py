@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from sandbox import SandboxPolicy, SyncSandbox
-from sandbox._backends.local import bubblewrap
+from sandbox._backends.local import bwrap
 from tests.support import blocks, missing, repository, require, write_files
 
 # In namespaces of the test's own, where bwrap is no program and the user is not root.
@@ -49,7 +49,7 @@ def test_the_readmes_first_command(mechanism, workspace, home):
 def test_doctor_finds_that_every_promise_holds(mechanism, workspace):
     report = json.loads(on_machine(mechanism, workspace, "doctor", "--json").stdout)
     assert (report["ok"], report["enforcement"]["mechanism"]) == (True, mechanism)
-    assert "bwrap is not installed" in json.dumps(report["enforcement"])
+    assert ("bwrap is not installed" in json.dumps(report["enforcement"])) == (mechanism == "landlock")
 
 
 @pytest.mark.parametrize("mechanism", MACHINES)
@@ -61,7 +61,8 @@ def test_a_private_file_in_the_home_keeps_its_mode(mechanism, workspace, home):
 
 
 SURROUNDINGS = """
-    id; grep -E '^(Cap|NoNewPrivs|Seccomp:|NSpid)' /proc/1/status; cut -d: -f1 /proc/net/dev; ls /.. /proc/self/fd
+    id; grep -E '^(Cap|NoNewPrivs|Seccomp:|NSpid)' /proc/1/status; ls /.. /proc/self/fd
+    cut -d: -f1 /proc/net/dev | sed -n 3,4p
     /usr/bin/python3 -c 'import os, socket; print(socket.create_server(("127.0.0.1", 0)).family, os.openpty())'
     ls /dev | grep -vx core; cat /etc/passwd; echo >/dev/null && cat .env vault/key
 """
@@ -78,7 +79,7 @@ SURROUNDINGS = """
     ids=["default", "hidden", "private", "unconfined"],
 )
 def test_the_launcher_builds_what_bubblewrap_does(workspace, monkeypatch, changes):
-    if not bubblewrap._program():
+    if not bwrap.program():
         missing("bwrap")
     write_files(repository(workspace), {".env": "value\n", "vault/key": "value\n"})
 
@@ -91,6 +92,10 @@ def test_the_launcher_builds_what_bubblewrap_does(workspace, monkeypatch, change
         mounts = {(row[4], row[5]) for row in rows if is_steady or row[4] == "/" or row[4].startswith(str(workspace))}
         return {each for each in mounts if not each[0].startswith("/proc/")}, done.stdout, done.stderr
 
+    forked = look()
+    monkeypatch.setenv("SANDBOX_WARM_INTERPRETER", "0")
     expected = look()
-    monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", os.devnull)
-    assert look() == expected
+    monkeypatch.setattr(bwrap, "_SYSTEM_PATH", os.devnull)
+    started_afresh = look()
+    assert forked == expected
+    assert started_afresh == expected
