@@ -70,7 +70,8 @@ class _Interpreter:
     def end(self) -> None:
         """Its forks live on."""
         self.requests.close()
-        self.process.kill()
+        with suppress(PermissionError):  # If we have given up its user, it ends since its socket is closed.
+            self.process.kill()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_ANSWER_SECONDS)
 
@@ -177,8 +178,7 @@ def _end_current() -> None:
     ending = _current
     _current = None
     if ending:
-        with suppress(PermissionError):  # We have given up its user. It ends since its socket is closed.
-            ending.end()
+        ending.end()
 
 
 def _inheritance() -> list[object]:

@@ -48,7 +48,7 @@ def _unpack(max_bytes: int, max_entries: int, keeps_owners: bool) -> tuple[int, 
     size = 0
     count = 0
     directory_times = {}
-    with tarfile.open(fileobj=open(0, "rb"), mode="r:") as archive:
+    with open(0, "rb") as stdin, tarfile.open(fileobj=stdin, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
             path = _path_of(member.name)
