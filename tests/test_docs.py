@@ -108,6 +108,16 @@ def test_the_steps_to_uninstall(workspace, tmp_path, monkeypatch):
     assert not state.exists()
 
 
+def test_each_policy_in_the_manual_is_valid(tmp_path):
+    # The TOML on the page about MCP is a client's own settings.
+    pages = [page for page in PAGES if page.name != "mcp.md"]
+    policies = [policy for page in pages for policy in blocks(page, "toml")]
+    assert len(policies) > 10
+    for policy in policies:
+        (tmp_path / "policy.toml").write_text(policy)
+        SandboxPolicy.load(tmp_path / "policy.toml")
+
+
 def test_the_typescript_example_runs(workspace):
     require("bubblewrap")
     support.require_program("node")
