@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 try:
+    from inspect_ai import Task
+    from inspect_ai.dataset import Sample
     from inspect_ai.util import (
         ComposeConfig,
         ExecResult,
@@ -18,6 +20,7 @@ try:
         SandboxEnvironment,
         SandboxEnvironmentConfigType,
         SandboxEnvironmentLimits,
+        SandboxEnvironmentSpec,
         SandboxTimeoutError,
         SandboxUnavailableError,
         SandboxUserUnsupportedError,
@@ -27,6 +30,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. Install the extra: pip install 'workspace-sandbox[inspect]'") from None
 
+import inspect
 import json
 import logging
 import pwd
@@ -36,6 +40,7 @@ import tempfile
 from pathlib import Path
 
 import anyio.to_thread
+import yaml
 
 from .. import (
     BackendError,
@@ -58,6 +63,9 @@ __all__ = ["WorkspaceSandboxEnvironment"]
 # Inspect looks for these beside a task that names no config. They are those of its Docker provider, in its order.
 _CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 _USER_ERRORS = ("no_such_user", "cannot_change_user")
+# A task that names one of these providers expects the host's tools.
+_PROVIDERS_WITHOUT_IMAGE = ("workspace-sandbox", "local")
+_NAME_A_CONFIG = "Name a Dockerfile, a Compose file or a policy: --sandbox workspace-sandbox:FILE."
 _T = TypeVar("_T")
 
 
@@ -105,6 +113,7 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         name = f"inspect-{os.urandom(4).hex()}"
+        config = config or _config_for(_declared_sandboxes())
         if snapshot := _snapshot(config):
             return cls._environments(await Sandbox.from_snapshot(snapshot, name=name).open(), None, name)
         if isinstance(config, ComposeConfig):
@@ -266,6 +275,52 @@ class WorkspaceSandboxEnvironment(SandboxEnvironment):
         with suppress(DeniedError, FileError):
             return self.box.workspace.stat(directory).kind == "directory"
         return False
+
+
+def _declared_sandboxes() -> list[SandboxEnvironmentSpec]:
+    """What the task and the sample asked for, before `--sandbox` overrode it.
+
+    Inspect does not tell a provider that, so they are taken from the calls of Inspect's that led here.
+    """
+    callers = []
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith("inspect_ai._eval."):
+            callers.append(frame)
+        frame = frame.f_back
+    if not callers:
+        return []  # A program uses the provider with no task.
+    for caller in callers:
+        task, sample = caller.f_locals.get("task"), caller.f_locals.get("sample")
+        if isinstance(task, Task) and isinstance(sample, Sample):
+            return [each for each in (task.sandbox, sample.sandbox) if each]
+    raise PolicyError(f"This release of Inspect does not show whether the task wants a container. {_NAME_A_CONFIG}")
+
+
+def _config_for(declared: list[SandboxEnvironmentSpec]) -> SandboxEnvironmentConfigType | None:
+    """For a sample that was given no config. On the host's tools, a task that wants a container would score wrongly."""
+    foreign = [each for each in declared if each.type not in _PROVIDERS_WITHOUT_IMAGE]
+    if not foreign:
+        return None
+    policy = _policy_for_docker_tasks()
+    if policy.container.image or policy.container.dockerfile or policy.container.compose:
+        return policy
+    for each in foreign:
+        if each.type != "docker" or each.config is not None:
+            raise PolicyError(
+                f"The task was written for the sandbox {each.type!r}, and Inspect has not passed its settings on. "
+                f"{_NAME_A_CONFIG}"
+            )
+    return _default_docker_config()
+
+
+def _default_docker_config() -> ComposeConfig:
+    """What Inspect's Docker provider runs for a task that has no files of its own. Its image changes with releases."""
+    try:
+        from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
+    except ImportError:
+        raise PolicyError(f"The default image of this release of Inspect is not known. {_NAME_A_CONFIG}") from None
+    return ComposeConfig.model_validate(yaml.safe_load(COMPOSE_GENERIC_YAML))
 
 
 def _snapshot(config: SandboxEnvironmentConfigType | None) -> str | None:

@@ -1,6 +1,7 @@
 """A task that was written for Inspect's Docker provider runs in its own containers."""
 
 import os
+import re
 import shlex
 import subprocess
 from contextlib import suppress
@@ -11,6 +12,7 @@ import pytest
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import solver
 from inspect_ai.util import ComposeConfig, ComposeService, SandboxUserUnsupportedError, sandbox
+from inspect_ai.util._sandbox.docker import config as inspects_docker
 
 from sandbox.adapters.inspect_ai import WorkspaceSandboxEnvironment as Provider
 from tests import support
@@ -64,6 +66,47 @@ def test_a_docker_task_runs_in_its_own_containers(tmp_path, monkeypatch, name, t
     assert log.status == "success", log.error
     assert seen[0].startswith("busybox\n") and "found" not in seen[0]
     assert seen[1:] == [expected, "1234\n"]
+
+
+def log_of_looking(folder, of_task, of_sample=None):
+    """The sample's output says whose tools it found."""
+
+    @solver
+    def look():
+        async def solve(state, generate):
+            found = await sandbox().exec(["sh", "-c", "test -e /bin/bash && echo host || echo busybox"])
+            state.output.completion = found.stdout.strip()
+            return state
+
+        return solve
+
+    task = inspect_ai.Task([Sample(input="look", sandbox=of_sample)], solver=look(), sandbox=of_task)
+    options = {"model": "mockllm/model", "log_dir": str(folder / "logs"), "display": "none"}
+    [log] = inspect_ai.eval(task, sandbox="workspace-sandbox", **options)
+    return log
+
+
+@pytest.mark.parametrize(
+    ("of_task", "of_sample", "expected"),
+    [("docker", None, "busybox"), (None, "docker", "busybox"), ("workspace-sandbox", None, "host")],
+)
+def test_a_docker_task_with_no_files_gets_inspects_default_image(tmp_path, monkeypatch, of_task, of_sample, expected):
+    monkeypatch.chdir(tmp_path)
+    with_our_image = re.sub("image: .*", f"image: {support.BUSYBOX}", inspects_docker.COMPOSE_GENERIC_YAML)
+    monkeypatch.setattr(inspects_docker, "COMPOSE_GENERIC_YAML", with_our_image)
+    log = log_of_looking(tmp_path, of_task, of_sample)
+    assert log.status == "success", log.error
+    assert log.samples[0].output.completion == expected
+
+
+def test_a_task_whose_settings_inspect_drops_is_refused_unless_the_policy_has_an_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    policy = f'version = 1\nextends = "machine"\ncontainer.image = "{support.BUSYBOX}"'
+    write_files(tmp_path, {"unusual.yaml": COMPOSE, "policy.toml": policy})
+    log = log_of_looking(tmp_path, ("docker", "unusual.yaml"))
+    assert log.status == "error" and "--sandbox workspace-sandbox:FILE" in log.error.message
+    monkeypatch.setenv("SANDBOX_POLICY", str(tmp_path / "policy.toml"))
+    assert log_of_looking(tmp_path, ("docker", "unusual.yaml")).samples[0].output.completion == "busybox"
 
 
 def typed_into(command, keys):
