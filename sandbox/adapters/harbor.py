@@ -9,6 +9,9 @@ does: commands run in bash with no deadline of ours, both streams come back as `
 
 import codecs
 import math
+import os
+import tomllib
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ try:
     from harbor.environments.options import EnvironmentOptions
     from harbor.models.task.config import NetworkMode, NetworkPolicy
     from harbor.models.trial.config import ResourceMode
+    from harbor.utils.env import embedded_env_var_templates, get_required_host_vars
 except ImportError as error:
     raise ImportError(f"{error}. On Python 3.12 or later: pip install 'workspace-sandbox[harbor]'") from None
 
@@ -35,10 +39,15 @@ _MIB = 1 << 20
 _ROOT = "0"  # By number, since an image may have no /etc/passwd.
 # What Harbor gives the image's entrypoint to run.
 _IDLE = ["sh", "-c", "sleep infinity"]
+# How far below task.toml an environment's folder can lie, as steps/NAME/tests does.
+_MAX_DEPTH_IN_TASK = 3
 
 
 class _Options(EnvironmentOptions):
     policy: str | None = Field(default=None, description="A policy file that extends the preset `machine`")
+    allow_env: str = Field(
+        default="", description="Your variables that a task may read as ${NAME}, with commas between"
+    )
 
 
 class SandboxEnvironment(BaseEnvironment):
@@ -92,6 +101,7 @@ class SandboxEnvironment(BaseEnvironment):
 
     async def start(self, force_build: bool) -> None:
         self._base = _base_policy(self.options.policy)
+        self._require_variables_allowed()
         limits = self._task_limits()
         policy = self._base.replace(
             container=self._container(force_build, limits),
@@ -115,6 +125,24 @@ class SandboxEnvironment(BaseEnvironment):
     async def stop_service(self, service: str) -> None:
         """Harbor wants the agent's processes out of the way while it reads the other services. Frozen, they are."""
         await self._service(service).pause()
+
+    def _require_variables_allowed(self) -> None:
+        """Harbor fills in a task's `${NAME}` from our own variables, and for most phases hands us only the result.
+
+        So the task's settings are read here, before anything of it runs. A name that is not set gives nothing away.
+        """
+        if self._base.inherit_env:
+            return
+        named = set(_variables_named({"env": self.task_env_config.env}))
+        for folder in self.environment_dir.absolute().parents[:_MAX_DEPTH_IN_TASK]:
+            if (folder / "task.toml").is_file():
+                named.update(_variables_named(tomllib.loads((folder / "task.toml").read_text())))
+        allowed = {*self._base.env_allowlist, *(name.strip() for name in self.options.allow_env.split(","))}
+        if refused := ",".join(sorted(name for name in named - allowed if name in os.environ)):
+            raise PolicyError(
+                f"The task reads your variables {refused}. If it may have their values, add --ek allow_env={refused}. "
+                "Otherwise unset them."
+            )
 
     def _container(self, force_build: bool, limits: dict[str, float]) -> dict[str, Any]:
         folder = self.environment_dir.resolve()
@@ -274,6 +302,21 @@ class SandboxEnvironment(BaseEnvironment):
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
         await self._service(service).download(source_dir, target_dir, user=_ROOT)
+
+
+def _variables_named(settings: object, table: str = "") -> Iterator[str]:
+    """Those that Harbor looks up on the host: in every `env` table, and in the headers for an MCP server."""
+    if isinstance(settings, dict):
+        for key, value in settings.items():
+            if not isinstance(value, str):
+                yield from _variables_named(value, key)
+            elif table == "env":
+                yield from (name for name, _ in get_required_host_vars({key: value}))
+            elif table == "headers":
+                yield from (name for name, _ in embedded_env_var_templates(value))
+    elif isinstance(settings, list):
+        for each in settings:
+            yield from _variables_named(each)
 
 
 def _base_policy(name: str | None) -> SandboxPolicy:

@@ -103,6 +103,28 @@ def test_a_task_gets_its_settings_within_the_policy(tmp_path):
     assert "timed out after 1" in trials["slow"].error
 
 
+def test_a_task_reads_only_the_variables_of_the_host_that_are_listed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "not for tasks")
+    monkeypatch.setenv("LISTED", "for tasks")
+    offline = 'network_mode = "no-network"\n'
+    reading = {
+        "environment": 'env = { X = "${PRIVATE}" }',
+        "verifier": '[verifier.env]\nX = "${PRIVATE:-none}"',
+        "solution": '[solution.env]\nX = "${PRIVATE}"',
+        "header": '[[environment.mcp_servers]]\nname = "a"\nurl = "http://a.test/"\nheaders.X = "is ${PRIVATE}"',
+    }
+    for name, settings in reading.items():
+        write_task(tmp_path / "tasks" / name, offline + settings, "env", f"env; {REWARD}")
+    listed = '[verifier.env]\nX = "${LISTED}"\nY = "${SET_NOWHERE:-its default}"'
+    write_task(tmp_path / "tasks/listed", offline + listed, "", f'echo "$X, $Y, $PRIVATE"; {REWARD}')
+    trials = run_tasks(tmp_path, "--yes", "--ek", "allow_env=OTHER,LISTED")
+
+    for name in reading:
+        assert "add --ek allow_env=PRIVATE." in trials[name].error, name
+    assert trials["listed"].log("verifier/test-stdout.txt") == "for tasks, its default, \n"
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"not for tasks" in path.read_bytes()]
+
+
 @pytest.mark.long
 def test_a_policy_that_is_no_machine_is_refused_before_any_trial(tmp_path):
     write_task(tmp_path / "tasks/any", "", "")
