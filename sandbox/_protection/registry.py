@@ -9,7 +9,7 @@ from .._base.places import is_within
 from .._git.layout import Layout, Repository
 from .._git.program import GitError
 from .._trees.entry import Entry
-from .._workspace.paths import ancestors
+from .._workspace.paths import ancestors_and_self, parent_of
 from .._workspace.rules import PathRules
 from .check import Check
 from .exchange.gate import Gate, Provenance, blobs_of
@@ -158,9 +158,8 @@ def _tracked_paths(repository: Repository) -> set[str] | None:
 
 def _folders_above_protected_files(tree: RegisteredTree) -> set[str]:
     """In small letters, as the rules keep their paths. git's own files do not count."""
-    folders: set[str] = set()
-    for name in tree.rules.exact:
-        path = f"{tree.root.lower()}/{name}"
-        if tree.rules.inside_git(name) is None and is_within(path, tree.top.lower()):
-            folders.update(ancestors(path))
-    return folders
+    root = tree.root.lower()
+    top = tree.top.lower()
+    paths = (f"{root}/{name}" for name in tree.rules.exact if tree.rules.inside_git(name) is None)
+    parents = {parent_of(path) for path in paths if is_within(path, top)}
+    return {folder for parent in parents for folder in ancestors_and_self(parent)}

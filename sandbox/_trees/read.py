@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .._base.errors import FileError
+from .._base.errors import FileError, file_error
 from .._workspace.operations import NO_DESCRIPTORS, open_regular, read_bounded
 from .._workspace.resolver import LIST, PASS, Location, Root, change_mode
 from .entry import CHUNK, Entry, Pieces, content_digest
@@ -34,8 +34,32 @@ def unless_absent() -> Iterator[None]:
 @contextmanager
 def opened_directory(root: Root, path: str) -> Iterator[int]:
     """git needs no listing to find a hook, so a directory that a command has closed is opened all the same."""
-    with root.unlocked(path), root.locate(path or ".", links=False) as location, location.opened(LIST) as fd:
+    fd = _open_if_accessible(root, path)
+    if fd is None:
+        with root.unlocked(path), root.locate(path or ".", links=False) as location, location.opened(LIST) as fd:
+            yield fd
+        return
+    try:
         yield fd
+    except OSError as error:
+        raise file_error(path or ".", error.errno) from None
+    finally:
+        os.close(fd)
+
+
+def _open_if_accessible(root: Root, path: str) -> int | None:
+    """None if the directory, or one on the way to it, must be unlocked first. That takes a second walk, and is rare."""
+    try:
+        with root.locate(path or ".", links=False) as location:
+            fd = location.open(LIST)
+    except FileError as error:
+        if error.errno == errno.EACCES:
+            return None
+        raise
+    if os.fstat(fd).st_mode & stat.S_IRWXU == stat.S_IRWXU:
+        return fd
+    os.close(fd)
+    return None
 
 
 @contextmanager

@@ -15,7 +15,12 @@ def name_of(path: str) -> str:
 
 def ancestors(path: str) -> list[str]:
     """The directories above a path, outermost first, without the root."""
-    return [path[:index] for index, character in enumerate(path) if character == "/"]
+    found = []
+    slash = path.find("/")
+    while slash >= 0:
+        found.append(path[:slash])
+        slash = path.find("/", slash + 1)
+    return found
 
 
 def ancestors_and_self(path: str) -> list[str]:

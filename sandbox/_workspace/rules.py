@@ -111,8 +111,9 @@ class PathRules:
     def inside_git(self, path: str) -> str | None:
         """The folded rest of the path after the innermost git directory that holds it. None if there is none."""
         path = folded(path)
-        if not self.git_directories and ".git" not in path:
-            return None
+        if not self.git_directories:  # Nearly every tree has none, and a scan asks this of each directory.
+            _, dot_git, rest = f"/{path}/".rpartition("/.git/")
+            return rest.removesuffix("/") if dot_git else None
         for directory in reversed(ancestors_and_self(path)):
             if directory in self.git_directories or name_of(directory) == ".git":
                 return path[len(directory) + 1 :]
@@ -120,10 +121,10 @@ class PathRules:
 
     def is_git_control(self, path: str) -> bool:
         """As the function of this name, but also in the git directories that are not named `.git`."""
-        if is_git_control(path):
-            return True
         rest = self.inside_git(path)
-        return rest is not None and is_git_control(f".git/{rest}")
+        if rest is None:
+            return False
+        return is_git_control(path) or is_git_control(f".git/{rest}")
 
     def is_git_configuration(self, path: str) -> bool:
         return path.lower().endswith(("/config", "/config.worktree")) and self.is_git_control(path)

@@ -3,18 +3,21 @@
 Everything is granted by name. Listing what to leave out would miss the next tool's token file.
 """
 
+import errno
+import fnmatch
+import functools
 import itertools
 import os
 import re
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..._base.places import PACKAGE, is_within
+from ..._base.real_paths import resolved
 from ..._git.disk import Disk
+from ..._trees.watch import Stamp, settled_stamp
 from ..plan import Plan, crosses_link_in
 from .process import INTERPRETER
 
@@ -52,9 +55,10 @@ _VERSION_MANAGERS = (
 )
 # The absolute path in a script's `#!` line, or in a line that starts with `exec`.
 _STARTED_PROGRAM = re.compile(rb"""(?m)^(?:#! ?|\s*exec +["']?)(/[^\s"'$`]+)""")
-_MAX_CHAIN = 12  # Of links and wrapper scripts behind one program, which may form a circle.
+_MAX_CHAIN = 11  # Of links and wrapper scripts behind one program, which may form a circle.
 _MAX_WRAPPER_BYTES = 4096  # A longer script is a program in its own right.
 _MAX_PROGRAMS = 500  # To keep the start quick, links are followed only in small directories such as ~/.local/bin.
+_REMEMBERED_PROGRAMS = 8 * _MAX_PROGRAMS
 
 
 def toolchain_variables(plan: Plan) -> dict[str, str]:
@@ -88,32 +92,40 @@ def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
 
 
 def _is_safe_to_grant(path: str, plan: Plan, home: str) -> bool:
-    real = os.path.realpath(path)
+    real = resolved(path)
     # A directory above the home or the workspace holds far more than programs.
     if is_within(home, real) or is_within(plan.origin or plan.workspace, real):
         return False
+    if plan.can_write(real):
+        return False
     # A command could aim a link of its own at any secret, and have that granted at the next start.
-    return not plan.can_write(real) and not crosses_link_in(path, plan.changeable)
+    has_no_link = real == path
+    return has_no_link or not crosses_link_in(path, plan.changeable)
 
 
 def _candidates(plan: Plan, home: str) -> list[str]:
     candidates = [path for path in TOP_LEVEL if not os.path.islink(path)]
     candidates += _SYSTEM
-    for name in _list_directory("/etc"):
-        if any(fnmatchcase(name, pattern) for pattern in _ETC):
-            candidates.append(f"/etc/{name}")
+    candidates += _needed_in_etc(_list_directory("/etc"))
     if plan.lends_python:
         from ..kit import library_folders
 
         candidates += (*own_python(), *library_folders(), str(PACKAGE))
     for manager, root in _installed_managers():
         candidates += [os.path.join(root, part) for part in manager.parts]
-    for entry in os.environ.get("PATH", "").split(":"):
-        directory = os.path.normpath(entry)
+    for directory in {os.path.normpath(entry) for entry in os.environ.get("PATH", "").split(":")}:
         # What lies where commands write must never decide what else they may read.
-        if os.path.isabs(directory) and not plan.can_write(os.path.realpath(directory)):
+        if os.path.isabs(directory) and not plan.can_write(resolved(directory)):
             candidates += _toolchain(directory, home)
     return candidates
+
+
+def _needed_in_etc(names: list[str]) -> list[str]:
+    needed = [name for name in names if name in _ETC]
+    for pattern in _ETC:
+        if "*" in pattern:
+            needed += fnmatch.filter(names, pattern)
+    return [f"/etc/{name}" for name in needed]
 
 
 def _installed_managers() -> Iterator[tuple[_VersionManager, str]]:
@@ -131,8 +143,9 @@ def _is_system_directory(directory: str) -> bool:
 def _toolchain(directory: str, home: str) -> Iterator[str]:
     """A directory on PATH, and the installations that its programs belong to."""
     program_directories = {directory}
-    for program in _programs_to_follow(directory):
-        for target in _programs_behind(program):
+    # A version manager has hundreds of wrappers that all start the same program, which is followed only once.
+    for first_step in {_next_in_chain(program) for program in _programs_to_follow(directory)}:
+        for target in _programs_in_chain(first_step):
             parent = os.path.dirname(target)
             if os.path.basename(parent) == "bin":
                 program_directories.add(parent)
@@ -156,7 +169,7 @@ def _programs_to_follow(directory: str) -> list[str]:
 def _beside_bin(directory: str, home: str) -> list[str]:
     """The libraries and data of the installation whose `bin` this is."""
     prefix, name = os.path.split(directory)
-    if name != "bin" or os.path.realpath(prefix) in (home, "/"):
+    if name != "bin" or resolved(prefix) in (home, "/"):
         return []  # ~/lib, beside ~/bin, may hold anything.
     parts = list(_BESIDE_BIN)
     if os.path.exists(f"{prefix}/go.env"):
@@ -166,27 +179,44 @@ def _beside_bin(directory: str, home: str) -> list[str]:
     return [f"{prefix}/{part}" for part in parts]
 
 
-def _programs_behind(program: str) -> list[str]:
-    """The programs outside the system's directories that this one leads to, by links and wrapper scripts."""
-    chain = [program]
+def _programs_in_chain(first_step: tuple[str, ...]) -> list[str]:
+    """These programs and all that they lead to by links and wrapper scripts, outside the system's directories."""
+    chain = list(first_step)
     for path in itertools.islice(chain, _MAX_CHAIN):  # The list grows as it is read.
-        with suppress(OSError):
-            chain += _next_in_chain(path)
-    targets = [path for path in chain[1:_MAX_CHAIN] if not _is_system_directory(os.path.dirname(path))]
+        chain += _next_in_chain(path)
+    targets = [path for path in chain[:_MAX_CHAIN] if not _is_system_directory(os.path.dirname(path))]
     return [path for path in targets if os.path.isfile(path) and os.access(path, os.X_OK)]
 
 
-def _next_in_chain(path: str) -> list[str]:
-    status = os.lstat(path)
-    if stat.S_ISLNK(status.st_mode):
-        target = os.path.join(os.path.dirname(path), os.readlink(path))
-        return [os.path.normpath(target)]
-    if status.st_size >= _MAX_WRAPPER_BYTES:
-        return []
-    script = Disk().read(path) or b""
+def _next_in_chain(path: str) -> tuple[str, ...]:
+    """A link's target, or the programs that a wrapper script starts."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            target = os.path.join(os.path.dirname(path), os.readlink(path))
+            return (os.path.normpath(target),)
+        if status.st_size >= _MAX_WRAPPER_BYTES:
+            return ()
+        if stamp := settled_stamp(status):
+            return _started_by_unchanged(path, status.st_dev, stamp)
+        return _started_by(path)
+    except OSError:
+        return ()
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_PROGRAMS)
+def _started_by_unchanged(path: str, device: int, stamp: Stamp) -> tuple[str, ...]:
+    """A file is read again once its stamp has changed, which no write can avoid. A failure is not remembered."""
+    return _started_by(path)
+
+
+def _started_by(path: str) -> tuple[str, ...]:
+    script = Disk().read(path)
+    if script is None:
+        raise OSError(errno.EIO, "It cannot be read.", path)
     if not script.startswith(b"#!"):
-        return []
-    return [os.path.normpath(os.fsdecode(each)) for each in _STARTED_PROGRAM.findall(script)]
+        return ()
+    return tuple(os.path.normpath(os.fsdecode(each)) for each in _STARTED_PROGRAM.findall(script))
 
 
 def _installation(program: str, home: str) -> str:
