@@ -1,5 +1,6 @@
 """The entries of git's index, in versions 2, 3 and 4. No I/O."""
 
+import hashlib
 import os
 import struct
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _ALIGNMENT = 8
 _NANOSECONDS = 1_000_000_000
 # In version 4 each name can extend the one before, so a small file could otherwise unfold into gigabytes.
 _MAX_NAME_BYTES = 4096
+_EXTENSION = struct.Struct("!4sI")  # the signature, and the size of what follows
 
 
 class IndexEntry(NamedTuple):
@@ -32,6 +34,38 @@ class IndexEntry(NamedTuple):
 
 def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
     """Raises ValueError if `index` is something else."""
+    for entry, _ in _entries_and_ends(index, hash_size):
+        yield entry
+
+
+def plain_entries(index: bytes, algorithm: str) -> list[IndexEntry] | None:
+    """All entries of an intact index that stands alone. None for any other, such as a split or a sparse one."""
+    hash_size = hashlib.new(algorithm).digest_size
+    body = index[:-hash_size]
+    if hashlib.new(algorithm, body).digest() != index[-hash_size:]:
+        return None
+    try:
+        found = list(_entries_and_ends(body, hash_size))
+    except ValueError:
+        return None
+    end_of_entries = found[-1][1] if found else _HEADER.size
+    if not _has_only_optional_extensions(body, end_of_entries):
+        return None
+    return [entry for entry, _ in found]
+
+
+def _has_only_optional_extensions(body: bytes, position: int) -> bool:
+    """An extension that changes the meaning of the entries has a signature that starts with no capital letter."""
+    while position + _EXTENSION.size <= len(body):
+        signature, size = _EXTENSION.unpack_from(body, position)
+        if not signature[:1].isupper():
+            return False
+        position += _EXTENSION.size + size
+    return position == len(body)
+
+
+def _entries_and_ends(index: bytes, hash_size: int) -> Iterator[tuple[IndexEntry, int]]:
+    """Each entry, and the position after it."""
     try:
         signature, version, count = _HEADER.unpack_from(index)
         if signature != b"DIRC" or version not in (2, 3, 4):
@@ -59,7 +93,7 @@ def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
                 position += (start - position) % _ALIGNMENT
             changed, changed_fraction, modified, modified_fraction, mode, size = _STATUS.unpack_from(index, start)
             stage = (flags & _STAGE) >> _STAGE_SHIFT
-            yield IndexEntry(
+            entry = IndexEntry(
                 os.fsdecode(name),
                 mode,
                 index[id_start:flags_start],
@@ -68,6 +102,7 @@ def entries(index: bytes, hash_size: int) -> Iterator[IndexEntry]:
                 modified * _NANOSECONDS + modified_fraction,
                 size,
             )
+            yield entry, position
     except (struct.error, IndexError):
         raise ValueError("cut short") from None
 

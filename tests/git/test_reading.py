@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox._git import config, index
+from sandbox._protection.exchange.listings import listing_of
 from tests.support import git, write_files
 
 PIECES = [
@@ -73,3 +74,40 @@ def test_reading_an_index(workspace, version, algorithm, size):
     assert listed == git(workspace, "ls-files", "--stage").splitlines()
     with pytest.raises(ValueError):
         list(index.entries(content[:100], size))
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+def test_a_plain_index_is_listed_as_git_lists_it(workspace, version, algorithm):
+    write_files(workspace, dict.fromkeys(["a", "dir/" + "n" * 200, "dir/tab\there", "é"], "text"))
+    git(workspace, "init", "-q", f"--object-format={algorithm}")
+    git(workspace, "add", "-A")
+    git(workspace, "write-tree")  # This adds an optional extension.
+    blob = git(workspace, "rev-parse", ":a").strip()
+    conflict = "".join(f"100755 {blob} {stage}\tconflict\n" for stage in (1, 2, 3))
+    subprocess.run(["git", "update-index", "--index-info"], cwd=workspace, input=conflict.encode(), check=True)
+    if version == 3:
+        git(workspace, "update-index", "--skip-worktree", "a")
+    git(workspace, "update-index", "--index-version", version)
+
+    entries = index.plain_entries((workspace / ".git/index").read_bytes(), algorithm)
+    assert listing_of(entries) == subprocess.check_output(["git", "ls-files", "--stage", "-z"], cwd=workspace)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git update-index --split-index",
+        "git sparse-checkout set --cone --sparse-index kept",
+        "sed -i s/kept/KEPT/ .git/index",
+        "truncate -s 10 .git/index",
+    ],
+)
+def test_any_other_index_is_left_to_git(workspace, command):
+    write_files(workspace, {"kept/a": "text", "other/b": "text"})
+    git(workspace, "init", "-q")
+    git(workspace, "add", "-A")
+    git(workspace, "commit", "-qm", "first")
+    assert len(index.plain_entries((workspace / ".git/index").read_bytes(), "sha1")) == 2
+    subprocess.run(command, shell=True, cwd=workspace, check=True)
+    assert index.plain_entries((workspace / ".git/index").read_bytes(), "sha1") is None

@@ -64,7 +64,9 @@ class Checkout:
         self._base = base
         self._surroundings = surroundings
         git = host.git_in(name, work_tree)
-        self.index = IndexExchange(host.files.below(name), inner.below(name), folder, git, host.empty_tree)
+        self.index = IndexExchange(
+            host.files.below(name), inner.below(name), folder, git, host.empty_tree, host.object_format
+        )
         self.unfinished = UnfinishedExchange(host, inner, name, base, held)
         self.outgoing: Entries = {}
         self.blocked: str | None = None  # why the last entries that passed could not be written

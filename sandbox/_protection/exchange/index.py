@@ -1,7 +1,7 @@
 """One checkout's index, compared entry by entry.
 
 We keep three copies: the host's index, the inner one, and the base. git lists the entries of those copies, so it never
-reads a file that a command can change under it.
+reads a file that a command can change under it. A small, plain one is read here instead, which saves starting git.
 
 What comes out is only a path's mode and object. A file's times and git's flags never do, since with them a command
 could hide a change from the person's `git status`. What goes in is the host's whole index, with the command's entries
@@ -16,13 +16,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._git.index import plain_entries
 from ..._git.program import Git, GitError
 from ..._trees.watch import Stamp, settled_stamp, stamp
 from .changes import SUBMODULE
 from .directory import GitDirectory, LockedError
-from .listings import Entries, changed_entries, entries_of, index_info, nul_terminated
+from .listings import Entries, changed_entries, entries_of, index_info, listing_of, nul_terminated
 
 MAX_INDEX_BYTES = 1 << 30
+_SMALL_INDEX_BYTES = 64 << 10  # Beyond about 700 entries, it is quicker to start git than to read them in Python.
 _ALLOWED_MODES = (0o100644, 0o100755, 0o120000, SUBMODULE)
 _SHARED_INDEX = re.compile(r"sharedindex\.[0-9a-f]{40,64}")
 _EMPTY_BLOBS = (
@@ -110,12 +112,15 @@ class _IndexCopy:
 
 
 class IndexExchange:
-    def __init__(self, host: GitDirectory, inner: GitDirectory, folder: Path, git: Git, empty_tree: str) -> None:
-        """`folder` is for the copies. `git` runs in the host's checkout, and `empty_tree` is that repository's."""
+    def __init__(
+        self, host: GitDirectory, inner: GitDirectory, folder: Path, git: Git, empty_tree: str, object_format: str
+    ) -> None:
+        """`folder` is for the copies. `git` runs in the host's checkout, and the last two are that repository's."""
         self._host_directory = host
         self._inner_directory = inner
         self._folder = folder
         self._empty_tree = empty_tree
+        self._object_format = object_format
         self.git = git
         self.quarantine: Mapping[str, str] = {}  # the variables with which git sees a command's trees
         folder.mkdir(parents=True, exist_ok=True)
@@ -159,8 +164,18 @@ class IndexExchange:
 
     def _listing(self, index: _IndexCopy) -> bytes:
         if index.listing is None:
-            index.listing = self._git_on(index.file, "ls-files", "--stage", "-z") if index.file.exists() else b""
+            index.listing = self._listing_without_git(index.file)
+        if index.listing is None:
+            index.listing = self._git_on(index.file, "ls-files", "--stage", "-z")
         return index.listing
+
+    def _listing_without_git(self, file: Path) -> bytes | None:
+        if not file.exists():
+            return b""
+        if file.stat().st_size > _SMALL_INDEX_BYTES:
+            return None
+        entries = plain_entries(file.read_bytes(), self._object_format)
+        return None if entries is None else listing_of(entries)
 
     def _changes(self, old: _IndexCopy, new: _IndexCopy) -> Entries:
         if old.is_same(new):
@@ -324,9 +339,14 @@ class IndexExchange:
         for index in (self._host, self._inner):
             if paths and index.file.exists():
                 with suppress(GitError):  # An unreadable index is replaced in the next step.
-                    listing = self._git_on(index.file, "ls-files", "-z", "--", *paths)
-                    found.update(os.fsdecode(listing).split("\0"))
-        return found.intersection(paths)
+                    found |= self._tracked_in(index.file, paths)
+        return found
+
+    def _tracked_in(self, file: Path, paths: Collection[str]) -> set[str]:
+        listing = self._listing_without_git(file)
+        if listing is None:
+            listing = self._git_on(file, "ls-files", "--stage", "-z", "--", *paths)
+        return {path for path, stages in entries_of(listing.split(b"\0"), paths).items() if stages}
 
 
 def _shared_indexes(directory: GitDirectory) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable
 
+from ..._git.index import IndexEntry
 from .changes import Blob
 
 _BLOCK = 1 << 16
@@ -13,6 +14,10 @@ Entries = dict[str, Stages]
 
 def has_conflict(stages: Stages) -> bool:
     return any(stage != 0 for stage in stages)
+
+
+def listing_of(entries: Iterable[IndexEntry]) -> bytes:
+    return nul_terminated(f"{entry.mode:06o} {entry.id.hex()} {entry.stage}\t{entry.path}" for entry in entries)
 
 
 def changed_entries(old: bytes, new: bytes) -> Entries:
