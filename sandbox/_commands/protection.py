@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
@@ -24,7 +25,6 @@ from .._policy.model import SandboxPolicy, source_files
 from .._protection.check import Check, Finding
 from .._protection.checker import Checker
 from .._protection.discovery import discover_paths_once
-from .._protection.later_masks import LaterMasks
 from .._protection.placement import ProtectionOptions
 from .._protection.protected_tree import ProtectedTree
 from .._protection.set_aside import Held
@@ -34,6 +34,9 @@ from .._workspace.resolver import Root
 from .._workspace.rules import PathRules
 from .hard_links import HardLinks
 from .journal import Journal
+
+if TYPE_CHECKING:
+    from .._protection.later_masks import LaterMasks
 
 _MAX_NAMED_IN_A_NOTICE = 3
 _NO_SHADOWS = (
@@ -212,11 +215,21 @@ class Protection:
         by_path = {mount.path: mount for mount in mounts}  # Protection's mount takes the place of a grant's.
         return [by_path[path] for path in sorted(by_path)]
 
+    async def check_while_starting(self) -> None:
+        """Do what `arm` has left, while the backend starts. Otherwise the check before the first command does it.
+
+        Call it before `mount_later`, since a sandbox that is still being made cannot be given further mounts.
+        """
+        if self._checker:
+            await anyio.to_thread.run_sync(self._check_running_sandbox, True, True)
+
     def mount_later(self, mounter: Mounter) -> None:
         """For a sandbox that has just started, and that can be given more mounts while it runs."""
         for tree in self._trees:
             tree.shadows.mounter = mounter if tree.options.shadows else None
         if self._checker and self._is_shared and self._rules.hides:
+            from .._protection.later_masks import LaterMasks
+
             workspace = self._trees[0]
             workspace.has_later_masks = True
             self._later_masks = LaterMasks(workspace, mounter.mask)

@@ -124,7 +124,12 @@ class Checker:
             recovery.finish(tree, unfinished, findings)
 
     def arm(self, findings: list[Finding], *, shadows: bool) -> list[Mount]:
-        """Returns the mounts for a sandbox that is about to start. No command may be running."""
+        """Returns the mounts for a sandbox that is about to start. No command may be running.
+
+        It does only what the mounts depend on, so that the backend can start beside the rest. That is left as work for
+        the next check, which must come before the first command: it fills the inner repositories, takes the events
+        that setting up has raised, and saves the recovery record.
+        """
         for tree in self.trees:
             mounting.make_placeholders(tree, shadows=shadows)
         # Shadows are filled from the originals, which must first take in the placeholders and the latest saves.
@@ -135,10 +140,6 @@ class Checker:
         for checker, placement in zip(self._checkers, placements, strict=True):
             mounts += mounting.add_repositories(checker.tree, placement, Check(findings=findings))
             checker.upkeep.note_new_mounts()
-        # Setting up has raised events of its own, which must not be taken for a command's.
-        self.check(Check(findings=findings))
-        for tree in self.trees:
-            tree.needs_new_mounts = False
         return mounts
 
     def disarm(self, check: Check) -> None:
@@ -297,8 +298,7 @@ class Checker:
     def _save(self) -> None:
         self._registry.ledger.write()
         for tree in self.trees:
-            # Until the mounts have been chosen no command runs, so a kill would leave nothing to check.
-            if tree.needs_saving and tree.is_armed:
+            if tree.is_record_due:
                 tree.save_recovery_record()
 
     def close(self) -> None:

@@ -150,6 +150,11 @@ class ProtectedTree:
         self.originals.accept(path, entry)
         self.originals.tracker.wrote(path, entry)
 
+    @property
+    def is_record_due(self) -> bool:
+        """Until the mounts have been chosen no command runs, so a kill would leave nothing to check."""
+        return self.needs_saving and self.is_armed
+
     def save_recovery_record(self) -> None:
         """Save what another sandbox needs to finish the check, should this one be killed."""
         in_reach = {path: entry for path, entry in self.originals.entries.items() if not self.mounts.covers(path)}

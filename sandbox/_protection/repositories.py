@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._trees.read import load, unless_absent
 from .._trees.walk import statuses
@@ -19,11 +20,13 @@ from .change_filter import ChangeFilter
 from .check import Check, Finding
 from .exchange.base import LockedFolder, take_folders_with_work, take_free_folder
 from .exchange.directory import GitDirectory
-from .exchange.in_place import InPlace
 from .exchange.repository import Exchange
 from .exchange.skeleton import BORROWED
 from .host_directories import HostDirectories
 from .set_aside import HARMLESS_PREFIX, HeldChanges, harmless_name
+
+if TYPE_CHECKING:
+    from .exchange.in_place import InPlace
 
 # The two kinds of folder that the state directory has for a repository.
 _INNER = "inner"  # The repository that is mounted over it.
@@ -58,7 +61,7 @@ class Repositories:
         for exchange in self._exchanges.values():
             yield from exchange.family()
 
-    def _followed(self) -> list[Exchange | InPlace]:
+    def _followed(self) -> "list[Exchange | InPlace]":
         """A private view's commits come out only when they are applied, so its exchanges are left alone till then."""
         if self._host.sends:
             return [*self.all_exchanges(), *self._in_place.values()]
@@ -83,21 +86,33 @@ class Repositories:
     def mount(self, path: str, check: Check) -> list[Mount]:
         """Returns the mount of the inner repository, and then those of the host's object stores in it."""
         if self._host.view:
-            slot, is_new = self._slot_in_view(self._host.view, path)
+            exchange = self._prepare_in_view(self._host.view, path, check)
         else:
-            slot = take_free_folder(self._registry.workspace, self._absolute(path), _INNER)
-            is_new = True
-        exchange = self._open_exchange(path, slot)
-        if is_new:
-            exchange.exchange(check, poll=True, is_starting=True)
-        else:  # A view's files are as they were at its opening, and so its repository must be.
-            exchange.resume(check)
+            exchange = self._prepare_shared(path, check)
         mounts = [Mount(path, "writable", exchange.inner.path)]
         for member in exchange.family():
             for store in member.borrowed:
                 inside = os.path.normpath(f"{path}/{member.inner.prefix}/{BORROWED}/{store}")
                 mounts.append(Mount(inside, "read_only", f"{member.host.files.path}/{store}"))
         return mounts
+
+    def _prepare_shared(self, path: str, check: Check) -> Exchange:
+        """The first round is left to the next check, unless it could remove a file that is about to get a mount."""
+        slot = take_free_folder(self._registry.workspace, self._absolute(path), _INNER)
+        exchange = self._open_exchange(path, slot)
+        exchange.resume(check)
+        if exchange.has_skipped_files:
+            exchange.exchange(check, poll=True)
+        return exchange
+
+    def _prepare_in_view(self, view: Path, path: str, check: Check) -> Exchange:
+        slot, is_new = self._slot_in_view(view, path)
+        exchange = self._open_exchange(path, slot)
+        if is_new:
+            exchange.exchange(check, poll=True, is_starting=True)
+        else:  # A view's files are as they were at its opening, and so its repository must be.
+            exchange.resume(check)
+        return exchange
 
     def _slot_in_view(self, view: Path, path: str) -> tuple[LockedFolder, bool]:
         """A view keeps its inner repositories with it. Returns the folder for this one, and whether it is new."""
@@ -130,7 +145,9 @@ class Repositories:
             slot = take_free_folder(self._registry.workspace, self._absolute(path), _MIRROR)
             self._open_in_place(path, slot).begin(is_new=is_new)
 
-    def _open_in_place(self, path: str, slot: LockedFolder) -> InPlace:
+    def _open_in_place(self, path: str, slot: LockedFolder) -> "InPlace":
+        from .exchange.in_place import InPlace  # A sandbox that can mount seldom needs it.
+
         assert self._git is not None
         closer = self._closers[path] = ExitStack()
         closer.callback(slot.close)

@@ -31,7 +31,9 @@ class TreeChecker:
     def has_work(self, *, between_commands: bool) -> bool:
         """Whether an earlier check has left something that is now due."""
         tree = self.tree
-        if tree.originals.changes or tree.needs_discovery or self.upkeep.has_work(between_commands=between_commands):
+        if tree.originals.changes or tree.needs_discovery or tree.is_record_due:
+            return True
+        if self.upkeep.has_work(between_commands=between_commands):
             return True
         if tree.repositories.is_due(between_commands=between_commands) or tree.shadows.files.is_due(
             between_commands=between_commands

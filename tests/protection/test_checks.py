@@ -20,6 +20,7 @@ from sandbox._protection.exchange.base import LockedFolder
 from sandbox._protection.ledger import EVERYWHERE, Ledger
 from sandbox._protection.open_sandbox import OpenSandbox, sweep_open_sandboxes
 from sandbox._protection.placement import ProtectionOptions
+from sandbox._protection.recovery_record import RecoveryRecord
 from sandbox._workspace.mounts import Mount
 from sandbox._workspace.resolver import Root
 from sandbox._workspace.rules import PathRules
@@ -40,6 +41,7 @@ def open_checker(workspace):
             stack.callback(checker.close)
             checker.open([])
             mounts = checker.arm([], shadows=shadows)
+            checker.check(Check())
             return checker, {Path(mount.path): Path(mount.source) for mount in mounts}
 
         yield opened
@@ -166,3 +168,16 @@ def test_opening_sweeps_what_was_left_on_other_trees(open_checker):
     dead.close(is_finished=False)
     open_checker()
     assert not dead.directory.exists()
+
+
+def test_what_arming_leaves_undone_keeps_a_checker_from_being_quiet(workspace):
+    write_files(workspace, {".envrc": "mine\n"})
+    with closing(Root(workspace)) as root:
+        options = ProtectionOptions(mounts=False, shadows=False)
+        checker = Checker(root.path, root, PathRules(Filesystem()), [Mount(root.path, "writable")], options, set(), [])
+        with closing(checker):
+            checker.open([])
+            checker.arm([], shadows=False)
+            assert not checker.is_quiet(between_commands=True)
+            checker.check(Check())
+            assert RecoveryRecord.read(checker.trees[0].sandbox.directory).originals[".envrc"].text == b"mine\n"

@@ -119,6 +119,11 @@ class Exchange:
         """Whether something that may come out could still be inside."""
         return not self._was_idle or any(each._blocked or each._needs_round for each in self.family())
 
+    @property
+    def has_skipped_files(self) -> bool:
+        """Whether a round may write a file of a work tree, which it does only for those that git inside skips."""
+        return any(files for each in self.family() for files in each._base.skip_worktree.values())
+
     def is_due(self, *, between_commands: bool) -> bool:
         """Whether a round is needed even if no file has changed."""
         if self._needs_round or self._is_behind:
