@@ -19,6 +19,7 @@ from .._backends.link import Link
 from .._backends.plan import Plan
 from .._base.concurrency import is_on_the_loop
 from .._base.errors import BackendError, DeniedError, PolicyError, RequestError
+from .._base.places import is_within
 from .._base.results import ToolResult
 from .._checkpoints.types import Checkpoint
 from .._commands.lifecycle import Lifecycle
@@ -32,6 +33,7 @@ from .._workspace.distant import DistantWorkspace, checked, write_bounded
 from .._workspace.files import AnyPath, Recorder, Workspace
 from .._workspace.mounts import Mount, MountKind
 from .interface import History
+from .plain_directory import plain_directory
 
 ANSWER_SECONDS, GRACE_SECONDS = 900, 30
 _MAX_MASKS = 1500
@@ -146,6 +148,9 @@ class InImageFiles:
         return cleaned(checked(ToolResult, answer), _AS_IT_IS).model_copy(update={"is_error": False})
 
     async def directory(self, path: AnyPath) -> str:
+        plain = await plain_directory(self._lifecycle, os.fspath(path))
+        if plain and is_within(plain, self._workdir):
+            return plain.removeprefix(self._workdir).lstrip("/")
         return checked(str, await self.request("directory", {"path": os.fspath(path)}))
 
 

@@ -362,7 +362,8 @@ class LocalEngine(Tooling):
     async def warm_up(self) -> None:
         if self._can.runs_commands:
             await self.lifecycle.settle(await self.lifecycle.link())
-        await self._files.directory(".")
+        if self._place.plan.in_image:  # Any file operation starts the file server.
+            await anyio.to_thread.run_sync(self.workspace.resolve, ".")
 
     async def set_network(self, destinations: Sequence[str]) -> None:
         allow_list = self._place.plan.allow_list

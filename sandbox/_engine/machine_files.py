@@ -22,6 +22,7 @@ from .._workspace.distant import checked
 from .._workspace.files import AnyPath
 from .in_image import ANSWER_SECONDS, GRACE_SECONDS, InImageFiles, file_server
 from .interface import Files
+from .plain_directory import plain_directory
 
 
 class MachineFiles:
@@ -53,6 +54,8 @@ class MachineFiles:
             except DeniedError as error:
                 if error.code != "outside_workspace":
                     raise
+        if plain := await plain_directory(self._lifecycle, os.fspath(path)):
+            return plain
         return checked(str, await self._ask("machine.directory", {"path": os.fspath(path)}))
 
     async def _ask(self, method: str, arguments: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ CLOSE = 4  # A connection, or a pause, is over.
 BEAT = 5
 
 # Sent by the host.
+CHECK_DIRECTORY = 6  # With a path. The answer is END if it and all above it are directories and no links, or CLOSE.
 ACCEPT_AGENT = 7  # Carry the next connection to the ssh agent's socket on this channel. ACCEPT is the answer.
 SET_KNOWN_HOSTS = 8  # With the file's content. END is the answer.
 SET_ALLOWED = 9  # With the argument of `ProxyPorts.set_allowed`. END is the answer.

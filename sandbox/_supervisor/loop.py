@@ -4,6 +4,7 @@ import marshal
 import os
 import select
 import socket
+import stat
 import time
 
 from . import frames
@@ -288,6 +289,8 @@ class Supervisor:
         elif kind == frames.SET_KNOWN_HOSTS and self.agent_socket:
             self.agent_socket.set_known_hosts(marshal.loads(payload))
             self._send(frames.END, number)
+        elif kind == frames.CHECK_DIRECTORY:
+            self._send(frames.END if _is_plain_directory(marshal.loads(payload)) else frames.CLOSE, number)
         elif kind == frames.CONNECT:
             self._dials[number] = Dial(*marshal.loads(payload))
         elif kind == frames.CLOSE and number in self._dials:
@@ -403,3 +406,14 @@ class Supervisor:
         if self.agent_socket:
             descriptors.append(self.agent_socket.listener.fileno())
         return descriptors
+
+
+def _is_plain_directory(path: bytes) -> bool:
+    while path.strip(b"/"):
+        try:
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                return False
+        except OSError:
+            return False
+        path = os.path.dirname(path)
+    return True

@@ -6,7 +6,7 @@ import anyio
 import anyio.to_thread
 import pytest
 
-from sandbox import BackendError, PolicyError, RequestError, Sandbox, SyncSandbox, tool
+from sandbox import BackendError, DeniedError, FileError, PolicyError, RequestError, Sandbox, SyncSandbox, tool
 from sandbox._backends.docker.engine import connect
 from tests.support import DEBIAN, on, policy_for, require
 
@@ -63,6 +63,39 @@ async def test_hidden_and_read_only(image):
         assert (await box.run("cat code; echo changed >code")).exit_code == 1
     async with Sandbox(None, policy.replace(read_only=True)) as box:
         assert (await box.call("grep", {"pattern": "bug"})).details["count"] == 1
+
+
+@pytest.mark.parametrize("machine", [False, True])
+async def test_commands_need_no_file_server(image, machine):
+    async def count_servers():
+        return int((await box.run("pgrep -cf _inside[.]files")).stdout)
+
+    async with Sandbox(None, policy_for("docker", container={"image": image, "machine": machine})) as box:
+        await box.call("bash", {"command": "mkdir -p a/b"})
+        for cwd, expected in (".", "/testbed"), ("a//b/", "/testbed/a/b"), ("/testbed/./a", "/testbed/a"):
+            assert (await box.run("pwd", cwd=cwd)).stdout == f"{expected}\n"
+        if machine:
+            assert (await box.run("pwd", cwd="/usr")).stdout == "/usr\n"
+        assert await count_servers() == 0
+        await box.warm_up()
+        assert await count_servers() == 1
+
+
+async def test_a_cwd_that_is_no_plain_directory_of_the_workspace(image):
+    policy = policy_for("docker", container={"image": image})
+    async with Sandbox(None, policy) as box:
+        await box.run("mkdir -p a/b && ln -s a in && ln -s /usr out")
+        assert (await box.run("pwd", cwd="in/b")).stdout == "/testbed/a/b\n"
+        for outside in "out", "out/bin", "/usr", "a/../../usr", "~/":
+            with pytest.raises(DeniedError, match="outside the workspace"):
+                await box.run("pwd", cwd=outside)
+        for no_directory in "code", "missing":
+            with pytest.raises(FileError, match=no_directory):
+                await box.run("pwd", cwd=no_directory)
+    async with Sandbox(None, policy.replace(filesystem={"hidden": ["vault"]})) as box:
+        await box.run("mkdir vault")
+        with pytest.raises(DeniedError, match="hidden"):
+            await box.run("pwd", cwd="vault")
 
 
 async def test_a_command_that_kills_or_stops_the_file_server(image, monkeypatch):
