@@ -22,6 +22,7 @@ import peers
 import report
 import scale
 import search
+import starting
 
 import scripts
 
@@ -30,7 +31,7 @@ SECTIONS = {
     for each in (
         *(pace.pace, latency.warm, latency.first, latency.read, latency.cli, search.search),
         *(scale.output, scale.concurrency, scale.files, scale.pause, behaviour.behaviour),
-        *(attempts.attempts, scripts.scripts, pace.idle),
+        *(starting.starting, attempts.attempts, scripts.scripts, pace.idle),
     )
 }
 
