@@ -37,7 +37,8 @@ def describe(
             gaps += _exec_gaps(policy, obstacle)
     if is_guarded:
         gaps += _protection_gaps(can, prevents=policy.filesystem.protection == "prevent")
-    return Enforcement(
+    # The values are our own, and building a validator would cost a short run a twelfth of its time.
+    return Enforcement.model_construct(
         backend=can.backend,
         mechanism=can.mechanism,
         reason=choice.reason,

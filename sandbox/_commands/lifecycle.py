@@ -356,8 +356,6 @@ class Lifecycle:
         link = Link(boundary.stream, multiplexed=boundary.multiplexed, beats=is_watched)
         self._running = _Running(boundary, link)
         self._left = None
-        if boundary.mounter:
-            self._protection.mount_later(boundary.mounter)
         services = [partial(self._watch, link)]
         if isinstance(plan.policy.network, tuple):
             services.append(partial(serve_proxy, link, plan, self._secrets, authority, self._journal))
@@ -376,7 +374,10 @@ class Lifecycle:
         await anyio.to_thread.run_sync(provision, boundary, plan, self._secrets, authority, self._journal.notify)
         if self._lent_keys:
             await anyio.to_thread.run_sync(self._lent_keys.provision, boundary)
+        await self._protection.check_while_starting()
         await handshake(boundary, link, plan)
+        if boundary.mounter:
+            self._protection.mount_later(boundary.mounter)
         if plan.keep:
             self._note_what_was_found(boundary, link)
         self.workdir = boundary.settings.get("workdir", self.workdir)

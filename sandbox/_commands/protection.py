@@ -216,7 +216,7 @@ class Protection:
         return [by_path[path] for path in sorted(by_path)]
 
     async def check_while_starting(self) -> None:
-        """Do what `arm` has left, while the backend starts. Otherwise the check before the first command does it.
+        """Do what `arm` has left, while the backend builds the sandbox.
 
         Call it before `mount_later`, since a sandbox that is still being made cannot be given further mounts.
         """

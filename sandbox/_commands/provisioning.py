@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .._guardrails.authority import Authority
 
 _PROXY_PORT = 38128  # on the sandbox's own loopback
+_IDLE_SECONDS = 30  # An agent seldom thinks for longer, so a sandbox gives memory back only after that.
 
 
 def with_caches(plan: Plan, mechanism: str) -> Plan:
@@ -51,6 +52,7 @@ def provision(
     variables |= {name: placeholder(name) for name, secret in policy.secrets.items() if secret.https}
     variables |= secrets_for_commands(policy, secrets)
     settings["waiting_shell"] = policy.waiting_shell and not policy.container.machine
+    settings["idle_seconds"] = _IDLE_SECONDS
     if policy.container.bashrc:
         settings["bashrc"] = True
     if (

@@ -19,13 +19,13 @@ import anyio.to_thread
 from .._backends import kit, runtime
 from .._backends.environment import encode_variables
 from .._backends.link import Channel, Link
-from .._backends.local.process import INTERPRETER
 from .._base.errors import BackendError, DeniedError, RequestError, SandboxError
 from .._base.places import PACKAGE
 from .._base.text import printable
 from .._commands.lifecycle import Lifecycle
 from .._commands.process import Process
 from .._guardrails.redaction import Redactor
+from .._programs.interpreter import INTERPRETER
 from .._supervisor import FLAGS, frames, pack
 from .placing import Place
 

@@ -99,9 +99,9 @@ class Supervisor:
         descriptor that has just been closed could be taken for one of a new channel or reaper.
         """
         self._flush()
-        start_shell_at = self._time_to_start_shell()
-        if start_shell_at is not None and start_shell_at <= time.monotonic():
-            self.starter.start_waiting_shell()
+        for moment, chore in self._idle_chores():
+            if moment <= time.monotonic():
+                chore()
 
         poller = select.poll()
         self._register_own_descriptors(poller)
@@ -233,8 +233,10 @@ class Supervisor:
         times = self.commands.wake_up_times()
         for dial in self._dials.values():
             times.append(dial.deadline)
+        for due_at, _ in self._idle_chores():
+            times.append(due_at)
         linger_deadline = self._keeper.deadline if self._keeper else None
-        for moment in (self._next_read, self._time_to_start_shell(), linger_deadline):
+        for moment in (self._next_read, linger_deadline):
             if moment is not None:
                 times.append(moment)
         if not times:
@@ -242,12 +244,16 @@ class Supervisor:
         seconds = max(min(times) - time.monotonic(), 0)
         return min(seconds, _MAX_WAIT_SECONDS) * 1000
 
-    def _time_to_start_shell(self) -> float | None:
-        """None while the host awaits an answer, or while a command runs that could tamper with the shell."""
-        moment = self.starter.time_to_start_shell()
-        if moment is None or self._outbox or self.commands.is_busy():
-            return None
-        return moment
+    def _idle_chores(self) -> "list[tuple[float, Callable[[], None]]]":
+        """Each with its time. None is done while the host awaits an answer, or while a command could tamper."""
+        if self._outbox or self.commands.is_busy():
+            return []
+        starter = self.starter
+        chores = (
+            (starter.time_to_start_shell(), starter.start_waiting_shell),
+            (starter.time_to_end_spares(), starter.end_spares),
+        )
+        return [(moment, chore) for moment, chore in chores if moment is not None]
 
     # Frames from the host
 

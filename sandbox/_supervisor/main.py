@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         command_user: bytes  # The supervisor is root, and commands are this user unless they name another.
         unwatched: bool  # The host guards no files of its own, so commands go on while it is silent.
         waiting_shell: bool
+        idle_seconds: float  # After this long with no command, the waiting shell and the idle reapers end.
         umask: int
         zone: tuple[str, str]  # The host's time zone by name, and as a rule for images that lack the name.
         locale: dict[bytes, bytes]  # The host's variables, which may name a locale that is not installed.
@@ -126,6 +127,7 @@ def main() -> None:
             raise SystemExit(problem)
         supervisor = Supervisor(stream, _environment(settings), watchdog_socket, settings.get("machine", False))
         supervisor.starter.default_user = _command_user(settings)
+        supervisor.starter.idle_seconds = settings.get("idle_seconds")
         supervisor.commands.is_watched = not settings.get("unwatched")
         _prepare_files(settings)
         if "proxy_ports" in settings:

@@ -84,6 +84,7 @@ class Starter:
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._idle: list[Reaper] = []
         self.watches_execs = False
+        self.idle_seconds: float | None = None  # After this long with no command, the spare processes end.
 
         self._bash = reaper.find_program(b"bash", _SYSTEM_PATH)
         self._shell = [self._bash, b"--norc"] if self._bash else [b"/bin/sh"]
@@ -109,10 +110,7 @@ class Starter:
 
     def set_environment(self, environment: dict[bytes, bytes]) -> None:
         """For a new host. A reaper has the variables of the time when it was forked."""
-        self._discard_waiting_shell()
-        self._next_context = None
-        while self._idle:
-            self._idle.pop().retire()
+        self.end_spares()
         self._environment = self._environment | environment
         for name in self._from_host - environment.keys():
             del self._environment[name]
@@ -167,6 +165,18 @@ class Starter:
         if dead in self._idle:
             self._idle.remove(dead)
             dead.retire()
+
+    def time_to_end_spares(self) -> float | None:
+        """A reaper holds as much memory as the supervisor, and after a long pause nobody misses a millisecond."""
+        if self.idle_seconds is None or not (self._idle or self._waiting):
+            return None
+        return self._last_command_ended + self.idle_seconds
+
+    def end_spares(self) -> None:
+        self._discard_waiting_shell()
+        self._next_context = None
+        while self._idle:
+            self._idle.pop().retire()
 
     def idle_reapers(self) -> list[Reaper]:
         return self._idle

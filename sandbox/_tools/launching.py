@@ -5,10 +5,10 @@ import os
 from typing import Any, Literal, NamedTuple
 
 from .._backends import kit
-from .._backends.local.process import INTERPRETER
 from .._base.errors import RequestError
 from .._base.places import PACKAGE, state_directory
 from .._policy.model import SandboxPolicy
+from .._programs.interpreter import INTERPRETER
 from .._supervisor import FLAGS
 from . import libraries
 

@@ -88,7 +88,7 @@ def test_one_that_hangs_is_replaced(monkeypatch):
 
 
 @on("bubblewrap")
-def test_no_memory_holds_another_sandboxs_words_or_the_owners(backend, tmp_path, monkeypatch):
+def test_no_memory_holds_words_of_another_sandbox_or_the_owner(backend, tmp_path, monkeypatch):
     if os.geteuid():
         missing("root")
     words = {name: f"{name}-{os.urandom(8).hex()}" for name in ("folder", "command", "variable", "owner")}

@@ -69,7 +69,7 @@ def test_a_plain_run_loads_only_what_is_listed(report):
         inside = {name.removeprefix(f"{package}.") for name in ours if name.startswith(f"{package}.")}
         assert inside - allowed == set(), package
 
-    assert set(report["built"]) <= {"Enforcement"}
+    assert report["built"] == []
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -146,3 +147,27 @@ async def test_no_command_meets_it_and_its_death_costs_nothing(open_box):
         assert (await box.run("echo fine")).stdout == "fine\n"
         await box.run("sleep 100 &")
         assert not await is_waiting(box)
+
+
+@among("bubblewrap")
+async def test_an_idle_sandbox_keeps_only_its_supervisor(open_box, monkeypatch):
+    monkeypatch.setattr("sandbox._commands.provisioning._IDLE_SECONDS", 0.5)
+
+    def processes():
+        found = []
+        for path in Path("/proc").glob("[0-9]*/mountinfo"):
+            with suppress(OSError):
+                if f" {box.workspace.root} " in path.read_text():
+                    found.append(path)
+        return found
+
+    async with open_box(waiting_shell=True) as box:
+        await box.run("echo kept >/tmp/file")
+        await eventually(lambda: len(processes()) == 1)
+        assert (await box.run("cat /tmp/file")).stdout == "kept\n"
+        assert await is_waiting(box)
+
+        job = await box.start("read -r code; exit $code")
+        await anyio.sleep(1)
+        await job.write("7\n")
+        assert await job.wait() == 7

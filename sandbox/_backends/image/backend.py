@@ -17,7 +17,7 @@ from ..._base.text import printable
 from ..._git.disk import Disk
 from ..._policy.model import SandboxPolicy
 from ..._policy.sections import Limits
-from ..._programs import forking
+from ..._programs import forking, interpreter
 from ..._programs.starting import Child, Descriptors
 from ..._state.sweeps import sweep_now_and_then
 from ..._supervisor import kernel, landlock, seccomp
@@ -246,7 +246,9 @@ def _disk_usage(folder: WorkFolder, proc: Handle) -> int:
         used = disk_usage.of_directories(changes)
     else:  # Outside the namespace, a folder's mode or owner could keep us out.
         namespace = ids.own_ids().namespace
-        used = disk_usage.of_directories(changes, ids.command("execute", namespace), [namespace], ids.variables())
+        used = disk_usage.of_directories(
+            changes, ids.command("execute", namespace), [namespace], interpreter.variables()
+        )
     try:
         fd = proc.open()
     except ProcessLookupError:

@@ -20,7 +20,6 @@ from ..._base.errors import BackendError
 from ..._base.places import state_is_full
 from ..._base.text import printable
 from ..._programs import NO_SPACE, interpreter, starting
-from ..._programs.interpreter import variables as variables
 
 # PATH is not searched for programs that run on the host, since it may lead into the workspace.
 SYSTEM_PATH = "/usr/bin:/usr/local/bin:/bin:/run/wrappers/bin"

@@ -11,6 +11,7 @@ import subprocess
 from collections.abc import Callable
 
 from ..._base.errors import BackendError
+from ..._programs import interpreter
 from . import ids
 
 NAME_SERVERS = b"nameserver 10.0.2.3\n"  # There slirp4netns passes queries on to the host's resolver.
@@ -63,7 +64,7 @@ def connect(launcher: int) -> Callable[[], None]:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
-                env=ids.variables(),
+                env=interpreter.variables(),
                 pass_fds=[their_ready, their_exit],
                 start_new_session=True,
             )

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from ..._base.places import PACKAGE, is_within
 from ..._base.real_paths import resolved
 from ..._git.disk import Disk
+from ..._programs.interpreter import INTERPRETER
 from ..._trees.watch import Stamp, settled_stamp
 from ..plan import Plan, crosses_link_in
-from .process import INTERPRETER
 
 # On most systems these are links into /usr.
 TOP_LEVEL = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")

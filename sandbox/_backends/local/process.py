@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ..._base.errors import BackendError
 from ..._policy.model import SandboxPolicy
 from ..._programs import interpreter, starting
-from ..._programs.interpreter import INTERPRETER as INTERPRETER
 from ..._programs.starting import Child, Descriptors
 from ..link import Ending
 from ..plan import Boundary, Plan
