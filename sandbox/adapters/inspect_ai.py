@@ -40,7 +40,7 @@ import tempfile
 from pathlib import Path
 
 import anyio.to_thread
-import yaml
+import yaml  # type: ignore[import-untyped]
 
 from .. import (
     BackendError,
