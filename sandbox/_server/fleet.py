@@ -214,13 +214,14 @@ class Fleet:
             self._deleting.remove(hosted)
 
     async def offer(self, policies: dict[str, SandboxPolicy]) -> None:
-        """From now on. A sandbox that runs follows its policy's allow-list at once, and the rest at its next start."""
+        """From now on. A running sandbox's network and root follow at once, and the rest at its next start."""
         self.settings.policies.clear()
         self.settings.policies.update(policies)
         self._empty_pools()
-        for hosted in list(self.all.values()):
-            with suppress(SandboxError):  # It is closing.
-                await hosted.follow_network()
+        async with anyio.create_task_group() as tasks:
+            for hosted in self.all.values():
+                if not hosted.record.doomed:
+                    tasks.start_soon(hosted.follow_policy)
 
     def _empty_pools(self) -> None:
         for pool in self.pools.values():

@@ -135,6 +135,25 @@ class Hosted:
             if self.box and isinstance(self.box.policy.network, tuple):
                 await self.box.set_network(self.storage.allow_list())
 
+    async def follow_policy(self) -> None:
+        """After a reload. What cannot be taken from a running container is taken by ending its processes."""
+        with self._logging_failure():
+            await self.follow_network()
+        with self._logging_failure():
+            async with self._lock:
+                cause = await self._taken_away()
+            if cause and not self.ended:
+                await self.stop(Refusal(409, "stopped", f"{cause} The sandbox's files are kept."), cause)
+
+    async def _taken_away(self) -> str | None:
+        """Why its processes must not go on under what the operator allows now. Hold the lock."""
+        details = self.record.details
+        if self.box:
+            return await self.storage.taken_away(self.box.policy)
+        if details.is_open and details.shape:
+            return await self.storage.taken_away()
+        return None
+
     @property
     def deadline(self) -> float:
         """The latest that it may expire. A pause starts its lifetime afresh."""
@@ -232,6 +251,8 @@ class Hosted:
         return box
 
     async def _open(self) -> Sandbox:
+        if cause := await self._taken_away():
+            await self._close(cause)
         details = self.record.details
         was_open = details.is_open
         policy = await self.storage.policy_to_open(self.change)
@@ -269,7 +290,9 @@ class Hosted:
         async with self._lock:
             if self.ended or self.box or not self.record.details.is_open:
                 return
-            if await self.storage.is_running():
+            if cause := await self._taken_away():
+                await self._close(cause)
+            elif await self.storage.is_running():
                 await self._as_recorded()
             else:
                 await self._close(RESTARTED)
@@ -356,7 +379,7 @@ class Hosted:
         details = self.record.details
         is_machine_to_keep = details.is_machine and not self.record.doomed
         if is_machine_to_keep and self.box is None and details.is_open and await self.storage.is_running():
-            await self._open()  # Only its owner can stop it and keep its disk.
+            await self.storage.stop_machine()
         box, self.box, self.of_fronts = self.box, None, {}
         if box:
             await box.aclose()

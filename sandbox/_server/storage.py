@@ -2,6 +2,7 @@
 
 It also decides the policy under which the sandbox opens. A container that outlives its server keeps the settings that
 it was made with, its shape. One that still runs is taken over in that shape, and one that has stopped is made anew.
+A shape that has an open network or root is given up as soon as the operator has taken that away.
 """
 
 import os
@@ -173,11 +174,29 @@ class Storage:
         policy = self.policy()
         if details.shape in (None, shape_of(policy)):
             return policy
-        if await self.is_running():
+        if await self.is_running() and not await self.taken_away():
             return self._in_its_old_shape(policy)
         if not details.is_machine:  # A machine's disk is carried over to its next container.
             await self.remove_container()
         return policy
+
+    async def taken_away(self, running: SandboxPolicy | None = None) -> str | None:
+        """Why processes that were started under `running` must end, if so. By default it is its container's shape."""
+        running = running or self._as_made()
+        offered, machine = self.offered, self._record.details.machine
+        if machine and machine.has_root:
+            # A policy that now has gVisor does not confine the root of a container that was made without it.
+            for policy in (offered or self._for_reading(), running):
+                if not await run_sync(gives_root, policy, self._settings):
+                    return "The operator has taken root away."
+        if running.network == "open" and (offered is None or offered.network != "open"):
+            return "The operator has taken the open network away."
+        return None
+
+    async def stop_machine(self) -> None:
+        """End the processes of a machine that runs with no owner. Only an owner can do that and keep the disk."""
+        box = await self.sandbox(self._in_its_old_shape(self.policy())).open()
+        await box.aclose()
 
     def _in_its_old_shape(self, policy: SandboxPolicy) -> SandboxPolicy:
         old = self._as_made()

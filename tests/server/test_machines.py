@@ -190,6 +190,52 @@ def test_what_was_stored_before_the_policy_became_a_machine_opens_whole(tmp_path
             client.delete(each)
 
 
+def _is_running(path):
+    return path[-24:] in [each.id for each in manage.kept_sandboxes(_DOCKER) if each.state == "running"]
+
+
+@pytest.mark.parametrize("way", ["reload", pytest.param("restart", marks=pytest.mark.long)])
+@pytest.mark.parametrize("preset", ["e2b", pytest.param("hosted", marks=pytest.mark.long)])
+def test_an_open_network_that_is_taken_away_ends_the_processes_and_keeps_the_files(tmp_path, preset, way):
+    (policy := tmp_path / "own.toml").write_text(f'extends = "{preset}"\nnetwork = "open"')
+    with _serving(tmp_path, f"--policy={policy}") as server, server.client("acme") as client:
+        path = create(client)
+        assert "eth0" in run(client, path, "echo kept >a; cat /proc/net/dev")["stdout"]
+        job = _start_counting(client, path)
+        server.process.send_signal(signal.SIGHUP)
+        support.wait_until(lambda: server.events("reloaded"), 60)
+        assert client.get(job).json()["running"]
+
+        policy.write_text(f'extends = "{preset}"\nnetwork = ["example.com"]')
+        if way == "reload":
+            server.process.send_signal(signal.SIGHUP)
+        else:
+            server.process.kill()
+            server.process.wait()
+            server.start()
+        support.wait_until(lambda: not _is_running(path), 60)
+        with server.client("acme") as later:
+            answer = later.post(f"{path}/run", json={"command": "cat a; grep -c eth0 /proc/net/dev"})
+            assert answer.json()["stdout"] == "kept\n0\n"
+            assert "taken the open network away" in answer.headers["sandbox-notice"]
+            later.delete(path)
+
+
+def test_root_that_is_taken_away_ends_the_processes_and_keeps_the_disk(tmp_path):
+    with _serving(tmp_path, "--policy=e2b", "--allow=root") as server, server.client("acme") as client:
+        path = create(client)
+        run(client, path, "echo kept >/etc/mine", user="root")
+        _start_counting(client, path)
+    assert _is_running(path)
+    with _serving(tmp_path, "--policy=e2b"):
+        support.wait_until(lambda: not _is_running(path), 60)  # That is far less than `linger`.
+    with _serving(tmp_path, "--policy=e2b", "--allow=root") as server, server.client("acme") as client:
+        answer = client.post(f"{path}/run", json={"command": "cat /etc/mine"})
+        assert answer.json()["stdout"] == "kept\n"
+        assert "taken root away" in answer.headers["sandbox-notice"]
+        client.delete(path)
+
+
 @pytest.mark.long
 def test_the_operator_turns_root_on_by_name_and_off_again(tmp_path):
     options = ["--policy=base=e2b", "--policy=machine"]
