@@ -26,7 +26,7 @@ from .._base.errors import BackendError, PolicyError, SandboxError
 from .._base.text import printable
 from .._commands.runner import Request
 from .._policy.allow_list import AllowList
-from .._policy.model import SandboxPolicy
+from .._policy.model import SandboxPolicy, builds_with_network
 from .._workspace.rules import PathRules
 from .building import in_a_thread, surroundings_of
 from .interface import Setup
@@ -181,7 +181,7 @@ def _tell_of_project(main: ServiceEngine, resources: Resources, policy: SandboxP
     gaps = [_NEIGHBOURS_GAP] if len(project.services) > 1 else []
     if resources.has_unseen_bridge:
         gaps.append(_BRIDGE_GAP)
-    if policy.container.build_network != "none" and any(each.recipe for each in project.services.values()):
+    if builds_with_network(policy) and any(each.recipe for each in project.services.values()):
         gaps.append(BUILD_GAP)
     main.enforcement = main.enforcement.model_copy(update={"not_enforced": (*main.enforcement.not_enforced, *gaps)})
     if project.unset:

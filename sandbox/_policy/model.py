@@ -222,6 +222,13 @@ def runs_commands(policy: SandboxPolicy) -> bool:
     return not policy.read_only if policy.allow_bash is None else policy.allow_bash
 
 
+def builds_with_network(policy: SandboxPolicy) -> bool:
+    """An engine cannot hold a build to a list, so one gets either all of the engine's network or none."""
+    if policy.container.build_network == "auto":
+        return policy.network == "open"
+    return policy.container.build_network == "open"
+
+
 def without_credentials(policy: SandboxPolicy) -> SandboxPolicy:
     """For showing and recording."""
     proxy = policy.upstream_proxy

@@ -263,7 +263,7 @@ class Container(Section):
     build_args: dict[VariableName, Text] = Field(default={}, description="Values for its ARG instructions")
     build_target: Text | None = Field(default=None, description="The stage to build; by default the last")
     build_network: Literal["auto", "open", "none"] = Field(
-        default="auto", description="'auto' is open, unless the build copies files that commands can change"
+        default="auto", description="'auto' is open if the sandbox's network is open, and otherwise none"
     )
     compose: HostPath | None = Field(default=None, description="Start the services of this Compose file")
     service: Text | None = Field(default=None, description="The one that runs commands; else 'default' or 'main'")

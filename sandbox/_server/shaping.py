@@ -137,4 +137,7 @@ def shaped(policy: SandboxPolicy, record: Record, settings: Settings) -> Sandbox
         changes["kubernetes"] = {"own_claim_size": min(size.disk, policy.kubernetes.own_claim_size)}
     if details.network and details.network.deny and policy.network != "none":
         changes["network"] = allow_list(policy, details.network)
+        # The Dockerfile is the operator's, so a tenant's rules must not change what it builds.
+        if policy.container.dockerfile and policy.container.build_network == "auto" and policy.network == "open":
+            changes["container"] = {"build_network": "open"}
     return policy.replace(**changes) if changes else policy

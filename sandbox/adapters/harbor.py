@@ -104,7 +104,7 @@ class SandboxEnvironment(BaseEnvironment):
         self._require_variables_allowed()
         limits = self._task_limits()
         policy = self._base.replace(
-            container=self._container(force_build, limits),
+            container=self._container(force_build, limits) | {"build_network": self._build_network()},
             limits=self._policy_limits(limits),
             network=self._first_network(),
             env=self._startup_env() | self._base.env,
@@ -199,6 +199,13 @@ class SandboxEnvironment(BaseEnvironment):
             is_shared = self._has_services and name != "disk"
             limits[name] = max(amount, most) if is_shared and most else amount
         return limits
+
+    def _build_network(self) -> str:
+        """As on Docker, a task's `network_mode` does not apply to its build. The user's policy does."""
+        chosen = self._base.container.build_network
+        if chosen == "auto" and self._base.network == "open":
+            return "open"
+        return chosen
 
     def _first_network(self) -> str | list[str]:
         phases = [self.network_policy, *self._phase_network_policies]

@@ -346,7 +346,10 @@ def _compose_policy(file: str, context: str | None, variables: dict[str, str]) -
 
 
 def _policy_for_docker_tasks() -> SandboxPolicy:
-    return SandboxPolicy.find(os.environ.get("SANDBOX_POLICY") or "machine")
+    if named := os.environ.get("SANDBOX_POLICY"):
+        return SandboxPolicy.find(named)
+    # A task is Python that runs on the host, so its build may have the network, as with Inspect's Docker provider.
+    return SandboxPolicy(extends="machine", container={"build_network": "open"})
 
 
 def _package_around(file: str) -> str | None:

@@ -103,6 +103,21 @@ def test_a_task_gets_its_settings_within_the_policy(tmp_path):
     assert "timed out after 1" in trials["slow"].error
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("has_policy", [False, True])
+def test_a_build_has_the_network_of_the_users_policy_and_not_the_tasks(tmp_path, monkeypatch, has_policy):
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    write_task(tmp_path / "tasks/built", "", "", f"cat /interfaces; {REWARD}")
+    files = {
+        "tasks/built/task.toml": '[environment]\nnetwork_mode = "no-network"',
+        "tasks/built/environment/Dockerfile": f"FROM {support.DEBIAN}\nRUN ls /sys/class/net >/interfaces\n",
+        "evals.toml": 'version = 1\nextends = "machine"\nnetwork = ["example.com"]',
+    }
+    support.write_files(tmp_path, files)
+    trial = run_tasks(tmp_path, *(["--ek", "policy=evals.toml"] if has_policy else []))["built"]
+    assert (trial.log("verifier/test-stdout.txt") == "lo\n") == has_policy
+
+
 def test_a_task_reads_only_the_variables_of_the_host_that_are_listed(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIVATE", "not for tasks")
     monkeypatch.setenv("LISTED", "for tasks")

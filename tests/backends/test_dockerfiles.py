@@ -162,6 +162,32 @@ def test_a_recipe_in_the_workspace_is_protected_and_gets_no_hidden_file_or_netwo
     assert not (task / ".dockerignore").exists()
 
 
+@pytest.mark.parametrize("kind", ["dockerfile", "compose"])
+def test_a_build_has_a_network_only_if_the_policy_opens_one(task, monkeypatch, kind):
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    recipe = f"FROM {BUSYBOX}\nCOPY unique /\nRUN ls /sys/class/net >/interfaces\n"
+    write_files(task, {"Dockerfile": recipe, "compose.yaml": "services: {app: {build: .}}"})
+    source = {kind: task / ("Dockerfile" if kind == "dockerfile" else "compose.yaml")}
+    # In this order, neither an image nor a cached step may stand in for one that was built with the other network.
+    for network, build_network, is_open in [
+        (["example.com"], "auto", False),
+        (["example.com"], "open", True),
+        ("none", "auto", False),
+        ("open", "auto", True),
+        ("open", "none", False),
+    ]:
+        chosen = SandboxPolicy(extends="machine", network=network, container=source | {"build_network": build_network})
+        with SyncSandbox(None, chosen) as box:
+            assert (box.run("cat /interfaces").stdout != "lo\n") == is_open, (network, build_network)
+            assert any("a build" in gap for gap in box.enforcement.not_enforced) == is_open
+
+
+def test_a_download_past_the_allow_list_is_refused_with_the_remedy(task):
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nADD http://files.test/a /\n"})
+    with pytest.raises(PolicyError, match='build_network = "open"'):
+        SyncSandbox(None, policy(task).replace(network=["example.com"])).open()
+
+
 def test_a_dockerfile_that_is_a_link_to_elsewhere_is_not_read(task, tmp_path):
     write_files(tmp_path, {"key": "private"})
     (task / "Dockerfile").symlink_to(tmp_path / "key")

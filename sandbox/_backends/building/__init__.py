@@ -2,6 +2,7 @@
 
 What it promises. An image is built once for each content: the instructions, the files that they copy, the arguments
 and the bases. Nothing of the host goes in but those files, and no link is followed to get them.
+A build has a network only if the sandbox's is open, or the policy opens one for it.
 
 How it works.
 

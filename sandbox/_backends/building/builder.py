@@ -19,7 +19,7 @@ from ..._base.errors import BackendError, FileError, PolicyError
 from ..._base.places import is_within
 from ..._base.progress import Bar
 from ..._base.text import printable
-from ..._policy.model import SandboxPolicy
+from ..._policy.model import SandboxPolicy, builds_with_network
 from ..._workspace.resolver import Root
 from ..docker.engine import DockerEngine, connect, engine_errors, retried
 from ..docker.images import PREPARED, Report, find_image, find_or_pull
@@ -30,6 +30,10 @@ from .recipe import Recipe, read_text
 
 BUILT = "workspace-sandbox-built"
 _LABEL = "workspace-sandbox.recipe"
+_OFFLINE_NOTE = (
+    "The build has no network, since the policy does not open one for it. If you trust the Dockerfile with all that "
+    'the engine can reach, set container.build_network = "open".'
+)
 _SILENT_SECONDS = 3600  # For how long a step may print nothing.
 _SHOWN_LINES = 20
 _MAX_LINE = 500
@@ -77,7 +81,10 @@ class _Build:
         self._recipe = recipe
         self._surroundings = surroundings
         self._root = root
+        self._is_offline = not builds_with_network(surroundings.policy)
         self._plain = self._rewritten()
+        if self._is_offline:
+            self._plain.mark_as_offline()
         self._listings = self._list_sources()
 
     def _read(self, path: str) -> str:
@@ -139,29 +146,14 @@ class _Build:
             self._build(archive, name)
         return name
 
-    def _why_offline(self) -> str | None:
-        """Why the build gets no network, if it gets none."""
-        policy = self._surroundings.policy
-        if policy.container.build_network == "none":
-            return 'container.build_network is "none"'
-        if policy.container.build_network == "open" or policy.network == "open":
-            return None
-        # Otherwise a command could get past the allow-list, by editing a script that the next build runs.
-        for listing in self._listings.values():
-            for path, _ in listing:
-                on_host = os.path.join(self._root.path, path)
-                if any(is_within(on_host, directory) for directory in self._surroundings.changeable):
-                    return f"it copies {path!r}, which commands can change"
-        return None
-
     def _build(self, archive: IO[bytes], name: str) -> None:
         dockerfile = self._recipe.dockerfile
         note = ""
         network = os.environ.get("SANDBOX_BUILD_NETWORK")
-        if reason := self._why_offline():
+        if self._is_offline:
             # Podman ignores Docker's name for this, and the build would have the host's own network.
             network = "NetworkDisabled" if self._engine.is_podman else "none"
-            note = f'The build has no network, since {reason}. To give it one, set container.build_network = "open".'
+            note = _OFFLINE_NOTE
             if self._plain.downloads:
                 raise PolicyError(f"{dockerfile} has an ADD that downloads. {note}")
 

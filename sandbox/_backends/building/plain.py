@@ -18,6 +18,7 @@ _UNCHANGED |= {"STOPSIGNAL", "USER", "VOLUME", "WORKDIR"}
 # Builders pass these to RUN with no ARG instruction.
 _PROXY_ARGUMENTS = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy")
 _BUILD_IT_YOURSELF = "Do without it, or build the image yourself and name it in container.image."
+_OFFLINE_LABEL = "LABEL workspace-sandbox.built-offline=true"
 # A script with a #! line must be a file for the kernel to read that line.
 _RUN_SCRIPT = 'f=$(mktemp) && printf %s "$0" >"$f" && chmod +x "$f" && "$f"; s=$?; rm -f "$f"; exit $s'
 
@@ -42,6 +43,18 @@ class PlainDockerfile:
     @property
     def text(self) -> str:
         return "".join(line + "\n" for line, _ in self.steps)
+
+    def mark_as_offline(self) -> None:
+        """A step such as `apt-get update` succeeds with no network, and leaves something else than with one.
+
+        A label at the start of each stage keeps the two apart, in the image's name and in the engine's cache of steps.
+        """
+        steps = []
+        for line, instruction in self.steps:
+            steps.append((line, instruction))
+            if instruction.keyword == "FROM":
+                steps.append((_OFFLINE_LABEL, instruction))
+        self.steps = steps
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import BackendError, PolicyError
 from ..._base.places import PRIVATE_HOME
-from ..._policy.model import SandboxPolicy
+from ..._policy.model import SandboxPolicy, builds_with_network
 from .. import machine, pnpm, sockets
 from ..environment import encode_variables
 from ..link import Ending
@@ -47,7 +47,7 @@ def gaps(policy: SandboxPolicy) -> list[str]:
         found.append("a limit that the policy does not name is dropped, with a notice, if the engine lacks its cgroup")
     if policy.network == "open":
         found.append("commands can reach whatever the engine's bridge network can, the host's services included")
-    if policy.container.dockerfile and policy.container.build_network != "none":
+    if policy.container.dockerfile and builds_with_network(policy):
         found.append(BUILD_GAP)
     if policy.limits.disk:
         found += disk.gaps()
