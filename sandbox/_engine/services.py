@@ -44,10 +44,6 @@ _LONGEST_PAUSE = (
 )
 _MAX_SHOWN = 500
 _NEIGHBOURS_GAP = "commands reach every port of the services on their networks, and through those all that they reach"
-_BRIDGE_GAP = (
-    "the services' bridge cannot be seen from here, so unless rp_filter is on for it, a command can send packets "
-    "one way to the engine's host"
-)
 
 
 class _Image(NamedTuple):
@@ -127,7 +123,7 @@ async def opened_services(setup: Setup) -> AsyncIterator[ServiceEngine]:
             engines[name] = ServiceEngine(replace(own_setup, membership=membership))
             engines[name].services = engines
         async with _Starter(project, engines, images).opened() as main:
-            _tell_of_project(main, resources, policy)
+            _tell_of_project(main, project, policy)
             yield main
 
 
@@ -176,11 +172,8 @@ def _setup_for(service: Service, project: Project, setup: Setup, policy: Sandbox
     )
 
 
-def _tell_of_project(main: ServiceEngine, resources: Resources, policy: SandboxPolicy) -> None:
-    project = resources.project
+def _tell_of_project(main: ServiceEngine, project: Project, policy: SandboxPolicy) -> None:
     gaps = [_NEIGHBOURS_GAP] if len(project.services) > 1 else []
-    if resources.has_unseen_bridge:
-        gaps.append(_BRIDGE_GAP)
     if builds_with_network(policy) and any(each.recipe for each in project.services.values()):
         gaps.append(BUILD_GAP)
     main.enforcement = main.enforcement.model_copy(update={"not_enforced": (*main.enforcement.not_enforced, *gaps)})

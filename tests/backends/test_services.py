@@ -155,13 +155,15 @@ send($socket, $_, MSG_DONTROUTE, sockaddr_in($port, inet_aton($_))) or die $! fo
 """
 
 
+@pytest.mark.parametrize("is_elsewhere", [False, True], ids=["here", "elsewhere"])
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)
-def test_no_datagram_crosses_the_bridge_to_the_host(engine, tmp_path):
+def test_no_datagram_crosses_the_bridge_to_the_host(engine, tmp_path, monkeypatch, is_elsewhere):
     if os.geteuid() != 0:
         pytest.skip("The control changes a setting of the bridge.")
     write_files(tmp_path, {"compose.yaml": PAIR})
+    if is_elsewhere:  # We then see no bridge, as with an engine that is rootless or on another machine.
+        monkeypatch.setattr(bridges, "_SETTINGS", tmp_path)
     with socket.socket(type=socket.SOCK_DGRAM) as listening, SyncSandbox(None, policy(tmp_path)) as box:
-        assert not any("rp_filter" in gap for gap in box.enforcement.not_enforced)
         (network,) = [each for each in owned_by(engine, os.getpid()) if "IPAM" in each]
         details = engine.inspect_network(network["Name"])
         bridge = f"br-{details['Id'][:12]}"
@@ -189,16 +191,18 @@ def test_no_datagram_crosses_the_bridge_to_the_host(engine, tmp_path):
             listening.recv(100)
 
 
-def test_a_bridge_that_cannot_be_closed_is_refused(tmp_path, monkeypatch):
+def test_a_bridge_that_cannot_be_closed_or_found_is_refused(engine, tmp_path, monkeypatch):
     def refuse(path, text):
         raise PermissionError
 
     write_files(tmp_path, {"all/rp_filter": "0\n", "off/rp_filter": "0\n", "on/rp_filter": "2\n"})
     monkeypatch.setattr(bridges, "_SETTINGS", tmp_path)
     monkeypatch.setattr(Path, "write_text", refuse)
-    assert (bridges.close_to_host("on"), bridges.close_to_host("elsewhere")) == (True, False)
+    bridges.close_to_host(connect(), "on", "")
     with pytest.raises(PolicyError, match="sudo sysctl"):
-        bridges.close_to_host("off")
+        bridges.close_to_host(connect(), "off", "")
+    with pytest.raises(PolicyError, match="cannot be found"):
+        bridges.close_to_host(connect(), "br-nowhere", "")
 
 
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)

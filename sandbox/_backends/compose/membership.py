@@ -23,6 +23,7 @@ class ServiceContainer:
         self.own_files = [resources.files[source] for source in sources if source in resources.files]
         self.has_network = bool(self._networks)
         self._is_closed = False  # It is to reach only its neighbours.
+        self._runtime = ""
 
     def _hosts(self) -> dict[str, str]:
         service = self._service
@@ -52,6 +53,7 @@ class ServiceContainer:
             host_config["ShmSize"] = keys.shm_size
         host_config["ExtraHosts"] = [f"{name}:{address}" for name, address in self.hosts.items()]
         self._add_mounts(host_config)
+        self._runtime = host_config["Runtime"]
         self._is_closed = host_config["NetworkMode"] == "none"
         if keys.dns and not self._is_closed:
             host_config["Dns"] = [str(address) for address in keys.dns]
@@ -106,8 +108,7 @@ class ServiceContainer:
         if not self._is_closed:
             return
         for network in self._networks:
-            if not self._resources.close_to_host(network):
-                self._resources.has_unseen_bridge = True
+            self._resources.close_to_host(network, self._runtime)
 
 
 def _volume_mount(name: str, mount: model.Mount, starts_empty: bool) -> dict[str, Any]:

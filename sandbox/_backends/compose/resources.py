@@ -42,7 +42,6 @@ class Resources:
         self.volumes: dict[str, str] = {}  # The engine's name, by the file's or by the host's folder that it copies.
         self.files: dict[str, str] = {}  # Where the engine has the copy of a single file, by the host's path.
         self._bridges: dict[str, str] = {}  # The interface of each network, by the engine's name for that.
-        self.has_unseen_bridge = False  # The engine's host may then take packets from a closed service.
 
     @contextmanager
     def made(self, images: dict[str, str]) -> Iterator[None]:
@@ -104,10 +103,9 @@ class Resources:
         if not response.ok:
             raise docker.errors.APIError("", response, response.text)
 
-    def close_to_host(self, network: str) -> bool:
-        """Returns False if its bridge is not to be seen from here."""
+    def close_to_host(self, network: str, runtime: str) -> None:
         name, _ = self.networks[network]
-        return bridges.close_to_host(self._bridges[name])
+        bridges.close_to_host(self.engine, self._bridges[name], runtime)
 
     def address(self, service: Service, network: str) -> str:
         _, prefix = self.networks[network]
