@@ -109,6 +109,17 @@ def test_a_task_whose_settings_inspect_drops_is_refused_unless_the_policy_has_an
     assert log_of_looking(tmp_path, ("docker", "unusual.yaml")).samples[0].output.completion == "busybox"
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("has_policy", [False, True])
+def test_a_build_has_a_network_as_on_docker_unless_a_policy_is_named(tmp_path, monkeypatch, has_policy):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    if has_policy:
+        monkeypatch.setenv("SANDBOX_POLICY", "machine")
+    write_files(tmp_path, {"Dockerfile": f"FROM {support.BUSYBOX}\nRUN ls /sys/class/net | grep -vx lo\n"})
+    assert log_of_looking(tmp_path, "docker").status == ("error" if has_policy else "success")
+
+
 def typed_into(command, keys):
     """What a program shows on a terminal of its own. The keys are typed at its prompt."""
     ours, theirs = os.openpty()

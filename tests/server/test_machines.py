@@ -221,6 +221,20 @@ def test_an_open_network_that_is_taken_away_ends_the_processes_and_keeps_the_fil
             later.delete(path)
 
 
+@pytest.mark.long
+def test_a_tenants_rules_do_not_take_the_network_from_the_operators_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    files = {
+        "Dockerfile": f"FROM {support.DEBIAN}\nRUN ls /sys/class/net | grep -vx lo\n",
+        "own.toml": 'extends = "hosted"\nnetwork = "open"\ncontainer.dockerfile = "Dockerfile"',
+    }
+    support.write_files(tmp_path / "policy", files)
+    with _serving(tmp_path, f"--policy={tmp_path}/policy/own.toml") as server, server.client("acme") as client:
+        path = create(client, network={"deny": ["example.com"]})
+        assert run(client, path, "grep -c eth0 /proc/net/dev")["stdout"] == "0\n"
+        client.delete(path)
+
+
 def test_root_that_is_taken_away_ends_the_processes_and_keeps_the_disk(tmp_path):
     with _serving(tmp_path, "--policy=e2b", "--allow=root") as server, server.client("acme") as client:
         path = create(client)
