@@ -48,6 +48,45 @@ def test_deny_rules_outlast_a_secret_and_a_mistake_in_their_file(run, home, monk
     assert "default.rules does not reach" in str(run.notices)
 
 
+@on("bubblewrap")
+@pytest.mark.parametrize("kind", ["persistent", "temporary"])
+def test_the_values_that_the_person_holds_stay_out_though_they_stand_bare(run, home, monkeypatch, kind):
+    held = [
+        "hunter22",
+        "Zq81mXw4Tb07",
+        "s3cr3t!x",
+        "r7Kd02LpWm55",
+        "lantern42",
+        "qzwxecrvtbynumip",
+        "hd77Qa0zPe31",
+        "grün123",
+    ]
+    prose = "".join(f"Then use {value}.\n" for value in held)
+    harmless = f"Ask postgres about linux-v2, abchunter22 and {TOKEN} in {home}.\n"
+    files = {".claude/CLAUDE.md": prose + harmless, ".claude/skills/one/SKILL.md": prose + harmless}
+    write_files(home, {**files, ".claude/settings.json": json.dumps({"permissions": {"allow": ["Bash(go hunter22)"]}})})
+    look = "cat .claude/skills/one/SKILL.md .claude/CLAUDE.md .claude/settings.json"
+    assert run(look, filesystem={"home": kind}).count(prose) == 2  # Nothing in the text gives them away.
+
+    variables = {"DB_PASSWORD": held[0], "DEPLOY_KEY": held[1], "DATABASE_URL": "postgres://app:s3cr3t%21x@db.test/a"}
+    variables |= {"MAIL_PASS": held[7], "PGPASSWORD": "postgres", "CACHE_KEY": "linux-v2", "A_SECRET": str(home)}
+    for name, value in (variables | {"PASSED_TOKEN": TOKEN}).items():
+        monkeypatch.setenv(name, value)
+    server = {"type": "http", "url": "https://mcp.test/", "headers": {"Authorization": f"Bearer {held[6]}"}}
+    logins = {
+        ".claude/.credentials.json": json.dumps({"claudeAiOauth": {"refreshToken": held[3]}}),
+        ".netrc": f"machine a.test login me password {held[4]}\n",
+        ".npmrc": f"//registry.test/:_authToken={held[5]}\n",
+        ".claude.json": json.dumps({"mcpServers": {"a": server}}),
+    }
+    write_files(home, logins)
+    seen = run(look, filesystem={"home": kind}, env_allowlist=["PATH", "PASSED_TOKEN"])
+    assert seen.count(f"Then use {WITHHELD}.\n" * len(held) + harmless) == 2
+    assert f"Bash(go {WITHHELD})" in seen
+    assert "looks like a credential" in str(run.notices)
+    assert not [value for value in held if value in str(run.notices)]
+
+
 def test_computed_rules_pass_or_stay_out_together():
     loop = "for name in ['{}']:\n    prefix_rule(pattern=[name], decision='{}')\n"
     for text in (loop.format("ls", "allow"), loop.format("a1b2c3d4e5", "forbidden")):

@@ -52,8 +52,8 @@ _STANDS_FOR_ANOTHER = re.compile(r"[$%<{\[*.-]|.*[({\[]")  # A variable, a place
 
 def in_text(text: str) -> list[Span]:
     """For prose and scripts."""
-    spans = [*_found(_ISSUED, text, _is_issued), *_found(_WEBHOOK, text, _looks_generated)]
-    spans += _found(_NAMED, text, _looks_generated)
+    spans = [*_found(_ISSUED, text, _is_issued), *_found(_WEBHOOK, text, looks_generated)]
+    spans += _found(_NAMED, text, looks_generated)
     for pattern in _IN_PASSWORDS_PLACE:
         spans += _found(pattern, text, _looks_like_password)
     return sorted(spans)
@@ -68,7 +68,7 @@ def in_command(line: str) -> list[Span]:
     without_hosts = _HOST.sub(lambda host: " " * len(host[0]), line)
     for piece in _PIECE.finditer(without_hosts):
         is_cut_up_by_signs = _ODD_SIGN.search(piece[0]) and not reads_as_language(piece[0])
-        if is_cut_up_by_signs or _looks_generated(piece[0]):
+        if is_cut_up_by_signs or looks_generated(piece[0]):
             spans.append(piece.span())
     return sorted(spans)
 
@@ -116,7 +116,7 @@ def _is_issued(value: str) -> bool:
     return not is_example and not reads_as_language(value)
 
 
-def _looks_generated(value: str) -> bool:
+def looks_generated(value: str) -> bool:
     for run in _LONG_RUN.findall(value):
         if reads_as_language(run) and "-" not in run:
             continue
@@ -132,7 +132,7 @@ def _looks_like_password(value: str) -> bool:
         return False
     is_a_name = re.search(r"(?i)passw|^[a-z_]+\.[a-z_]", value) is not None
     is_mixed = re.search(r"[0-9]", value) is not None and re.search(r"[A-Za-z]", value) is not None
-    return (is_mixed and not is_a_name) or _looks_generated(value)
+    return (is_mixed and not is_a_name) or looks_generated(value)
 
 
 def _is_literal(value: str) -> bool:

@@ -24,6 +24,7 @@ from .briefing import briefing
 from .caches import shown_caches
 from .host import Host, Source
 from .instructions import own_instructions
+from .known import Known, known_credentials
 from .screening import is_reference, screened
 from .settings import Key, Picked
 
@@ -48,6 +49,7 @@ class Gathered:
     plan: Plan
     host: Host
     secrets: list[bytes]
+    known: Known = field(default_factory=lambda: Known(()))
     texts: dict[str, bytes] = field(default_factory=dict)
     settings: dict[str, Picked] = field(default_factory=dict)
     copies: dict[str, Source] = field(default_factory=dict)  # These are read only if they have changed.
@@ -65,8 +67,8 @@ class Gathered:
     def treatment(self, path: str) -> str:
         """What is taken out of this copy. If that changes, the copy is made again though its source is the same."""
         if self._holds_rules(path):
-            return f"{_SCREENING} rules"
-        return " ".join([_SCREENING, *map(",".join, self._front_matter_lists(path))])
+            return f"{_SCREENING} {self.known.digest} rules"
+        return " ".join([_SCREENING, self.known.digest, *map(",".join, self._front_matter_lists(path))])
 
     def _holds_rules(self, path: str) -> bool:
         folders = self.plan.policy.filesystem.setup.rule_folders
@@ -113,6 +115,7 @@ class Gathered:
         for keys in self._front_matter_lists(path):
             text = markdown.with_listed_keys(text, keys)
         public = markdown.without_credentials(text) if is_markdown else credentials.replaced(text)
+        public = self.known.replaced(public)
         if public != text:
             self.tell_of_credential(self.copies[path].path)
         return public.encode("latin-1")
@@ -139,7 +142,8 @@ class Gathered:
             reason = "it may hold a credential. One that denies or asks is only cut off, and so covers more"
             self.host.leave_out(f"A rule in {source.path}", reason)
         # To leave the file out for a secret, as others are, would lose its deny rules.
-        return Entry.of(FILE, self.without_secrets(public.content))
+        content = self.known.replaced(public.content.decode("latin-1")).encode("latin-1")
+        return Entry.of(FILE, self.without_secrets(content))
 
     def without_secrets(self, content: bytes) -> bytes:
         for secret in self.secrets:
@@ -177,13 +181,18 @@ def gather(
             found.cache_files.add(path)
         else:
             found.links[path] = Entry.of(stat.S_IFLNK, os.fsencode(source.path))
+    pickers = {}
     for pattern, listed in setup.settings.items():
         for path in host.matches(pattern):
             if path.endswith(settings.SUFFIXES):
-                found.settings[path] = _Picker(found, home, path, listed).pick()
+                pickers[path] = _Picker(found, home, path, listed)
+    # A token in one file may stand bare in another, so all are read before anything is taken.
+    found.known = known_credentials(host, plan.policy, [picker.table for picker in pickers.values()])
+    for path, picker in pickers.items():
+        found.settings[path] = picker.pick()
     for path, instructions in setup.instructions.items():
         own = own_instructions(host, path, instructions)
-        public = credentials.replaced(own)
+        public = found.known.replaced(credentials.replaced(own))
         if public != own:
             found.tell_of_credential(f"your instructions for ~/{path}")
         text = public.rstrip() + "\n\n" + briefing(plan)
@@ -211,7 +220,7 @@ def _listed_for_git(found: Gathered, git_settings: Iterable[Setting]) -> Iterato
         if not any(fnmatchcase(setting.kind, key.lower()) for key in setup.git_keys):
             continue
         # With a word missing, an alias would do something else than the person meant.
-        if screened(setting.value) == setting.value:
+        if found.known.replaced_within(screened(setting.value)) == setting.value:
             yield setting
         else:
             found.host.leave_out(f"git's setting {setting.key}", "it may hold a credential")
@@ -228,17 +237,27 @@ class _Picker:
         self._rules = rules
         self._picked = Picked(rules, {}, [])
         self._withheld: list[str] = []
+        self.table = self._read()  # All of the host's file, or None if that is broken.
 
-    def pick(self) -> Picked:
+    def _read(self) -> settings.Table | None:
         source = self._host.find(self._path)
         if source is None:
-            return self._picked
-        broken = Picked(self._rules, {}, [], is_broken=True)
+            return {}
         text = self._host.text(source, settings.MAX_BYTES)
         if text is None:
+            return None
+        try:
+            return settings.parse(self._path, text)
+        except ValueError as error:
+            self._host.complain(self._host.locate(self._path), str(error))
+            return None
+
+    def pick(self) -> Picked:
+        broken = Picked(self._rules, {}, [], is_broken=True)
+        if self.table is None:
             return broken
         try:
-            self._take_keys(settings.parse(self._path, text))
+            self._take_keys(self.table)
         except ValueError as error:
             self._host.complain(self._host.locate(self._path), str(error))
             return broken
@@ -291,7 +310,10 @@ class _Picker:
                 yield tuple(key), tuple(key[:unit_length]), value
 
     def _take(self, key: Key, unit: Key, value: object) -> None:
-        content = self._found.without_secrets(json.dumps(value).encode())
+        public = self._found.known.replaced_within(value)
+        if public != value and ".".join(key) not in self._withheld:
+            self._withheld.append(".".join(key))
+        content = self._found.without_secrets(json.dumps(public).encode())
         settings.put(self._picked.table, key, json.loads(content))
         if unit not in self._picked.units:
             self._picked.units.append(unit)

@@ -92,6 +92,14 @@ class Host:
             self.complain(source.path, str(error))
             return None
 
+    def login(self, path: str, limit: int) -> str:
+        """The text of a file of credentials, or else nothing. It is read only so that those can be kept out."""
+        given = self.locate(path)
+        # A command that could write it would choose what is cut out of the person's rules.
+        if not os.path.isfile(given) or self._is_changeable(given, os.path.realpath(given)):
+            return ""
+        return (Disk().read(os.path.realpath(given), limit) or b"").decode(errors="replace")
+
     def complain(self, path: str, reason: str) -> None:
         self.problems.append(printable(f"{path} does not reach the agent: {reason}. Mend it."))
 
@@ -176,11 +184,13 @@ class Host:
         if source is None:
             return None
         # There a command could choose the content, or swap the file for a link to a key while it is being read.
-        is_changeable = any(is_within(source.path, place) for place in self._changeable)
-        if is_changeable or not self._plan.is_trusted_path(given):
+        if self._is_changeable(given, source.path):
             self.leave_out(given, "it leads through a place that commands can write")
             return None
         return source
+
+    def _is_changeable(self, given: str, real: str) -> bool:
+        return any(is_within(real, place) for place in self._changeable) or not self._plan.is_trusted_path(given)
 
     def _is_omitted(self, path: str) -> bool:
         return self._omitted.covers(path, os.path.isdir(self.locate(path)))
