@@ -17,6 +17,7 @@ from sandbox import Sandbox, SandboxPolicy
 
 DIRECTORIES, COMMANDS, IDLE = 20_000, 100, 1000
 PEER = "SWE-ReX"
+SETTLING_SECONDS = 32  # By then an idle sandbox has ended its spare processes.
 
 
 def pace(image: str) -> None:
@@ -84,18 +85,22 @@ async def _idle(scratch: Path) -> list[tuple[str, object]]:
         before, began = _memory(), time.monotonic()
         boxes = await asyncio.gather(*map(opened, range(IDLE)))
         opening = time.monotonic() - began
-        await asyncio.sleep(3)
-        each, pids = (_memory() - before) // IDLE, _family()
+        await asyncio.sleep(SETTLING_SECONDS)
+        settled = (_memory() - before) // IDLE
+        pids = _family()
         children, own = _processor_seconds(pids[1:]), time.process_time()
         await asyncio.sleep(10)
         own, children = time.process_time() - own, _processor_seconds(pids[1:]) - children
         answered = sum([await answers(box) for box in random.sample(boxes, IDLE)])
+        await asyncio.sleep(1)
+        after_a_command = (_memory() - before) // IDLE
     if answered < IDLE:
         note(f"{IDLE - answered} did not answer")
     return [
         ("Answered afterwards", f"{answered:,}"),
         ("Opened", f"{IDLE / opening:.0f} a second"),
-        ("Memory of each, with its share of this process", mebibytes(each)),
+        ("Memory of each, with its share of this process", mebibytes(settled)),
+        ("The same soon after a command", mebibytes(after_a_command)),
         ("Processor time of all, in 10 s", f"{own * 1000:.1f} ms here, {children * 1000:.1f} ms inside"),
     ]
 

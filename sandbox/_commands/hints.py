@@ -34,7 +34,7 @@ _MOUNT_POINT = re.compile(r"resource busy|ebusy", re.IGNORECASE)
 
 
 def hints(result: RunResult, policy: SandboxPolicy, can: Capabilities, plan: Plan) -> list[str]:
-    if not can.confines or (result.exit_code == 0 and not result.stderr):
+    if not can.confines:
         return []
     output = result.stderr[-_LOOKED_AT:] + (result.stdout[-_LOOKED_AT:] if result.exit_code else "")
     found = []

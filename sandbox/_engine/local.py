@@ -22,7 +22,6 @@ from .._base.places import is_within
 from .._base.results import RunResult, ToolResult
 from .._commands.descriptors import require_spare
 from .._commands.forward import Forward, connect_inside, open_forward
-from .._commands.hints import hints
 from .._commands.jobs import Job, Jobs
 from .._commands.journal import Journal
 from .._commands.lifecycle import Lifecycle
@@ -427,6 +426,10 @@ class LocalEngine(Tooling):
         return str(found) if found else None
 
     def hints(self, result: RunResult) -> list[str]:
+        if result.exit_code == 0 and not result.stderr:
+            return []
+        from .._commands.hints import hints  # Compiling its patterns would delay every run that goes well.
+
         return hints(result, self.policy, self._can, self._place.plan)
 
     async def _ask(self, command: str, reason: str) -> bool:
