@@ -16,7 +16,7 @@ OTHERS_PACKAGES = {
 }
 OUR_PACKAGES = {
     *("_api", "_base", "_checkpoints", "_cli", "_commands", "_control", "_engine", "_git", "_guardrails", "_policy"),
-    *("_protection", "_protection.exchange", "_state", "_supervisor", "_tools", "_trees", "_workspace"),
+    *("_protection", "_protection.exchange", "_programs", "_state", "_supervisor", "_tools", "_trees", "_workspace"),
     *("_backends", "_backends.local", "_backends.docker", "_backends.image", "_backends.kubernetes"),
 }
 # Of these packages a run needs only a little: what they declare, or a few small modules.
