@@ -80,7 +80,9 @@ def test_a_program_cannot_stop_its_owner_to_leave_a_protected_file_in_place(work
         assert is_still(workspace / "beats")
         assert not any(file.read_text() for file in workspace.glob(".envrc"))
         terminal.type("fg\n")
-        assert terminal.expect("[a/d/L]").count(b"waits for review") == 1
+        # If the name got its shadow before the stop, the loop's next write has a notice of its own.
+        notices = [line for line in terminal.expect("[a/d/L]").splitlines() if b"waits for review" in line]
+        assert len(notices) == len(set(notices)) > 0
 
 
 def test_the_terminal_is_raw_again_after_a_stop_from_outside(workspace):
