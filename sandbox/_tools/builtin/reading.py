@@ -164,7 +164,7 @@ def _page(chunks: Iterable[str], first: int, limit: int) -> tuple[list[str], int
             *whole, unfinished = wanted.split("\n", min(limit - len(lines), room))
             unfinished = unfinished[:_KEPT_OF_A_LINE]
             lines += whole
-            room -= sum(min(len(line), _MAX_LINE) + 1 for line in whole)
+            room -= sum(len(line[:_MAX_LINE]) + 1 for line in whole)
         breaks += count
     total = breaks + (last != "\n")
     if last != "\n" and first + len(lines) == total and len(lines) < limit and room > 0:
