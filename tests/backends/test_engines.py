@@ -208,3 +208,15 @@ async def test_a_frozen_engine(workspace, tmp_path_factory, monkeypatch):
                     assert raised.value.code == "engine_unavailable"
             flowing.set()
             assert (await box.run("echo thawed")).stdout == "thawed\n"
+
+
+@pytest.mark.parametrize(
+    ("info", "is_rootless"),
+    [
+        ({"SecurityOptions": ["name=seccomp,profile=default", "name=rootless"]}, True),
+        ({"SecurityOptions": ["name=seccomp,profile=default"], "Rootless": True}, True),  # Podman 4
+        ({"SecurityOptions": ["name=seccomp,profile=default"], "Rootless": False}, False),
+    ],
+)
+def test_a_rootless_engine_is_known_however_it_says_so(info, is_rootless):
+    assert engine.DockerEngine(None, None, info, True, "").has("rootless") == is_rootless

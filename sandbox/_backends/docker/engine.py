@@ -34,6 +34,8 @@ class DockerEngine(NamedTuple):
 
     def has(self, security_option: str) -> bool:
         """Whether it has an option such as "rootless", "userns" or "selinux"."""
+        if security_option == "rootless" and self.info.get("Rootless") is True:
+            return True  # Podman 4 says it only here.
         options = self.info.get("SecurityOptions") or ()
         return any(f"name={security_option}" in option.split(",") for option in options)
 
