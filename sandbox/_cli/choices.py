@@ -54,6 +54,9 @@ class Choices:
     backend: Annotated[str | None, Option("--backend", "NAME", "auto, local, docker or kubernetes.")] = None
     image: Annotated[str | None, Option("--image", "IMAGE", "Run in a container of this image.")] = None
     dockerfile: Annotated[Path | None, Option("--dockerfile", "FILE", "Run in an image built from this file.")] = None
+    online_build: Annotated[
+        bool, Option("--online-build", None, "Let a Dockerfile's steps reach all that the engine can.")
+    ] = False
     timeout: Annotated[
         str | None, Option("--timeout", "DURATION", "A command's deadline, as 90 or 5m; 0 for none.")
     ] = None
@@ -129,6 +132,8 @@ class Choices:
             changes.setdefault("container", {})["dockerfile"] = self.dockerfile
             if policy.backend == "local":
                 changes["backend"] = "docker"
+        if self.online_build:
+            changes.setdefault("container", {})["build_network"] = "open"
         if self.private:
             changes.setdefault("filesystem", {})["workspace"] = "private"
         if self.backend is not None:
@@ -269,12 +274,13 @@ def _handle_of_view(chosen: Choices, view_id: str) -> str:
 
 
 OPTIONS: dict[str, Option] = {name: get_args(hint)[1] for name, hint in Choices.__annotations__.items()}
-BACKEND = ("policy", "backend", "image", "dockerfile")
+BACKEND = ("policy", "backend", "image", "dockerfile", "online_build")
 _OF_THIS_MACHINE = (
     "workspace",
     "backend",
     "image",
     "dockerfile",
+    "online_build",
     "audit_log",
     "repository",
     "hosts",

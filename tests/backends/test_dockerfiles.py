@@ -182,6 +182,14 @@ def test_a_build_has_a_network_only_if_the_policy_opens_one(task, monkeypatch, k
             assert any("a build" in gap for gap in box.enforcement.not_enforced) == is_open
 
 
+def test_a_flag_gives_the_build_a_network_and_commands_none(task, monkeypatch):
+    monkeypatch.setenv("SANDBOX_BUILD_NETWORK", "host")
+    write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nCOPY unique /\nRUN ls /sys/class/net >/interfaces\n"})
+    options = ("--policy", "machine", "--dockerfile", "Dockerfile", "--online-build")
+    done = support.cli("run", *options, "--", "ls /sys/class/net; grep -qvx lo /interfaces", cwd=task)
+    assert (done.returncode, done.stdout) == (0, "lo\n"), done.stderr
+
+
 def test_a_download_past_the_allow_list_is_refused_with_the_remedy(task):
     write_files(task, {"Dockerfile": f"FROM {BUSYBOX}\nADD http://files.test/a /\n"})
     with pytest.raises(PolicyError, match='build_network = "open"'):

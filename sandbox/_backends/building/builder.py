@@ -32,7 +32,7 @@ BUILT = "workspace-sandbox-built"
 _LABEL = "workspace-sandbox.recipe"
 _OFFLINE_NOTE = (
     "The build has no network, since the policy does not open one for it. If you trust the Dockerfile with all that "
-    'the engine can reach, set container.build_network = "open".'
+    'the engine can reach, set container.build_network = "open", or pass --online-build.'
 )
 _SILENT_SECONDS = 3600  # For how long a step may print nothing.
 _SHOWN_LINES = 20
