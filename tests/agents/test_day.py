@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import support
-from tests.agents.test_agents import PROGRAMS
+from tests.agents.test_agents import PROGRAMS, with_no_route
 from tests.guardrails import openssh
 
 
@@ -32,3 +32,10 @@ def test_a_person_steers_claude_code_from_a_denial_to_a_signed_push(workspace, h
     pushed = support.git(tmp_path / "remote.git", "rev-parse", "main")
     assert support.git(workspace, "rev-parse", "main") == pushed
     assert support.git(workspace, "status", "--short") == ""
+
+
+@pytest.mark.slow
+def test_claude_code_uses_an_exported_key_without_asking(workspace, home, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(support.REPOSITORY))
+    told = with_no_route("with_key.py", workspace)
+    assert told["keys"] == [told["key"]]

@@ -12,6 +12,7 @@ from sandbox._backends.addresses import WITHHELD
 from sandbox._backends.setup import host
 from sandbox._backends.setup.following import Passed
 from sandbox._backends.setup.screening import screened
+from sandbox._guardrails.secrets import placeholder
 from sandbox._state.formats import HOME
 from tests.support import SAMPLES, on, policy_for, write_files
 
@@ -109,6 +110,7 @@ def test_no_credential_comes_with_it(run, home, workspace, monkeypatch, kind):
     local = {"command": "/home/sandbox/.claude/skills/one/run", "args": ["--password", WITHHELD]}
     server = {"type": "http", "url": "https://mcp.test/sse", "headers": {"Authorization": "Bearer ${MINE}"}}
     expected = {"mcpServers": {"web": server}, "projects": {str(workspace): {"mcpServers": {"local": local}}}}
+    expected["customApiKeyResponses"] = {"approved": [placeholder("ANTHROPIC_API_KEY")[-20:]]}
     assert json.loads(run("cat .claude.json", filesystem={"home": kind})) == expected
 
 
