@@ -193,7 +193,8 @@ class SandboxEnvironment(BaseEnvironment):
             most = self._base.limits.disk if name == "disk" else getattr(self._base.container_limits, name)
             if self.options.policy and most and amount > most:
                 raise PolicyError(
-                    f"The task asks for {amount:,} and limits.{name} is {most:,}. Raise that in {self.options.policy}."
+                    f"The task asks for {_in_words(name, amount)}, and limits.{name} is {_in_words(name, most)}. "
+                    f"Raise that in {self.options.policy}."
                 )
             # A policy's limit holds for every service, while the task's processors and memory are those of `main`.
             is_shared = self._has_services and name != "disk"
@@ -298,7 +299,7 @@ class SandboxEnvironment(BaseEnvironment):
         await self.box.download(source_path, target_path, user=_ROOT)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.box.download(source_dir, target_dir, user=_ROOT)
+        await self.service_download_dir(source_dir, target_dir)
 
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
@@ -308,7 +309,13 @@ class SandboxEnvironment(BaseEnvironment):
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        await self._service(service).download(source_dir, target_dir, user=_ROOT)
+        # Harbor asks for the logs even if the start has failed, and a second error would hide the first.
+        if self._box is not None:
+            await self._service(service).download(source_dir, target_dir, user=_ROOT)
+
+
+def _in_words(limit: str, amount: float) -> str:
+    return f"{amount:g} cores" if limit == "cpus" else f"{amount / _MIB:,.0f} MiB"
 
 
 def _variables_named(settings: object, table: str = "") -> Iterator[str]:

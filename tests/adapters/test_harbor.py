@@ -99,7 +99,7 @@ def test_a_task_gets_its_settings_within_the_policy(tmp_path):
     assert trials["phases"].log("agent/oracle.txt") == "502 403 403 "
     assert trials["phases"].log("verifier/test-stdout.txt") == "403 403 403 "
     assert "needs 'example.com', which the policy does not allow" in trials["wider"].error
-    assert "limits.memory is 1,073,741,824. Raise that in evals.toml" in trials["larger"].error
+    assert "limits.memory is 1,024 MiB. Raise that in evals.toml" in trials["larger"].error
     assert "timed out after 1" in trials["slow"].error
 
 
@@ -136,6 +136,7 @@ def test_a_task_reads_only_the_variables_of_the_host_that_are_listed(tmp_path, m
 
     for name in reading:
         assert "add --ek allow_env=PRIVATE." in trials[name].error, name
+    assert not [path for path in tmp_path.rglob("*.*") if path.is_file() and b"has not started" in path.read_bytes()]
     assert trials["listed"].log("verifier/test-stdout.txt") == "for tasks, its default, \n"
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"not for tasks" in path.read_bytes()]
 
