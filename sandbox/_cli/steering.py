@@ -21,6 +21,7 @@ from .ports import parse_ports
 
 _MAX_COMMAND = 60  # characters in the table
 _MAX_VALUE = 200  # characters of an argument in a line of the log
+_KEPT_AT_EACH_END = 100  # characters of a long program that a command starts
 _Id = Annotated[
     str | None,
     typer.Option(
@@ -122,12 +123,20 @@ def _described(record: Mapping[str, Any], handle: str) -> str | None:
     if event == "skipped":
         return f"{event:<10}  {record['count']:,} records, which are no longer kept"
     if event == "exec" and record["action"] == "allow":
-        return f"{event:<10}  {_arguments({'command': record['command']})}"
+        return f"{event:<10}  {_without_middle(_arguments({'command': record['command']}))}"
     if event == "call":
         return f"{record['tool']!s:<10}  {record['call_id']}  {_arguments(record['arguments'])}"
     if event == "result":
         return f"{event:<10}  {fields.pop('call_id')}  {_pairs(fields)}"
     return f"{event:<10}  {_pairs(fields)}"
+
+
+def _without_middle(command: str) -> str:
+    """Agents start git with pages of options, among which a denial would be lost. `--json` has them all."""
+    if len(command) <= 3 * _KEPT_AT_EACH_END:
+        return command
+    left_out = len(command) - 2 * _KEPT_AT_EACH_END
+    return f"{command[:_KEPT_AT_EACH_END]} [{left_out:,} more characters] {command[-_KEPT_AT_EACH_END:]}"
 
 
 def _arguments(arguments: object) -> str:

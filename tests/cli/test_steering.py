@@ -128,6 +128,11 @@ def test_a_named_run_logs_the_programs_that_it_starts_and_keeps_its_denials(work
         wait_until(lambda: "exec        /bin/true 600" in cli("logs", "--id", "one").stdout)
         assert "denied      Network access to denied.test" in cli("logs", "--id", "one").stdout
 
+        cli("run", "--id", "one", "--", "/bin/true $(seq 1001 1150) end; :")
+        wait_until(lambda: "1150 end" in cli("logs", "--id", "one").stdout)
+        assert " 1075 " not in cli("logs", "--id", "one").stdout
+        assert '"1075"' in cli("logs", "--id", "one", "--json").stdout
+
 
 @pytest.fixture
 def site():
