@@ -47,7 +47,7 @@ def test_the_readmes_transcript_is_real(workspace, home):
     (transcript,) = blocks("README.md", "console")
 
     def without_ids(text):
-        return re.sub(r"\b[0-9a-f]{12}\b", "ID", text)
+        return re.sub(r"\b[0-9a-f]{12}\b|[0-9-]{10} [0-9:]{8}", "ID", text)
 
     for step in re.split(r"(?m)^\$ sandbox ", transcript)[1:]:
         command, _, shown = step.partition("\n")

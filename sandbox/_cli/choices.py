@@ -243,7 +243,10 @@ def remote(server: str | None, id: str | None) -> dict[str, Any] | None:
     if id and not server:
         raise PolicyError("--id names a sandbox on a server. Give --server too.")
     if server and not os.environ.get("SANDBOX_TOKEN"):
-        raise PolicyError("--server needs a token. Set SANDBOX_TOKEN to one from `sandbox token create`.")
+        raise PolicyError(
+            "The server that --server or SANDBOX_URL names needs a token. "
+            "Set SANDBOX_TOKEN to one from `sandbox token create`."
+        )
     return {"url": server, "token": os.environ["SANDBOX_TOKEN"], "id": id} if server else None
 
 

@@ -115,7 +115,9 @@ class Fleet:
         """It is the server's own until it is whole, so that a kill on the way leaves the tenant nothing half made."""
         limits, offered, records = await self.limits_of(tenant), list(self.settings.policies), self.records
         if policy is not None and policy not in offered:
-            raise Refusal(400, "unknown_policy", f"No policy is named {policy!r}; {suggestion(policy, offered)}")
+            raise Refusal(
+                400, "unknown_policy", f"The server has no policy named {policy!r}; {suggestion(policy, offered)}"
+            )
         if lifetime and lifetime > limits.lifetime:
             raise invalid(f"Ask for a lifetime of at most {limits.lifetime:g} seconds.")
         await records.run(records.sandboxes.require_room, tenant, limits)

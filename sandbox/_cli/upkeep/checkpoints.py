@@ -103,7 +103,7 @@ def diff(
 
 def _on_a_server(server: str | None, id: str | None) -> SyncSandbox | None:
     if server and not id:
-        raise RequestError("Checkpoints belong to one sandbox of the server. Name it with --id.")
+        raise RequestError("Checkpoints belong to one sandbox of the server. Name it with --id, or unset SANDBOX_URL.")
     return SyncSandbox.remote(**found) if (found := remote(server, id)) else None
 
 
@@ -166,8 +166,9 @@ def rollback(
 ) -> None:
     """Put the workspace back as it was at a checkpoint. What that replaces is saved first."""
     with _on_a_server(server, id) or manage.open_checkpoints(workspace, SandboxPolicy.find(policy)) as history:
+        earlier = history.checkpoints()
         replaced = history.rollback(to)
-    print(replaced.model_dump_json() if as_json else _rolled_back(replaced))
+    print(replaced.model_dump_json() if as_json else _rolled_back(replaced, earlier))
 
 
 def require_reviewer() -> None:
@@ -185,7 +186,7 @@ def review(history: "Checkpoints", since: "Checkpoint") -> None:
                 return
         except (KeyboardInterrupt, OSError):  # nobody has approved them
             pass
-    print(f"\n{_rolled_back(history.rollback(since))}", file=sys.stderr)
+    print(f"\n{_rolled_back(history.rollback(since), [since])}", file=sys.stderr)
 
 
 @contextmanager
@@ -223,16 +224,27 @@ def _listed(each: "Checkpoint") -> str:
     return f"{each.id}  {each.created.astimezone():%Y-%m-%d %H:%M:%S}  {each.files:>7,} files  {each.label}".rstrip()
 
 
-def _rolled_back(replaced: "Checkpoint") -> str:
-    lost = [printable(text.replace("\n", "\\n")) for text, _ in _never_saved("Not brought back", replaced.not_restored)]
-    return "\n".join([*lost, f"Rolled back. To undo that: sandbox rollback {replaced.id}"])
+def _rolled_back(replaced: "Checkpoint", earlier: list["Checkpoint"]) -> str:
+    """The latest checkpoint may be days old, so the person is told which one it was."""
+    lines = [text for text, _ in _never_saved("Not brought back", replaced.not_restored)]
+    for each in earlier:
+        if replaced.label.endswith(each.id):  # A rollback names its target there.
+            lines.append(
+                f"The checkpoint is from {each.created.astimezone():%Y-%m-%d %H:%M:%S}: {each.label or each.id}"
+            )
+    lines.append(f"Rolled back. To undo that: sandbox rollback {replaced.id}")
+    return "\n".join(printable(line.replace("\n", "\\n")) for line in lines)
 
 
 def _never_saved(heading: str, paths: tuple[str, ...]) -> list[_Line]:
     lines = []
     for path in paths[:_MAX_NAMED]:
         is_history = path.rpartition("/")[2] == ".git"
-        why = "git's history is never saved" if is_history else "ignored; `checkpoint --include-ignored` saves it"
+        why = (
+            "checkpoints hold only files, so commits are left as they are"
+            if is_history
+            else "ignored; `checkpoint --include-ignored` saves it"
+        )
         lines.append((f"{heading}: {path} ({why})", _YELLOW))
     if len(paths) > _MAX_NAMED:
         lines.append((f"{heading}: {len(paths) - _MAX_NAMED:,} more", _YELLOW))
