@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from .execs import ExecWatch
     from .ssh_agent import LentKeys
 
-_START_ATTEMPTS = 5  # Only for a failure that the backend names as a race.
+_START_ATTEMPTS = 5  # Only after a race: one that the backend names, or a save that takes a mount off.
 _WATCH_SECONDS = 0.05
 _UNWATCHED_SECONDS = 0.5  # With no file of the host's to guard, only deadlines are looked at.
 # For how long a command may outlive its deadline. The pauses of `_watch` are added up, rather than the time
@@ -306,7 +306,11 @@ class Lifecycle:
             raise
 
         link = self._connect(boundary, plan, authority)
+        mounts_stand = True
         try:
+            mounts_stand = await self._protection.check_while_starting()
+            if not mounts_stand and attempts > 1:
+                raise BackendError("The host replaced a protected path during the start.")
             await self._set_up(boundary, link, plan, authority)
         except BaseException as error:
             link.fail(
@@ -318,7 +322,7 @@ class Lifecycle:
             if self._protection.do_without_shadows(error, mounts):
                 return await self._start(attempts)
             if isinstance(error, BackendError):
-                if attempts > 1 and _lost_a_race(boundary, link):
+                if attempts > 1 and (not mounts_stand or _lost_a_race(boundary, link)):
                     return await self._start(attempts - 1)
                 link.raise_if_failed()  # By now its failure has the backend's explanation.
             raise
@@ -374,7 +378,6 @@ class Lifecycle:
         await anyio.to_thread.run_sync(provision, boundary, plan, self._secrets, authority, self._journal.notify)
         if self._lent_keys:
             await anyio.to_thread.run_sync(self._lent_keys.provision, boundary)
-        await self._protection.check_while_starting()
         await handshake(boundary, link, plan)
         if boundary.mounter:
             self._protection.mount_later(boundary.mounter)

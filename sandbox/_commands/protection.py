@@ -215,13 +215,16 @@ class Protection:
         by_path = {mount.path: mount for mount in mounts}  # Protection's mount takes the place of a grant's.
         return [by_path[path] for path in sorted(by_path)]
 
-    async def check_while_starting(self) -> None:
-        """Do what `arm` has left, while the backend builds the sandbox.
+    async def check_while_starting(self) -> bool:
+        """Do what `arm` has left, while the backend builds the sandbox. Returns whether its mounts still stand.
 
         Call it before `mount_later`, since a sandbox that is still being made cannot be given further mounts.
         """
-        if self._checker:
-            await anyio.to_thread.run_sync(self._check_running_sandbox, True, True)
+        if self._checker is None:
+            return True
+        planned = [set(tree.mounts.by_path) for tree in self._trees]
+        await anyio.to_thread.run_sync(self._check_running_sandbox, True, True)
+        return planned == [set(tree.mounts.by_path) for tree in self._trees]
 
     def mount_later(self, mounter: Mounter) -> None:
         """For a sandbox that has just started, and that can be given more mounts while it runs."""

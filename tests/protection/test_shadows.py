@@ -8,6 +8,7 @@ import pytest
 
 from sandbox import BackendError
 from sandbox._backends.mounter import NamespaceMounter
+from sandbox._commands.protection import Protection
 from sandbox._protection.set_aside import everything_held
 from sandbox._protection.tree_checker import TreeChecker
 from tests.checkouts import HOOKS, SETTINGS, among, commit, held, history, numbered, subjects, works
@@ -53,6 +54,24 @@ def test_the_persons_saves_stand_beside_a_busy_command(sandbox, workspace, any_g
             assert works(box, f"cat {HOOKS} {SETTINGS}") == f"save {number}\n" * 2
         assert job.exit_code is None
     assert (content(workspace / HOOKS), box.notices, everything_held()) == ("save 9\n", [], [])
+
+
+@shadowed
+def test_a_save_during_the_start_goes_unnoticed(sandbox, workspace, any_git, monkeypatch):
+    history(workspace)
+    saves = ["second\n", "first\n"]
+    arm = Protection.arm
+
+    async def arm_and_save(self):
+        mounts = await arm(self)
+        if saves:
+            save(workspace / HOOKS, saves.pop(), "renamed")
+        return mounts
+
+    monkeypatch.setattr(Protection, "arm", arm_and_save)
+    with sandbox() as box:
+        assert works(box, f"cat {HOOKS}; grep -c {HOOKS} /proc/self/mountinfo") == "second\n1\n"
+    assert (box.notices, everything_held()) == ([], [])
 
 
 @shadowed
