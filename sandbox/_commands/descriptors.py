@@ -9,6 +9,7 @@ from .._base.errors import BackendError
 
 _SPARE = 32  # a start holds about a dozen at once
 _MAX_CAUSES = 16
+_LAST_STANDARD = 2
 
 
 def is_shortage(error: BaseException) -> bool:
@@ -40,7 +41,13 @@ class ShortageExplained:
 
 
 def require_spare() -> None:
-    """Before a survey of the machine, in which a file that cannot be opened could pass for one that is not there."""
+    """Before a survey of the machine, in which a file that cannot be opened could pass for one that is not there.
+
+    A standard descriptor that the host program has closed stays filled. Our programs inherit other descriptors under
+    the same numbers as they have here, so one that got such a number would take the place of a program's stream.
+    """
     with ShortageExplained(), ExitStack() as held:
         for _ in range(_SPARE):
-            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            fd = os.open(os.devnull, os.O_RDWR)
+            if fd > _LAST_STANDARD:
+                held.callback(os.close, fd)

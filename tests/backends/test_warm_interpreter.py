@@ -207,6 +207,23 @@ def test_a_fork_of_the_owner_has_its_own(workspace):
     assert python(FORKING_OWNER, workspace) == "hi True\nNone\n"
 
 
+CLOSING_OWNER = """
+import os, sys
+from sandbox import SyncSandbox
+out = os.dup(1)
+with SyncSandbox(sys.argv[1]) as box:
+    for fd in sys.argv[2]:
+        os.close(int(fd))
+    os.write(out, box.run("echo hi").stdout.encode())
+"""
+
+
+@pytest.mark.parametrize("closed", ["0", "1", "012"])
+def test_an_owner_may_close_its_standard_streams(workspace, closed):
+    require("bubblewrap")
+    assert python(CLOSING_OWNER, workspace, closed) == "hi\n"
+
+
 def test_it_ends_with_a_killed_owner():
     script = "from sandbox._programs import forking; forking.warm_up(); print(forking._current.process.pid); input()"
     with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
