@@ -107,3 +107,9 @@ def test_a_result_that_cannot_be_written_is_a_failure(workspace, monkeypatch):
         command = [sys.executable, "-P", "-m", "sandbox", "run", "--json", "--", "true"]
         done = subprocess.run(command, cwd=workspace, stdin=subprocess.DEVNULL, stdout=full, stderr=subprocess.PIPE)
     assert (done.returncode != 0, b"No space left" in done.stderr) == (True, True)
+
+
+def test_a_closed_standard_input_is_an_empty_one(workspace):
+    command = ["sh", "-c", '"$0" -P -m sandbox run --timeout 20 -- "cat; echo ended" <&-', sys.executable]
+    done = subprocess.run(command, cwd=workspace, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "ended\n")
