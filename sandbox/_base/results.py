@@ -71,9 +71,10 @@ class RunResult(_Record):
 
 
 def result_with_output(stdout: bytes, stderr: bytes, *, notices: Iterable[str] = (), **fields: Any) -> RunResult:
-    """`fields` are numbers and truth values that we have worked out, so they are not validated.
+    """`fields` are numbers and truth values that we have worked out, so they need no validation.
 
-    A process's first validation makes pydantic search every installed package for plugins.
+    A process's first validation makes pydantic search every installed package for plugins. Later ones are quicker
+    than doing without.
     """
     undecodable = {}
     for stream, data in (("stdout", stdout), ("stderr", stderr)):
@@ -82,7 +83,8 @@ def result_with_output(stdout: bytes, stderr: bytes, *, notices: Iterable[str] =
         except UnicodeDecodeError:
             fields[stream] = data.decode(errors="replace")
             undecodable[stream] = data
-    result = RunResult.model_construct(notices=tuple(map(str, notices)), **fields)
+    build = RunResult if RunResult.__pydantic_complete__ else RunResult.model_construct
+    result = build(notices=tuple(map(str, notices)), **fields)
     if undecodable:
         result._undecodable = undecodable
     return result
