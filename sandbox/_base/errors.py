@@ -75,6 +75,7 @@ _FILE_REMEDIES = {
     errnos.EACCES: "Check its mode and owner.",
     errnos.ELOOP: "The links form a loop, or changed during the call.",
     errnos.ENOSPC: "Nothing was changed. Free some space and try again.",
+    errnos.EBUSY: "It was replaced during the call, or is a mount point. In the first case, try again.",
     errnos.EXDEV: "Move it with a command, such as mv.",
     errnos.EMFILE: "Close some files or sandboxes, or raise `ulimit -n`, and try again.",
 }

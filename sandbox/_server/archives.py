@@ -1,5 +1,6 @@
 """Tar archives in and out of a workspace. `tarfile` only parses: every path goes through the resolver."""
 
+import errno
 import gzip
 import os
 import posixpath
@@ -197,21 +198,37 @@ def _entry(member: tarfile.TarInfo, directory: str, files: dict[str, tarfile.Tar
 def pack(workspace: Workspace, directory: str, output: BinaryIO, limits: Limits, bound: str = "workspace") -> None:
     """Links stay links. Hidden paths, devices, FIFOs and sockets are left out. Blocks."""
     top = workspace.resolve(directory)
+    room = getattr(limits, bound)
     with tarfile.open(fileobj=output, mode="w|") as archive:
         for info in _listed(workspace, top, limits, bound):
             member = tarfile.TarInfo(info.path if top == "." else info.path.removeprefix(f"{top}/"))
             member.mode, member.mtime = info.mode & 0o777, int(info.modified)
-            if info.kind == "file":
-                with workspace.open_read(info.path) as file:
-                    member.size = min(info.size, os.fstat(file.fileno()).st_size)
-                    try:
-                        archive.addfile(member, file)
-                    except OSError:
-                        raise FileError(f"{info.path!r} shrank while it was read. Try again.") from None
-            else:
-                member.type = tarfile.DIRTYPE if info.kind == "directory" else tarfile.SYMTYPE
-                member.linkname = workspace.read_link(info.path) if info.kind == "link" else ""
-                archive.addfile(member)
+            if info.kind != "file":
+                with _unless_removed():
+                    member.type = tarfile.DIRTYPE if info.kind == "directory" else tarfile.SYMTYPE
+                    member.linkname = workspace.read_link(info.path) if info.kind == "link" else ""
+                    archive.addfile(member)
+                continue
+            with _unless_removed(), workspace.open_read(info.path) as file:
+                # A larger file may have taken the place of the one that was listed, and must not be cut to its size.
+                member.size = os.fstat(file.fileno()).st_size
+                room -= member.size
+                if room < 0:
+                    raise too_large("The size of the files", getattr(limits, bound), bound)
+                try:
+                    archive.addfile(member, file)
+                except OSError:
+                    raise FileError(f"{info.path!r} shrank while it was read. Try again.") from None
+
+
+@contextmanager
+def _unless_removed() -> Iterator[None]:
+    """Commands and uploads go on beside a download. As with tar, what they have removed since is left out."""
+    try:
+        yield
+    except FileError as error:
+        if error.errno != errno.ENOENT:
+            raise
 
 
 def _listed(workspace: Workspace, top: str, limits: Limits, bound: str) -> list[FileInfo]:
@@ -223,7 +240,8 @@ def _listed(workspace: Workspace, top: str, limits: Limits, bound: str) -> list[
             found.append(info)
             size += _cost(info.size)
         if info.kind == "directory":
-            pending += workspace.list(info.path)[::-1]
+            with _unless_removed():
+                pending += workspace.list(info.path)[::-1]
         if size > getattr(limits, bound):  # a sparse file has any size at no cost
             raise too_large("The size of the files", getattr(limits, bound), bound)
         if len(found) + len(pending) > limits.archive_entries:

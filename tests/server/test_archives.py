@@ -1,9 +1,14 @@
 import gzip
 import io
+import os
 import tarfile
 
 import pytest
 
+from sandbox import open_workspace
+from sandbox._server import archives
+from sandbox._server.problems import Refusal
+from sandbox._server.settings import Limits
 from tests import support
 from tests.server.serving import archive, create, member, refusal, run
 
@@ -117,3 +122,41 @@ def test_only_the_first_upload_may_hold_protected_and_hidden_files(client, tmp_p
     assert run(client, path, "git log --format=%s; echo x > .envrc; cat .env .envrc good")["stdout"] == "first\nfirst"
     assert refusal(client.get(f"{path}/files/.env")) == (403, "hidden")
     assert ".env" not in _names(client, path)
+
+
+def _packed_while(change, workspace, monkeypatch, limits):
+    """The change comes between the listing and the reading."""
+    listed = archives._listed
+
+    def list_and_change(*arguments):
+        found = listed(*arguments)
+        change()
+        return found
+
+    monkeypatch.setattr(archives, "_listed", list_and_change)
+    monkeypatch.setattr(archives, "check_cancelled", lambda: None)
+    output = io.BytesIO()
+    with open_workspace(workspace) as files:
+        archives.pack(files, ".", output, limits)
+    with tarfile.open(fileobj=io.BytesIO(output.getvalue())) as packed:
+        return {each.name: packed.extractfile(each).read() for each in packed}
+
+
+def test_a_download_has_whole_files_and_leaves_out_those_that_have_gone(workspace, monkeypatch):
+    support.write_files(workspace, {"gone": "1", "replaced": "2"})
+    (workspace / "link").symlink_to("gone")
+
+    def change():
+        for name in ("gone", "link", "replaced"):
+            (workspace / name).unlink()
+        (workspace / "replaced").write_text("a longer text")
+
+    assert _packed_while(change, workspace, monkeypatch, Limits()) == {"replaced": b"a longer text"}
+
+
+def test_a_file_that_grows_during_a_download_stays_within_the_limit(workspace, monkeypatch):
+    support.write_files(workspace, {"file": "1"})
+    with pytest.raises(Refusal, match="size of the files"):
+        _packed_while(
+            lambda: os.truncate(workspace / "file", 2 << 20), workspace, monkeypatch, Limits(workspace="1MiB")
+        )
