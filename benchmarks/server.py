@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,7 +38,7 @@ MIX = (
     ("POST", "/tools/read_file", {"json": FILE}, "a line of text"),
     ("POST", "/tools/grep", {"json": {"pattern": "line", **FILE}}, "a line of text"),
     ("POST", "/tools/glob", {"json": {"pattern": "*.txt"}}, "file.txt"),
-    ("PUT", "/files/other.txt", {"content": TEXT}, ""),
+    ("PUT", "/files/other-{client}.txt", {"content": TEXT}, ""),
     ("GET", "/files/file.txt", {}, TEXT),
     ("GET", "/archive", {}, TEXT),
     ("GET", "", {}, '"open"'),
@@ -64,7 +65,11 @@ def serving(image: str, sandboxes: int):
             url = next(json.loads(line)["url"] for line in said.splitlines() if '"listening"' in line)
             headers = {"Authorization": f"Bearer {Path(scratch, 'token').read_text().strip()}"}
             with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
-                yield client, server.pid
+                try:
+                    yield client, server.pid
+                finally:  # A sandbox would outlive the server.
+                    for each in client.get("/v1/sandboxes").json():
+                        client.delete(f"/v1/sandboxes/{each['id']}")
         finally:
             server.terminate()
             server.wait(300)
@@ -77,7 +82,8 @@ def timed(work, *arguments) -> float:
 
 
 def call(client: httpx.Client, box: str, method: str, route: str, options: dict, expected: str) -> None:
-    answer = client.request(method, box + route, **options)
+    # Each client uploads a file of its own, since of two uploads to one name at once, the server refuses one.
+    answer = client.request(method, box + route.format(client=threading.get_ident()), **options)
     if not answer.is_success or expected not in answer.text or '"is_error":true' in answer.text:
         note(f"{method} {route} failed: {answer.status_code} {answer.text[:200]}")
 
@@ -150,11 +156,10 @@ def processor_seconds(pid: int) -> float:
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15])) / 100
 
 
-def container_memory(server: int) -> int:
-    """The proportional set size of the server's containers, with the engine's shim for each."""
-    owner = Path(f"/proc/{server}/stat").read_text().rpartition(")")[2].split()[19]
-    ids = peers.output_of("docker", "ps", "-q", "--filter", f"label=workspace-sandbox.owner={server} {owner}").split()
-    firsts = peers.output_of("docker", "inspect", "--format", "{{.State.Pid}}", *ids).split()
+def container_memory(boxes: list[str]) -> int:
+    """The proportional set size of these sandboxes' containers, with the engine's shim for each."""
+    names = [f"sandbox-kept-{box.rpartition('/')[2]}" for box in boxes]
+    firsts = peers.output_of("docker", "inspect", "--format", "{{.State.Pid}}", *names).split()
     parents = dict(line.split() for line in peers.output_of("ps", "-eo", "pid=,ppid=").splitlines())
     members = {parents[pid] for pid in firsts}
     while more := {pid for pid, parent in parents.items() if parent in members} - members:
@@ -191,7 +196,7 @@ def under_load(client: httpx.Client, pid: int, sandboxes: int, calls: int) -> No
             "Processor time at rest": f"{(processor_seconds(pid) - used) / 20 / sandboxes:.3%} of a core",
             "Memory in the server": mebibytes((memory() - empty_memory) // sandboxes),
             "Descriptors in the server": f"{(descriptors(pid) - empty_descriptors) / sandboxes:.1f}",
-            "Memory of its container and the engine's shim": mebibytes(container_memory(pid) // sandboxes),
+            "Memory of its container and the engine's shim": mebibytes(container_memory(boxes) // sandboxes),
             "Started": f"{sandboxes / opening:.1f} a second",
         }
         table("The cost of an open sandbox", ("", "Each"), costs.items())
