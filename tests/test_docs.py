@@ -160,6 +160,10 @@ def test_the_reference_is_what_the_docstrings_say():
     assert (REPOSITORY / "docs/reference.md").read_text() == output_of("reference.py")
 
 
+def test_the_plot_shows_the_figures_of_its_page():
+    assert (REPOSITORY / "docs/performance.svg").read_text() == output_of("../benchmarks/plot.py")
+
+
 def test_the_review_list_gives_true_sizes():
     rows = re.findall(
         r"(?m)^\| ((?:`[\w/.]+`(?:, )?)+) \|.*\| ([\d,]+) \|$", (REPOSITORY / "ARCHITECTURE.md").read_text()
