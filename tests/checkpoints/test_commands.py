@@ -109,6 +109,6 @@ def test_rollback_and_diff_say_what_was_never_saved(workspace):
     git(workspace, "commit", "--allow-empty", "-qm", "later")
     said = run("rollback").stdout
     assert b"Not brought back: .env (ignored;" in said
-    assert b"Not brought back: .git (git's history" in said
+    assert b"Not brought back: .git (checkpoints hold only files" in said
     for arguments in (["diff"], ["diff", "--stat"]):
         assert b"Changed, but not in the checkpoint: .env" in run(*arguments).stderr
