@@ -105,7 +105,7 @@ async def test_a_user_and_what_a_command_used_cross_a_server(tmp_path):
 
 @pytest.mark.long
 def test_the_command_line_takes_a_user(workspace, tmp_path):
-    (tmp_path / "policy.toml").write_text(machine(container={"user": "root"}).to_toml())
+    (tmp_path / "policy.toml").write_text(machine(container={"user": "0"}).to_toml())
     done = support.cli("run", "--policy", tmp_path / "policy.toml", "--user", "77", "--", "id", "-u", cwd=workspace)
     assert done.stdout == "77\n", done.stderr
 
