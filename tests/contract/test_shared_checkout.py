@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from sandbox._protection.exchange.in_place import InPlace
 from tests.checkouts import SETTINGS, among, commit, held, history, marker_script
-from tests.support import cli, eventually, git, policy_file, repository, wait_until, write_files
+from tests.support import cli, eventually, git, on, policy_file, repository, wait_until, write_files
 
 pytestmark = pytest.mark.anyio
 shadowed = among("bubblewrap", "docker")
@@ -360,6 +361,27 @@ async def test_a_deleted_history_is_brought_back(open_box, workspace, backend, a
     git(workspace, "fsck")
     assert git(workspace, "log", "main", "other") == before
     assert git(workspace, "config", "alias.mine") == "!true\n"
+
+
+@on("landlock")
+async def test_a_repository_that_is_replaced_during_a_check_is_kept_as_it_was(open_box, workspace, monkeypatch):
+    history(workspace)
+    log_lost_commits = InPlace._log_lost_commits
+
+    def replace_meanwhile(*arguments):
+        log_lost_commits(*arguments)
+        monkeypatch.setattr(InPlace, "_log_lost_commits", log_lost_commits)
+        shutil.rmtree(workspace / ".git")
+        git(workspace, "init", "-q", "-b", "new")
+
+    async with open_box() as box:
+        await box.run("true")
+        monkeypatch.setattr(InPlace, "_log_lost_commits", replace_meanwhile)
+        await box.run("git branch third")
+    kept = json.loads(cli("set-aside", "list", "--json", cwd=workspace).stdout)
+    cli("set-aside", "restore", next(each["id"] for each in kept if each["path"] == ".git"), cwd=workspace)
+    git(workspace, "fsck")
+    assert git(workspace, "branch", "--show-current") == "main\n"
 
 
 @anywhere

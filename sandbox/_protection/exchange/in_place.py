@@ -149,12 +149,21 @@ class InPlace:
         return True
 
     def _is_gone(self) -> bool:
+        return self._is_replaced() or "HEAD" not in self._files.entries()
+
+    def _is_replaced(self) -> bool:
         status = self._files.status("")
-        return not status or status.st_ino != self._inode or "HEAD" not in self._files.entries()
+        return not status or status.st_ino != self._inode
+
+    def _require_not_replaced(self) -> None:
+        """Call it after a reading. What `rm -rf .git; git init` makes during a check must not get into the mirror."""
+        if self._is_replaced():
+            raise DamagedError("it was replaced")
 
     def _check(self, changed_paths: set[str], check: Check) -> None:
         # The references are read before the objects are copied, so that the mirror has all that they name.
         reading = self._read()
+        self._require_not_replaced()
         objects = self._mirror.copy_new_objects(changed_paths)
         command_may_have_changed_it = check.may_have_run or self._looks_damaged or self._has_deferred_checks
         if not command_may_have_changed_it:
@@ -226,8 +235,10 @@ class InPlace:
         self._save(reading)
 
     def _save(self, reading: _Reading) -> None:
+        data_files = self._mirror.load_data_files()
+        self._require_not_replaced()
         self._accepted = reading
-        self._mirror.save(reading.references)
+        self._mirror.save(reading.references, data_files)
 
     def _restore_lost_objects(self, objects: ObjectChanges, reading: _Reading, check: Check) -> None:
         if (objects.missing or objects.overwritten) and not check.between_commands:
@@ -389,6 +400,7 @@ class InPlace:
     def _read_index_if_changed(self, name: str) -> bytes | None:
         """The mirror has a copy of each index as it was last accepted."""
         content = self._files.read(name, MAX_INDEX_BYTES)
+        self._require_not_replaced()
         if content == self._mirror.files.read(name, MAX_INDEX_BYTES):
             return None
         return content

@@ -131,13 +131,16 @@ class Mirror:
         """Run git with this file of the mirror as its index."""
         return self.repository.git.read(*arguments, stdin=stdin, env={"GIT_INDEX_FILE": f"{self.files.path}/{name}"})
 
-    def save(self, references: References) -> None:
+    def load_data_files(self) -> dict[str, Entry]:
+        return self._load(_DATA_FILES)
+
+    def save(self, references: References, data_files: dict[str, Entry]) -> None:
         """Keep the references that were accepted, and what else would be needed if the repository were deleted."""
         direct = {name: value for name, value in references.items() if name.startswith("refs/") and is_id(value)}
         self.files.write("packed-refs", packed(direct))
         self.all_references_seen |= direct
         # `rm -rf .git` takes these away one after another too, so what has gone is remembered.
-        self._data = self._within_limits(self._data | self._load(_DATA_FILES))
+        self._data = self._within_limits(self._data | data_files)
 
     def save_persons_files(self) -> None:
         """Call it only when no command can have changed them, or a planted hook would come back as the person's."""
