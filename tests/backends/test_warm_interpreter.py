@@ -186,6 +186,28 @@ def test_a_process_that_has_given_up_root_does_not_get_it_back(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["before"]
 
 
+# The usual caller notices its own change of user first, so this one writes to the socket itself.
+ASKING_AS_ANOTHER_USER = """
+import marshal, os, socket, sys
+from sandbox._programs import forking, kernel
+forking.warm_up()
+os.setuid(int(sys.argv[1]))
+null = os.open(os.devnull, os.O_RDWR)
+answers, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+with answers, kernel.memory_file(marshal.dumps((["supervisor"], [0, 1, 2]))) as request:
+    with theirs:
+        socket.send_fds(forking._current.requests, [b"."], [theirs.fileno(), request.fileno(), null, null, null])
+    print("forked" if answers.recv(16) else "refused")
+"""
+
+
+@pytest.mark.parametrize(("uid", "outcome"), [("0", "forked"), ("65534", "refused")])
+def test_the_interpreter_itself_refuses_another_user(uid, outcome):
+    if os.geteuid():
+        missing("root")
+    assert python(ASKING_AS_ANOTHER_USER, uid) == f"{outcome}\n"
+
+
 FORKING_OWNER = """
 import os, sys, warnings
 from sandbox import SandboxPolicy, SyncSandbox
