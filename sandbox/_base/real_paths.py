@@ -3,7 +3,7 @@
 import os
 
 
-def resolved(path: str) -> str:
+def quick_realpath(path: str) -> str:
     """The same result. The kernel confirms in three calls that a path holds no link, where Python asks of each name."""
     if _name_in_kernel(path) == path:
         return path

@@ -9,6 +9,7 @@ import struct
 import sys
 
 from .._supervisor.kernel import call as call
+from .._supervisor.kernel import close_all_but as close_all_but
 from .._supervisor.kernel import die_with_parent as die_with_parent
 from .._supervisor.kernel import drop_capabilities as drop_capabilities
 from .._supervisor.kernel import forbid_new_privileges as forbid_new_privileges
@@ -67,12 +68,6 @@ class RefusalError(Exception):
 
 def forbid_imports() -> None:
     sys.meta_path.clear()
-
-
-def close_all_but(kept: set[int]) -> None:
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd not in kept:
-            os.closerange(fd, fd + 1)  # Unlike `close`, it passes over the listing's own, which is closed already.
 
 
 def memory_file(content: bytes) -> io.FileIO:

@@ -18,7 +18,7 @@ from types import ModuleType
 from zipimport import ZipImportError, zipimporter
 
 from .._base.places import is_within
-from .._base.real_paths import resolved
+from .._base.real_paths import quick_realpath
 
 _Names = dict[str, str | None]  # Each name in a folder, with its real path if it is a folder too.
 
@@ -99,7 +99,7 @@ def _roots(workspace: str) -> dict[str, str]:
     """Where imports enter the workspace: each path as they spell it, and its real path."""
     roots = {}
     for path in _import_paths():
-        real_path = resolved(path)
+        real_path = quick_realpath(path)
         if is_within(real_path, workspace):
             if not os.path.isfile(real_path):  # An archive is judged as a file of its folder.
                 roots[path] = real_path

@@ -61,6 +61,12 @@ def shield() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+def close_all_but(kept: set[int]) -> None:
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd not in kept:
+            os.closerange(fd, fd + 1)  # Unlike `close`, it passes over the listing's own, which is closed already.
+
+
 def set_name(name: bytes) -> None:
     _prctl(_PR_SET_NAME, name)
 

@@ -245,7 +245,10 @@ class Supervisor:
         return min(seconds, _MAX_WAIT_SECONDS) * 1000
 
     def _idle_chores(self) -> "list[tuple[float, Callable[[], None]]]":
-        """Each with its time. None is done while the host awaits an answer, or while a command could tamper."""
+        """What to do between commands, each with the time at which it is due.
+
+        They wait while the host awaits an answer, and while a command runs that could tamper with a waiting shell.
+        """
         if self._outbox or self.commands.is_busy():
             return []
         starter = self.starter

@@ -88,7 +88,7 @@ class Reaper:
             try:
                 os.close(self.control.detach())
                 if inherited is None:
-                    _close_all_but(theirs.fileno())
+                    kernel.close_all_but({0, 1, 2, theirs.fileno()})
                 for fd in inherited or ():
                     os.close(fd)
                 _serve(theirs, environment)
@@ -168,13 +168,6 @@ def find_program(name: bytes, environment: dict[bytes, bytes]) -> bytes | None:
 
 
 # All that follows runs in the reaper's own process.
-
-
-def _close_all_but(kept: int) -> None:
-    """The three standard descriptors stay too."""
-    highest = max(map(int, os.listdir("/proc/self/fd")))
-    os.closerange(3, kept)
-    os.closerange(kept + 1, highest + 1)
 
 
 def _serve(control: socket.socket, environment: dict[bytes, bytes]) -> None:

@@ -7,7 +7,7 @@ import pytest
 from sandbox import SandboxPolicy
 from sandbox._backends.local import host_paths
 from sandbox._backends.plan import Plan
-from sandbox._base.real_paths import resolved
+from sandbox._base.real_paths import quick_realpath
 from sandbox._trees import watch
 
 
@@ -38,4 +38,4 @@ def test_resolved_agrees_with_realpath(tmp_path, name):
     (tmp_path / "link").symlink_to("folder")
     (tmp_path / "circle").symlink_to("circle")
     os.mkfifo(tmp_path / "fifo")
-    assert resolved(f"{tmp_path}/{name}") == os.path.realpath(f"{tmp_path}/{name}")
+    assert quick_realpath(f"{tmp_path}/{name}") == os.path.realpath(f"{tmp_path}/{name}")

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base.places import PACKAGE, is_within
-from ..._base.real_paths import resolved
+from ..._base.real_paths import quick_realpath
 from ..._git.disk import Disk
 from ..._programs.interpreter import INTERPRETER
 from ..._trees.watch import Stamp, settled_stamp
@@ -92,7 +92,7 @@ def readable_paths(plan: Plan, also: tuple[str, ...] = ()) -> list[str]:
 
 
 def _is_safe_to_grant(path: str, plan: Plan, home: str) -> bool:
-    real = resolved(path)
+    real = quick_realpath(path)
     # A directory above the home or the workspace holds far more than programs.
     if is_within(home, real) or is_within(plan.origin or plan.workspace, real):
         return False
@@ -115,7 +115,7 @@ def _candidates(plan: Plan, home: str) -> list[str]:
         candidates += [os.path.join(root, part) for part in manager.parts]
     for directory in {os.path.normpath(entry) for entry in os.environ.get("PATH", "").split(":")}:
         # What lies where commands write must never decide what else they may read.
-        if os.path.isabs(directory) and not plan.can_write(resolved(directory)):
+        if os.path.isabs(directory) and not plan.can_write(quick_realpath(directory)):
             candidates += _toolchain(directory, home)
     return candidates
 
@@ -169,7 +169,7 @@ def _programs_to_follow(directory: str) -> list[str]:
 def _beside_bin(directory: str, home: str) -> list[str]:
     """The libraries and data of the installation whose `bin` this is."""
     prefix, name = os.path.split(directory)
-    if name != "bin" or resolved(prefix) in (home, "/"):
+    if name != "bin" or quick_realpath(prefix) in (home, "/"):
         return []  # ~/lib, beside ~/bin, may hold anything.
     parts = list(_BESIDE_BIN)
     if os.path.exists(f"{prefix}/go.env"):
