@@ -128,8 +128,11 @@ class ExecWatch:
             if number in questions:
                 questions[number].cancel()
         elif self._rules is None:
-            # The program runs already. Waiting for the log is what holds up later ones when it is slow.
-            await self._journal.record_before("exec", **_fields(_decode(message), "allow", None))
+            # Most programs run already. Waiting for the log is what holds up later ones when it is slow.
+            attempt = _decode(message)
+            await self._journal.record_before("exec", **_fields(attempt, "allow", None))
+            if number:  # One with long arguments waits for its record.
+                channel.send(frames.DATA, frames.encode(frames.EXEC_ALLOWED, number, frames.NUMBER.pack(attempt.tag)))
         else:
             attempt = _decode(message)
             verdict = self._judge(self._rules, attempt)

@@ -17,6 +17,8 @@ from .callers import Exec
 from .listener import Notification
 
 _MAX_WAITING = 1024  # Each is a process, and the host answers all but a few questions at once.
+# A longer report may travel in pieces. Its program's exit could overtake it, and the sandbox close unrecorded.
+_MAX_UNANSWERED_BYTES = frames.CHUNK // 2
 _CHECK_SECONDS = 0.25  # How soon a question is withdrawn after its process has been killed.
 # A search of PATH goes on after a refusal, and finds the same program under /bin and /usr/bin.
 _SAME_SEARCH_SECONDS = 1.0
@@ -93,7 +95,7 @@ class Execs:
             return
         heading = frames.EXEC_HEADING.pack(notification.thread, tag, attempt.flags)
         payload = heading + b"\0".join([attempt.cwd, attempt.program, *attempt.argv])
-        if not self._host_decides:
+        if not self._host_decides and len(payload) <= _MAX_UNANSWERED_BYTES:
             self._send(frames.EXEC, 0, payload)
             notification.proceed()
             return
